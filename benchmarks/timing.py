@@ -1,0 +1,103 @@
+"""Times contenders side by side as a user meets them: many calls inside one jit, on rotating inputs."""
+
+import itertools
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+# What an H100 SXM reaches in a short run of a large bf16 product, and of a copy.
+PEAK_FLOPS, PEAK_BYTES = 798e12, 3.0e12
+_L2_BYTES = 50 * 2**20
+_BURST_S = 0.02
+_seeds = itertools.count()
+
+
+def normal(*shape: int, scale: float = 1.0) -> jax.Array:
+    """Never zeros: they draw less power, and so run faster."""
+    return _normal(next(_seeds), scale, shape)
+
+
+@jax.jit(static_argnums=2)
+def _normal(seed: int, scale: float, shape: tuple[int, ...]) -> jax.Array:
+    return (jax.random.normal(jax.random.key(seed, impl="rbg"), shape) * scale).astype(jnp.bfloat16)
+
+
+def input_sets(make: Callable[[], Any], flops: float) -> list[Any]:
+    """Enough sets to overflow L2, and to keep the GPU busy for longer than a dispatch takes."""
+    first = make()
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(first))
+    count = max(math.ceil(2 * _L2_BYTES / size), min(16, int(6e11 / flops)))
+    return [first, *(make() for _ in range(count - 1))]
+
+
+def floor_us(flops: float, size: float) -> float:
+    return max(flops / PEAK_FLOPS, size / PEAK_BYTES) * 1e6
+
+
+@jax.jit
+def relative_error(result: Any, exact: Any) -> jax.Array:
+    """The worst over the leaves."""
+    pairs = zip(jax.tree.leaves(result), jax.tree.leaves(exact), strict=True)
+    return jnp.stack([jnp.linalg.norm(x.astype(y.dtype) - y) / jnp.linalg.norm(y) for x, y in pairs]).max()
+
+
+def exact_result(function: Callable[..., Any], inputs: Any) -> Any:
+    """In float32 at the highest precision. It is not timed, so XLA need not tune it."""
+    widened = jax.jit(
+        lambda inputs: function(*jax.tree.map(lambda x: x.astype(jnp.float32), inputs)),
+        compiler_options={"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False},
+    )
+    with jax.default_matmul_precision("highest"):
+        return widened(inputs)
+
+
+@dataclass(frozen=True)
+class Result:
+    microseconds: float  # the median for one call
+    error: float
+    temporary_bytes: int  # that XLA reserves beside the arguments and results
+
+
+def race(contenders: Mapping[str, Callable[..., Any]], sets: Sequence[Any], rounds: int) -> dict[str, Result]:
+    """The first contender is the plain JAX baseline. Raises if another has over twice its error."""
+    exact = exact_result(next(iter(contenders.values())), sets[-1])
+    compiled, errors, repeats = {}, {}, {}
+    for name, function in contenders.items():
+        run = jax.jit(lambda sets, function=function: [function(*inputs) for inputs in sets])
+        compiled[name] = run.lower(sets).compile()
+        errors[name] = float(relative_error(compiled[name](sets)[-1], exact))
+        if not errors[name] <= 2 * next(iter(errors.values())):
+            raise AssertionError(f"{name} is wrong. The relative errors are {errors}")
+        repeats[name] = max(2, round(_BURST_S / _burst(compiled[name], sets, 3)))
+    del exact
+
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        # A new order each round: a contender inherits the clocks that the one before it left.
+        for name in random.sample(list(contenders), len(contenders)):
+            times[name].append(_burst(compiled[name], sets, repeats[name]) / len(sets) * 1e6)
+    memory: dict[str, Any] = {name: run.memory_analysis() for name, run in compiled.items()}
+    return {name: Result(statistics.median(times[name]), errors[name], memory[name].temp_size_in_bytes) for name in times}
+
+
+def _burst(run: Callable[..., Any], sets: Sequence[Any], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        result = run(sets)
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / repeats
+
+
+def setting() -> str:
+    """The hardware and the versions. Exits where there is no GPU."""
+    if jax.default_backend() != "gpu":
+        raise SystemExit("This benchmark needs a GPU.")
+    return f"{jax.devices()[0].device_kind}, jax {jax.__version__}, jax-cutlass {metadata.version('jax-cutlass')}"

@@ -1,0 +1,157 @@
+#include "launcher.h"
+
+#include <algorithm>
+#include <mutex>
+#include <stdexcept>
+
+namespace jax_cutlass {
+namespace {
+
+void* Resolve(const Span& span, const std::vector<Buffer>& buffers) {
+  const auto refuse = [&](const std::string& cause) {
+    return std::runtime_error("buffer " + std::to_string(span.buffer) + " " + cause);
+  };
+  if (span.buffer >= buffers.size())
+    throw refuse("is named by the recipe, but the call has only " + std::to_string(buffers.size()));
+  const Buffer& buffer = buffers[span.buffer];
+  if (span.offset > buffer.size || span.size > buffer.size - span.offset)
+    throw refuse("has " + std::to_string(buffer.size) + " bytes, but the kernel needs " +
+                 std::to_string(span.size) + " from offset " + std::to_string(span.offset));
+  if ((buffer.address + span.offset) % span.alignment)
+    throw refuse("is not aligned to " + std::to_string(span.alignment) + " bytes");
+  return reinterpret_cast<void*>(buffer.address + span.offset);
+}
+
+CUtensorMapDataType ItemType(uint32_t size) {
+  switch (size) {
+    case 1:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    case 2:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    case 4:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    case 8:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  }
+  throw std::runtime_error("a tensor map has items of " + std::to_string(size) + " bytes, not 1, 2, 4 or 8");
+}
+
+CUtensorMapSwizzle Swizzle(uint32_t bytes) {
+  switch (bytes) {
+    case 0:
+      return CU_TENSOR_MAP_SWIZZLE_NONE;
+    case 32:
+      return CU_TENSOR_MAP_SWIZZLE_32B;
+    case 64:
+      return CU_TENSOR_MAP_SWIZZLE_64B;
+    case 128:
+      return CU_TENSOR_MAP_SWIZZLE_128B;
+  }
+  throw std::runtime_error("a tensor map swizzles " + std::to_string(bytes) + " bytes, not 0, 32, 64 or 128");
+}
+
+CUlaunchAttribute ClusterAttribute(uint32_t size) {
+  CUlaunchAttribute attribute{};
+  attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  attribute.value.clusterDim = {size, 1, 1};
+  return attribute;
+}
+
+CUlaunchAttribute OverlapAttribute() {
+  CUlaunchAttribute attribute{};
+  attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  attribute.value.programmaticStreamSerializationAllowed = 1;
+  return attribute;
+}
+
+}  // namespace
+
+void Launcher::Prepare(CUstream stream, const Call& call) {
+  Find(ScopedContext(driver_, stream), call, Decode(call.recipe));
+}
+
+void Launcher::Launch(CUstream stream, const Call& call, const std::vector<Buffer>& buffers) {
+  const Recipe recipe = Decode(call.recipe);
+  const ScopedContext context(driver_, stream);
+  const Kernel kernel = Find(context, call, recipe);
+
+  union alignas(64) Slot {
+    void* pointer;
+    CUtensorMap map;
+  };
+  std::vector<Slot> slots(recipe.arguments.size());
+  std::vector<void*> arguments(slots.size());
+  for (size_t i = 0; i < slots.size(); ++i) {
+    const Argument& argument = recipe.arguments[i];
+    arguments[i] = &slots[i];
+    if (const auto* span = std::get_if<Span>(&argument))
+      slots[i].pointer = Resolve(*span, buffers);
+    else if (const auto* map = std::get_if<TensorMap>(&argument))
+      slots[i].map = Encode(*map, Resolve(map->span, buffers));
+    else
+      arguments[i] = const_cast<char*>(std::get<Bytes>(argument).data());
+  }
+
+  CUlaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (recipe.cluster > 1) attributes[count++] = ClusterAttribute(recipe.cluster);
+  if (recipe.overlaps) attributes[count++] = OverlapAttribute();
+  // A persistent block that had to wait for a free multiprocessor would double the kernel's time.
+  const uint32_t blocks = recipe.persistent ? std::min(recipe.blocks, kernel.resident_blocks) : recipe.blocks;
+  const CUlaunchConfig config{blocks, 1, 1, recipe.threads, 1, 1, recipe.shared_bytes, stream, attributes, count};
+  driver_.Check(driver_.cuLaunchKernelEx(&config, kernel.function, arguments.data(), nullptr), "the launch");
+}
+
+Launcher::Kernel Launcher::Find(const ScopedContext& context, const Call& call, const Recipe& recipe) {
+  const Key key{context.id(), recipe.cubin_digest, recipe.threads, recipe.cluster, recipe.shared_bytes};
+  {
+    std::shared_lock lock(mutex_);
+    if (auto found = kernels_.find(key); found != kernels_.end()) return found->second;
+  }
+  // No lock is held while loading. A load can wait for its GPU, whose collective can wait for a launch
+  // that another thread has yet to make on another GPU.
+  const Kernel kernel = Load(call, recipe);
+  std::unique_lock lock(mutex_);
+  return kernels_.emplace(key, kernel).first->second;
+}
+
+Launcher::Kernel Launcher::Load(const Call& call, const Recipe& recipe) const {
+  if (Checksum(call.cubin) != recipe.cubin_checksum)
+    throw std::runtime_error("the cubin is damaged: its checksum does not match");
+  const std::string image(call.cubin);  // the attribute's bytes need not be aligned
+  CUmodule module;
+  driver_.Check(driver_.cuModuleLoadData(&module, image.data()), "loading the cubin");
+  try {
+    Kernel kernel{nullptr, UINT32_MAX};
+    driver_.Check(driver_.cuModuleGetFunction(&kernel.function, module, std::string(call.kernel).c_str()),
+                  "finding the kernel in its cubin");
+    driver_.Check(driver_.cuFuncSetAttribute(kernel.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                             recipe.shared_bytes),
+                  "reserving shared memory");
+    if (recipe.persistent) {
+      CUlaunchAttribute cluster = ClusterAttribute(recipe.cluster);
+      const CUlaunchConfig config{recipe.cluster, 1, 1, recipe.threads, 1, 1, recipe.shared_bytes, nullptr, &cluster, 1};
+      int clusters = 0;
+      driver_.Check(driver_.cuOccupancyMaxActiveClusters(&clusters, kernel.function, &config),
+                    "counting the clusters that fit");
+      kernel.resident_blocks = std::max(clusters, 1) * recipe.cluster;
+    }
+    return kernel;
+  } catch (...) {
+    driver_.cuModuleUnload(module);
+    throw;
+  }
+}
+
+CUtensorMap Launcher::Encode(const TensorMap& map, void* address) const {
+  static constexpr cuuint32_t kDense[TensorMap::kMaxRank] = {1, 1, 1, 1, 1};
+  CUtensorMap encoded;
+  driver_.Check(driver_.cuTensorMapEncodeTiled(
+                    &encoded, ItemType(map.item_size), map.rank, address, map.extents.data(),
+                    map.strides.data() + 1, map.box.data(), kDense, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    Swizzle(map.swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                "encoding a tensor map");
+  return encoded;
+}
+
+}  // namespace jax_cutlass

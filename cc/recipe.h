@@ -1,0 +1,45 @@
+// A recipe says how to launch one kernel on a custom call's buffers.
+// jax_cutlass/runtime/recipe.py writes it, and docs/architecture.md gives the format.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+namespace jax_cutlass {
+
+// Passed to the kernel as they are. They point into the encoded recipe.
+using Bytes = std::string_view;
+
+// The part of a buffer that an argument may touch. Buffers count operands first, then results.
+struct Span {
+  uint64_t buffer, offset, size, alignment;
+};
+
+struct TensorMap {
+  static constexpr int kMaxRank = 5;
+  Span span;
+  uint32_t item_size, swizzle, rank;
+  std::array<uint64_t, kMaxRank> extents, strides;  // innermost first; strides in bytes
+  std::array<uint32_t, kMaxRank> box;
+};
+
+using Argument = std::variant<Bytes, Span, TensorMap>;
+
+struct Recipe {
+  std::array<uint64_t, 2> cubin_digest;
+  uint32_t cubin_checksum, blocks, threads, cluster, shared_bytes;
+  bool persistent;  // the kernel covers its work with any number of clusters
+  bool overlaps;    // the kernel waits for its predecessor itself, so it may start early
+  std::vector<Argument> arguments;
+};
+
+// Throws if the recipe is damaged or of an unknown version.
+Recipe Decode(std::string_view encoded);
+
+// CRC-32, as zlib computes it.
+uint32_t Checksum(std::string_view bytes);
+
+}  // namespace jax_cutlass

@@ -1,0 +1,1 @@
+"""From a traced function to a small graph, and from that to C++."""

@@ -1,0 +1,43 @@
+// How each dtype is stored (Bits), and what an epilogue computes with in its place (Value).
+#pragma once
+
+#include "kernels/common/atoms.cuh"
+#include "kernels/common/meta.cuh"
+
+namespace jc {
+
+// `pack` rounds two neighbours to nearest even, and puts the first in the low bits.
+struct BFloat16 {
+  using Bits = uint16_t;
+  using Value = float;
+  static JC_INLINE float decode(uint32_t bits) { return __uint_as_float(bits << 16); }
+  static JC_INLINE uint32_t pack(float low, float high) {
+    uint32_t both;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    return both;
+  }
+};
+
+struct Float16 {
+  using Bits = uint16_t;
+  using Value = float;
+  static JC_INLINE float decode(uint32_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(uint16_t(bits)));
+    return value;
+  }
+  static JC_INLINE uint32_t pack(float low, float high) {
+    uint32_t both;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    return both;
+  }
+};
+
+struct Float32 {
+  using Bits = uint32_t;
+  using Value = float;
+  static JC_INLINE float decode(uint32_t bits) { return __uint_as_float(bits); }
+  static JC_INLINE uint32_t encode(float value) { return __float_as_uint(value); }
+};
+
+}  // namespace jc

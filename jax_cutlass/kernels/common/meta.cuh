@@ -1,0 +1,35 @@
+// Compile-time helpers. This file also compiles for the host.
+#pragma once
+
+#ifdef __CUDACC__
+#define JC_INLINE __device__ __forceinline__
+#else
+#define JC_INLINE inline
+#endif
+
+namespace jc {
+
+template <int Value>
+struct Int {
+  constexpr operator int() const { return Value; }
+};
+
+template <int... I>
+struct Indices {};
+
+template <int Count, int... I>
+constexpr auto indices() {
+  if constexpr (Count == 0)
+    return Indices<I...>{};
+  else if constexpr (Count % 8 == 0)  // keeps the recursion shallow
+    return indices<Count - 8, Count - 8, Count - 7, Count - 6, Count - 5, Count - 4, Count - 3, Count - 2,
+                   Count - 1, I...>();
+  else
+    return indices<Count - 1, Count - 1, I...>();
+}
+
+constexpr int least(int x, int y) { return x < y ? x : y; }
+constexpr int most(int x, int y) { return x < y ? y : x; }
+constexpr int ceil_div(int x, int y) { return (x + y - 1) / y; }
+
+}  // namespace jc

@@ -1,0 +1,21 @@
+"""Where kernels find their headers."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent.parent
+
+# CUTLASS's atoms include these and use next to nothing of them: common/atoms.cuh declares what they do.
+# Reading them as empty makes compiling three times faster, and cubins a sixth of the size.
+SKIPPED = (
+    "cute/arch/copy.hpp",
+    "cute/arch/copy_sm100_tma.hpp",
+    "cute/arch/copy_sm90_desc.hpp",
+    "cute/arch/util.hpp",
+    "cute/numeric/numeric_types.hpp",
+    "cute/util/debug.hpp",
+    "cutlass/arch/memory_sm75.h",
+    "cutlass/platform/platform.h",
+)
+
+# The structs of common/elements.cuh.
+ELEMENTS = {"bfloat16": "BFloat16", "float16": "Float16", "float32": "Float32"}

@@ -1,0 +1,183 @@
+// The persistent, warp-specialised GEMM for Hopper. One warpgroup feeds the pipeline by TMA, and two
+// multiply and run the epilogue: on halves of one tile (cooperative), or on alternate tiles (ping-pong),
+// so that one's epilogue hides behind the other's products.
+#pragma once
+
+#include "kernels/hopper/epilogue.cuh"
+#include "kernels/hopper/operand.cuh"
+#include "kernels/hopper/pipeline.cuh"
+#include "kernels/hopper/split_k.cuh"
+
+namespace jc::hopper {
+
+// `C` holds a Config's constants and the resources planned for it: see kernels/hopper/source.py.
+template <class C>
+struct Gemm {
+  static constexpr int kTileM = 64 * C::kRowBlocks * (C::kPingPong ? 1 : 2);
+  static constexpr int kSharers = C::kClusterM * C::kClusterN, kCluster = kSharers * C::kSplitK;
+  using A = Operand<kTileM, C::kKMajorA, C::kClusterN>;
+  using B = Operand<C::kTileN, C::kKMajorB, C::kClusterM>;
+  using Atom = typename C::template Atom<A::kMajor, B::kMajor>;
+  using Accumulators = float[C::kRowBlocks][C::kTileN / 2];
+  static constexpr int kStageBytes = A::kBytes + B::kBytes;
+  // The epilogue's inputs are requested this many steps before they are needed.
+  static constexpr int kLead = 6;
+
+  struct Shared {
+    char stages[C::kStages][kStageBytes];
+    char staging[8][C::kStagingBytes];
+    Pipeline<C::kStages, C::kPingPong ? 4 : 8, kSharers> pipeline;
+    FullBarrier loaded[8][most(C::kLoadBuffers, 1)];
+  };
+  static_assert(sizeof(Shared) <= C::kSharedBytes);
+
+  // What this block has to do. Ranks in a cluster run along M first, then N, then K.
+  struct Work {
+    const Extents& extents;
+    const int rank = blockIdx.x % kCluster;
+    const unsigned first = blockIdx.x / kCluster, stride = gridDim.x / kCluster;
+    // A split without a step of its own multiplies zeros from beyond the end of K.
+    const int steps_per_repeat = most(ceil_div(extents.k, kTileK), C::kSplitK);
+    const int first_step = share_of_steps(split()), steps = share_of_steps(split() + 1) - first_step;
+
+    JC_INLINE int rank_m() const { return rank % C::kClusterM; }
+    JC_INLINE int rank_n() const { return rank / C::kClusterM % C::kClusterN; }
+    JC_INLINE int split() const { return C::kSplitK > 1 ? rank / kSharers : 0; }
+    JC_INLINE int share_of_steps(int splits) const {
+      return uint64_t(steps_per_repeat * (C::kBatched ? extents.k_repeats : 1)) * splits / C::kSplitK;
+    }
+    // This block's part of the cluster's tile, in elements.
+    JC_INLINE Tile tile(unsigned index) const {
+      Tile tile = locate<C::kBatched>(extents, index);
+      tile.row = (tile.row * C::kClusterM + rank_m()) * kTileM;
+      tile.column = (tile.column * C::kClusterN + rank_n()) * C::kTileN;
+      return tile;
+    }
+  };
+
+  static JC_INLINE void produce(Shared& shared, const Work& work, const TensorMap& a, const TensorMap& b) {
+    const uint16_t same_rows = (C::kClusterN > 1 ? 1 | 1 << C::kClusterM : 1) << (work.rank - work.rank_n() * C::kClusterM);
+    const uint16_t same_columns = ((1 << C::kClusterM) - 1) << (work.rank - work.rank_m());
+    Cursor<C::kStages> cursor;
+    for (unsigned index = work.first; index < work.extents.tiles; index += work.stride) {
+      Tile tile = work.tile(index);
+      int k_step = work.first_step;
+      if constexpr (C::kBatched) tile.outer[0] += k_step / work.steps_per_repeat, k_step %= work.steps_per_repeat;
+#pragma unroll 1  // unrolled, this loop spills under the producer's register limit
+      for (int step = 0; step < work.steps; ++step, cursor.advance()) {
+        FullBarrier& done = shared.pipeline.acquire(cursor, kStageBytes);
+        char* stage = shared.stages[cursor.slot];
+        A::template fetch<C::kBatched>(a, tile.row, k_step * kTileK, tile.outer, stage, done, work.rank_n(), same_rows);
+        B::template fetch<C::kBatched>(b, tile.column, k_step * kTileK, tile.outer, stage + A::kBytes, done,
+                                       work.rank_m(), same_columns);
+        if (++k_step == work.steps_per_repeat && C::kBatched) k_step = 0, ++tile.outer[0];
+      }
+    }
+  }
+
+  template <int... I>
+  static JC_INLINE void wgmma(uint64_t a, uint64_t b, float (&acc)[sizeof...(I)], bool add, Indices<I...>) {
+    using cute::SM90::GMMA::ScaleOut;
+    Atom::fma(a, b, acc[I]..., add ? ScaleOut::One : ScaleOut::Zero);
+  }
+
+  // Starts the products of one stage.
+  static JC_INLINE void multiply(uint32_t stage, int first_block, Accumulators& acc, bool add) {
+    const uint64_t a = A::descriptor(stage) + A::offset(0, first_block), b = B::descriptor(stage + A::kBytes);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < kTileK / kStepK; ++step)
+#pragma unroll
+      for (int block = 0; block < C::kRowBlocks; ++block)
+        wgmma(a + A::offset(step, block), b + B::offset(step), acc[block], add || step, indices<C::kTileN / 2>());
+    cute::warpgroup_commit_batch();
+  }
+
+  // `warp` counts the eight multiplying warps.
+  template <class Epilogue>
+  static JC_INLINE void consume(Shared& shared, const Work& work, int warp, int lane, Epilogue epilogue) {
+    const int group = warp / 4, first_block = C::kPingPong ? 0 : group * C::kRowBlocks;
+    const bool finishing = finishes<C::kSplitK>(warp, work.split());
+    const uint32_t stages = cute::cast_smem_ptr_to_uint(shared.stages);
+    const auto release = [&](int stage) { shared.pipeline.release(stage, lane, work.split() * kSharers); };
+    Cursor<C::kStages> cursor;
+    const auto await_turn = [&] { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); };
+    const auto pass_turn = [&] {
+      asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
+      cursor.advance(work.steps);  // over the other group's stages
+    };
+    if (C::kPingPong && group == 1) pass_turn();
+
+    constexpr int kTurns = C::kPingPong ? 2 : 1;
+    for (unsigned index = work.first + group % kTurns * work.stride; index < work.extents.tiles;
+         index += kTurns * work.stride) {
+      Accumulators acc;
+      int previous = 0;
+      if constexpr (C::kPingPong) await_turn();
+#pragma unroll 1
+      for (int step = 0; step < work.steps; ++step, previous = cursor.slot, cursor.advance()) {
+        shared.pipeline.wait(cursor);
+        multiply(stages + cursor.slot * kStageBytes, first_block, acc, step > 0);
+        cute::warpgroup_wait<1>();
+        if (step > 0) release(previous);
+        // The tensor cores are busy now, so what follows costs nothing.
+        epilogue.store_some();
+        if (step == most(work.steps - kLead, 0) && finishing) {
+          Tile tile = work.tile(index);
+          tile.row += first_block * 64 + warp % 4 * 16;
+          epilogue.begin(tile);
+        }
+      }
+      if constexpr (C::kPingPong) pass_turn();
+      cute::warpgroup_wait<0>();
+      release(previous);
+#pragma unroll
+      for (auto& block : acc)
+#pragma unroll
+        for (float& value : block) cute::warpgroup_fence_operand(value);
+
+      if constexpr (C::kSplitK > 1) sum_splits<C::kSplitK, kSharers>(acc, shared.stages[0], warp, lane, work.rank);
+      if (finishing) epilogue.run(acc);
+      if constexpr (C::kSplitK > 1) break;  // the sums have overwritten the stages: one tile to a cluster
+    }
+    epilogue.close();
+  }
+
+  template <class Function, class... Ports>
+  static JC_INLINE void run(const Extents& extents, const TensorMap& a, const TensorMap& b,
+                            const Function& function, Ports... ports) {
+    extern __shared__ __align__(1024) char memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    if (threadIdx.x == 0) {
+      prefetch_map(a), prefetch_map(b);
+      shared.pipeline.init();
+      for (auto& barriers : shared.loaded)
+        for (int buffer = 0; buffer < C::kLoadBuffers; ++buffer) barriers[buffer].init(1);
+      cutlass::arch::fence_barrier_init();
+    }
+    if constexpr (kCluster > 1)
+      cute::cluster_sync();
+    else
+      __syncthreads();
+    // Only the set-up above overlaps the kernel before this one: no global memory was touched.
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+
+    const Work work{extents};
+    if (warp < 4) {
+      cutlass::arch::warpgroup_reg_dealloc<40>();
+      if (warp == 0 && cute::elect_one_sync()) produce(shared, work, a, b);
+      __syncwarp();
+      if constexpr (C::kSplitK > 1) cute::cluster_sync(), cute::cluster_sync();  // those of sum_splits
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<232>();
+      const Warp context{extents, shared.staging[warp - 4], shared.loaded[warp - 4], lane};
+      consume(shared, work, warp - 4, lane, Epilogue<C, Function, Ports...>{ports..., function, context});
+    }
+    // A block must outlive its neighbours' arrivals on its barriers.
+    if constexpr (kSharers > 1 && C::kSplitK == 1) cute::cluster_sync();
+  }
+};
+
+}  // namespace jc::hopper

@@ -1,0 +1,55 @@
+// One operand's share of a stage: how TMA lays it out, and how wgmma is told to read it.
+#pragma once
+
+#include "kernels/hopper/tma.cuh"
+
+namespace jc::hopper {
+
+constexpr int kTileK = 64;  // 128 bytes of 16-bit items: one row of the widest swizzle
+constexpr int kStepK = 16;  // of one wgmma
+
+// `Extent` rows of A or columns of B, by kTileK. The `Sharers` blocks that need the same tile each fetch
+// a part for all. _operand_map in kernels/hopper/launch.py gives the maps the same boxes.
+//
+// With K contiguous the tile is one box of 128-byte rows. Otherwise it is several boxes side by side, each
+// kTileK rows of kWidth items.
+template <int Extent, bool KMajor, int Sharers>
+struct Operand {
+  static constexpr int kBytes = Extent * kTileK * 2;
+  static constexpr int kWidth = KMajor || Extent % 64 == 0 ? 64 : 32;
+  static constexpr int kRowBytes = kWidth * 2, kBoxBytes = kRowBytes * kTileK;
+  static constexpr auto kMajor = KMajor ? cute::SM90::GMMA::Major::K : cute::SM90::GMMA::Major::MN;
+
+  template <bool Batched>
+  static JC_INLINE void fetch(const TensorMap& map, int origin, int k, const int (&outer)[kOuterRank],
+                              char* to, FullBarrier& done, int share, uint16_t sharers) {
+    const auto copy = [&](int x, int y, char* box) {
+      if constexpr (Sharers > 1)
+        multicast(map, Corner<Batched>{x, y, outer}, box, done, sharers);
+      else
+        load(map, Corner<Batched>{x, y, outer}, box, done);
+    };
+    if constexpr (KMajor) {
+      copy(k, origin + share * (Extent / Sharers), to + share * (kBytes / Sharers));
+    } else {
+#pragma unroll
+      for (int box = 0; box < Extent / kWidth; ++box)
+        copy(origin + box * kWidth, k + share * (kTileK / Sharers),
+             to + box * kBoxBytes + share * (kBoxBytes / Sharers));
+    }
+  }
+
+  // In a cluster a shared address carries the block's rank in its high bits, which the mask removes.
+  static JC_INLINE uint64_t descriptor(uint32_t address) {
+    constexpr uint64_t kBetweenBoxes = KMajor ? 0 : kBoxBytes, kBetweenEightRows = 8 * kRowBytes;
+    constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : 2;
+    return (address & 0x3ffff) >> 4 | kBetweenBoxes >> 4 << 16 | kBetweenEightRows >> 4 << 32 | kSwizzle << 62;
+  }
+
+  // What to add to a descriptor to move on by `step` times kStepK, and by `block` times 64 rows or columns.
+  static constexpr int offset(int step, int block = 0) {
+    return (step * kStepK * (KMajor ? 2 : kRowBytes) + block * 64 * kTileK * 2) >> 4;
+  }
+};
+
+}  // namespace jc::hopper

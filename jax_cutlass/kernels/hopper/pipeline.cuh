@@ -1,0 +1,55 @@
+// A ring of shared-memory stages that one thread fills and the multiplying warps drain.
+#pragma once
+
+#include "kernels/hopper/tma.cuh"
+
+namespace jc::hopper {
+
+// A position in a ring of barriers, with the parity of its current lap.
+template <int Size>
+struct Cursor {
+  int slot = 0, phase = 0;
+
+  JC_INLINE void advance() {
+    if (++slot == Size) slot = 0, phase ^= 1;
+  }
+  JC_INLINE void advance(unsigned steps) {
+    steps += slot;
+    phase ^= steps / Size & 1;
+    slot = steps % Size;
+  }
+};
+
+// `Blocks` neighbours in a cluster write into each other's stages, so a stage is free only when the
+// `Readers` warps of each of them have released it.
+template <int Stages, int Readers, int Blocks>
+struct Pipeline {
+  FullBarrier full[Stages];
+  EmptyBarrier empty[Stages];
+
+  JC_INLINE void init() {
+    for (int stage = 0; stage < Stages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(Readers * Blocks);
+    }
+  }
+
+  // Waits for a free stage, and returns the barrier that its `bytes` are to arrive on.
+  JC_INLINE FullBarrier& acquire(Cursor<Stages> at, int bytes) {
+    empty[at.slot].wait(at.phase ^ 1);
+    full[at.slot].arrive_and_expect_tx(bytes);
+    return full[at.slot];
+  }
+
+  JC_INLINE void wait(Cursor<Stages> at) { full[at.slot].wait(at.phase); }
+
+  // Called by a whole warp. `first_block` is the lowest rank among the neighbours.
+  JC_INLINE void release(int stage, int lane, int first_block) {
+    if constexpr (Blocks > 1)
+      empty[stage].arrive(first_block + lane, lane < Blocks);
+    else if (lane == 0)
+      empty[stage].arrive();
+  }
+};
+
+}  // namespace jc::hopper

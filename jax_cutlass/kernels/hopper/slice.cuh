@@ -1,0 +1,89 @@
+// The unit of an epilogue's work: 16 rows by kSliceN columns, which one warp holds in wgmma's layout.
+#pragma once
+
+#include "kernels/common/elements.cuh"
+#include "kernels/hopper/tma.cuh"
+
+namespace jc::hopper {
+
+// What a multiplying warp has for its epilogue. Its memory is its own, so no barrier spans warps.
+struct Warp {
+  const Extents& extents;
+  char* staging;
+  FullBarrier* loaded;
+  int lane;
+};
+
+template <class C>
+struct Slices {
+  static constexpr int kCount = C::kRowBlocks * C::kTileN / C::kSliceN;
+  static constexpr int kPerThread = C::kSliceN / 2;
+
+  // Slices run down the warp's row blocks, then on to the next columns.
+  static constexpr int block(int slice) { return slice % C::kRowBlocks; }
+  static constexpr int top(int slice) { return block(slice) * 64; }
+  static constexpr int left(int slice) { return slice / C::kRowBlocks * C::kSliceN; }
+
+  // Where a thread's element lies in a slice: it has two neighbours in two rows of every eight columns.
+  static constexpr int row(int element, int lane) { return lane / 4 + element / 2 % 2 * 8; }
+  static constexpr int column(int element, int lane) { return element / 4 * 8 + lane % 4 * 2 + element % 2; }
+};
+
+// A slice in shared memory, swizzled as TMA does it, which also spares the warp any bank conflict.
+template <class C, class T>
+struct StagedSlice {
+  using S = Slices<C>;
+  using Bits = typename T::Bits;
+  static constexpr int kItem = sizeof(Bits), kRowBytes = C::kSliceN * kItem, kBytes = 16 * kRowBytes;
+  // A thread's elements as stored: one word each where they have 32 bits, else one word to a pair.
+  static constexpr int kWords = kItem == 4 ? S::kPerThread : S::kPerThread / 2;
+
+  char* base;
+
+  template <class As = Bits>
+  JC_INLINE As& at(int row, int column) const {
+    const int offset = row * kRowBytes + column * kItem;
+    return *reinterpret_cast<As*>(base + (offset ^ (row * kRowBytes / 128 % (kRowBytes / 16)) * 16));
+  }
+
+  JC_INLINE void put(const uint32_t (&words)[kWords], int lane) const {
+#pragma unroll
+    for (int w = 0; w < kWords; w += kItem == 2 ? 4 : 2) {
+      if constexpr (kItem == 2)
+        cute::SM90_U32x4_STSM_N::copy(words[w], words[w + 1], words[w + 2], words[w + 3],
+                                      at<cute::uint128_t>(lane % 16, w * 4 + lane / 16 * 8));
+      else
+        at<uint2>(S::row(w, lane), S::column(w, lane)) = {words[w], words[w + 1]};
+    }
+  }
+
+  JC_INLINE void get(uint32_t (&words)[kWords], int lane) const {
+#pragma unroll
+    for (int w = 0; w < kWords; w += kItem == 2 ? 4 : 2) {
+      if constexpr (kItem == 2) {
+        cute::SM75_U32x4_LDSM_N::copy(at<cute::uint128_t>(lane % 16, w * 4 + lane / 16 * 8), words[w], words[w + 1],
+                                      words[w + 2], words[w + 3]);
+      } else {
+        const uint2 pair = at<uint2>(S::row(w, lane), S::column(w, lane));
+        words[w] = pair.x, words[w + 1] = pair.y;
+      }
+    }
+  }
+
+  static JC_INLINE typename T::Value unpack(const uint32_t (&words)[kWords], int element) {
+    return T::decode(kItem == 4 ? words[element] : words[element / 2] >> element % 2 * 8 * kItem);
+  }
+
+  template <class Get>
+  static JC_INLINE void pack(uint32_t (&words)[kWords], Get value) {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      if constexpr (kItem == 4)
+        words[w] = T::encode(value(w));
+      else
+        words[w] = T::pack(value(2 * w), value(2 * w + 1));
+    }
+  }
+};
+
+}  // namespace jc::hopper

@@ -1,0 +1,49 @@
+// Sums the accumulators of blocks that split K, through the cluster's shared memory. It needs no
+// workspace, and adds in a fixed order.
+#pragma once
+
+#include "kernels/common/atoms.cuh"
+#include "kernels/common/meta.cuh"
+
+namespace jc::hopper {
+
+// Each multiplying warp's rows are finished in one of the blocks, so that all of them share the epilogue.
+template <int Splits>
+JC_INLINE bool finishes(int warp, int split) {
+  return warp % Splits == split;
+}
+
+// Every thread of the cluster must match the two cluster_sync calls here. `scratch` is the stages' memory,
+// and blocks of neighbouring splits are `RankStep` apart.
+template <int Splits, int RankStep, int Blocks, int Count>
+JC_INLINE void sum_splits(float (&acc)[Blocks][Count], char* scratch, int warp, int lane, int rank) {
+  constexpr int kQuads = Count / 4;
+  const int split = rank / RankStep, owner = warp % Splits;
+  float4* slots = reinterpret_cast<float4*>(scratch) + warp / Splits * (Splits - 1) * Blocks * kQuads * 32 + lane;
+
+  cute::cluster_sync();  // no block reads its stages any more
+  if (split != owner) {
+    const float4* slot = slots + (split - (split > owner)) * Blocks * kQuads * 32;
+    const uint32_t remote = cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), rank % RankStep + owner * RankStep);
+#pragma unroll
+    for (int quad = 0; quad < Blocks * kQuads; ++quad) {
+      const float* x = acc[quad / kQuads] + quad % kQuads * 4;
+      asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(remote + quad * 512), "f"(x[0]),
+                   "f"(x[1]), "f"(x[2]), "f"(x[3])
+                   : "memory");
+    }
+  }
+  cute::cluster_sync();
+  if (split != owner) return;
+#pragma unroll 1
+  for (int other = 0; other < Splits - 1; ++other) {
+#pragma unroll
+    for (int quad = 0; quad < Blocks * kQuads; ++quad) {
+      const float4 part = slots[(other * Blocks * kQuads + quad) * 32];
+      float* x = acc[quad / kQuads] + quad % kQuads * 4;
+      x[0] += part.x, x[1] += part.y, x[2] += part.z, x[3] += part.w;
+    }
+  }
+}
+
+}  // namespace jc::hopper

@@ -1,0 +1,1 @@
+"""Argument checks, primitives and their rules, and the plain JAX references."""

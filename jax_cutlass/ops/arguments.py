@@ -1,0 +1,94 @@
+"""Checks of the arguments that operations share. Each error names the argument, its value and what is allowed."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_cutlass.plan.config import Config
+
+IMPLEMENTATIONS = ("auto", "cutlass", "xla")
+
+
+def array(name: str, value: Any) -> jax.Array:
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex)
+    if not (is_array or hasattr(value, "__jax_array__")):
+        raise TypeError(f"{name} must be an array, but it is the {type(value).__name__} {_shortened(value)}")
+    try:
+        result = jnp.asarray(value)
+    except TypeError as error:
+        raise TypeError(f"{name}={_shortened(value)} must be an array of numbers") from error
+    if not (jnp.issubdtype(result.dtype, jnp.number) or result.dtype == bool):
+        raise TypeError(f"{name} has dtype {result.dtype}, and must be an array of numbers")
+    return result
+
+
+def scalar(name: str, value: Any) -> Any:
+    """A Python number if the value is a plain number, and else an array of rank 0."""
+    if isinstance(value, np.generic | np.ndarray) and value.shape == ():
+        value = value.item()
+    if isinstance(value, int | float | complex):
+        return value
+    if not isinstance(value, jax.Array | np.ndarray):
+        raise TypeError(f"{name} must be a scalar, but it is the {type(value).__name__} {_shortened(value)}")
+    if value.shape != ():
+        raise ValueError(f"{name} must be a scalar, but it has shape {value.shape}")
+    return array(name, value)
+
+
+def broadcastable(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+    result = array(name, value)
+    extents = zip(reversed(result.shape), reversed(shape))
+    if result.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in extents):
+        raise ValueError(f"{name} has shape {result.shape}, and must broadcast to the product's shape {shape}")
+    return result
+
+
+def choice(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
+    if not any(isinstance(value, type(option)) and value == option for option in allowed):
+        raise ValueError(f"{name}={_shortened(value)} is not allowed: use {' or '.join(map(repr, allowed))}")
+    return value
+
+
+def dtype(name: str, value: Any) -> np.dtype:
+    try:
+        result = jax.dtypes.canonicalize_dtype(jnp.dtype(value))
+    except TypeError:
+        result = None
+    if result is None or not (jnp.issubdtype(result, jnp.number) or result == bool):
+        raise TypeError(f"{name}={_shortened(value)} is not a numeric dtype, such as jnp.float32")
+    return result
+
+
+def precision(value: Any) -> Any:
+    """As lax.dot_general reads it here and now, with the default that is in force."""
+    try:
+        return _canonical_precision(tuple(value) if isinstance(value, list) else value, jax.config.jax_default_matmul_precision)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"precision={_shortened(value)} is not allowed. {error}") from error
+
+
+@functools.lru_cache(maxsize=64)
+def _canonical_precision(value: Any, default: str | None) -> Any:
+    vector = jax.ShapeDtypeStruct((1,), jnp.float32)
+    traced = jax.make_jaxpr(lambda x: lax.dot_general(x, x, (((0,), (0,)), ((), ())), value))(vector)
+    return traced.eqns[0].params["precision"]
+
+
+def kernel_choice(implementation: Any, config: Any) -> tuple[str, Config | None]:
+    choice("implementation", implementation, IMPLEMENTATIONS)
+    if config is None:
+        return implementation, None
+    if not isinstance(config, Config | str):
+        raise TypeError(f"config={_shortened(config)} is not allowed: use a Config, its name, or None")
+    if implementation == "xla":
+        raise ValueError(f'config={str(config)!r} names a kernel, and implementation="xla" runs none: drop one')
+    return "cutlass", Config.parse(config) if isinstance(config, str) else config
+
+
+def _shortened(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."

@@ -1,0 +1,90 @@
+"""Decides whether a product runs on a kernel or in XLA."""
+
+import math
+
+from jax import lax
+
+from jax_cutlass.epilogue.program import Step, Value
+from jax_cutlass.kernels import hopper
+from jax_cutlass.ops.product import Product
+from jax_cutlass.ops.target import Target
+from jax_cutlass.plan.arch import HOPPER
+from jax_cutlass.runtime import environment
+
+# Coordinates are 32-bit, and a tile may reach beyond the edge.
+MAX_EXTENT = 2**31 - 2**10
+_RESULT_DTYPES = (*hopper.DTYPES, "float32")
+_ALGORITHMS = {"bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32, "float16": lax.DotAlgorithmPreset.F16_F16_F32}
+
+
+class Unsupported(NotImplementedError):
+    """A kernel was demanded, and there is none."""
+
+
+def sizes_of(step: Step) -> dict[int, int]:
+    spec: Product = step.params["spec"]
+    return dict(zip(spec.lhs + spec.rhs, step.inputs[0].aval.shape + step.inputs[1].aval.shape))
+
+
+def type_of(value: Value) -> str:
+    return f"{value.aval.dtype.name}[{','.join(map(str, value.aval.shape))}]"
+
+
+def describe(step: Step) -> str:
+    lhs, rhs, out = map(type_of, (*step.inputs, *step.outputs))
+    return f"{lhs} @ {rhs} -> {out}"
+
+
+def fallback_reason(step: Step, target: Target) -> str | None:
+    """Why the product runs in XLA, or None if it runs on a kernel. Raises if it must and cannot."""
+    spec: Product = step.params["spec"]
+    if environment.disabled():
+        return "JAX_CUTLASS_DISABLE is set"
+    if spec.implementation == "xla":
+        return 'implementation="xla" was asked for'
+    if any(extent == 0 for extent in sizes_of(step).values()):
+        return "an extent is 0, so there is nothing to multiply"
+    reason = _unsupported(step, target)
+    if reason and spec.implementation == "cutlass":
+        raise Unsupported(
+            f'implementation="cutlass" needs a kernel for {describe(step)}, but {reason}. '
+            'With implementation="auto" and no config, XLA computes such a product.'
+        )
+    return reason or (_slower(step, target) if spec.implementation == "auto" else None)
+
+
+def _groups(step: Step) -> tuple[int, ...]:
+    """How many rows, columns, summed terms and batch entries there are."""
+    spec: Product = step.params["spec"]
+    sizes, lhs, rhs, out = sizes_of(step), {*spec.lhs}, {*spec.rhs}, {*spec.out}
+    return tuple(math.prod(map(sizes.__getitem__, labels)) for labels in (lhs - rhs, rhs - lhs, lhs - out, lhs & rhs & out))
+
+
+def _unsupported(step: Step, target: Target) -> str | None:
+    spec: Product = step.params["spec"]
+    lhs, rhs = (value.aval.dtype.name for value in step.inputs)
+    if target.gpu is None:
+        return target.why_none
+    if target.gpu.capability != HOPPER:
+        return f"the GPU is sm{target.gpu.capability}, and kernels exist for sm{HOPPER}"
+    if lhs != rhs or lhs not in hopper.DTYPES:
+        return f"the operands are {lhs} and {rhs}, and kernels take two of bfloat16 or two of float16"
+    if spec.dtype.name not in _RESULT_DTYPES:
+        return f"the result is {spec.dtype.name}, and kernels give {', '.join(_RESULT_DTYPES)}"
+    # Products of 16-bit numbers are exact in float32, so every level of lax.Precision means the same.
+    if not isinstance(spec.precision, tuple | None) or isinstance(spec.precision, lax.DotAlgorithm):
+        if spec.precision not in (lax.DotAlgorithmPreset.DEFAULT, _ALGORITHMS[lhs]):
+            return f"precision={spec.precision} is another algorithm than the kernels' {_ALGORITHMS[lhs]}"
+    if not all(isinstance(extent, int) for extent in sizes_of(step).values()):
+        return "a shape is symbolic"
+    if max(_groups(step)) > MAX_EXTENT:
+        return f"an extent of {max(_groups(step))} is over the limit of {MAX_EXTENT}"
+    if any(axis for value in (*step.inputs, *step.outputs) for axis in value.aval.sharding.spec):
+        return "it is sharded over explicit mesh axes, and kernels run on shards only inside shard_map"
+    return None
+
+
+def _slower(step: Step, target: Target) -> str | None:
+    if target.partitioned:
+        return "the program is partitioned, and outside shard_map each device would compute the whole product"
+    return None

@@ -1,0 +1,49 @@
+"""Which dtypes a product sums in and returns."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def promoted(**operands: jax.Array) -> np.dtype:
+    try:
+        return jnp.result_type(*operands.values())
+    except ValueError as error:
+        found = " and ".join(f"{name} is {array.dtype}" for name, array in operands.items())
+        raise TypeError(f"{found}, which JAX does not promote to one dtype: cast one of them") from error
+
+
+def is_inexact(value: Any) -> bool:
+    return bool(jnp.issubdtype(jnp.result_type(value), jnp.inexact))
+
+
+def default_output(operands: np.dtype, float_scale: bool) -> np.dtype:
+    """`float_scale` says that alpha or beta is not an integer."""
+    if is_inexact(operands):
+        return jnp.dtype(jnp.bfloat16) if operands.itemsize == 1 else operands
+    if float_scale:
+        return jnp.dtype(jnp.float32)
+    return jnp.dtype(jnp.int32) if operands.itemsize == 1 and operands != bool else operands
+
+
+def accumulator(operands: np.dtype, output: np.dtype) -> np.dtype:
+    if operands == bool:
+        return operands if output == bool else jnp.dtype(jnp.int32)
+    if not is_inexact(operands):
+        wider = output.itemsize > 4 and not is_inexact(output)
+        return output if wider else operands if operands.itemsize >= 4 else jnp.dtype(jnp.int32)
+    wide = [dtype for dtype in (operands, output) if dtype.itemsize > 4 and is_inexact(dtype)]
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(jnp.float32, *wide)
+
+
+def widened(accumulator: jax.Array, term: Any) -> tuple[jax.Array, jax.Array]:
+    """Both in the accumulator's dtype, or in float32 where the term is a float and the sum is not."""
+    dtype = accumulator.dtype
+    if not is_inexact(dtype) and is_inexact(term):
+        dtype = jnp.dtype(jnp.float32)
+    elif dtype == bool:
+        dtype = jnp.dtype(jnp.int32)
+    return accumulator.astype(dtype), jnp.asarray(term, dtype)

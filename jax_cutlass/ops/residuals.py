@@ -1,0 +1,72 @@
+"""Chooses what a region's forward pass saves for its derivative.
+
+Products are never computed again, and the work around them always is. So the forward pass saves one
+array for each product whose value the derivative needs, and the operands of the derivative's products.
+"""
+
+from collections.abc import Mapping
+
+from jax.extend.core import primitives
+
+from jax_cutlass.epilogue import views
+from jax_cutlass.epilogue.program import Program, Step, Value
+from jax_cutlass.ops.product import product_p
+
+_AFFINE = ("add", "add_any", "sub", "mul", "neg")
+
+
+def separate(joint: Program, tangent_inputs: int, primal_outputs: int) -> tuple[Program, Program] | None:
+    """Splits a program from jax.jvp, whose last inputs and outputs are tangents, into two.
+
+    The forward one returns the primal outputs and then what it saves. The linear one takes some of that and
+    some of the joint inputs. None means that one step, such as a loop, computes both primals and tangents.
+    """
+    tangents = joint.downstream(joint.inputs[-tangent_inputs:])
+    results, changes = joint.outputs[:primal_outputs], joint.outputs[primal_outputs:]
+    if not tangents.isdisjoint(results):
+        return None
+    products = {step.outputs[0]: step for step in joint.steps if step.primitive is product_p}
+    computed = joint.downstream(value for value in products if value not in tangents) - tangents
+    operands = [value for step in products.values() for value in step.inputs if value in computed]
+    cuts = [value for value in products if value in computed] + operands
+    needed = joint.returning(changes, given=cuts)
+    consumers = needed.consumers()
+
+    saved, rounding, restoring = [], [], []
+    for value in (value for value in needed.inputs if value in computed):
+        narrow = None if value in operands else products[value].params["spec"].narrow_dtype
+        if narrow is not None:
+            value = _past_affine_steps(value, consumers, computed | tangents, tangents)
+        if narrow is None or value.aval.dtype.itemsize <= narrow.itemsize:
+            saved.append(value)
+            continue
+        saved.append(Value(value.aval.update(dtype=narrow)))
+        rounding.append(_conversion(value, saved[-1]))
+        restoring.append(_conversion(saved[-1], value))
+
+    forward = Program(joint.inputs, [*joint.steps, *rounding], ()).returning([*results, *saved])
+    restored = {step.outputs[0] for step in restoring}
+    steps = restoring + [step for step in needed.steps if restored.isdisjoint(step.outputs)]
+    return forward, Program(joint.inputs, steps, ()).returning(changes, given=saved)
+
+
+def _past_affine_steps(
+    value: Value, consumers: Mapping[Value, list[Step]], late: set[Value], tangents: set[Value]
+) -> Value:
+    """Moves on past a scale or a bias, so that what gets rounded is the nonlinear function's own argument.
+
+    A scale can bring a product back into range, and a bias can cancel most of it.
+    """
+    while len(consumers[value]) == 1:
+        (step,) = consumers[value]
+        affine = step.name in _AFFINE or views.is_view(step) or (step.name == "div" and step.inputs[0] is value)
+        alone = [operand for operand in step.inputs if operand in late] == [value]
+        if not (affine and alone) or step.outputs[0] in tangents or step.outputs[0].aval.size != value.aval.size:
+            break
+        value = step.outputs[0]
+    return value
+
+
+def _conversion(source: Value, result: Value) -> Step:
+    params = {"new_dtype": result.aval.dtype, "weak_type": False, "sharding": None}
+    return Step(primitives.convert_element_type_p, params, [source], [result])

@@ -1,0 +1,38 @@
+"""What a program is being lowered for."""
+
+from dataclasses import dataclass
+
+import jax
+
+from jax_cutlass.plan.arch import Gpu, parse_capability
+from jax_cutlass.runtime import environment
+
+
+@dataclass(frozen=True)
+class Target:
+    gpu: Gpu | None
+    why_none: str = "there is no CUDA GPU, and JAX_CUTLASS_ARCH names none"
+    partitioned: bool = False  # XLA is to split the program between several devices
+
+
+def attached_gpu() -> Gpu | None:
+    """JAX's default device if that is a CUDA GPU, or else its first one. This starts JAX's back ends."""
+    try:
+        devices = jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return None
+    default = jax.config.jax_default_device
+    device = default if default in devices else devices[0]
+    return Gpu(int(device.compute_capability.replace(".", "")), device.core_count)
+
+
+def find_gpu(arch: str | None = None) -> Gpu | None:
+    """The architecture that `arch` or JAX_CUTLASS_ARCH names, or else the attached GPU."""
+    attached = attached_gpu()
+    if arch is not None:
+        capability = parse_capability(arch, "arch")
+    elif name := environment.arch():
+        capability = parse_capability(name, "JAX_CUTLASS_ARCH")
+    else:
+        return attached
+    return attached if attached and attached.capability == capability else Gpu(capability)

@@ -1,0 +1,1 @@
+"""Pure planning: frozen values in, frozen values out, with no GPU and no tracing."""

@@ -1,0 +1,130 @@
+"""Folds a product of arrays of any rank into rows, columns, a sum and outer coordinates.
+
+Axes carry labels, as in einsum. Labels that are neighbours in every array merge into one role. Each array
+is then a stride for each role, so transposes and broadcasts cost nothing. An array is copied only where
+strides cannot describe it, or where TMA cannot take them.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax_cutlass.plan.problem import ceil_div
+
+Labels = tuple[int, ...]
+OUTER = ("z0", "z1", "z2")  # as kOuterRank in scheduler.cuh
+TMA_ALIGNMENT = 16
+
+
+class Array(NamedTuple):
+    labels: Labels  # in memory order, without axes of extent 1
+    item_size: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """An array as the kernel sees it."""
+
+    labels: Labels  # in memory order
+    shape: tuple[int, ...]  # one extent for each role, the last with its padding
+    roles: tuple[str, ...]
+    item_size: int
+    rearranged: bool = False  # whether `labels` differ from the caller's
+    padding: int = 0
+
+    def stride(self, role: str) -> int:
+        """In items. It is 0 for a role that the array does not vary with."""
+        return math.prod(self.shape[self.roles.index(role) + 1 :]) if role in self.roles else 0
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.item_size
+
+
+@dataclass(frozen=True)
+class Layout:
+    sizes: Mapping[int, int]
+    groups: Mapping[str, Labels]  # the labels of "m", "n", "k" and each outer role
+    swapped: bool  # the left operand supplies the columns, since they are the output's contiguous axis
+    sums_outer: bool  # whether the first outer role is summed over
+
+    def extent(self, role: str) -> int:
+        return math.prod(self.sizes[label] for label in self.groups[role])
+
+    @property
+    def batched(self) -> bool:
+        return any(self.groups[role] for role in OUTER)
+
+    def place(self, array: Array) -> Placement:
+        """The array as it lies, or else transposed and broadcast so that each role is one axis."""
+        role_of = {label: role for role, labels in self.groups.items() for label in labels}
+        return self._arrange(array, tuple(dict.fromkeys(role_of[label] for label in array.labels)))
+
+    def place_operand(self, array: Array, free: str) -> tuple[Placement, bool]:
+        """A placement that TMA can fetch, and whether K is contiguous in it. `free` is "m" or "n"."""
+        placement = self.place(array)
+        for role in ("k", free):
+            if self.mappable(placement, role):
+                return placement, role == "k"
+        inner = free if placement.roles[-1] == free else "k"
+        # Whole cache lines are faster to fetch, and cost little where rows are long.
+        unit = (128 if self.extent(inner) > 512 else TMA_ALIGNMENT) // array.item_size
+        needs_padding = self.extent(inner) * array.item_size % TMA_ALIGNMENT
+        padding = ceil_div(self.extent(inner), unit) * unit - self.extent(inner) if needs_padding else 0
+        roles = (*(role for role in placement.roles if role != inner), inner)
+        return self._arrange(array, roles, padding), inner == "k"
+
+    def mappable(self, placement: Placement, inner: str) -> bool:
+        """Whether a tensor map with that contiguous role can describe the array."""
+        pitches = (placement.stride(role) * placement.item_size for role in placement.roles if role != inner)
+        contiguous = placement.stride(inner) == 1 or self.extent(inner) == 1
+        return contiguous and all(pitch % TMA_ALIGNMENT == 0 for pitch in pitches)
+
+    def _arrange(self, array: Array, roles: tuple[str, ...], padding: int = 0) -> Placement:
+        labels = tuple(label for role in roles for label in self.groups[role])
+        shape = tuple(self.extent(role) + padding * (role == roles[-1]) for role in roles)
+        return Placement(labels, shape, roles, array.item_size, labels != array.labels, padding)
+
+
+def fold(sizes: Mapping[int, int], lhs: Labels, rhs: Labels, out: Labels, others: Sequence[Labels]) -> Layout:
+    """Gives each label a role. `others` are the epilogue's arrays, whose labels are among those of `out`."""
+    swapped = bool(out) and out[-1] not in rhs
+    a, b = (rhs, lhs) if swapped else (lhs, rhs)
+    arrays = [a, b, out, *others]
+
+    def among(order: Labels, test: set[int]) -> Labels:
+        return tuple(label for label in order if label in test)
+
+    rows, columns = among(out, {*a} - {*b}), among(out, {*b} - {*a})
+    summed, shared = among(a, {*a} - {*out}), among(out, {*a} & {*b})
+
+    def choose(labels: Labels, *contiguous_in: Labels) -> tuple[Labels, list[Labels]]:
+        """The run that is some array's contiguous axis, or else the longest; and the other runs."""
+        runs = _runs(labels, arrays)
+        ends = [run for array in contiguous_in for run in runs if array[-1:] == run[-1:]]
+        chosen = ends[0] if ends else max(runs, key=lambda run: math.prod(sizes[x] for x in run), default=())
+        return chosen, [run for run in runs if run != chosen]
+
+    (m, other_m), (n, other_n), (k, other_k) = choose(rows, a), choose(columns, out, b), choose(summed, a, b)
+    outer = other_k + other_m + other_n + _runs(shared, arrays)
+    if len(other_k) > 1 or len(outer) > len(OUTER):
+        m, n, k, other_k, outer = rows, columns, summed, [], [shared]
+    groups = {"m": m, "n": n, "k": k} | dict(itertools.zip_longest(OUTER, outer, fillvalue=()))
+    return Layout(sizes, groups, swapped, bool(other_k))  # type: ignore[arg-type]
+
+
+def _runs(labels: Labels, arrays: Sequence[Labels]) -> list[Labels]:
+    """Splits `labels` wherever some array holds one of two neighbours without the other beside it."""
+
+    def joined(x: int, y: int) -> bool:
+        return all((x, y) in itertools.pairwise(array) for array in arrays if x in array or y in array)
+
+    runs: list[Labels] = []
+    for label in labels:
+        if runs and joined(runs[-1][-1], label):
+            runs[-1] += (label,)
+        else:
+            runs.append((label,))
+    return runs

@@ -1,0 +1,68 @@
+"""Divides a block's shared memory and registers between the pipeline and the epilogue."""
+
+import functools
+from dataclasses import dataclass
+
+from jax_cutlass.plan.arch import HOPPER_SHARED_BYTES
+from jax_cutlass.plan.config import MAX_ACCUMULATORS, Config
+from jax_cutlass.plan.problem import Demands, ceil_div
+
+WARPS = 8  # that multiply, each with staging memory of its own
+_BARRIER_BYTES = 1024
+_ENOUGH_STAGES = 8
+
+
+def slice_bytes(width: int, item_size: int) -> int:
+    """Staging memory for 16 rows. The widest swizzle repeats every 1024 bytes, and slices start there."""
+    return ceil_div(16 * width * item_size, 1024) * 1024
+
+
+@dataclass(frozen=True)
+class Resources:
+    stages: int
+    slice_n: int  # how many columns the epilogue handles at a time
+    load_buffers: int
+    load_buffer_bytes: int
+    store_buffers: int
+    store_buffer_bytes: int
+    defer_stores: bool
+    stage_bytes: int
+
+    @property
+    def staging_bytes(self) -> int:
+        used = self.load_buffers * self.load_buffer_bytes + self.store_buffers * self.store_buffer_bytes
+        return max(used, 1024)  # C++ has no empty arrays
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + WARPS * self.staging_bytes + _BARRIER_BYTES
+
+
+@functools.lru_cache(maxsize=4096)
+def allocate(config: Config, demands: Demands) -> Resources | None:
+    """The deepest pipeline that fits, then the best staging beside it. None if nothing fits."""
+    held = config.accumulators * sum(max(size, 2) for size in demands.stores) // 4
+    defer = not config.pingpong and config.split_k == 1 and config.accumulators + held <= MAX_ACCUMULATORS
+    # A swizzled row has 128 bytes at most, and wide slices take more registers.
+    wide = config.tile_n % 64 == 0 and max(demands.loads + demands.stores, default=2) <= 2
+    # Width, load buffers and store buffers, the best first.
+    if demands.loads:
+        stagings = [(32, 4, 2), (32, 3, 1), (32, 2, 1)]
+    else:
+        stagings = [(64, 0, 2), (64, 0, 1)] * wide + [(32, 0, 4), (32, 0, 2), (32, 0, 1)]
+    deepest = max(_ENOUGH_STAGES, config.min_stages)
+    for stages in [config.stages] if config.stages else range(deepest, config.min_stages - 1, -1):
+        for width, load_buffers, store_buffers in stagings:
+            resources = Resources(
+                stages=stages,
+                slice_n=width,
+                load_buffers=load_buffers,
+                load_buffer_bytes=sum(slice_bytes(width, size) for size in demands.loads),
+                store_buffers=store_buffers,
+                store_buffer_bytes=sum(slice_bytes(width, size) for size in demands.stores),
+                defer_stores=defer,
+                stage_bytes=config.stage_bytes,
+            )
+            if resources.shared_bytes <= HOPPER_SHARED_BYTES:
+                return resources
+    return None

@@ -1,0 +1,84 @@
+"""A folder of entries keyed by content.
+
+There are no locks to go stale. An entry appears by an atomic rename and carries its own digest, so
+processes that race write the same bytes, and a damaged entry is a miss.
+"""
+
+import contextlib
+import hashlib
+import os
+import time
+import uuid
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from jax_cutlass.runtime import environment
+
+_ENTRY, _PARTIAL = ".kernel", ".kernel-partial"
+_ABANDONED_AFTER_S = 600
+_unwritable: set[Path] = set()
+
+
+def _digest(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+    capacity: int  # in bytes
+
+    @classmethod
+    def default(cls) -> "Cache":
+        return cls(environment.cache_dir(), environment.cache_bytes())
+
+    def get(self, key: str) -> bytes | None:
+        path = self.folder / (key + _ENTRY)
+        try:
+            stored = path.read_bytes()
+        except OSError:
+            return None
+        digest, content = stored[:32], stored[32:]
+        if digest != _digest(key, content):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)  # eviction goes by the time of last use
+        return content
+
+    def put(self, key: str, content: bytes) -> None:
+        """Stores the entry, or warns once for this folder that it cannot."""
+        partial = self.folder / (uuid.uuid4().hex + _PARTIAL)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(_digest(key, content) + content)
+            partial.replace(self.folder / (key + _ENTRY))
+            self._evict()
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            if self.folder not in _unwritable:
+                _unwritable.add(self.folder)
+                warnings.warn(
+                    f"jax_cutlass cannot store kernels in {self.folder} ({error}), so each process will "
+                    "compile them again. Set JAX_CUTLASS_CACHE_DIR to a writable folder.",
+                    stacklevel=2,
+                )
+
+    def entries(self, suffix: str = _ENTRY) -> list[tuple[Path, os.stat_result]]:
+        """The cache's own files, the most recently used first. The folder may hold others."""
+        found = []
+        for path in self.folder.glob("*" + suffix):
+            with contextlib.suppress(OSError):  # another process may have evicted it
+                found.append((path, path.stat()))
+        return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
+
+    def _evict(self) -> None:
+        used = 0
+        for path, status in self.entries():
+            used += status.st_size
+            if used > self.capacity:
+                path.unlink(missing_ok=True)
+        for path, status in self.entries(_PARTIAL):
+            if time.time() - status.st_mtime > _ABANDONED_AFTER_S:
+                path.unlink(missing_ok=True)

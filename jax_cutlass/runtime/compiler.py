@@ -1,0 +1,113 @@
+"""Compiles CUDA source to a cubin by NVRTC, through the cache."""
+
+import functools
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from jax_cutlass.runtime import toolchain
+from jax_cutlass.runtime.cache import Cache
+
+_ENTRY_VERSION = 1
+# NVRTC's own cache would start the driver, and would swallow the report of ptxas.
+_FLAGS = ("-std=c++17", "-default-device", "-DNDEBUG", "-w", "--no-cache", "--ptxas-options=-v")
+_INCLUDE = re.compile(rb'include[ \t]*(?:[<"]([\w./+-]+)[>"]|CUDA_STD_HEADER\((\w+)\))')
+
+
+class CompileError(RuntimeError):
+    """NVRTC refused a kernel."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # of the kernel, which has C linkage
+    text: str
+    flags: tuple[str, ...]
+    folder: Path  # searched for headers before CUTLASS's and CUDA's
+    skipped_headers: tuple[str, ...] = ()  # read as empty
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    report: str  # what ptxas said
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.report)))
+
+
+@functools.cache
+def build(source: Source) -> Binary:
+    """The compiled kernel: from this process, from the cache on disk, or else from NVRTC."""
+    cache = Cache.default()
+    if entry := cache.get(cache_key(source, toolchain.expected_nvrtc())):
+        report, _, cubin = entry.partition(b"\0")
+        return Binary(cubin, report.decode())
+    binary = compile_source(source)
+    cache.put(cache_key(source, toolchain.load_nvrtc()[1]), binary.report.encode() + b"\0" + binary.cubin)
+    return binary
+
+
+def cache_key(source: Source, nvrtc: Path) -> str:
+    """A digest of everything that decides the cubin. No path and no time is part of it."""
+    headers = _hash_headers(_included(source.text.encode()), _folders(source), source.skipped_headers)
+    compiler = [toolchain.identify(nvrtc), _FLAGS, source.flags, source.skipped_headers]
+    return hashlib.sha256(json.dumps([_ENTRY_VERSION, source.text, headers, compiler]).encode()).hexdigest()
+
+
+def compile_source(source: Source) -> Binary:
+    nvrtc, _ = toolchain.load_nvrtc()
+    flags = [os.fsencode(f) for f in (*_FLAGS, *source.flags, *(f"-I{f}" for f in _folders(source)))]
+    skipped = [name.encode() for name in source.skipped_headers]
+    status, program = nvrtc.nvrtcCreateProgram(
+        source.text.encode(), b"kernel.cu", len(skipped), [b"\n"] * len(skipped), skipped
+    )
+    if status:
+        raise CompileError(f"NVRTC could not start on {source.name}: {status!r}")
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        report = log.replace(b"\0", b"").decode(errors="replace")
+        if not status:
+            cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+            (status,) = nvrtc.nvrtcGetCUBIN(program, cubin)
+        if status:
+            raise CompileError(f"NVRTC could not compile {source.name} ({status!r}):\n{report}")
+        return Binary(bytes(cubin), report)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _folders(source: Source) -> tuple[str, ...]:
+    return tuple(map(str, (source.folder, toolchain.cutlass_headers(), *toolchain.cuda_headers())))
+
+
+def _included(text: bytes) -> tuple[str, ...]:
+    return tuple((path or b"cuda/std/" + name).decode() for path, name in _INCLUDE.findall(text))
+
+
+@functools.cache
+def _hash_headers(roots: tuple[str, ...], folders: tuple[str, ...], skipped: tuple[str, ...]) -> str:
+    """Hashes every header that `roots` can reach. Conditions are ignored, so that is a superset."""
+    digest = hashlib.sha256()
+    pending, resolved, read = [(name, folders[0]) for name in roots], set(skipped), set()
+    while pending:
+        name, beside = pending.pop()
+        # A name can mean a file beside its includer, or the first of that name on the search path.
+        paths = [f"{beside}/{name}"] if name not in skipped else []
+        if name not in resolved:
+            resolved.add(name)
+            paths += [f"{folder}/{name}" for folder in folders]
+        for path in map(os.path.normpath, filter(os.path.isfile, paths)):
+            if path not in read:
+                read.add(path)
+                with open(path, "rb") as file:
+                    text = file.read()
+                digest.update(f"{name} {len(text)} ".encode() + text)
+                pending += [(included, os.path.dirname(path)) for included in _included(text)]
+    return digest.hexdigest()

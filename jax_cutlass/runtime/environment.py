@@ -1,0 +1,43 @@
+"""Every environment variable that the library reads."""
+
+import os
+import re
+from pathlib import Path
+
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+
+def _read(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def disabled() -> bool:
+    """Whether every operation is to run its plain JAX reference."""
+    value = _read("JAX_CUTLASS_DISABLE")
+    if value.lower() not in _TRUE + _FALSE:
+        raise ValueError(f"JAX_CUTLASS_DISABLE={value!r} is not allowed: use 1 or 0")
+    return value.lower() in _TRUE
+
+
+def arch() -> str | None:
+    """The architecture to lower for in place of the GPU's own."""
+    return _read("JAX_CUTLASS_ARCH") or None
+
+
+def cache_dir() -> Path:
+    if chosen := _read("JAX_CUTLASS_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return Path(_read("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jax-cutlass"
+
+
+def cache_bytes() -> int:
+    value = _read("JAX_CUTLASS_CACHE_MB") or "256"
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        raise ValueError(f"JAX_CUTLASS_CACHE_MB={value!r} is not allowed: use a number of MiB, such as 256")
+    return int(float(value) * 2**20)
+
+
+def toolkits() -> list[Path]:
+    """Where a CUDA toolkit may be, the user's choice first."""
+    named = [_read("CUDA_HOME"), _read("CUDA_PATH"), "/usr/local/cuda"]
+    return [Path(folder) for folder in named if folder]

@@ -1,0 +1,36 @@
+import os
+import tempfile
+
+# Before JAX starts. Test processes share a GPU, and some tests need several CPU devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+for name in ("JAX_CUTLASS_ARCH", "JAX_CUTLASS_DISABLE"):
+    os.environ.pop(name, None)
+if "JAX_CUTLASS_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="jax-cutlass-tests-")
+    os.environ["JAX_CUTLASS_CACHE_DIR"] = _cache.name
+
+import jax
+import pytest
+
+from jax_cutlass.ops.target import attached_gpu
+
+
+def pytest_collection_modifyitems(items):
+    gpu = attached_gpu()
+    if gpu is None or gpu.capability != 90:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(autouse=True)
+def on_cpu_unless_marked(request):
+    """Only tests marked `gpu` compute on a GPU, so the others mean the same on every machine."""
+    with jax.default_device(None if request.node.get_closest_marker("gpu") else jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def sm90(monkeypatch):
+    monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm90")

@@ -1,0 +1,87 @@
+"""Helpers that tests in several folders share."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cutlass import Config
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+
+
+def spec(*shape, dtype=BF16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def integers(rng, *shape, dtype=BF16):
+    """Small whole numbers. Their products sum exactly in float32, so results compare bit for bit."""
+    return rng.integers(-3, 4, shape, np.int8).astype(dtype)
+
+
+def normal(rng, *shape, dtype=BF16, scale=1.0):
+    return (rng.standard_normal(shape, np.float32) * np.float32(scale)).astype(dtype)
+
+
+def wide(array):
+    return np.asarray(array).astype(np.float32)
+
+
+def assert_same(result, exact):
+    """The result is the exact values, rounded once to its dtype."""
+    assert result.shape == np.shape(exact)
+    np.testing.assert_array_equal(wide(result), wide(np.asarray(exact).astype(result.dtype)))
+
+
+def relative_error(result, exact):
+    return np.linalg.norm((wide(result) - wide(exact)).ravel()) / np.linalg.norm(wide(exact).ravel())
+
+
+def assert_close(results, exact, tolerance):
+    for result, wanted in zip(jax.tree.leaves(results), jax.tree.leaves(exact), strict=True):
+        assert result.shape == wanted.shape
+        assert relative_error(result, wanted) <= tolerance if np.any(wide(wanted)) else not np.any(wide(result))
+
+
+def lower_for_cuda(function, *args, **options):
+    return jax.jit(function, **options).trace(*args).lower(lowering_platforms=("cuda",))
+
+
+def random_config(rng):
+    while True:
+        schedule = str(rng.choice(["cooperative", "pingpong"]))
+        try:
+            return Config(
+                schedule=schedule,
+                tile_m=int(rng.choice([64, 128, 256])),
+                tile_n=32 * int(rng.integers(1, 9)),
+                cluster_m=int(rng.integers(1, 3)),
+                cluster_n=int(rng.integers(1, 3)),
+                split_k=int(rng.choice([1, 1, 1, rng.integers(2, 9)])) if schedule == "cooperative" else 1,
+                stages=[None, None, 2, 3][rng.integers(4)],
+                raster=str(rng.choice(["m", "n"])),
+                band=int(rng.integers(1, 6)),
+            )
+        except ValueError:
+            continue
+
+
+def start_python(code, *args, **environment):
+    """A new interpreter that can import this module."""
+    path = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in environment.items()}
+    command = [sys.executable, "-c", code, *map(str, args)]
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def output_of(process):
+    out, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    return out
+
+
+def run_python(code, *args, **environment):
+    return output_of(start_python(code, *args, **environment))
