@@ -69,7 +69,14 @@ def row(model: str, shape: tuple[int, int, int], layouts: tuple[str, ...], round
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--shape", type=int, nargs=3, action="append", metavar=("ROWS", "K", "N"), help="in place of the suite")
+    parser.add_argument(
+        "--shape",
+        type=int,
+        nargs=3,
+        action="append",
+        metavar=("ROWS", "K", "N"),
+        help="in place of the suite",
+    )
     options = parser.parse_args()
     print(f"{timing.setting()}\nEach cell: time, speed over XLA's, and the floor's share of the time.\n")
     print(f"| Model | Rows×K→N | {' | '.join(map(str.capitalize, LAYOUTS))} |\n|---|---|--:|--:|--:|")

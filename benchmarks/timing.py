@@ -85,7 +85,9 @@ def race(contenders: Mapping[str, Callable[..., Any]], sets: Sequence[Any], roun
         for name in random.sample(list(contenders), len(contenders)):
             times[name].append(_burst(compiled[name], sets, repeats[name]) / len(sets) * 1e6)
     memory: dict[str, Any] = {name: run.memory_analysis() for name, run in compiled.items()}
-    return {name: Result(statistics.median(times[name]), errors[name], memory[name].temp_size_in_bytes) for name in times}
+    return {
+        name: Result(statistics.median(times[name]), errors[name], memory[name].temp_size_in_bytes) for name in times
+    }
 
 
 def _burst(run: Callable[..., Any], sets: Sequence[Any], repeats: int) -> float:

@@ -28,8 +28,8 @@ void Driver::Check(CUresult status, const char* action) const {
   const char *name = nullptr, *text = nullptr;
   cuGetErrorName(status, &name);
   cuGetErrorString(status, &text);
-  throw std::runtime_error(std::string(action) + " failed with " + (name ? name : std::to_string(status)) +
-                           ": " + (text ? text : "unknown error"));
+  throw std::runtime_error(std::string(action) + " failed with " + (name ? name : std::to_string(status)) + ": " +
+                           (text ? text : "unknown error"));
 }
 
 ScopedContext::ScopedContext(const Driver& driver, CUstream stream) : driver_(driver) {

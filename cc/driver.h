@@ -15,13 +15,21 @@ namespace jax_cutlass {
   X(cuFuncSetAttribute)                 \
   X(cuGetErrorName)                     \
   X(cuGetErrorString)                   \
+  X(cuGraphRetainUserObject)            \
   X(cuLaunchKernelEx)                   \
+  X(cuMemAlloc)                         \
+  X(cuMemAllocAsync)                    \
+  X(cuMemFreeAsync)                     \
+  X(cuMemcpyDtoDAsync)                  \
   X(cuModuleGetFunction)                \
   X(cuModuleLoadData)                   \
   X(cuModuleUnload)                     \
   X(cuOccupancyMaxActiveClusters)       \
+  X(cuStreamGetCaptureInfo)             \
   X(cuStreamGetCtx)                     \
-  X(cuTensorMapEncodeTiled)
+  X(cuTensorMapEncodeTiled)             \
+  X(cuThreadExchangeStreamCaptureMode)  \
+  X(cuUserObjectCreate)
 
 struct Driver {
   // Throws if the library or one of its functions is missing.

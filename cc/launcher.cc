@@ -7,18 +7,19 @@
 namespace jax_cutlass {
 namespace {
 
-void* Resolve(const Span& span, const std::vector<Buffer>& buffers) {
+// The address of a span, once it is known to lie inside its buffer and to be aligned.
+void* Resolve(const Span& span, std::vector<Buffer>& buffers, Staging& staging) {
   const auto refuse = [&](const std::string& cause) {
     return std::runtime_error("buffer " + std::to_string(span.buffer) + " " + cause);
   };
   if (span.buffer >= buffers.size())
     throw refuse("is named by the recipe, but the call has only " + std::to_string(buffers.size()));
-  const Buffer& buffer = buffers[span.buffer];
+  Buffer& buffer = buffers[span.buffer];
   if (span.offset > buffer.size || span.size > buffer.size - span.offset)
-    throw refuse("has " + std::to_string(buffer.size) + " bytes, but the kernel needs " +
-                 std::to_string(span.size) + " from offset " + std::to_string(span.offset));
-  if ((buffer.address + span.offset) % span.alignment)
-    throw refuse("is not aligned to " + std::to_string(span.alignment) + " bytes");
+    throw refuse("has " + std::to_string(buffer.size) + " bytes, but the kernel needs " + std::to_string(span.size) +
+                 " from offset " + std::to_string(span.offset));
+  if (span.offset % span.alignment) throw refuse("is read at an offset that breaks its alignment");
+  if (buffer.address % span.alignment) staging.Replace(buffer);
   return reinterpret_cast<void*>(buffer.address + span.offset);
 }
 
@@ -70,11 +71,12 @@ void Launcher::Prepare(CUstream stream, const Call& call) {
   Find(ScopedContext(driver_, stream), call, Decode(call.recipe));
 }
 
-void Launcher::Launch(CUstream stream, const Call& call, const std::vector<Buffer>& buffers) {
+void Launcher::Launch(CUstream stream, const Call& call, std::vector<Buffer> buffers) {
   const Recipe recipe = Decode(call.recipe);
   const ScopedContext context(driver_, stream);
   const Kernel kernel = Find(context, call, recipe);
 
+  Staging staging(driver_, stream, context);
   union alignas(64) Slot {
     void* pointer;
     CUtensorMap map;
@@ -85,9 +87,9 @@ void Launcher::Launch(CUstream stream, const Call& call, const std::vector<Buffe
     const Argument& argument = recipe.arguments[i];
     arguments[i] = &slots[i];
     if (const auto* span = std::get_if<Span>(&argument))
-      slots[i].pointer = Resolve(*span, buffers);
+      slots[i].pointer = Resolve(*span, buffers, staging);
     else if (const auto* map = std::get_if<TensorMap>(&argument))
-      slots[i].map = Encode(*map, Resolve(map->span, buffers));
+      slots[i].map = Encode(*map, Resolve(map->span, buffers, staging));
     else
       arguments[i] = const_cast<char*>(std::get<Bytes>(argument).data());
   }
@@ -100,6 +102,7 @@ void Launcher::Launch(CUstream stream, const Call& call, const std::vector<Buffe
   const uint32_t blocks = recipe.persistent ? std::min(recipe.blocks, kernel.resident_blocks) : recipe.blocks;
   const CUlaunchConfig config{blocks, 1, 1, recipe.threads, 1, 1, recipe.shared_bytes, stream, attributes, count};
   driver_.Check(driver_.cuLaunchKernelEx(&config, kernel.function, arguments.data(), nullptr), "the launch");
+  staging.Finish();
 }
 
 Launcher::Kernel Launcher::Find(const ScopedContext& context, const Call& call, const Recipe& recipe) {
@@ -130,7 +133,8 @@ Launcher::Kernel Launcher::Load(const Call& call, const Recipe& recipe) const {
                   "reserving shared memory");
     if (recipe.persistent) {
       CUlaunchAttribute cluster = ClusterAttribute(recipe.cluster);
-      const CUlaunchConfig config{recipe.cluster, 1, 1, recipe.threads, 1, 1, recipe.shared_bytes, nullptr, &cluster, 1};
+      const CUlaunchConfig config{recipe.cluster, 1,        1, recipe.threads, 1, 1, recipe.shared_bytes,
+                                  nullptr,        &cluster, 1};
       int clusters = 0;
       driver_.Check(driver_.cuOccupancyMaxActiveClusters(&clusters, kernel.function, &config),
                     "counting the clusters that fit");
@@ -146,10 +150,10 @@ Launcher::Kernel Launcher::Load(const Call& call, const Recipe& recipe) const {
 CUtensorMap Launcher::Encode(const TensorMap& map, void* address) const {
   static constexpr cuuint32_t kDense[TensorMap::kMaxRank] = {1, 1, 1, 1, 1};
   CUtensorMap encoded;
-  driver_.Check(driver_.cuTensorMapEncodeTiled(
-                    &encoded, ItemType(map.item_size), map.rank, address, map.extents.data(),
-                    map.strides.data() + 1, map.box.data(), kDense, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                    Swizzle(map.swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  driver_.Check(driver_.cuTensorMapEncodeTiled(&encoded, ItemType(map.item_size), map.rank, address, map.extents.data(),
+                                               map.strides.data() + 1, map.box.data(), kDense,
+                                               CU_TENSOR_MAP_INTERLEAVE_NONE, Swizzle(map.swizzle),
+                                               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                 "encoding a tensor map");
   return encoded;
 }

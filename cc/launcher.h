@@ -10,17 +10,13 @@
 
 #include "driver.h"
 #include "recipe.h"
+#include "staging.h"
 
 namespace jax_cutlass {
 
 // The attributes of a custom call.
 struct Call {
   std::string_view kernel, cubin, recipe;
-};
-
-struct Buffer {
-  uintptr_t address;
-  uint64_t size;
 };
 
 class Launcher {
@@ -30,8 +26,8 @@ class Launcher {
   // Loads the kernel, which the driver does not allow while it captures a CUDA graph.
   void Prepare(CUstream stream, const Call& call);
 
-  // Checks the recipe against the buffers, then launches. Allocates no device memory and never waits.
-  void Launch(CUstream stream, const Call& call, const std::vector<Buffer>& buffers);
+  // Checks the recipe against the buffers, then launches. It never waits for the GPU.
+  void Launch(CUstream stream, const Call& call, std::vector<Buffer> buffers);
 
  private:
   struct Kernel {

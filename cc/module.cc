@@ -1,7 +1,7 @@
 // The XLA FFI handlers, and their Python binding.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "launcher.h"
@@ -30,16 +30,16 @@ ffi::Error Initialize(CUstream stream, ffi::RemainingArgs, ffi::RemainingRets, s
   return Guarded(kernel, [&](Launcher& launcher) { launcher.Prepare(stream, {kernel, cubin, recipe}); });
 }
 
-ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   std::string_view kernel, std::string_view cubin, std::string_view recipe) {
+ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view kernel,
+                   std::string_view cubin, std::string_view recipe) {
   return Guarded(kernel, [&](Launcher& launcher) {
     std::vector<Buffer> buffers;
-    const auto add = [&](const ffi::AnyBuffer& buffer) {
-      buffers.push_back({reinterpret_cast<uintptr_t>(buffer.untyped_data()), buffer.size_bytes()});
+    const auto add = [&](const ffi::AnyBuffer& buffer, bool is_result) {
+      buffers.push_back({reinterpret_cast<uintptr_t>(buffer.untyped_data()), buffer.size_bytes(), is_result});
     };
-    for (size_t i = 0; i < operands.size(); ++i) add(operands.get<ffi::AnyBuffer>(i).value());
-    for (size_t i = 0; i < results.size(); ++i) add(*results.get<ffi::AnyBuffer>(i).value());
-    launcher.Launch(stream, {kernel, cubin, recipe}, buffers);
+    for (size_t i = 0; i < operands.size(); ++i) add(operands.get<ffi::AnyBuffer>(i).value(), false);
+    for (size_t i = 0; i < results.size(); ++i) add(*results.get<ffi::AnyBuffer>(i).value(), true);
+    launcher.Launch(stream, {kernel, cubin, recipe}, std::move(buffers));
   });
 }
 
@@ -74,10 +74,10 @@ NB_MODULE(_jax_cutlass_launcher, module) {
   nb::class_<Launcher>(module, "Launcher")
       .def(nb::init<const std::string&>())
       .def("launch", [](Launcher& launcher, uintptr_t stream, const std::string& kernel, nb::bytes cubin,
-                        nb::bytes recipe, const std::vector<std::pair<uintptr_t, uint64_t>>& spans) {
+                        nb::bytes recipe, const std::vector<std::tuple<uintptr_t, uint64_t, bool>>& spans) {
         const Call call{kernel, View(cubin), View(recipe)};
         std::vector<Buffer> buffers;
-        for (const auto& [address, size] : spans) buffers.push_back({address, size});
+        for (const auto& [address, size, is_result] : spans) buffers.push_back({address, size, is_result});
         nb::gil_scoped_release release;
         launcher.Prepare(reinterpret_cast<CUstream>(stream), call);
         launcher.Launch(reinterpret_cast<CUstream>(stream), call, buffers);

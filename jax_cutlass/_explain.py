@@ -74,10 +74,14 @@ def explain(fn: Callable[..., Any], *args: Any, arch: str | None = None, compile
     if not callable(fn):
         raise TypeError(f"fn={fn!r} is not callable: pass the function, and then its arguments")
     leaves, tree = jax.tree.flatten(args)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)}
+    arrays = {
+        i: leaf
+        for i, leaf in enumerate(leaves)
+        if hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
+    }
 
     def call(traced: dict[int, Any]) -> list[Any]:
-        result = fn(*tree.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        result = fn(*jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]))
         return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
 
     jaxpr = jax.make_jaxpr(call)(arrays).jaxpr
@@ -132,9 +136,14 @@ def _copies(call: Any, kernel: hopper.Kernel) -> Iterator[str]:
     placements = [*kernel.operand_placements, *(port.placement for port in kernel.outputs)]
     for name, value, placement in zip(names, [*call.inputs, *call.outputs], placements, strict=True):
         if placement.padding or placement.rearranged:
+            size = f"{list(placement.shape)} ({placement.size_bytes} bytes)"
             how = "padded" if placement.padding else "rearranged"
-            why = "TMA needs rows that start at multiples of 16 bytes" if placement.padding else "strides cannot express its axes"
-            yield f"{name} {dispatch.type_of(value)} is {how} to {list(placement.shape)} ({placement.size_bytes} bytes), since {why}"
+            why = (
+                "TMA needs rows that start at multiples of 16 bytes"
+                if placement.padding
+                else "strides cannot express its axes"
+            )
+            yield f"{name} {dispatch.type_of(value)} is {how} to {size}, since {why}"
 
 
 def _details(call: Any, kernel: hopper.Kernel, compile: bool) -> Iterator[str]:

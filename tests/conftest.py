@@ -10,6 +10,7 @@ if "JAX_CUTLASS_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jax-cutlass-tests-")
     os.environ["JAX_CUTLASS_CACHE_DIR"] = _cache.name
 
+import emulator
 import jax
 import pytest
 
@@ -34,3 +35,11 @@ def on_cpu_unless_marked(request):
 @pytest.fixture
 def sm90(monkeypatch):
     monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm90")
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """Kernels run on the emulator. The list holds each one that has been lowered."""
+    jax.clear_caches()
+    yield emulator.install(monkeypatch)
+    jax.clear_caches()

@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_cutlass import Config
+from jax_cutlass.runtime import ffi
+from jax_cutlass.runtime.compiler import build
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 
@@ -50,13 +53,23 @@ def lower_for_cuda(function, *args, **options):
     return jax.jit(function, **options).trace(*args).lower(lowering_platforms=("cuda",))
 
 
+def compiled_kernels(function, *args):
+    """The source and the binary of each kernel that the function has on an H100."""
+    with (
+        mock.patch.dict(os.environ, JAX_CUTLASS_ARCH="sm90"),
+        mock.patch.object(ffi, "build", wraps=build) as spy,
+    ):
+        lower_for_cuda(lambda *args: function(*args), *args)
+    return [(call.args[0], build(call.args[0])) for call in spy.call_args_list]
+
+
 def random_config(rng):
     while True:
         schedule = str(rng.choice(["cooperative", "pingpong"]))
         try:
             return Config(
                 schedule=schedule,
-                tile_m=int(rng.choice([64, 128, 256])),
+                tile_m=int(rng.choice([64, 128, 192, 256])),
                 tile_n=32 * int(rng.integers(1, 9)),
                 cluster_m=int(rng.integers(1, 3)),
                 cluster_n=int(rng.integers(1, 3)),

@@ -34,9 +34,7 @@ class Epilogue:
         self.steps[step.outputs[0]] = step
         return None
 
-    def graph(
-        self, results: Sequence[Value], absorbable: Callable[[Value], Step | None]
-    ) -> tuple[Graph, list[Value]]:
+    def graph(self, results: Sequence[Value], absorbable: Callable[[Value], Step | None]) -> tuple[Graph, list[Value]]:
         """The graph that computes `results`, and the values that are its inputs.
 
         `absorbable` gives the step behind a value from outside, if the kernel should compute that too.
@@ -45,7 +43,11 @@ class Epilogue:
         for value in self.steps:  # in order, so that a long chain needs no deep recursion
             builder.node(value, self.axes[value])
         outputs = tuple(
-            Output(builder.node(value, self.axes[value]), value.aval.dtype.name, views.labels_of(self.axes[value]))
+            Output(
+                builder.node(value, self.axes[value]),
+                value.aval.dtype.name,
+                views.labels_of(self.axes[value]),
+            )
             for value in results
         )
         inputs = tuple(Input(value.aval.dtype.name, views.labels_of(axes)) for value, axes in builder.inputs)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_cutlass.plan.config import Config
+from jax_cutlass.runtime import environment
 
 IMPLEMENTATIONS = ("auto", "cutlass", "xla")
 
@@ -21,7 +22,7 @@ def array(name: str, value: Any) -> jax.Array:
         result = jnp.asarray(value)
     except TypeError as error:
         raise TypeError(f"{name}={_shortened(value)} must be an array of numbers") from error
-    if not (jnp.issubdtype(result.dtype, jnp.number) or result.dtype == bool):
+    if not (jnp.issubdtype(result.dtype, jnp.number) or result.dtype == np.bool_):
         raise TypeError(f"{name} has dtype {result.dtype}, and must be an array of numbers")
     return result
 
@@ -58,7 +59,7 @@ def dtype(name: str, value: Any) -> np.dtype:
         result = jax.dtypes.canonicalize_dtype(jnp.dtype(value))
     except TypeError:
         result = None
-    if result is None or not (jnp.issubdtype(result, jnp.number) or result == bool):
+    if result is None or not (jnp.issubdtype(result, jnp.number) or result == np.bool_):
         raise TypeError(f"{name}={_shortened(value)} is not a numeric dtype, such as jnp.float32")
     return result
 
@@ -66,7 +67,9 @@ def dtype(name: str, value: Any) -> np.dtype:
 def precision(value: Any) -> Any:
     """As lax.dot_general reads it here and now, with the default that is in force."""
     try:
-        return _canonical_precision(tuple(value) if isinstance(value, list) else value, jax.config.jax_default_matmul_precision)
+        return _canonical_precision(
+            tuple(value) if isinstance(value, list) else value, jax.default_matmul_precision.value
+        )
     except (TypeError, ValueError) as error:
         raise ValueError(f"precision={_shortened(value)} is not allowed. {error}") from error
 
@@ -80,13 +83,14 @@ def _canonical_precision(value: Any, default: str | None) -> Any:
 
 def kernel_choice(implementation: Any, config: Any) -> tuple[str, Config | None]:
     choice("implementation", implementation, IMPLEMENTATIONS)
-    if config is None:
-        return implementation, None
-    if not isinstance(config, Config | str):
+    if not isinstance(config, Config | str | None):
         raise TypeError(f"config={_shortened(config)} is not allowed: use a Config, its name, or None")
-    if implementation == "xla":
+    if implementation == "xla" and config is not None:
         raise ValueError(f'config={str(config)!r} names a kernel, and implementation="xla" runs none: drop one')
-    return "cutlass", Config.parse(config) if isinstance(config, str) else config
+    config = Config.parse(config) if isinstance(config, str) else config
+    if environment.disabled():
+        return "xla", None
+    return "cutlass" if config else implementation, config
 
 
 def _shortened(value: Any) -> str:

@@ -57,7 +57,9 @@ def _groups(step: Step) -> tuple[int, ...]:
     """How many rows, columns, summed terms and batch entries there are."""
     spec: Product = step.params["spec"]
     sizes, lhs, rhs, out = sizes_of(step), {*spec.lhs}, {*spec.rhs}, {*spec.out}
-    return tuple(math.prod(map(sizes.__getitem__, labels)) for labels in (lhs - rhs, rhs - lhs, lhs - out, lhs & rhs & out))
+    return tuple(
+        math.prod(map(sizes.__getitem__, labels)) for labels in (lhs - rhs, rhs - lhs, lhs - out, lhs & rhs & out)
+    )
 
 
 def _unsupported(step: Step, target: Target) -> str | None:
@@ -72,9 +74,9 @@ def _unsupported(step: Step, target: Target) -> str | None:
     if spec.dtype.name not in _RESULT_DTYPES:
         return f"the result is {spec.dtype.name}, and kernels give {', '.join(_RESULT_DTYPES)}"
     # Products of 16-bit numbers are exact in float32, so every level of lax.Precision means the same.
-    if not isinstance(spec.precision, tuple | None) or isinstance(spec.precision, lax.DotAlgorithm):
-        if spec.precision not in (lax.DotAlgorithmPreset.DEFAULT, _ALGORITHMS[lhs]):
-            return f"precision={spec.precision} is another algorithm than the kernels' {_ALGORITHMS[lhs]}"
+    names_algorithm = isinstance(spec.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    if names_algorithm and spec.precision not in (lax.DotAlgorithmPreset.DEFAULT, _ALGORITHMS[lhs]):
+        return f"precision={spec.precision} is another algorithm than the kernels' {_ALGORITHMS[lhs]}"
     if not all(isinstance(extent, int) for extent in sizes_of(step).values()):
         return "a shape is symbolic"
     if max(_groups(step)) > MAX_EXTENT:
@@ -87,4 +89,9 @@ def _unsupported(step: Step, target: Target) -> str | None:
 def _slower(step: Step, target: Target) -> str | None:
     if target.partitioned:
         return "the program is partitioned, and outside shard_map each device would compute the whole product"
+    rows, columns, terms, batch = _groups(step)
+    if min(rows, columns) <= 256 and terms >= 4096 and batch == 1:
+        return f"XLA is faster for a long sum into as few as {min(rows, columns)} rows or columns"
+    if rows * columns <= 1024 and batch >= 1024:
+        return f"XLA is faster for many products as small as {rows} by {columns}"
     return None

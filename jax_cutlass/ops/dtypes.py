@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import primitives
 
 
 def promoted(**operands: jax.Array) -> np.dtype:
@@ -25,12 +26,12 @@ def default_output(operands: np.dtype, float_scale: bool) -> np.dtype:
         return jnp.dtype(jnp.bfloat16) if operands.itemsize == 1 else operands
     if float_scale:
         return jnp.dtype(jnp.float32)
-    return jnp.dtype(jnp.int32) if operands.itemsize == 1 and operands != bool else operands
+    return jnp.dtype(jnp.int32) if operands.itemsize == 1 and operands != np.bool_ else operands
 
 
 def accumulator(operands: np.dtype, output: np.dtype) -> np.dtype:
-    if operands == bool:
-        return operands if output == bool else jnp.dtype(jnp.int32)
+    if operands == np.bool_:
+        return operands if output == np.bool_ else jnp.dtype(jnp.int32)
     if not is_inexact(operands):
         wider = output.itemsize > 4 and not is_inexact(output)
         return output if wider else operands if operands.itemsize >= 4 else jnp.dtype(jnp.int32)
@@ -39,11 +40,16 @@ def accumulator(operands: np.dtype, output: np.dtype) -> np.dtype:
         return jnp.result_type(jnp.float32, *wide)
 
 
+def weakened(array: jax.Array) -> jax.Array:
+    """With a weak type, which jnp.matmul gives the product of two such arrays."""
+    return primitives.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
 def widened(accumulator: jax.Array, term: Any) -> tuple[jax.Array, jax.Array]:
     """Both in the accumulator's dtype, or in float32 where the term is a float and the sum is not."""
     dtype = accumulator.dtype
     if not is_inexact(dtype) and is_inexact(term):
         dtype = jnp.dtype(jnp.float32)
-    elif dtype == bool:
+    elif dtype == np.bool_:
         dtype = jnp.dtype(jnp.int32)
     return accumulator.astype(dtype), jnp.asarray(term, dtype)

@@ -68,10 +68,21 @@ def gemm(
         complex_ = value is not None and jnp.issubdtype(jnp.result_type(value), jnp.complexfloating)
         if complex_ and not jnp.issubdtype(dtype, jnp.complexfloating):
             raise TypeError(f"{name} is complex and the result is {dtype}: pass a complex preferred_element_type")
-    weak = preferred_element_type is None and dtype == operand_dtype and jax.typeof(a).weak_type and jax.typeof(b).weak_type
+    weak = (
+        preferred_element_type is None
+        and dtype == operand_dtype
+        and jax.typeof(a).weak_type
+        and jax.typeof(b).weak_type
+    )
     a, b = (shapes.squeezed(x, axes).astype(operand_dtype) for x, axes in ((a, matmul.lhs), (b, matmul.rhs)))
     spec = Product(
-        labels_of(matmul.lhs), labels_of(matmul.rhs), matmul.out, dtype, arguments.precision(precision), implementation_, config
+        labels_of(matmul.lhs),
+        labels_of(matmul.rhs),
+        matmul.out,
+        dtype,
+        arguments.precision(precision),
+        implementation_,
+        config,
     )
 
     if _is(beta, 0):
@@ -87,7 +98,7 @@ def gemm(
             return [_scale_and_add(product(a, b, spec), alpha, beta, *addend).astype(dtype)]
 
         (result,) = region(scaled, []) if c is None else region(scaled, [c], reuse=0)
-    return lax.convert_element_type(result, type(dtype.type(0).item())) if weak and dtype.itemsize >= 4 else result
+    return dtypes.weakened(result) if weak else result
 
 
 def _operand(name: str, value: Any, transpose: Any) -> jax.Array:

@@ -21,7 +21,7 @@ def attached_gpu() -> Gpu | None:
         devices = jax.local_devices(backend="cuda")
     except RuntimeError:
         return None
-    default = jax.config.jax_default_device
+    default = jax.default_device.value
     device = default if default in devices else devices[0]
     return Gpu(int(device.compute_capability.replace(".", "")), device.core_count)
 

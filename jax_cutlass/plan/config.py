@@ -7,10 +7,9 @@ from typing import Any, Literal
 from jax_cutlass.plan.arch import HOPPER_SHARED_BYTES
 
 TILE_K = 64
-MAX_ACCUMULATORS = 192  # of a multiplying thread's 232 registers
 MAX_STAGES = 16
 # The least that the epilogue and the barriers need beside the stages.
-_MIN_OTHER_BYTES = 10 * 1024
+_MIN_OTHER_BYTES = 13 * 1024
 
 _NAME = re.compile(
     r"hopper_(?P<schedule>[a-z]+)_(?P<tile_m>\d+)x(?P<tile_n>\d+)_c(?P<cluster_m>\d+)x(?P<cluster_n>\d+)"
@@ -30,8 +29,8 @@ class Config:
 
     Attributes:
       tile_m, tile_n: The rows and columns of accumulators that one block works on at a time.
-      schedule: With "cooperative", two warpgroups share each tile. With "pingpong" they take tiles in
-        turn, which hides the epilogue.
+      schedule: With "cooperative", two or three warpgroups share each tile. With "pingpong" two take tiles
+        in turn, which hides the epilogue.
       cluster_m, cluster_n: How many blocks, along each axis, share their loads.
       split_k: How many blocks of a cluster share the sum over K. For products with few tiles.
       stages: The depth of the pipeline. None takes as many as fit.
@@ -50,7 +49,11 @@ class Config:
 
     def __post_init__(self) -> None:
         self._require("schedule", ("cooperative", "pingpong"))
-        self._require("tile_m", (64, 128) if self.pingpong else (128, 256), f" with schedule={self.schedule!r}")
+        self._require(
+            "tile_m",
+            (64, 128, 192) if self.pingpong else (128, 192, 256),
+            f" with schedule={self.schedule!r}",
+        )
         self._require("tile_n", tuple(range(32, 257, 32)))
         self._require("cluster_m", (1, 2))
         self._require("cluster_n", (1, 2))
@@ -59,11 +62,11 @@ class Config:
         self._require("band", range(1, 1025))
         if self.stages is not None:
             self._require("stages", range(2, MAX_STAGES + 1))
-        if self.accumulators > MAX_ACCUMULATORS:
+        if self.accumulators > self.max_accumulators:
             raise ValueError(
                 f"a {self.schedule} tile of tile_m={self.tile_m} by tile_n={self.tile_n} needs "
                 f"{self.accumulators} registers a thread for accumulators, and the limit is "
-                f"{MAX_ACCUMULATORS}: use tile_n={2 * MAX_ACCUMULATORS // self.row_blocks} or less"
+                f"{self.max_accumulators}: use tile_n={self.max_accumulators // self.row_blocks // 16 * 32} or less"
             )
         if self.cluster > 8:
             raise ValueError(
@@ -108,8 +111,9 @@ class Config:
         match = _NAME.fullmatch(name) if isinstance(name, str) else None
         if not match:
             raise ValueError(f"config={name!r} is not a config's name, such as {cls().name!r}")
-        fields: dict[str, Any] = {key: text for key, text in match.groupdict().items() if text}
-        return cls(**{key: int(text) if text.isdigit() else text for key, text in fields.items()})
+        given = {key: text for key, text in match.groupdict().items() if text}
+        fields: dict[str, Any] = {key: int(text) if text.isdigit() else text for key, text in given.items()}
+        return cls(**fields)
 
     @property
     def pingpong(self) -> bool:
@@ -120,9 +124,28 @@ class Config:
         return self.cluster_m * self.cluster_n * self.split_k
 
     @property
+    def groups(self) -> int:
+        """How many warpgroups multiply."""
+        return 3 if self.tile_m == 192 and not self.pingpong else 2
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.groups + 1)
+
+    @property
+    def registers(self) -> int:
+        """Of a multiplying thread."""
+        return 232 if self.groups == 2 else 160
+
+    @property
+    def max_accumulators(self) -> int:
+        """What leaves room for the epilogue. A wgmma must also fit the registers that a thread starts with."""
+        return 192 if self.groups == 2 else 96
+
+    @property
     def row_blocks(self) -> int:
         """How many blocks of 64 rows one warpgroup multiplies."""
-        return self.tile_m // (64 if self.pingpong else 128)
+        return self.tile_m // (64 if self.pingpong else 64 * self.groups)
 
     @property
     def accumulators(self) -> int:
@@ -135,5 +158,5 @@ class Config:
     @property
     def min_stages(self) -> int:
         """Split-K collects partial sums where the stages were: see split_k.cuh."""
-        warps = -(-8 // self.split_k) * (self.split_k - 1)
+        warps = -(-4 * self.groups // self.split_k) * (self.split_k - 1)
         return max(2, -(-warps * 32 * self.accumulators * 4 // self.stage_bytes))

@@ -4,10 +4,9 @@ import functools
 from dataclasses import dataclass
 
 from jax_cutlass.plan.arch import HOPPER_SHARED_BYTES
-from jax_cutlass.plan.config import MAX_ACCUMULATORS, Config
+from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.problem import Demands, ceil_div
 
-WARPS = 8  # that multiply, each with staging memory of its own
 _BARRIER_BYTES = 1024
 _ENOUGH_STAGES = 8
 
@@ -27,6 +26,7 @@ class Resources:
     store_buffer_bytes: int
     defer_stores: bool
     stage_bytes: int
+    warps: int  # that multiply, each with staging memory of its own
 
     @property
     def staging_bytes(self) -> int:
@@ -35,14 +35,14 @@ class Resources:
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + WARPS * self.staging_bytes + _BARRIER_BYTES
+        return self.stages * self.stage_bytes + self.warps * self.staging_bytes + _BARRIER_BYTES
 
 
 @functools.lru_cache(maxsize=4096)
 def allocate(config: Config, demands: Demands) -> Resources | None:
     """The deepest pipeline that fits, then the best staging beside it. None if nothing fits."""
     held = config.accumulators * sum(max(size, 2) for size in demands.stores) // 4
-    defer = not config.pingpong and config.split_k == 1 and config.accumulators + held <= MAX_ACCUMULATORS
+    defer = not config.pingpong and config.split_k == 1 and config.accumulators + held <= config.max_accumulators
     # A swizzled row has 128 bytes at most, and wide slices take more registers.
     wide = config.tile_n % 64 == 0 and max(demands.loads + demands.stores, default=2) <= 2
     # Width, load buffers and store buffers, the best first.
@@ -62,6 +62,7 @@ def allocate(config: Config, demands: Demands) -> Resources | None:
                 store_buffer_bytes=sum(slice_bytes(width, size) for size in demands.stores),
                 defer_stores=defer,
                 stage_bytes=config.stage_bytes,
+                warps=4 * config.groups,
             )
             if resources.shared_bytes <= HOPPER_SHARED_BYTES:
                 return resources

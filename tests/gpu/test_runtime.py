@@ -80,6 +80,38 @@ def test_a_chain_of_dependent_kernels_with_and_without_cuda_graphs(graphs, confi
         assert_same(kept[-1], exact)
 
 
+@pytest.mark.parametrize("graphs", ["", "FUSION,CUSTOM_CALL,DYNAMIC_SLICE_FUSION"])
+@pytest.mark.parametrize("offset", [1, 3, 8])
+def test_operands_and_results_that_are_slices_at_odd_offsets(offset, graphs):
+    def product(multiply, flat, into):
+        a, b = (flat[start + offset :][:4096].reshape(64, 64) for start in (0, 5000))
+        return jax.lax.dynamic_update_slice(into, multiply(a, b).ravel(), (offset,))
+
+    options = {"xla_gpu_enable_command_buffer": graphs, "xla_gpu_graph_min_graph_size": 1}
+    run, kept = jax.jit(functools.partial(product, gemm), donate_argnums=1, compiler_options=options), []
+    for seed in range(24):
+        flat, into = integers(np.random.default_rng(seed), 2, 10000)
+        kept.append(run(flat, jnp.asarray(into)))
+        assert_same(kept[-1], product(np.matmul, wide(flat), wide(into)))
+
+
+@pytest.mark.parametrize("step", [4096, 4099])
+def test_a_loop_over_slices_of_one_buffer(step):
+    rng = np.random.default_rng(0)
+    flat, w = integers(rng, 10 * step), integers(rng, 64, 64)
+
+    def body(index, total):
+        return total + gemm(
+            jax.lax.dynamic_slice(flat_, (index * step,), (4096,)).reshape(64, 64),
+            w,
+            preferred_element_type=jnp.float32,
+        )
+
+    flat_ = jnp.asarray(flat)
+    result = jax.lax.fori_loop(0, 10, body, jnp.zeros((64, 64)))
+    assert_same(result, wide(flat).reshape(10, step)[:, :4096].sum(0).reshape(64, 64) @ wide(w))
+
+
 def test_scan_over_stacked_weights():
     rng = np.random.default_rng(0)
     x, weights = integers(rng, 33, 24), integers(rng, 5, 24, 40)
@@ -101,7 +133,9 @@ def test_calls_from_eight_threads():
 
 def test_a_failed_launch_raises_with_the_drivers_message(monkeypatch):
     launch = ffi.launch
-    monkeypatch.setattr(ffi, "launch", lambda source, recipe, *rest: launch(source, replace(recipe, shared_bytes=1 << 20), *rest))
+    monkeypatch.setattr(
+        ffi, "launch", lambda source, recipe, *rest: launch(source, replace(recipe, shared_bytes=1 << 20), *rest)
+    )
     x = jnp.ones((48, 48), jnp.bfloat16)
     with pytest.raises(Exception, match="reserving shared memory failed with CUDA_ERROR_INVALID_VALUE"):
         jax.jit(lambda x: gemm(x, x))(x).block_until_ready()

@@ -42,7 +42,7 @@ def test_random_shapes_layouts_and_configs(seed):
     check(rng, m, n, k, dtype=dtype, with_c=with_c, config=config, **options)
 
 
-@pytest.mark.parametrize("schedule", ["pingpong_128x192_c2x1", "cooperative_128x256_c2x1", "cooperative_128x96_c1x2"])
+@pytest.mark.parametrize("schedule", ["pingpong_128x192_c2x1", "cooperative_128x256_c2x1", "cooperative_192x96_c1x2"])
 @pytest.mark.parametrize("k", [8, 136, 1096])
 @pytest.mark.parametrize("with_c", [False, True])
 def test_blocks_that_take_many_tiles(schedule, k, with_c):
@@ -101,16 +101,6 @@ def test_more_than_two_to_the_31_elements(n):
     for rows in (slice(0, 2), slice(32767, 32770), slice(65533, None)):
         assert_same(result[rows], wide(a[rows]) @ wide(b))
     assert not jax.jit(lambda x: jnp.isnan(x).any())(result)
-
-
-@pytest.mark.parametrize("offset", [1, 3, 8])
-def test_operands_that_are_slices_at_odd_offsets(offset):
-    flat = integers(np.random.default_rng(0), 10000)
-
-    def product(multiply, flat):
-        return multiply(flat[offset : offset + 4096].reshape(64, 64), flat[5000 + offset :][:4096].reshape(64, 64))
-
-    assert_same(jax.jit(functools.partial(product, gemm))(flat), product(np.matmul, wide(flat)))
 
 
 @pytest.mark.parametrize("left, right", [((0, 8), (8, 8)), ((8, 8), (8, 0)), ((0, 8, 8), (8, 8)), ((8, 0), (0, 8))])

@@ -22,8 +22,8 @@ constexpr auto indices() {
   if constexpr (Count == 0)
     return Indices<I...>{};
   else if constexpr (Count % 8 == 0)  // keeps the recursion shallow
-    return indices<Count - 8, Count - 8, Count - 7, Count - 6, Count - 5, Count - 4, Count - 3, Count - 2,
-                   Count - 1, I...>();
+    return indices<Count - 8, Count - 8, Count - 7, Count - 6, Count - 5, Count - 4, Count - 3, Count - 2, Count - 1,
+                   I...>();
   else
     return indices<Count - 1, Count - 1, I...>();
 }

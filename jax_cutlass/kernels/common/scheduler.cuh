@@ -11,11 +11,11 @@ constexpr int kOuterRank = 3;
 // Written by _extents in kernels/hopper/launch.py.
 struct Extents {
   int m, n, k;
-  int k_repeats;           // where this exceeds 1, the first outer coordinate is summed over too
-  int batch[kOuterRank];   // 1 for a coordinate that is unused or summed over
+  int k_repeats;                       // where this exceeds 1, the first outer coordinate is summed over too
+  int batch[kOuterRank];               // 1 for a coordinate that is unused or summed over
   int tile_rows, tile_columns, tiles;  // counted in clusters' tiles
-  int band;                // how many tiles a band spans across its width
-  int bands_of_rows;       // whether a band is a few rows of tiles, or a few columns
+  int band;                            // how many tiles a band spans across its width
+  int bands_of_rows;                   // whether a band is a few rows of tiles, or a few columns
 };
 
 struct Tile {

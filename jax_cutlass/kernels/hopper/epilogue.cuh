@@ -28,7 +28,8 @@ struct Epilogue : Ports... {
     if constexpr (kLoadBytes > 0) {
       auto ahead = loading;
 #pragma unroll
-      for (int slice = 0; slice < least(C::kLoadBuffers, S::kCount); ++slice, ahead.advance()) request(slice, ahead.slot);
+      for (int slice = 0; slice < least(C::kLoadBuffers, S::kCount); ++slice, ahead.advance())
+        request(slice, ahead.slot);
     }
     (Ports::begin(warp, tile), ...);
   }

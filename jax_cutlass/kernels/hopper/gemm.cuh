@@ -1,6 +1,6 @@
-// The persistent, warp-specialised GEMM for Hopper. One warpgroup feeds the pipeline by TMA, and two
-// multiply and run the epilogue: on halves of one tile (cooperative), or on alternate tiles (ping-pong),
-// so that one's epilogue hides behind the other's products.
+// The persistent, warp-specialised GEMM for Hopper. One warpgroup feeds the pipeline by TMA, and the others
+// multiply and run the epilogue: two or three on parts of one tile (cooperative), or two on alternate tiles
+// (ping-pong), so that one's epilogue hides behind the other's products.
 #pragma once
 
 #include "kernels/hopper/epilogue.cuh"
@@ -13,7 +13,8 @@ namespace jc::hopper {
 // `C` holds a Config's constants and the resources planned for it: see kernels/hopper/source.py.
 template <class C>
 struct Gemm {
-  static constexpr int kTileM = 64 * C::kRowBlocks * (C::kPingPong ? 1 : 2);
+  static constexpr int kTileM = 64 * C::kRowBlocks * (C::kPingPong ? 1 : C::kGroups);
+  static constexpr int kWarps = 4 * C::kGroups;  // that multiply
   static constexpr int kSharers = C::kClusterM * C::kClusterN, kCluster = kSharers * C::kSplitK;
   using A = Operand<kTileM, C::kKMajorA, C::kClusterN>;
   using B = Operand<C::kTileN, C::kKMajorB, C::kClusterM>;
@@ -25,9 +26,10 @@ struct Gemm {
 
   struct Shared {
     char stages[C::kStages][kStageBytes];
-    char staging[8][C::kStagingBytes];
-    Pipeline<C::kStages, C::kPingPong ? 4 : 8, kSharers> pipeline;
-    FullBarrier loaded[8][most(C::kLoadBuffers, 1)];
+    char staging[kWarps][C::kStagingBytes];
+    Pipeline<C::kStages, C::kPingPong ? 4 : kWarps, kSharers> pipeline;
+    FullBarrier loaded[kWarps][most(C::kLoadBuffers, 1)];
+    FullBarrier summed[kWarps];
   };
   static_assert(sizeof(Shared) <= C::kSharedBytes);
 
@@ -56,7 +58,8 @@ struct Gemm {
   };
 
   static JC_INLINE void produce(Shared& shared, const Work& work, const TensorMap& a, const TensorMap& b) {
-    const uint16_t same_rows = (C::kClusterN > 1 ? 1 | 1 << C::kClusterM : 1) << (work.rank - work.rank_n() * C::kClusterM);
+    const uint16_t same_rows = (C::kClusterN > 1 ? 1 | 1 << C::kClusterM : 1)
+                               << (work.rank - work.rank_n() * C::kClusterM);
     const uint16_t same_columns = ((1 << C::kClusterM) - 1) << (work.rank - work.rank_m());
     Cursor<C::kStages> cursor;
     for (unsigned index = work.first; index < work.extents.tiles; index += work.stride) {
@@ -73,6 +76,7 @@ struct Gemm {
         if (++k_step == work.steps_per_repeat && C::kBatched) k_step = 0, ++tile.outer[0];
       }
     }
+    shared.pipeline.drain(cursor);
   }
 
   template <int... I>
@@ -93,7 +97,7 @@ struct Gemm {
     cute::warpgroup_commit_batch();
   }
 
-  // `warp` counts the eight multiplying warps.
+  // `warp` counts the multiplying warps.
   template <class Epilogue>
   static JC_INLINE void consume(Shared& shared, const Work& work, int warp, int lane, Epilogue epilogue) {
     const int group = warp / 4, first_block = C::kPingPong ? 0 : group * C::kRowBlocks;
@@ -136,7 +140,8 @@ struct Gemm {
 #pragma unroll
         for (float& value : block) cute::warpgroup_fence_operand(value);
 
-      if constexpr (C::kSplitK > 1) sum_splits<C::kSplitK, kSharers>(acc, shared.stages[0], warp, lane, work.rank);
+      if constexpr (C::kSplitK > 1)
+        sum_splits<C::kSplitK, kSharers>(acc, shared.stages[0], shared.summed[warp], warp, lane, work.rank);
       if (finishing) epilogue.run(acc);
       if constexpr (C::kSplitK > 1) break;  // the sums have overwritten the stages: one tile to a cluster
     }
@@ -144,8 +149,8 @@ struct Gemm {
   }
 
   template <class Function, class... Ports>
-  static JC_INLINE void run(const Extents& extents, const TensorMap& a, const TensorMap& b,
-                            const Function& function, Ports... ports) {
+  static JC_INLINE void run(const Extents& extents, const TensorMap& a, const TensorMap& b, const Function& function,
+                            Ports... ports) {
     extern __shared__ __align__(1024) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
@@ -154,10 +159,12 @@ struct Gemm {
       shared.pipeline.init();
       for (auto& barriers : shared.loaded)
         for (int buffer = 0; buffer < C::kLoadBuffers; ++buffer) barriers[buffer].init(1);
+      if constexpr (C::kSplitK > 1)
+        for (auto& barrier : shared.summed) barrier.init(1);
       cutlass::arch::fence_barrier_init();
     }
     if constexpr (kCluster > 1)
-      cute::cluster_sync();
+      meet_cluster();
     else
       __syncthreads();
     // Only the set-up above overlaps the kernel before this one: no global memory was touched.
@@ -166,17 +173,15 @@ struct Gemm {
 
     const Work work{extents};
     if (warp < 4) {
-      cutlass::arch::warpgroup_reg_dealloc<40>();
+      cutlass::arch::warpgroup_reg_dealloc<C::kGroups == 2 ? 40 : 32>();
       if (warp == 0 && cute::elect_one_sync()) produce(shared, work, a, b);
       __syncwarp();
-      if constexpr (C::kSplitK > 1) cute::cluster_sync(), cute::cluster_sync();  // those of sum_splits
+      if constexpr (C::kSplitK > 1) meet_cluster();  // that of sum_splits
     } else {
-      cutlass::arch::warpgroup_reg_alloc<232>();
+      cutlass::arch::warpgroup_reg_alloc<C::kRegisters>();
       const Warp context{extents, shared.staging[warp - 4], shared.loaded[warp - 4], lane};
       consume(shared, work, warp - 4, lane, Epilogue<C, Function, Ports...>{ports..., function, context});
     }
-    // A block must outlive its neighbours' arrivals on its barriers.
-    if constexpr (kSharers > 1 && C::kSplitK == 1) cute::cluster_sync();
   }
 };
 

@@ -58,7 +58,13 @@ class Kernel:
 
 
 def plan(
-    sizes: Mapping[int, int], lhs: Labels, rhs: Labels, dtype: str, graph: Graph, gpu: Gpu, config: Config | None
+    sizes: Mapping[int, int],
+    lhs: Labels,
+    rhs: Labels,
+    dtype: str,
+    graph: Graph,
+    gpu: Gpu,
+    config: Config | None,
 ) -> Kernel:
     """The kernel for a product of operands with these labels, followed by `graph`."""
     others = [array.labels for array in graph.inputs] + [array.labels for array in graph.outputs]

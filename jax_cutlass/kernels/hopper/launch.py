@@ -4,7 +4,6 @@ import struct
 
 from jax_cutlass.epilogue.codegen import generate
 from jax_cutlass.kernels.hopper.kernel import Kernel, Port
-from jax_cutlass.kernels.hopper.source import THREADS
 from jax_cutlass.plan.config import TILE_K
 from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, Placement
 from jax_cutlass.runtime.recipe import Argument, Pointer, Recipe, TensorMap
@@ -30,7 +29,7 @@ def recipe(kernel: Kernel) -> Recipe:
         clusters = min(clusters, max(1, kernel.gpu.multiprocessors // config.cluster))
     return Recipe(
         blocks=clusters * config.cluster,
-        threads=THREADS,
+        threads=config.threads,
         cluster=config.cluster,
         shared_bytes=kernel.resources.shared_bytes,
         persistent=persistent,

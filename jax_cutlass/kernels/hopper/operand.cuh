@@ -21,8 +21,8 @@ struct Operand {
   static constexpr auto kMajor = KMajor ? cute::SM90::GMMA::Major::K : cute::SM90::GMMA::Major::MN;
 
   template <bool Batched>
-  static JC_INLINE void fetch(const TensorMap& map, int origin, int k, const int (&outer)[kOuterRank],
-                              char* to, FullBarrier& done, int share, uint16_t sharers) {
+  static JC_INLINE void fetch(const TensorMap& map, int origin, int k, const int (&outer)[kOuterRank], char* to,
+                              FullBarrier& done, int share, uint16_t sharers) {
     const auto copy = [&](int x, int y, char* box) {
       if constexpr (Sharers > 1)
         multicast(map, Corner<Batched>{x, y, outer}, box, done, sharers);

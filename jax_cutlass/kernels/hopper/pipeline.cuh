@@ -5,6 +5,12 @@
 
 namespace jc::hopper {
 
+// Waits for every thread of the cluster. It orders no memory, which would cost a fence across the GPU.
+JC_INLINE void meet_cluster() {
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
+}
+
 // A position in a ring of barriers, with the parity of its current lap.
 template <int Size>
 struct Cursor {
@@ -39,6 +45,14 @@ struct Pipeline {
     empty[at.slot].wait(at.phase ^ 1);
     full[at.slot].arrive_and_expect_tx(bytes);
     return full[at.slot];
+  }
+
+  // A block must outlive its neighbours' arrivals on its barriers, so its producer waits for the last ones.
+  JC_INLINE void drain(Cursor<Stages> at) {
+    if constexpr (Blocks > 1) {
+#pragma unroll 1
+      for (int stage = 0; stage < Stages; ++stage, at.advance()) empty[at.slot].wait(at.phase ^ 1);
+    }
   }
 
   JC_INLINE void wait(Cursor<Stages> at) { full[at.slot].wait(at.phase); }

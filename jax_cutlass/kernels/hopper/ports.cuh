@@ -139,7 +139,8 @@ struct DirectOutput : Output<C, T, Member, Offset> {
 #pragma unroll
       for (int row = 0; row < 8; ++row)
 #pragma unroll
-        for (int part = 0; part < C::kSliceN / 32; ++part) items[row][part] = staged.at(first + row, warp.lane + part * 32);
+        for (int part = 0; part < C::kSliceN / 32; ++part)
+          items[row][part] = staged.at(first + row, warp.lane + part * 32);
 #pragma unroll
       for (int row = 0; row < 8; ++row, to += view.strides.row)
 #pragma unroll

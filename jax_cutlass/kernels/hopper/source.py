@@ -6,7 +6,6 @@ from jax_cutlass.kernels.hopper.kernel import Kernel, Kind, Port
 from jax_cutlass.plan.resources import slice_bytes
 from jax_cutlass.runtime.compiler import Source
 
-THREADS = 384
 _ATOM_TYPES = {"bfloat16": "BF16BF16", "float16": "F16F16"}
 _COMMON_WIDTHS = (32, 64, 96, 128, 192, 256)  # CuTe keeps the other atoms in a header that is slow to read
 
@@ -14,6 +13,8 @@ _COMMON_WIDTHS = (32, 64, 96, 128, 192, 256)  # CuTe keeps the other atoms in a 
 def emit(kernel: Kernel) -> Source:
     config, problem, resources = kernel.config, kernel.problem, kernel.resources
     constants = {
+        "Groups": config.groups,
+        "Registers": config.registers,
         "RowBlocks": config.row_blocks,
         "TileN": config.tile_n,
         "PingPong": config.pingpong,
@@ -60,7 +61,7 @@ def emit(kernel: Kernel) -> Source:
         "",
         generate(kernel.graph).text,
         "",
-        f'extern "C" __global__ __launch_bounds__({THREADS}, 1) void {name}(',
+        f'extern "C" __global__ __launch_bounds__({config.threads}, 1) void {name}(',
         ",\n".join(f"    {p}" if "*" in p else f"    const __grid_constant__ {p}" for p in parameters) + ") {",
         "  Gemm<C>::run(\n      " + ",\n      ".join(arguments) + ");",
         "}",

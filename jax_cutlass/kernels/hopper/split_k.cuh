@@ -2,8 +2,7 @@
 // workspace, and adds in a fixed order.
 #pragma once
 
-#include "kernels/common/atoms.cuh"
-#include "kernels/common/meta.cuh"
+#include "kernels/hopper/pipeline.cuh"
 
 namespace jc::hopper {
 
@@ -13,28 +12,34 @@ JC_INLINE bool finishes(int warp, int split) {
   return warp % Splits == split;
 }
 
-// Every thread of the cluster must match the two cluster_sync calls here. `scratch` is the stages' memory,
+// Every thread of the cluster must match the meet_cluster call here. `scratch` is the stages' memory,
 // and blocks of neighbouring splits are `RankStep` apart.
 template <int Splits, int RankStep, int Blocks, int Count>
-JC_INLINE void sum_splits(float (&acc)[Blocks][Count], char* scratch, int warp, int lane, int rank) {
+JC_INLINE void sum_splits(float (&acc)[Blocks][Count], char* scratch, FullBarrier& arrived, int warp, int lane,
+                          int rank) {
   constexpr int kQuads = Count / 4;
   const int split = rank / RankStep, owner = warp % Splits;
   float4* slots = reinterpret_cast<float4*>(scratch) + warp / Splits * (Splits - 1) * Blocks * kQuads * 32 + lane;
 
-  cute::cluster_sync();  // no block reads its stages any more
+  meet_cluster();  // no block reads its stages any more
   if (split != owner) {
-    const float4* slot = slots + (split - (split > owner)) * Blocks * kQuads * 32;
-    const uint32_t remote = cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), rank % RankStep + owner * RankStep);
+    const auto at_owner = [&](const void* local) {
+      return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank % RankStep + owner * RankStep);
+    };
+    const uint32_t slot = at_owner(slots + (split - (split > owner)) * Blocks * kQuads * 32), done = at_owner(&arrived);
 #pragma unroll
     for (int quad = 0; quad < Blocks * kQuads; ++quad) {
       const float* x = acc[quad / kQuads] + quad % kQuads * 4;
-      asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(remote + quad * 512), "f"(x[0]),
-                   "f"(x[1]), "f"(x[2]), "f"(x[3])
-                   : "memory");
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+              slot + quad * 512),
+          "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(done)
+          : "memory");
     }
+    return;
   }
-  cute::cluster_sync();
-  if (split != owner) return;
+  if (lane == 0) arrived.arrive_and_expect_tx((Splits - 1) * Blocks * kQuads * 512);
+  arrived.wait(0);
 #pragma unroll 1
   for (int other = 0; other < Splits - 1; ++other) {
 #pragma unroll

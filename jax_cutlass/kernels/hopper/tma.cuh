@@ -39,10 +39,9 @@ JC_INLINE void load(const TensorMap& map, Corner<Batched> corner, void* to, Full
 
 // The box arrives at the same address, and on the same barrier, in each block of the mask.
 template <bool Batched>
-JC_INLINE void multicast(const TensorMap& map, Corner<Batched> corner, void* to, FullBarrier& done,
-                         uint16_t blocks) {
-  corner.template copy<cute::SM90_TMA_LOAD_MULTICAST>(&map, reinterpret_cast<uint64_t*>(&done), blocks,
-                                                      kEvictNormal, to);
+JC_INLINE void multicast(const TensorMap& map, Corner<Batched> corner, void* to, FullBarrier& done, uint16_t blocks) {
+  corner.template copy<cute::SM90_TMA_LOAD_MULTICAST>(&map, reinterpret_cast<uint64_t*>(&done), blocks, kEvictNormal,
+                                                      to);
 }
 
 template <bool Batched>
@@ -56,8 +55,6 @@ JC_INLINE void store(const TensorMap& map, Corner<Batched> corner, const void* f
   corner.template copy<cute::SM90_TMA_STORE>(&map, from);
 }
 
-JC_INLINE void prefetch_map(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
+JC_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 }  // namespace jc::hopper

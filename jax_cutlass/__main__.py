@@ -1,0 +1,3 @@
+from jax_cutlass._cli import app
+
+app(prog_name="jax-cutlass")

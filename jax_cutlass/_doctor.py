@@ -1,0 +1,126 @@
+"""Checks each thing that compiling and running a kernel needs."""
+
+import ctypes
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_cutlass._explain import explain
+from jax_cutlass.ops.gemm import gemm
+from jax_cutlass.ops.target import attached_gpu, find_gpu
+from jax_cutlass.plan.arch import HOPPER
+from jax_cutlass.runtime import environment, toolchain
+from jax_cutlass.runtime.cache import Cache
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "note", "FAIL"]  # with a note, results are still right
+    text: str
+    fix: str = ""
+
+
+def _versions() -> Finding:
+    names = ("jax-cutlass", "jax", "jaxlib")
+    return Finding("ok", ", ".join(f"{name} {metadata.version(name)}" for name in names))
+
+
+def _settings() -> Finding:
+    if environment.disabled():
+        return Finding("note", "JAX_CUTLASS_DISABLE is set, so everything runs in XLA", "Unset it to run kernels.")
+    if environment.arch():
+        return Finding("ok", f"JAX_CUTLASS_ARCH lowers for {find_gpu()}")
+    return Finding("ok", "the defaults")
+
+
+def _driver_version() -> int | None:
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return version.value
+
+
+def _driver() -> Finding:
+    version, fix = _driver_version(), "To run kernels, install NVIDIA's driver 580 or later."
+    if version is None:
+        return Finding("note", "libcuda.so.1 was not found", fix)
+    text = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
+    return Finding("ok", text) if version >= 13000 else Finding("FAIL", f"{text}, and kernels need 13.0", fix)
+
+
+def _gpu() -> Finding:
+    gpu = attached_gpu()
+    if gpu is None:
+        fix = "If this machine has one, install the `cuda13` extra, and check JAX_PLATFORMS and CUDA_VISIBLE_DEVICES."
+        return Finding("note", f"JAX sees no CUDA GPU, so XLA computes on the {jax.default_backend()}", fix)
+    text = f"{jax.local_devices(backend='cuda')[0].device_kind}, {gpu}"
+    if gpu.capability != HOPPER:
+        return Finding("note", f"{text}. Kernels exist for sm{HOPPER}, so XLA computes here")
+    return Finding("ok", text)
+
+
+def _nvrtc() -> Finding:
+    nvrtc, library = toolchain.load_nvrtc()
+    _, major, minor = nvrtc.nvrtcVersion()
+    return Finding("ok", f"{major}.{minor}, {library}")
+
+
+def _cache() -> Finding:
+    cache = Cache.default()
+    try:
+        cache.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=cache.folder, buffering=0) as probe:
+            probe.write(b"\0")
+    except OSError as error:
+        return Finding(
+            "note", f"{cache.folder} cannot be written: {error}", "Set JAX_CUTLASS_CACHE_DIR to a writable folder."
+        )
+    sizes = [status.st_size for _, status in cache.entries()]
+    return Finding(
+        "ok", f"{cache.folder}, {len(sizes)} kernels, {sum(sizes) / 2**20:.1f} of {cache.capacity / 2**20:g} MiB"
+    )
+
+
+def _kernel() -> Finding:
+    if environment.disabled():
+        return Finding("note", "not tried")
+
+    def square(x: jax.Array) -> jax.Array:
+        return gemm(x, x, implementation="cutlass")
+
+    x, start = jnp.ones((256, 256), jnp.bfloat16), time.perf_counter()
+    explain(square, x, arch=f"sm{HOPPER}", compile=True)
+    built = f"built for sm{HOPPER} in {time.perf_counter() - start:.1f} s"
+    gpu = attached_gpu()
+    if gpu is None or gpu.capability != HOPPER:
+        return Finding("ok", f"{built}, and not run")
+    if not (square(jax.device_put(x, jax.local_devices(backend="cuda")[0])) == len(x)).all():
+        return Finding("FAIL", f"{built}, and gave a wrong result", "Set JAX_CUTLASS_DISABLE=1, and report this.")
+    return Finding("ok", f"{built}, and gave the right result")
+
+
+_CHECKS: dict[str, Callable[[], Finding]] = {
+    "versions": _versions,
+    "settings": _settings,
+    "driver": _driver,
+    "GPU": _gpu,
+    "NVRTC": _nvrtc,
+    "CUTLASS": lambda: Finding("ok", f"headers in {toolchain.cutlass_headers()}"),
+    "CUDA": lambda: Finding("ok", f"headers in {toolchain.cuda_headers()[0]}"),
+    "cache": _cache,
+    "kernel": _kernel,
+}
+
+
+def examine() -> Iterator[tuple[str, Finding]]:
+    for name, check in _CHECKS.items():
+        try:
+            yield name, check()
+        except Exception as error:  # the library's errors say how to fix them, and the other checks still count
+            yield name, Finding("FAIL", str(error))

@@ -1,0 +1,100 @@
+"""Estimates a kernel's time, in cycles of the tensor cores at their full clock.
+
+Three things can bound it: the slowest block's path, memory bandwidth, and power. An H100 that multiplies
+real data on all its multiprocessors meets its power limit, so moving fewer bytes buys speed, and a last
+wave that leaves some of them idle costs less than it seems to.
+"""
+
+import math
+from dataclasses import dataclass
+
+from jax_cutlass.plan.arch import Gpu
+from jax_cutlass.plan.config import TILE_K, Config
+from jax_cutlass.plan.problem import Problem, ceil_div
+from jax_cutlass.plan.resources import allocate
+
+# The share of an H100's multiprocessors that clusters of each size can fill.
+_FILL = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 5: 110 / 132, 6: 102 / 132, 7: 105 / 132, 8: 120 / 132}
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Fitted to timings on an H100: docs/performance.md gives the method. A request is one row of a box."""
+
+    launch: float = 3250
+    cluster_launch: float = 843
+    shared_read: float = 1.29  # for each 128 bytes that wgmma reads
+    request: float = 1.88  # as one multiprocessor issues it
+    l2_request: float = 2  # when all of them do
+    unmerged: float = 1.13
+    lockstep: float = 39.1  # for each step of blocks that share stages
+    latency: float = 1730  # of a stage's refill
+    tile: float = 193
+    store: float = 0.154  # for each accumulator of a tile
+    deferred_store: float = 0.0431
+    last_store: float = 0.0712
+    split: float = 1160
+    split_sum: float = 0.458  # for each accumulator sent
+    byte: float = 0.000607  # of device memory
+    power_mma: float = 0.823
+    power_shared_read: float = 0.0854
+    power_request: float = 0.425
+    path_blend: float = 16.2
+    bound_blend: float = 2.86
+
+
+H100 = Rates()
+
+
+def _blend(sharpness: float, *bounds: float) -> float:
+    """A maximum that is rounded off, since work that should overlap never does so perfectly."""
+    largest = max(bounds)
+    return largest * sum((bound / largest) ** sharpness for bound in bounds) ** (1 / sharpness)
+
+
+def cycles(problem: Problem, config: Config, gpu: Gpu, rates: Rates = H100) -> float:
+    resources = allocate(config, problem.demands)
+    if resources is None:
+        return math.inf
+    tiles, steps = problem.tiles(config), ceil_div(problem.steps, config.split_k)
+    slots = max(1, int(gpu.multiprocessors * _FILL[config.cluster] + 0.5) // config.cluster)
+    waves = ceil_div(tiles, slots)
+    busy = tiles * config.cluster / waves / gpu.multiprocessors
+    area = config.tile_m * config.tile_n
+
+    # One step of one block.
+    mma = area * TILE_K / 2048
+    shared_reads = config.tile_m / 64 * (64 + config.tile_n)
+    narrow_boxes = not problem.k_major_b and config.tile_n % 64 != 0
+    from_a, from_b = min(config.tile_m, problem.m), min(config.tile_n, problem.n) * (1 + narrow_boxes)
+    fetched = from_a / config.cluster_n + from_b / config.cluster_m
+    # L2 merges the requests of neighbouring blocks for the same rows, so multicast saves it little. But
+    # neighbours that split K have none in common.
+    requests = from_a + from_b
+    l2 = busy * (requests * rates.l2_request + fetched * rates.unmerged * (config.split_k > 1))
+    refill = rates.latency / (resources.stages - 1)
+    step = _blend(rates.path_blend, mma, shared_reads * rates.shared_read, requests * rates.request, l2, refill)
+    step += rates.lockstep * (config.cluster_m * config.cluster_n > 1)
+
+    # The epilogue, in units of storing one 16-bit result by TMA.
+    demands = problem.demands
+    moved = (sum(demands.loads) + sum(demands.stores)) / 2
+    effort = area * (moved + 3 * demands.direct)
+    if config.pingpong:
+        between = max(0, effort * rates.last_store - steps * step)
+    else:
+        between = rates.tile + effort * rates.store
+        between -= area * sum(demands.stores) / 2 * (rates.store - rates.deferred_store) * resources.defer_stores
+    path = waves * steps * step + (waves - 1) * between + effort * rates.last_store
+    if config.split_k > 1:
+        path += waves * (rates.split + rates.split_sum * area * (1 - 1 / config.split_k))
+
+    block_steps = tiles * config.cluster * steps / gpu.multiprocessors
+    power = block_steps * (
+        mma * rates.power_mma + shared_reads * rates.power_shared_read + fetched * rates.power_request
+    )
+
+    items = (problem.m + problem.n) * problem.k * problem.k_repeats + problem.m * problem.n * moved
+    memory = 2 * items * problem.batch * rates.byte
+    start = rates.launch + rates.cluster_launch * (config.cluster > 1)
+    return start + _blend(rates.bound_blend, path, power, memory)

@@ -1,0 +1,116 @@
+// A test double of the CUDA driver. Device memory is host memory, a stream's number is its context, and
+// streams from 100 on are being captured. Each call of interest adds a line to a log.
+#include <cuda.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace {
+
+std::mutex mutex;
+std::string journal;
+thread_local std::vector<CUcontext> contexts;
+std::vector<std::pair<CUhostFn, void*>> loans;
+
+void Log(std::string line, std::initializer_list<unsigned long long> numbers) {
+  for (auto number : numbers) line += " " + std::to_string(number);
+  std::lock_guard lock(mutex);
+  journal += line + "\n";
+}
+
+uintptr_t Current() { return contexts.empty() ? 0 : uintptr_t(contexts.back()); }
+
+}  // namespace
+
+extern "C" {
+
+const char* TakeLog() {
+  static std::string taken;
+  taken = std::move(journal);
+  journal.clear();
+  return taken.c_str();
+}
+
+void DestroyGraphs() {
+  for (auto [destroy, object] : loans) destroy(object);
+  loans.clear();
+}
+
+CUresult cuGetErrorName(CUresult, const char** name) { return *name = "FAKE_ERROR", CUDA_SUCCESS; }
+CUresult cuGetErrorString(CUresult, const char** text) { return *text = "the driver's words", CUDA_SUCCESS; }
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) { return *context = CUcontext(stream), CUDA_SUCCESS; }
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) { return *id = uintptr_t(context), CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext context) { return contexts.push_back(context), CUDA_SUCCESS; }
+CUresult cuCtxPopCurrent(CUcontext*) { return contexts.pop_back(), CUDA_SUCCESS; }
+CUresult cuModuleUnload(CUmodule) { return Log("unload", {}), CUDA_SUCCESS; }
+CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return CUDA_SUCCESS; }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
+CUresult cuGraphRetainUserObject(CUgraph, CUuserObject, unsigned, unsigned) { return CUDA_SUCCESS; }
+
+CUresult cuModuleLoadData(CUmodule* module, const void*) {
+  *module = CUmodule(Current());
+  return Log("load", {Current()}), CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  *function = CUfunction(module);
+  return std::strcmp(name, "copy") ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;
+}
+
+CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction, const CUlaunchConfig*) {
+  return *clusters = 30, CUDA_SUCCESS;
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                                const cuuint64_t* extents, const cuuint64_t* strides, const cuuint32_t* box,
+                                const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  if (uintptr_t(map) % 64 || uintptr_t(address) % 16) return CUDA_ERROR_INVALID_VALUE;
+  std::memcpy(map, &address, sizeof address);
+  return Log("map", {type, rank, extents[0], extents[1], strides[0], box[0], box[1], swizzle}), CUDA_SUCCESS;
+}
+
+// The one kernel is copy(int bytes, CUtensorMap from, char* to).
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void**) {
+  if (uintptr_t(function) != Current() || contexts.size() != 1) return CUDA_ERROR_INVALID_CONTEXT;
+  if (config->blockDimX > 1024) return CUDA_ERROR_INVALID_VALUE;
+  int bytes;
+  std::memcpy(&bytes, arguments[0], sizeof bytes);
+  std::memcpy(*static_cast<void**>(arguments[2]), *static_cast<void**>(arguments[1]), bytes);
+  return Log("launch", {config->gridDimX, config->blockDimX, config->sharedMemBytes, config->numAttrs}), CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t*, CUgraph*,
+                                const CUgraphNode**, const CUgraphEdgeData**, size_t*) {
+  *status = uintptr_t(stream) >= 100 ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
+  *address = CUdeviceptr(std::malloc(size));
+  return Log("allocate", {size}), CUDA_SUCCESS;
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t size, CUstream) {
+  *address = CUdeviceptr(std::malloc(size));
+  return Log("allocate-on-stream", {size}), CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream) {
+  std::free(reinterpret_cast<void*>(address));
+  return Log("free", {}), CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream) {
+  std::memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), size);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuUserObjectCreate(CUuserObject*, void* object, CUhostFn destroy, unsigned, unsigned) {
+  return loans.emplace_back(destroy, object), CUDA_SUCCESS;
+}
+
+}  // extern "C"

@@ -1,0 +1,135 @@
+"""The launcher, against a test double of the driver."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from _jax_cutlass_launcher import Launcher
+from host import library
+
+from jax_cutlass.runtime import toolchain
+from jax_cutlass.runtime.recipe import Pointer, Recipe, TensorMap
+
+CUBIN = b"a cubin\0with a zero"
+COUNT, MAP, POINTER = (
+    (256).to_bytes(4, "little"),
+    TensorMap(0, (32, 4), (2, 64), (32, 2), 64),
+    Pointer(1, 256, 16),
+)
+RECIPE = Recipe(132, 384, 4, 1000, persistent=False, overlaps=True, arguments=(COUNT, MAP, POINTER))
+# RECIPE as version 1 wrote it. Exported functions hold such bytes, so every later launcher must take them.
+STORED = bytes.fromhex(
+    "0100000000000000efe78ce7000000006bd88d82ee00d55649af12f8f70b5d53bffea291000000008400000000000000"
+    "80010000000000000400000000000000e803000000000000000000000000000001000000000000000000000000000000"
+    "040000000000000000010000020000000000000000000000000000000000000000000000020000000000000040000000"
+    "000000000200000000000000200000000000000002000000000000002000000000000000040000000000000040000000"
+    "000000000200000000000000010000000000000001000000000000000000000000000000000100000000000010000000"
+    "00000000"
+)
+
+
+class Device:
+    def __init__(self):
+        code = Path(__file__).with_name("fake_driver.cc").read_text()
+        path = str(library(code, f"-I{toolchain.cuda_headers()[0]}"))
+        self.driver, self.launcher = ctypes.CDLL(path), Launcher(path)
+        self.driver.TakeLog.restype = ctypes.c_char_p
+        self.log()
+
+    def log(self, start=""):
+        return [line for line in self.driver.TakeLog().decode().splitlines() if line.startswith(start)]
+
+    def copy(self, recipe=RECIPE, stream=1, kernel="copy", cubin=CUBIN, offset=0):
+        memory = np.random.default_rng(stream).integers(0, 255, (2, 512), np.uint8)
+        source, result = memory[:, offset : offset + 256]
+        wanted = memory.copy()
+        wanted[1, offset : offset + 256] = source
+        encoded = recipe if isinstance(recipe, bytes) else recipe.encode(CUBIN)
+        buffers = [(source.ctypes.data, 256, False), (result.ctypes.data, 256, True)]
+        self.launcher.launch(stream, kernel, cubin, encoded, buffers)
+        np.testing.assert_array_equal(memory, wanted)
+
+
+@pytest.fixture
+def device():
+    return Device()
+
+
+@pytest.mark.parametrize("recipe", [RECIPE, STORED], ids=["current", "version 1"])
+def test_the_recipe_reaches_the_driver(recipe, device):
+    device.copy(recipe)
+    assert device.log() == ["load 1", "map 1 2 32 4 64 32 2 2", "launch 132 384 1000 2"]
+
+
+def test_a_persistent_grid_shrinks_to_the_clusters_that_fit(device):
+    device.copy(replace(RECIPE, persistent=True))
+    assert device.log("launch") == ["launch 120 384 1000 2"]
+
+
+def test_a_kernel_is_loaded_once_for_each_context(device):
+    for stream in (1, 2, 1, 2):
+        device.copy(stream=stream)
+    assert device.log("load") == ["load 1", "load 2"]
+
+
+def test_threads_on_several_contexts(device):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda index: device.copy(stream=1 + index % 5), range(2000)))
+    assert len(device.log("launch")) == 2000
+
+
+def test_misaligned_buffers_pass_through_aligned_ones(device):
+    device.copy(offset=2)
+    assert [line for line in device.log() if line[0] in "af"] == ["allocate-on-stream 256"] * 2 + ["free"] * 2
+
+
+def test_a_graph_keeps_its_aligned_buffers_until_it_is_destroyed(device):
+    for allocations in (2, 2):
+        device.copy(offset=2, stream=100)
+        assert device.log("allocate") == ["allocate 256"] * allocations
+    device.driver.DestroyGraphs()
+    device.copy(offset=2, stream=100)
+    assert device.log("allocate") == []
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ((COUNT, replace(MAP, extents=(32, 5)), POINTER), "buffer 0 has 256 bytes, but the kernel needs 320"),
+        ((COUNT, replace(MAP, strides=(2, 2**63)), POINTER), "extent is out of range"),
+        ((COUNT, MAP, replace(POINTER, offset=16)), "buffer 1 has 256 bytes"),
+        ((COUNT, MAP, replace(POINTER, buffer=2)), "the call has only 2"),
+    ],
+)
+def test_a_recipe_that_exceeds_its_buffers_is_refused(arguments, message, device):
+    with pytest.raises(RuntimeError, match=message):
+        device.copy(replace(RECIPE, arguments=arguments))
+    assert not device.log("launch")
+
+
+def test_damage_anywhere_is_an_error(device):
+    encoded = RECIPE.encode(CUBIN)
+    for at in range(len(encoded)):
+        for damaged in (encoded[:at], encoded[:at] + bytes([encoded[at] ^ 4]) + encoded[at + 1 :]):
+            with pytest.raises(RuntimeError, match="the launch recipe"):
+                device.copy(damaged)
+    with pytest.raises(RuntimeError, match="the cubin is damaged"):
+        device.copy(cubin=CUBIN[:-1])
+    assert not device.log()
+
+
+def test_the_drivers_errors_are_passed_on(device):
+    with pytest.raises(RuntimeError, match="finding the kernel in its cubin failed with FAKE_ERROR"):
+        device.copy(kernel="other")
+    assert device.log() == ["load 1", "unload"]
+    with pytest.raises(RuntimeError, match="the launch failed with FAKE_ERROR: the driver's words"):
+        device.copy(replace(RECIPE, threads=2048))
+    device.copy()
+
+
+def test_a_missing_driver_is_an_error(tmp_path):
+    with pytest.raises(RuntimeError, match="cannot open the CUDA driver"):
+        Launcher(str(tmp_path / "libcuda.so.1"))

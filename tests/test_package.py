@@ -1,0 +1,77 @@
+"""Importing, the layers, the command line, and every example in the docs."""
+
+import ast
+import doctest
+import re
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from support import run_python
+from typer.testing import CliRunner
+
+import jax_cutlass as jc
+from jax_cutlass._cli import app
+from jax_cutlass.runtime import compiler, toolchain
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["runtime", "plan", "epilogue", "kernels", "ops"]
+
+
+def test_importing_starts_no_back_end_and_loads_no_cuda():
+    code = """if True:
+        import sys, jax._src.xla_bridge as bridge, jax_cutlass
+        print(bridge.backends_are_initialized(), "cuda.bindings" in sys.modules)
+    """
+    assert run_python(code).split() == ["False", "False"]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_those_below_it(layer):
+    allowed = tuple(f"jax_cutlass.{name}" for name in LAYERS[: LAYERS.index(layer) + 1])
+    for path in (ROOT / "jax_cutlass" / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for module in [node.module] if isinstance(node, ast.ImportFrom) else [x.name for x in node.names]:
+                    assert not module.startswith("jax._src"), path
+                    assert not module.startswith("jax_cutlass") or module.startswith(allowed), path
+
+
+def test_doctor_reports_everything():
+    result = CliRunner().invoke(app, ["doctor"])
+    assert result.exit_code == 0, result.output
+    for name in ("GPU", "driver", "NVRTC", "CUTLASS", "CUDA", "cache", "kernel"):
+        assert re.search(rf"^(ok|note) +{name} ", result.output, re.MULTILINE)
+
+
+def test_doctor_says_how_to_get_missing_headers(monkeypatch):
+    monkeypatch.setattr(toolchain, "_wheel_roots", lambda: [])
+    monkeypatch.setattr(toolchain.environment, "toolkits", lambda: [Path("/nowhere")])
+    compiler.build.cache_clear()
+    result = CliRunner().invoke(app, ["doctor"])
+    assert result.exit_code == 1
+    assert re.search("FAIL +CUDA .*/nowhere.*compile13", result.output)
+
+
+@pytest.mark.parametrize("name", jc.__all__)
+def test_docstrings(name):
+    exported = getattr(jc, name)
+    names = vars(sys.modules[exported.__module__]) | {"jc": jc, "jax": jax, "jnp": jnp}
+    results = [doctest.DocTestRunner().run(test) for test in doctest.DocTestFinder().find(exported, globs=names)]
+    assert sum(result.attempted for result in results) and not any(result.failed for result in results)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_examples(path):
+    assert "cutlass: hopper_" in run_python(path.read_text())
+
+
+@pytest.mark.parametrize(
+    "path", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
+)
+def test_the_snippets_of_each_page_run_and_its_links_lead_somewhere(path):
+    text = path.read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    assert all((path.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
