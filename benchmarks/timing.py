@@ -5,7 +5,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -63,18 +63,22 @@ def exact_result(function: Callable[..., Any], inputs: Any) -> Any:
 class Result:
     microseconds: float  # the median for one call
     error: float
-    temporary_bytes: int  # that XLA reserves beside the arguments and results
 
 
-def race(contenders: Mapping[str, Callable[..., Any]], sets: Sequence[Any], rounds: int) -> dict[str, Result]:
-    """The first contender is the plain JAX baseline. Raises if another has over twice its error."""
+def race(
+    contenders: Mapping[str, Callable[..., Any]], sets: Sequence[Any], rounds: int, unchecked: Collection[str] = ()
+) -> dict[str, Result]:
+    """The first contender is the plain JAX baseline. Raises if another has over twice its error.
+
+    Those in `unchecked` compute something else.
+    """
     exact = exact_result(next(iter(contenders.values())), sets[-1])
     compiled, errors, repeats = {}, {}, {}
     for name, function in contenders.items():
         run = jax.jit(lambda sets, function=function: [function(*inputs) for inputs in sets])
         compiled[name] = run.lower(sets).compile()
         errors[name] = float(relative_error(compiled[name](sets)[-1], exact))
-        if not errors[name] <= 2 * next(iter(errors.values())):
+        if name not in unchecked and not errors[name] <= 2 * next(iter(errors.values())):
             raise AssertionError(f"{name} is wrong. The relative errors are {errors}")
         repeats[name] = max(2, round(_BURST_S / _burst(compiled[name], sets, 3)))
     del exact
@@ -84,10 +88,13 @@ def race(contenders: Mapping[str, Callable[..., Any]], sets: Sequence[Any], roun
         # A new order each round: a contender inherits the clocks that the one before it left.
         for name in random.sample(list(contenders), len(contenders)):
             times[name].append(_burst(compiled[name], sets, repeats[name]) / len(sets) * 1e6)
-    memory: dict[str, Any] = {name: run.memory_analysis() for name, run in compiled.items()}
-    return {
-        name: Result(statistics.median(times[name]), errors[name], memory[name].temp_size_in_bytes) for name in times
-    }
+    return {name: Result(statistics.median(times[name]), errors[name]) for name in times}
+
+
+def temporary_bytes(function: Callable[..., Any], inputs: Any) -> int:
+    """What XLA reserves for one call beside its arguments and results."""
+    analysis: Any = jax.jit(function).lower(*inputs).compile().memory_analysis()
+    return analysis.temp_size_in_bytes
 
 
 def _burst(run: Callable[..., Any], sets: Sequence[Any], repeats: int) -> float:

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from jax_cutlass.epilogue.program import Step
 from jax_cutlass.kernels import hopper
 from jax_cutlass.ops import dispatch, lowering
 from jax_cutlass.ops.fusion import Decision, fuse
+from jax_cutlass.ops.region import region_p
 from jax_cutlass.ops.target import Target, find_gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime.compiler import build
@@ -26,7 +29,7 @@ class Operation:
       reason: Why it runs in XLA.
       config: The kernel's config.
       copies: Each array that XLA pads or rearranges for the kernel.
-      unfused: Each operation on the product that runs in XLA after the kernel, with the reason.
+      unfused: Each operation of its epilogue that runs in XLA, with the reason.
       details: More about the kernel, for people to read.
     """
 
@@ -87,9 +90,19 @@ def explain(fn: Callable[..., Any], *args: Any, arch: str | None = None, compile
     jaxpr = jax.make_jaxpr(call)(arrays).jaxpr
     jaxpr = partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars))[0]
     gpu = find_gpu(arch)
-    partitioned = any(getattr(getattr(x, "sharding", None), "num_devices", 1) > 1 for x in arrays.values())
+    shardings = [*(getattr(array, "sharding", None) for array in arrays.values()), *_shardings(jaxpr)]
+    partitioned = any(isinstance(each, jax.sharding.Sharding) and each.num_devices > 1 for each in shardings)
     decisions = _decisions(jaxpr, Target(gpu, partitioned=partitioned))
     return Explanation(target=str(gpu or "no GPU"), operations=tuple(_operation(d, compile) for d in decisions))
+
+
+def _shardings(jaxpr: core.Jaxpr) -> Iterator[Any]:
+    """Those that a `jit` or a constraint names."""
+    for equation in jaxpr.eqns:
+        params = equation.params
+        yield from (params.get("sharding"), *params.get("in_shardings", ()), *params.get("out_shardings", ()))
+        for inner in core.jaxprs_in_params(params):
+            yield from _shardings(inner)
 
 
 def _decisions(jaxpr: core.Jaxpr, target: Target) -> Iterator[Decision]:
@@ -100,9 +113,17 @@ def _decisions(jaxpr: core.Jaxpr, target: Target) -> Iterator[Decision]:
         inputs, outputs = ([atom.aval for atom in atoms] for atoms in (equation.invars, equation.outvars))
         program, reuse = lowering.as_program(equation.primitive, inputs, outputs, equation.params)
         fused, decisions = fuse(program, target, reuse)
+        if equation.primitive is region_p and decisions:
+            decisions[-1].unfused += _effects_on(equation, jaxpr)
         yield from decisions
         for step in fused.steps:
             yield from _nested_decisions(step.primitive, step.params, target)
+
+
+def _effects_on(region: core.JaxprEqn, jaxpr: core.Jaxpr) -> Iterator[tuple[Step, str]]:
+    for equation in jaxpr.eqns:
+        if equation.effects and any(atom is result for atom in equation.invars for result in region.outvars):
+            yield Step(equation.primitive, equation.params, (), (), equation), "it has an effect or uses a named axis"
 
 
 def _nested_decisions(primitive: core.Primitive, params: Any, target: Target) -> Iterator[Decision]:
@@ -115,25 +136,37 @@ def _nested_decisions(primitive: core.Primitive, params: Any, target: Target) ->
 
 
 def _operation(decision: Decision, compile: bool) -> Operation:
-    description = dispatch.describe(decision.product)
     if decision.call is None:
-        return Operation(description=description, path="xla", reason=decision.fallback)
+        return Operation(description=dispatch.describe(decision.products[0]), path="xla", reason=decision.fallback)
     kernel: hopper.Kernel = decision.call.params["kernel"]
     results = ", ".join(dispatch.type_of(value) for value in decision.call.outputs)
+    lhs, rhs = map(dispatch.type_of, decision.products[0].inputs)
     return Operation(
-        description=f"{description.partition(' -> ')[0]} -> {results}",
+        description=f"{lhs} @ {rhs if len(decision.products) == 1 else f'({rhs}, {rhs})'} -> {results}",
         path="cutlass",
         config=kernel.config,
         copies=tuple(_copies(decision.call, kernel)),
-        unfused=tuple(f"{step.name}, since {reason}" for step, reason in decision.unfused),
+        unfused=tuple(f"{_name(step)}, since {reason}" for step, reason in decision.unfused),
         details=tuple(_details(decision.call, kernel, compile)),
     )
 
 
+def _name(step: Step) -> str:
+    """The primitive, and the function of JAX's that the user called for it."""
+    traceback: Any = step.origin.source_info.traceback if step.origin else None
+    called = ""
+    for frame in traceback.frames if traceback else ():
+        if Path(jax.__file__).parent not in Path(frame.file_name).parents:
+            break
+        called = frame.function_name
+    named = called.isidentifier() and not called.startswith("_") and called != step.name
+    return f"{step.name} in {called}" if named else step.name
+
+
 def _copies(call: Any, kernel: hopper.Kernel) -> Iterator[str]:
-    names = ["the left operand", "the right operand"]
+    names = ["the left operand", *["the right operand"] * (len(kernel.operands) - 1)]
     names += ["an input"] * len(kernel.inputs) + ["a result"] * len(kernel.outputs)
-    placements = [*kernel.operand_placements, *(port.placement for port in kernel.outputs)]
+    placements = [*kernel.operand_placements, *(buffer.placement for buffer in kernel.outputs)]
     for name, value, placement in zip(names, [*call.inputs, *call.outputs], placements, strict=True):
         if placement.padding or placement.rearranged:
             size = f"{list(placement.shape)} ({placement.size_bytes} bytes)"
@@ -152,10 +185,11 @@ def _details(call: Any, kernel: hopper.Kernel, compile: bool) -> Iterator[str]:
         f"m={problem.m} n={problem.n} k={problem.k * problem.k_repeats} batch={problem.batch}, "
         f"{resources.stages} stages, {resources.shared_bytes // 1024} KiB of shared memory"
     )
-    if fused := [node.op for node in kernel.graph.nodes if node.args and node.op != "convert_element_type"]:
+    fused = [node.op for node in kernel.graph.nodes if node.args and node.op != "convert_element_type"]
+    if fused := fused + [output.reduction for output in kernel.graph.outputs if output.reduction]:
         yield f"fused: {' '.join(fused)}"
     if call.params["aliases"]:
-        yield "the result overwrites c"
+        yield "a result overwrites an input"
     if compile:
         source = hopper.emit(kernel)
         binary = build(source)

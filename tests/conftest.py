@@ -12,6 +12,7 @@ if "JAX_CUTLASS_CACHE_DIR" not in os.environ:
 
 import emulator
 import jax
+import poison
 import pytest
 
 from jax_cutlass.ops.target import attached_gpu
@@ -43,3 +44,15 @@ def emulated(monkeypatch):
     jax.clear_caches()
     yield emulator.install(monkeypatch)
     jax.clear_caches()
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    poison.install(monkeypatch)
+
+
+@pytest.fixture(params=["emulated", pytest.param("poisoned", marks=pytest.mark.gpu, id="gpu")])
+def on_kernels(request):
+    """Runs a test twice: on the emulator, and on the GPU. Its value is whether this is the GPU."""
+    request.getfixturevalue(request.param)
+    return request.param != "emulated"

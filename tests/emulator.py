@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from host import run_function
 
+from jax_cutlass.epilogue.operations import REDUCTIONS
 from jax_cutlass.kernels import hopper
 from jax_cutlass.ops import lowering
 from jax_cutlass.ops.target import Target
@@ -44,27 +45,68 @@ def _mapped(buffers, map):
     return view[(None,) * (5 - view.ndim)]
 
 
-def _port(buffers, arguments, shape):
-    first = next(arguments)
+def _sides(buffers, arguments, port, shape):
+    """A view for each member of the port."""
+    first, size = next(arguments), buffers[0].itemsize
+    offsets = [first.offset + side * size for side in range(len(port.members))]
     if isinstance(first, TensorMap):
-        return _mapped(buffers, first)[:, :, : shape[2]]
-    row, column, z0, z1, z2 = struct.unpack("<5q", next(arguments))
-    buffer = buffers[first.buffer]
-    return _strided(buffer, first.offset, shape, [stride * buffer.itemsize for stride in (z2, z1, z0, row, column)])
+        _mapped(buffers, first)
+        strides = (0,) * (5 - len(first.strides)) + first.strides[::-1]
+        assert first.extents[:2] == shape[:-3:-1]
+    else:
+        row, column, z0, z1, z2 = struct.unpack("<5q", next(arguments))
+        strides = [stride * first.alignment for stride in (z2, z1, z0, row, column)]
+        assert first.offset + first.size == buffers[first.buffer].nbytes
+    return {
+        name: _strided(buffers[first.buffer], offset, shape, strides) for name, offset in zip(port.members, offsets)
+    }
 
 
+def _reduce_in_parts(values, port, kernel):
+    """As reductions.cuh divides the rows between warps and the columns between tiles."""
+    combine = {"kSum": np.add, "kMax": np.maximum, "kMin": np.minimum}[REDUCTIONS[port.reduction]]
+    limits = (-np.inf, np.inf) if port.dtype == "float32" else (np.iinfo(port.dtype).min, np.iinfo(port.dtype).max)
+    initial = {np.add: 0, np.maximum: limits[0], np.minimum: limits[1]}[combine]
+    values = values.astype(port.dtype)
+    for role in port.reduced:
+        axis = {"m": 3, "n": 4}[role]
+        index = np.arange(values.shape[axis])
+        group, width = 64 * kernel.config.row_blocks, kernel.config.tile_n // kernel.graph.accumulators
+        owner = index // group * 4 + index // 16 % 4 if role == "m" else index // width
+        parts = (
+            values.compress(owner == part, axis)
+            for part in range(owner[-1] + 1 if role == "n" else (owner[-1] | 3) + 1)
+        )
+        values = np.stack([combine.reduce(part, axis, port.dtype, initial=initial) for part in parts], axis)
+    return values
+
+
+def _accumulators(kernel, buffers, arguments, k_repeats):
+    parts = 1 if kernel.interleaved else kernel.graph.accumulators
+    a, *bs = (_mapped(buffers, next(arguments)).astype(np.float32) for _ in range(1 + parts))
+    products = [(a if kernel.problem.k_major_a else a.mT) @ (b.mT if kernel.problem.k_major_b else b) for b in bs]
+    products = [product.sum(2, keepdims=True) if k_repeats > 1 else product for product in products]
+    return [products[0][..., 0::2], products[0][..., 1::2]] if kernel.interleaved else products
+
+
+@np.errstate(all="ignore")
 def _run(kernel, recipe, results, *operands):
     written = [np.full(result.shape, -77).astype(result.dtype) for result in results]
     buffers = [np.array(operand, order="C") for operand in operands] + written
     arguments = iter(recipe.arguments)
     m, n, _, k_repeats, z0, z1, z2 = struct.unpack_from("<7i", next(arguments))
-    a, b = (_mapped(buffers, next(arguments)).astype(np.float32) for _ in "ab")
+    given = {f"acc{side}": x for side, x in enumerate(_accumulators(kernel, buffers, arguments, k_repeats))}
+    assert given["acc0"].shape == (z2, z1, z0, m, n)
     next(arguments)  # the function's constants
-    with np.errstate(all="ignore"):
-        product = (a if kernel.problem.k_major_a else a.mT) @ (b.mT if kernel.problem.k_major_b else b)
-        product = product.sum(2, keepdims=True) if k_repeats > 1 else product
-        assert product.shape == (z2, z1, z0, m, n)
-        inputs = [_port(buffers, arguments, product.shape) for _ in kernel.inputs]
-        for values in run_function(kernel.graph, [product], inputs):
-            _port(buffers, arguments, product.shape)[...] = values
+    for port in kernel.ports:
+        if port.buffer < len(kernel.inputs):
+            given |= _sides(buffers, arguments, port, given["acc0"].shape)
+    computed = run_function(kernel.graph, given)
+    for port in kernel.ports:
+        if port.buffer >= len(kernel.inputs):
+            values = {name: computed[name] for name in port.members}
+            if port.reduction:
+                values = {name: _reduce_in_parts(each, port, kernel) for name, each in values.items()}
+            for name, view in _sides(buffers, arguments, port, values[port.members[0]].shape).items():
+                view[...] = values[name]
     return written

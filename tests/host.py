@@ -12,11 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jax_cutlass.epilogue.codegen import generate
-from jax_cutlass.epilogue.operations import VALUE_TYPES
+from jax_cutlass.epilogue.codegen import generate, members
 from jax_cutlass.kernels.headers import FOLDER
-
-_NUMPY = {"float": np.float32, "int": np.int32, "unsigned": np.uint32, "bool": np.bool_}
 
 
 @functools.cache
@@ -33,30 +30,37 @@ def library(code, *flags):
     return path
 
 
-def run_function(graph, accumulators, inputs):
-    """Applies a graph's generated function to arrays that broadcast. Results are not yet rounded or reduced."""
+def _dtype(kind):
+    return np.dtype("float32" if kind == "float" else kind.removesuffix("_t"))
+
+
+def run_function(graph, given):
+    """Applies a graph's generated function to arrays that broadcast, by the names of its members.
+
+    Results are not yet rounded or reduced.
+    """
     function = generate(graph)
-    members = [(f"acc{i}", "float") for i in range(len(accumulators))]
-    members += [(f"in{i}", VALUE_TYPES[array.dtype]) for i, array in enumerate(graph.inputs)]
-    results = [(f"out{i}", VALUE_TYPES[array.dtype]) for i, array in enumerate(graph.outputs)]
-    slots = {name: f"(({kind}*)arrays[{i}])[e]" for i, (name, kind) in enumerate(members + results)}
+    inputs = {f"acc{side}": "float" for side in range(graph.accumulators)} | members(graph, "in")
+    outputs = members(graph, "out")
+    slots = {name: f"(({kind}*)arrays[{i}])[e]" for i, (name, kind) in enumerate((inputs | outputs).items())}
     code = f"""
         #include <math.h>
+        #include <stdint.h>
         #include <string.h>
         #include "epilogue/math.cuh"
         {function.text}
         extern "C" void run(const Function* function, long count, void** arrays) {{
           for (long e = 0; e < count; ++e) {{
             Function::Values v;
-            {" ".join(f"v.{name} = {slots[name]};" for name, _ in members)}
+            {" ".join(f"v.{name} = {slots[name]};" for name in inputs)}
             (*function)(v);
-            {" ".join(f"{slots[name]} = v.{name};" for name, _ in results)}
+            {" ".join(f"{slots[name]} = v.{name};" for name in outputs)}
           }}
         }}"""
-    shape = accumulators[0].shape
-    given = zip([*accumulators, *inputs], members, strict=True)
-    arrays = [np.ascontiguousarray(np.broadcast_to(x, shape).astype(_NUMPY[kind])) for x, (_, kind) in given]
-    arrays += [np.empty(shape, _NUMPY[kind]) for _, kind in results]
+    shape = given["acc0"].shape
+    arrays = [np.ascontiguousarray(np.broadcast_to(given[name], shape), _dtype(kind)) for name, kind in inputs.items()]
+    results = {name: np.empty(shape, _dtype(kind)) for name, kind in outputs.items()}
+    arrays += results.values()
     pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
     ctypes.CDLL(library(code)).run(function.constants, ctypes.c_long(arrays[0].size), pointers)
-    return arrays[len(members) :]
+    return results

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass import Config
+from jax_cutlass import Config, explain
 from jax_cutlass.runtime import ffi
 from jax_cutlass.runtime.compiler import build
 
@@ -49,6 +49,17 @@ def assert_close(results, exact, tolerance):
         assert relative_error(result, wanted) <= tolerance if np.any(wide(wanted)) else not np.any(wide(result))
 
 
+def on_cpu(function, *args):
+    """The function's results in plain JAX, as NumPy arrays. It compiles faster there than for a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.tree.map(np.asarray, jax.jit(function)(*jax.tree.map(np.asarray, args)))
+
+
+def plan_of(function, *args):
+    """The operations on an H100."""
+    return explain(function, *args, arch="sm90").operations
+
+
 def lower_for_cuda(function, *args, **options):
     return jax.jit(function, **options).trace(*args).lower(lowering_platforms=("cuda",))
 
@@ -63,14 +74,14 @@ def compiled_kernels(function, *args):
     return [(call.args[0], build(call.args[0])) for call in spy.call_args_list]
 
 
-def random_config(rng):
+def random_config(rng, width=32):
     while True:
         schedule = str(rng.choice(["cooperative", "pingpong"]))
         try:
             return Config(
                 schedule=schedule,
                 tile_m=int(rng.choice([64, 128, 192, 256])),
-                tile_n=32 * int(rng.integers(1, 9)),
+                tile_n=width * int(rng.integers(1, 256 // width + 1)),
                 cluster_m=int(rng.integers(1, 3)),
                 cluster_n=int(rng.integers(1, 3)),
                 split_k=int(rng.choice([1, 1, 1, rng.integers(2, 9)])) if schedule == "cooperative" else 1,

@@ -1,53 +1,56 @@
 """Writes a graph as a C++ function object, for the GPU or the host."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass.epilogue.graph import Graph, Node
-from jax_cutlass.epilogue.operations import EXPRESSIONS, VALUE_TYPES
+from jax_cutlass.epilogue.graph import Graph, Input, Node, Output
+from jax_cutlass.epilogue.operations import NARROW_FLOATS, OPERATIONS, VALUE_TYPES
+from jax_cutlass.epilogue.simplify import constant_of
 
 
 @dataclass(frozen=True)
 class Function:
-    text: str  # defines `Function`, whose Values have the members acc0, in0, in1, ..., out0, out1, ...
+    text: str  # defines `Function`, whose Values have the members acc0, acc1 and those that `member` names
     constants: bytes  # the object's value. Floats are arguments, so other values reuse the kernel.
+
+
+def member(direction: str, index: int, side: int) -> str:
+    """`direction` is "in" or "out"."""
+    return f"{direction}{index}_{side}"
+
+
+def members(graph: Graph, direction: str) -> dict[str, str]:
+    """The C++ type of each."""
+    arrays: Sequence[Input | Output] = graph.inputs if direction == "in" else graph.outputs
+    return {
+        member(direction, index, side): VALUE_TYPES[array.dtype]
+        for index, array in enumerate(arrays)
+        for side in range(graph.sides(array))
+    }
 
 
 def generate(graph: Graph) -> Function:
     constants: list[float] = []
     body = []
     for index, node in enumerate(graph.nodes):
-        kind = VALUE_TYPES[node.dtype]
-        if node.op == "accumulator":
-            expression = f"v.acc{node.attribute}"
-        elif node.op == "input":
-            expression = f"v.in{node.attribute}"
-        elif node.op == "constant" and kind == "float":
-            expression = f"constants[{len(constants)}]"
-            constants.append(_constant(node))
-        elif node.op == "constant":
-            expression = str(int(_constant(node)))
-        else:
-            expression = EXPRESSIONS[node.op].format(*(f"x{arg}" for arg in node.args))
-        if node.args and node.dtype in ("bfloat16", "float16"):
+        expression = _expression(node, constants)
+        if _is_rounded(node):
             body.append(f"const float exact{index} = {expression};")
             expression = f"round_{node.dtype}(exact{index})"
-        body.append(f"const {kind} x{index} = {expression};")
+        body.append(f"const {VALUE_TYPES[node.dtype]} x{index} = {expression};")
     for index, output in enumerate(graph.outputs):
-        # Storing rounds anyway.
-        unrounded = graph.nodes[output.node].args and output.dtype in ("bfloat16", "float16")
-        body.append(f"v.out{index} = {'exact' if unrounded else 'x'}{output.node};")
+        for side, result in enumerate(output.nodes):
+            storing_rounds = _is_rounded(graph.nodes[result]) and not output.reduction
+            body.append(f"v.{member('out', index, side)} = {'exact' if storing_rounds else 'x'}{result};")
 
-    members = ["float acc0;"]
-    members += [f"{VALUE_TYPES[array.dtype]} in{index};" for index, array in enumerate(graph.inputs)]
-    members += [f"{VALUE_TYPES[array.dtype]} out{index};" for index, array in enumerate(graph.outputs)]
+    declared = {"acc0": "float", "acc1": "float"} | members(graph, "in") | members(graph, "out")
     packed = np.array(constants or [0], "<f4")
     lines = [
         "struct Function {",
         f"  float constants[{packed.size}];",
-        f"  struct Values {{ {' '.join(members)} }};",
+        f"  struct Values {{ {' '.join(f'{kind} {name};' for name, kind in declared.items())} }};",
         "  JC_MATH void operator()(Values& v) const {",
         "    using namespace jc::math;",
         *(f"    {line}" for line in body),
@@ -57,6 +60,21 @@ def generate(graph: Graph) -> Function:
     return Function("\n".join(lines), packed.tobytes())
 
 
-def _constant(node: Node) -> float:
-    assert isinstance(node.attribute, bytes)
-    return np.frombuffer(node.attribute, jnp.dtype(node.dtype))[0].item()
+def _is_rounded(node: Node) -> bool:
+    return bool(node.args) and node.dtype in NARROW_FLOATS
+
+
+def _expression(node: Node, constants: list[float]) -> str:
+    kind = VALUE_TYPES[node.dtype]
+    if node.op == "accumulator":
+        return f"v.acc{node.attribute}"
+    if node.op == "input":
+        assert isinstance(node.attribute, tuple)
+        return f"v.{member('in', *node.attribute)}"
+    if node.op == "constant" and kind == "float":
+        constants.append(constant_of(node))
+        return f"constants[{len(constants) - 1}]"
+    if node.op == "constant":
+        return str(int(constant_of(node)))
+    args = [f"x{arg}" for arg in node.args]
+    return OPERATIONS[node.op].expression.format(*args, all=", ".join(args), type=kind, attribute=node.attribute)

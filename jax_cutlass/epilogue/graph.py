@@ -1,4 +1,8 @@
-"""An epilogue as a function of one element, and the arrays that feed it. It holds no extents."""
+"""An epilogue as a function of one element, and the arrays that feed it. It holds no extents.
+
+A gated epilogue works on two sides at once. An array that holds both has an axis of extent 2 with the label
+`Graph.pair`, and each of its sides is a value of its own to the function.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -8,12 +12,13 @@ from jax_cutlass.plan.layout import Labels
 
 @dataclass(frozen=True)
 class Node:
-    """`op` is a JAX primitive's name, or a leaf: "accumulator", "input" or "constant"."""
+    """`op` is a key of operations.OPERATIONS, or a leaf: "accumulator", "input" or "constant"."""
 
     op: str
     dtype: str
     args: tuple[int, ...] = ()  # earlier nodes
-    attribute: Hashable = None  # a leaf's index, a constant's bytes, or the primitive's one parameter
+    # An accumulator's side, an input's index and side, a constant's bytes, or the primitive's one parameter.
+    attribute: Hashable = None
 
 
 @dataclass(frozen=True)
@@ -24,9 +29,11 @@ class Input:
 
 @dataclass(frozen=True)
 class Output:
-    node: int
+    nodes: tuple[int, ...]  # one for each side
     dtype: str
     labels: Labels
+    coarse: bool  # whether it is only ever seen in a 16-bit float
+    reduction: str | None = None  # a key of operations.REDUCTIONS, over the labels that it lacks
 
 
 @dataclass(frozen=True)
@@ -34,3 +41,9 @@ class Graph:
     nodes: tuple[Node, ...]
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
+    labels: Labels  # of the product
+    accumulators: int = 1
+    pair: int | None = None
+
+    def sides(self, array: Input | Output) -> int:
+        return len(array.nodes) if isinstance(array, Output) else 1 + (self.pair in array.labels)

@@ -1,27 +1,121 @@
 """The primitives and dtypes that an epilogue can hold, with their C++."""
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
+from jax_cutlass.epilogue import views
 from jax_cutlass.epilogue.program import Step
 
 # What the function computes with in each dtype's place.
-VALUE_TYPES = {"bfloat16": "float", "float16": "float", "float32": "float", "bool": "bool"}
-STORABLE = ("bfloat16", "float16", "float32")
+VALUE_TYPES = {
+    "bfloat16": "float",
+    "float16": "float",
+    "float32": "float",
+    "bool": "bool",
+    **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32)},
+}
+NARROW_FLOATS = ("bfloat16", "float16")
 
-EXPRESSIONS = {
-    "add": "{0} + {1}",
-    "add_any": "{0} + {1}",
-    "mul": "{0} * {1}",
-    "eq": "{0} == {1}",
-    "select_n": "{0} ? {2} : {1}",
-    "convert_element_type": "{0}",
+# The primitives of ops/sides.py.
+STACK, UNSTACK = "jax_cutlass_stack", "jax_cutlass_unstack"
+
+# With the values of Combine in reductions.cuh.
+REDUCTIONS = {
+    "reduce_sum": "kSum",
+    "reduce_max": "kMax",
+    "reduce_min": "kMin",
+    "reduce_or": "kMax",
+    "reduce_and": "kMin",
+}
+
+
+class Operation(NamedTuple):
+    expression: str  # of the arguments {0}, {1}, ... or {all}, the result's {type} and the node's {attribute}
+    work: int = 1  # about how many instructions it takes
+
+
+# The functions of C's <math.h>, with their work.
+_LIBRARY = {
+    **{"sin": 60, "cos": 60, "tan": 70, "asin": 25, "acos": 25, "atan": 25, "sinh": 25, "cosh": 18, "tanh": 17},
+    **{"asinh": 45, "acosh": 45, "atanh": 40, "exp": 9, "exp2": 5, "expm1": 20, "log": 22, "log1p": 28},
+    **{"sqrt": 5, "rsqrt": 5, "cbrt": 15, "erf": 22, "erfc": 42, "lgamma": 200, "floor": 2, "ceil": 2},
+}
+_OPERATORS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "&", "or": "|", "xor": "^"}
+
+OPERATIONS = {
+    **{name: Operation(f"{name}f({{0}})", work) for name, work in _LIBRARY.items()},
+    **{name: Operation(f"{{0}} {operator} {{1}}") for name, operator in _OPERATORS.items()},
+    "add": Operation("add({0}, {1})"),
+    "add_any": Operation("add({0}, {1})"),
+    "sub": Operation("subtract({0}, {1})"),
+    "mul": Operation("multiply({0}, {1})"),
+    "div": Operation("divide({0}, {1})", 6),
+    "rem": Operation("modulo({0}, {1})", 70),
+    "neg": Operation("negate({0})", 0),
+    "abs": Operation("absolute({0})", 0),
+    "sign": Operation("sign({0})", 3),
+    "square": Operation("multiply({0}, {0})"),
+    "one_minus_square": Operation("(1 + {0}) * (1 - {0})", 3),
+    "fma": Operation("fmaf({0}, {1}, {2})"),
+    "fmuladd": Operation("add(multiply({0}, {1}), {2})"),
+    "polynomial": Operation("polynomial({all})", 8),
+    "integer_pow": Operation("integer_pow<{attribute}>({0})", 2),
+    "pow": Operation("powf({0}, {1})", 70),
+    "atan2": Operation("atan2f({0}, {1})", 50),
+    "log2": Operation("log2f({0})", 24),
+    "erf_inv": Operation("erfinvf({0})", 40),
+    "logistic": Operation("logistic({0})", 15),
+    "round": Operation("{attribute}({0})", 3),
+    "max": Operation("maximum({0}, {1})"),
+    "min": Operation("minimum({0}, {1})"),
+    "clamp": Operation("minimum(maximum({0}, {1}), {2})", 2),
+    "is_finite": Operation("is_finite({0})"),
+    "not": Operation("invert({0})"),
+    "shift_left": Operation("shift_left({0}, {1})", 2),
+    "shift_right_logical": Operation("shift_right_logical({0}, {1})", 2),
+    "shift_right_arithmetic": Operation("shift_right_arithmetic({0}, {1})", 2),
+    "select_n": Operation("{0} ? {2} : {1}"),
+    "convert_element_type": Operation("static_cast<{type}>({0})", 0),
+    "bitcast_convert_type": Operation("bit_cast<{type}>({0})", 0),
+    # Not JAX's: simplify.py brings these in.
+    "truncate": Operation("truncate<{type}>({0})", 5),
+    "quick_logistic": Operation("quick_logistic({0})", 6),
+    "quick_one_plus_tanh": Operation("quick_one_plus_tanh({0})", 6),
+    "quick_erfc": Operation("quick_erfc({0})", 18),
 }
 
 
 def refusal(step: Step) -> str | None:
     """Why a kernel cannot run this step on single elements, if it cannot."""
-    if step.name not in EXPRESSIONS:
+    if step.name not in OPERATIONS:
         return "it is not an elementwise operation that kernels have"
+    if reason := dtype_refusal(step):
+        return reason
+    dtypes = [value.aval.dtype for value in (*step.inputs, *step.outputs)]
+    if step.name == "select_n" and (len(step.inputs) != 3 or dtypes[0].name != "bool"):
+        return "kernels select only between two values, by a bool"
+    if step.name == "bitcast_convert_type":
+        alike = dtypes[0].itemsize == dtypes[1].itemsize and not any(x.name in NARROW_FLOATS for x in dtypes)
+        return None if alike else "kernels reinterpret only integers and float32, at one width"
+    if step.params.get("accuracy") is not None:
+        return "it asks for an accuracy of its own"
+    if step.params.get("out_dtype") is not None:
+        return "it has a result dtype of its own"
+    return None
+
+
+def is_elementwise(step: Step) -> bool:
+    """Whether a kernel can run the step, or it only moves elements."""
+    return views.is_view(step) or refusal(step) is None
+
+
+def reduction_refusal(step: Step) -> str | None:
+    if step.name in ("reduce_or", "reduce_and") and step.inputs[0].aval.dtype.name != "bool":
+        return "kernels have it only for bools"
+    return dtype_refusal(step)
+
+
+def dtype_refusal(step: Step) -> str | None:
     for value in (*step.inputs, *step.outputs):
         if value.aval.dtype.name not in VALUE_TYPES:
             return f"kernels do not compute in {value.aval.dtype.name}"
@@ -29,4 +123,6 @@ def refusal(step: Step) -> str | None:
 
 
 def attribute(step: Step) -> Hashable:
-    return None
+    if step.name == "round":
+        return "rintf" if step.params["rounding_method"].name == "TO_NEAREST_EVEN" else "roundf"
+    return int(step.params["y"]) if step.name == "integer_pow" else None

@@ -1,6 +1,5 @@
 """A traced function as a flat list of steps, which is easier to cut and rejoin than a jaxpr."""
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,10 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax import lax
+from jax.extend import core, source_info_util
+from jax.extend.core import primitives
 
+REGION = "jax_cutlass_region"  # the primitive of ops/region.py, which calls a program
 # Calls that mean no more than their body once nothing is left to differentiate.
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+_DERIVATIVE_CALLS = ("custom_jvp_call", "custom_vjp_call", "remat2")
 _PLAIN_CALLS = ("jit", "closed_call")
 
 
@@ -34,8 +36,11 @@ class Step:
         return self.primitive.name
 
     def bind(self, *args: Any) -> Any:
-        with self.origin.ctx.manager if self.origin else contextlib.nullcontext():
-            return self.primitive.bind(*args, **self.primitive.get_bind_params(dict(self.params)))
+        params = self.primitive.get_bind_params(dict(self.params))
+        if self.origin is None:
+            return self.primitive.bind(*args, **params)
+        with self.origin.ctx.manager, source_info_util.user_context(self.origin.source_info.traceback):
+            return self.primitive.bind(*args, **params)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +65,14 @@ class Program:
             known.update(zip(step.outputs, result if step.primitive.multiple_results else [result]))
         return [known.get(value, value.constant) for value in self.outputs]
 
-    def returning(self, outputs: Sequence[Value], given: Collection[Value] = ()) -> "Program":
-        """Only the steps and inputs that `outputs` need. Values in `given` become inputs if they are needed."""
+    def returning(self, outputs: Sequence[Value], given: Collection[Value] = (), effects: bool = False) -> "Program":
+        """Only the steps and inputs that `outputs` need. Values in `given` become inputs if they are needed.
+
+        With `effects`, the steps that have any stay too.
+        """
         needed, steps, cut = set(outputs), [], set(given)
         for step in reversed(self.steps):
-            if has_effects(step) or any(value in needed and value not in cut for value in step.outputs):
+            if (effects and has_effects(step)) or any(value in needed and value not in cut for value in step.outputs):
                 steps.append(step)
                 needed.update(step.inputs)
         inputs = [value for value in dict.fromkeys([*self.inputs, *given]) if value in needed]
@@ -72,7 +80,7 @@ class Program:
 
     def pruned(self) -> "Program":
         """Without dead steps, and with the same inputs."""
-        return replace(self.returning(self.outputs), inputs=self.inputs)
+        return replace(self.returning(self.outputs, effects=True), inputs=self.inputs)
 
     def downstream(self, sources: Iterable[Value]) -> set[Value]:
         """The sources, and every value that depends on one."""
@@ -90,16 +98,37 @@ class Program:
         return found
 
     def undifferentiable(self) -> "Program":
-        """The same values, with each function that has a custom derivative replaced by its body."""
+        """The same values, with each function that has a custom derivative replaced by its body.
+
+        An iota becomes a broadcast vector, which a kernel can read in place of a matrix.
+        """
         steps: list[Step] = []
         renamed: dict[Value, Value] = {}
         for step in self.steps:
             inputs = [renamed.get(value, value) for value in step.inputs]
-            if step.name in _CUSTOM_DERIVATIVES:
-                outputs = _flatten(step.params["call_jaxpr"], inputs, steps, _PLAIN_CALLS + _CUSTOM_DERIVATIVES)
+            if step.name in _DERIVATIVE_CALLS:
+                outputs = _flatten(_body(step.params), inputs, steps, _PLAIN_CALLS + _DERIVATIVE_CALLS)
                 renamed.update(zip(step.outputs, outputs))
+            elif step.name == "iota" and len(step.params["shape"]) > 1 and step.params["sharding"] is None:
+                (renamed[step.outputs[0]],) = _flatten(_broadcast_iota(**step.params), [], steps, ())
             else:
                 steps.append(replace(step, inputs=inputs))
+        return Program(self.inputs, steps, [renamed.get(value, value) for value in self.outputs]).pruned()
+
+    def merged(self, mergeable: Callable[[Step], bool]) -> "Program":
+        """With one step for each set of equal ones among those that are `mergeable`."""
+        steps: list[Step] = []
+        renamed: dict[Value, Value] = {}
+        seen: dict[Hashable, Step] = {}
+        for step in self.steps:
+            step = replace(step, inputs=[renamed.get(value, value) for value in step.inputs])
+            if mergeable(step):
+                operands = (
+                    x if x.constant is None else (x.aval, np.asarray(x.constant).tobytes()) for x in step.inputs
+                )
+                first = seen.setdefault((step.primitive, tuple(step.params.items()), *operands), step)
+                renamed.update(zip(step.outputs, first.outputs))
+            steps.append(step)
         return Program(self.inputs, steps, [renamed.get(value, value) for value in self.outputs]).pruned()
 
     def signature(self) -> Hashable:
@@ -122,6 +151,11 @@ def has_effects(step: Step) -> bool:
     return bool(step.origin and step.origin.effects)
 
 
+def conversion(source: Value, result: Value) -> Step:
+    params = {"new_dtype": result.aval.dtype, "weak_type": False, "sharding": None}
+    return Step(primitives.convert_element_type_p, params, [source], [result])
+
+
 def trace(function: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Program, list[Any]]:
     """The function as a program, and the arrays that it closed over, which are the program's first inputs."""
     closed = jax.make_jaxpr(function)(*avals)
@@ -138,8 +172,28 @@ def trace(function: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple
     return replace(program, inputs=captured + inputs), arrays
 
 
+def _broadcast_iota(dtype: Any, shape: tuple[int, ...], dimension: int, **_: Any) -> Any:
+    return jax.make_jaxpr(lambda: lax.broadcast_in_dim(lax.iota(dtype, shape[dimension]), shape, [dimension]))()
+
+
+def _body(params: Mapping[str, Any]) -> Any:
+    body = params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
+    return body if hasattr(body, "consts") else core.ClosedJaxpr(body, ())
+
+
+def _inline(program: Program, inputs: Sequence[Value], steps: list[Step]) -> list[Value]:
+    """Appends a copy of the program's steps. Returns its outputs."""
+    values = dict(zip(program.inputs, inputs, strict=True))
+
+    def copies(originals: Sequence[Value]) -> list[Value]:
+        return [values.setdefault(value, replace(value)) for value in originals]
+
+    steps += [replace(step, inputs=copies(step.inputs), outputs=copies(step.outputs)) for step in program.steps]
+    return copies(program.outputs)
+
+
 def _flatten(closed: Any, inputs: Sequence[Value], steps: list[Step], calls: Collection[str]) -> list[Value]:
-    """Appends the steps of a closed jaxpr, and of the `calls` in it. Returns its outputs."""
+    """Appends the steps of a closed jaxpr, and of the regions and `calls` in it. Returns its outputs."""
     jaxpr = closed.jaxpr
     values = {var: Value(var.aval, constant) for var, constant in zip(jaxpr.constvars, closed.consts)}
     values.update(zip(jaxpr.invars, inputs, strict=True))
@@ -150,8 +204,9 @@ def _flatten(closed: Any, inputs: Sequence[Value], steps: list[Step], calls: Col
     for equation in jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
         if equation.primitive.name in calls:
-            body = equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
-            results = _flatten(body, operands, steps, calls)
+            results = _flatten(_body(equation.params), operands, steps, calls)
+        elif equation.primitive.name == REGION:
+            results = _inline(equation.params["program"], operands, steps)
         else:
             results = [Value(var.aval) for var in equation.outvars]
             steps.append(Step(equation.primitive, equation.params, operands, results, equation))

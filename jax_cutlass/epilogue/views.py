@@ -7,7 +7,7 @@ from jax_cutlass.plan.layout import Labels
 
 Axes = tuple[int | None, ...]  # a label for each axis, and None where its extent is 1
 
-_IDENTITIES = ("copy", "name", "pvary", "stop_gradient")
+_IDENTITIES = ("copy", "name", "pvary", "stage", "stop_gradient")
 
 
 def labels_of(axes: Axes) -> Labels:
@@ -17,6 +17,10 @@ def labels_of(axes: Axes) -> Labels:
 def label(value: Value, labels: Sequence[int | None]) -> Axes:
     """The axes of a value that broadcasts, by JAX's rule for binary operations, to one with these labels."""
     return tuple(None if extent == 1 else name for extent, name in zip(value.aval.shape, labels))
+
+
+def inserted(axes: Axes, position: int, label: int) -> Axes:
+    return (*axes[:position], label, *axes[position:])
 
 
 def is_view(step: Step) -> bool:

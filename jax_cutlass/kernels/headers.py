@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from jax_cutlass.epilogue.operations import VALUE_TYPES
+
 FOLDER = Path(__file__).parent.parent
 
 # CUTLASS's atoms include these and use next to nothing of them: common/atoms.cuh declares what they do.
@@ -18,4 +20,4 @@ SKIPPED = (
 )
 
 # The structs of common/elements.cuh.
-ELEMENTS = {"bfloat16": "BFloat16", "float16": "Float16", "float32": "Float32"}
+ELEMENTS = {name: name.capitalize() for name in VALUE_TYPES} | {"bfloat16": "BFloat16"}

@@ -1,6 +1,8 @@
 """Checks of the arguments that operations share. Each error names the argument, its value and what is allowed."""
 
 import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,11 +19,11 @@ IMPLEMENTATIONS = ("auto", "cutlass", "xla")
 def array(name: str, value: Any) -> jax.Array:
     is_array = isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex)
     if not (is_array or hasattr(value, "__jax_array__")):
-        raise TypeError(f"{name} must be an array, but it is the {type(value).__name__} {_shortened(value)}")
+        raise TypeError(f"{name} must be an array, but it is the {type(value).__name__} {shortened(value)}")
     try:
         result = jnp.asarray(value)
     except TypeError as error:
-        raise TypeError(f"{name}={_shortened(value)} must be an array of numbers") from error
+        raise TypeError(f"{name}={shortened(value)} must be an array of numbers") from error
     if not (jnp.issubdtype(result.dtype, jnp.number) or result.dtype == np.bool_):
         raise TypeError(f"{name} has dtype {result.dtype}, and must be an array of numbers")
     return result
@@ -34,7 +36,7 @@ def scalar(name: str, value: Any) -> Any:
     if isinstance(value, int | float | complex):
         return value
     if not isinstance(value, jax.Array | np.ndarray):
-        raise TypeError(f"{name} must be a scalar, but it is the {type(value).__name__} {_shortened(value)}")
+        raise TypeError(f"{name} must be a scalar, but it is the {type(value).__name__} {shortened(value)}")
     if value.shape != ():
         raise ValueError(f"{name} must be a scalar, but it has shape {value.shape}")
     return array(name, value)
@@ -50,8 +52,27 @@ def broadcastable(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
 
 def choice(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
     if not any(isinstance(value, type(option)) and value == option for option in allowed):
-        raise ValueError(f"{name}={_shortened(value)} is not allowed: use {' or '.join(map(repr, allowed))}")
+        raise ValueError(f"{name}={shortened(value)} is not allowed: use {' or '.join(map(repr, allowed))}")
     return value
+
+
+def function(name: str, value: Any, *parameters: str) -> Callable[..., Any]:
+    if not (callable(value) and takes(value, len(parameters))):
+        raise TypeError(f"{name}={shortened(value)} is not allowed: use a function of ({', '.join(parameters)})")
+    return value
+
+
+def takes(function: Callable[..., Any], count: int) -> bool:
+    """Whether it can be called with that many arguments, as far as its signature tells."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return True
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return False
+    return True
 
 
 def dtype(name: str, value: Any) -> np.dtype:
@@ -60,7 +81,7 @@ def dtype(name: str, value: Any) -> np.dtype:
     except TypeError:
         result = None
     if result is None or not (jnp.issubdtype(result, jnp.number) or result == np.bool_):
-        raise TypeError(f"{name}={_shortened(value)} is not a numeric dtype, such as jnp.float32")
+        raise TypeError(f"{name}={shortened(value)} is not a numeric dtype, such as jnp.float32")
     return result
 
 
@@ -71,7 +92,7 @@ def precision(value: Any) -> Any:
             tuple(value) if isinstance(value, list) else value, jax.default_matmul_precision.value
         )
     except (TypeError, ValueError) as error:
-        raise ValueError(f"precision={_shortened(value)} is not allowed. {error}") from error
+        raise ValueError(f"precision={shortened(value)} is not allowed. {error}") from error
 
 
 @functools.lru_cache(maxsize=64)
@@ -84,7 +105,7 @@ def _canonical_precision(value: Any, default: str | None) -> Any:
 def kernel_choice(implementation: Any, config: Any) -> tuple[str, Config | None]:
     choice("implementation", implementation, IMPLEMENTATIONS)
     if not isinstance(config, Config | str | None):
-        raise TypeError(f"config={_shortened(config)} is not allowed: use a Config, its name, or None")
+        raise TypeError(f"config={shortened(config)} is not allowed: use a Config, its name, or None")
     if implementation == "xla" and config is not None:
         raise ValueError(f'config={str(config)!r} names a kernel, and implementation="xla" runs none: drop one')
     config = Config.parse(config) if isinstance(config, str) else config
@@ -93,6 +114,6 @@ def kernel_choice(implementation: Any, config: Any) -> tuple[str, Config | None]
     return "cutlass" if config else implementation, config
 
 
-def _shortened(value: Any) -> str:
+def shortened(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."

@@ -2,6 +2,7 @@
 
 import math
 
+import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass.epilogue.program import Step, Value
@@ -75,7 +76,8 @@ def _unsupported(step: Step, target: Target) -> str | None:
         return f"the result is {spec.dtype.name}, and kernels give {', '.join(_RESULT_DTYPES)}"
     # Products of 16-bit numbers are exact in float32, so every level of lax.Precision means the same.
     names_algorithm = isinstance(spec.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    if names_algorithm and spec.precision not in (lax.DotAlgorithmPreset.DEFAULT, _ALGORITHMS[lhs]):
+    spelled_out = lax.DotAlgorithm(jnp.dtype(lhs), jnp.dtype(lhs), jnp.dtype(jnp.float32))
+    if names_algorithm and spec.precision not in (lax.DotAlgorithmPreset.DEFAULT, _ALGORITHMS[lhs], spelled_out):
         return f"precision={spec.precision} is another algorithm than the kernels' {_ALGORITHMS[lhs]}"
     if not all(isinstance(extent, int) for extent in sizes_of(step).values()):
         return "a shape is symbolic"
@@ -90,7 +92,7 @@ def _slower(step: Step, target: Target) -> str | None:
     if target.partitioned:
         return "the program is partitioned, and outside shard_map each device would compute the whole product"
     rows, columns, terms, batch = _groups(step)
-    if min(rows, columns) <= 256 and terms >= 4096 and batch == 1:
+    if min(rows, columns) < 128 and terms >= 4096 and batch == 1:
         return f"XLA is faster for a long sum into as few as {min(rows, columns)} rows or columns"
     if rows * columns <= 1024 and batch >= 1024:
         return f"XLA is faster for many products as small as {rows} by {columns}"

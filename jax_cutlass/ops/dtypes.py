@@ -1,5 +1,6 @@
 """Which dtypes a product sums in and returns."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -27,6 +28,14 @@ def default_output(operands: np.dtype, float_scale: bool) -> np.dtype:
     if float_scale:
         return jnp.dtype(jnp.float32)
     return jnp.dtype(jnp.int32) if operands.itemsize == 1 and operands != np.bool_ else operands
+
+
+def check_real(result: np.dtype, terms: Iterable[tuple[str, Any]]) -> None:
+    """Raises if the result would drop the imaginary part of one of the named terms."""
+    for name, value in terms:
+        is_complex = value is not None and jnp.issubdtype(jnp.result_type(value), jnp.complexfloating)
+        if is_complex and not jnp.issubdtype(result, jnp.complexfloating):
+            raise TypeError(f"{name} is complex and the result is {result}: pass a complex preferred_element_type")
 
 
 def accumulator(operands: np.dtype, output: np.dtype) -> np.dtype:

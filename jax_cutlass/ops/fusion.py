@@ -4,24 +4,27 @@ A step can join only the latest kernel that it depends on, and only if it needs 
 from that kernel's results. Then no cycle can form, and one pass over the program finds every epilogue.
 """
 
-import functools
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jax_cutlass.epilogue import operations, views
+from jax_cutlass.epilogue.build import build
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.program import Program, Step, Value
 from jax_cutlass.kernels import hopper
 from jax_cutlass.ops import dispatch
 from jax_cutlass.ops.kernel_call import kernel_p
+from jax_cutlass.ops.pairing import pair_up
 from jax_cutlass.ops.product import Product, product_p
 from jax_cutlass.ops.target import Target
 
 
 @dataclass(eq=False)
 class Decision:
-    """What became of one product."""
+    """What became of one product, or of two that share a kernel."""
 
-    product: Step
+    products: list[Step]
     fallback: str | None  # why it runs in XLA
     call: Step | None = None  # or else its kernel
     unfused: list[tuple[Step, str]] = field(default_factory=list)  # steps that stayed out of it, and why
@@ -36,45 +39,85 @@ class _Stage:
     after: list[Step] = field(default_factory=list)
 
 
-def fuse(program: Program, target: Target, reuse: int | None = None) -> tuple[Program, list[Decision]]:
-    """The program with kernel steps in it. Products that remain are for the reference to compute."""
-    fuser = _Fuser(program.undifferentiable(), target, None if reuse is None else program.inputs[reuse])
-    return fuser.rewrite(), fuser.decisions
+class _Overflow(Exception):
+    """Its arguments are a product, and a lower limit to try on the steps of its epilogue."""
+
+
+def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple[Program, list[Decision]]:
+    """The program with kernel steps in it. Products that remain are for the reference to compute.
+
+    Results may overwrite the inputs in `reuse`.
+    """
+    program = program.undifferentiable().merged(operations.is_elementwise)
+    fallbacks = {step: dispatch.fallback_reason(step, target) for step in program.steps if step.primitive is product_p}
+    program, pairs = pair_up(program, [step for step, reason in fallbacks.items() if reason is None])
+    limits: dict[Step, int] = {}
+    while True:
+        fuser = _Fuser(program, target, fallbacks, pairs, limits)
+        try:
+            fused = fuser.rewrite()
+        except _Overflow as overflow:
+            limits.update([overflow.args])
+            continue
+        _alias(fused, [program.inputs[index] for index in reuse])
+        return fused, fuser.decisions
 
 
 class _Fuser:
-    def __init__(self, program: Program, target: Target, reusable: Value | None) -> None:
-        self.program, self.target, self.reusable = program, target, reusable
+    """A product with a limit takes that many steps at most, and none from outside that computes."""
+
+    def __init__(
+        self,
+        program: Program,
+        target: Target,
+        fallbacks: Mapping[Step, str | None],
+        pairs: Mapping[Step, Step],
+        limits: Mapping[Step, int],
+    ) -> None:
+        self.program, self.target, self.limits = program, target, limits
         self.consumers = program.consumers()
         self.decisions: list[Decision] = []
         self.before: list[Step] = []  # steps that depend on no kernel
         self.stages: list[_Stage] = []
         self.latest: dict[Value, int] = {}  # the last stage that a value depends on
-        self.unclaimed: dict[Value, Step] = {}  # the steps that no epilogue took, by their results
-        self.exclusive: dict[tuple[Epilogue, Value], bool] = {}
+        self.unclaimed: list[Step] = []  # the steps that no epilogue took
         for step in program.steps:
-            self._assign(step)
+            if step in pairs.values():
+                continue
+            if step in fallbacks:
+                self.decisions.append(Decision([step, pairs[step]] if step in pairs else [step], fallbacks[step]))
+            if step in fallbacks and fallbacks[step] is None:
+                self._open(self.decisions[-1])
+            else:
+                self._assign(step)
+
+    def _open(self, decision: Decision) -> None:
+        results = [step.outputs[0] for step in decision.products]
+        spec: Product = decision.products[0].params["spec"]
+        columns = tuple(label for label in spec.rhs if label not in spec.lhs)
+        self.latest.update(dict.fromkeys(results, len(self.stages)))
+        self.stages.append(_Stage(decision, Epilogue(results, views.label(results[0], spec.out), columns)))
 
     def _assign(self, step: Step) -> None:
-        if step.primitive is product_p:
-            self.decisions.append(Decision(step, dispatch.fallback_reason(step, self.target)))
-            if self.decisions[-1].fallback is None:
-                (result,) = step.outputs
-                self.latest[result] = len(self.stages)
-                epilogue = Epilogue(result, views.label(result, step.params["spec"].out))
-                self.stages.append(_Stage(self.decisions[-1], epilogue))
-                return
         index = max((self.latest.get(value, -1) for value in step.inputs), default=-1)
         self.latest.update(dict.fromkeys(step.outputs, index))
-        if index >= 0:
+        if index >= 0 and step.primitive is not product_p:
             stage = self.stages[index]
-            if all(value in stage.epilogue.axes for value in step.inputs if self.latest.get(value) == index):
-                reason = stage.epilogue.extend(step)
-                if reason is None:
+            held = [value in stage.epilogue.axes for value in step.inputs if self.latest.get(value) == index]
+            if any(held):
+                if not all(held):
+                    reason = "it needs a value that XLA finishes from the whole product"
+                elif len(stage.epilogue.steps) >= self.limits.get(
+                    stage.decision.products[0], len(self.program.steps) * 2
+                ):
+                    reason = "the epilogue has more arrays or more work than one kernel holds"
+                elif (refusal := stage.epilogue.extend(step)) is None:
                     return
-                if step.primitive is not product_p:
+                else:
+                    reason = refusal
+                if step.name != "reshape" or self.consumers[step.outputs[0]]:  # a result's reshape is free
                     stage.decision.unfused.append((step, reason))
-        self.unclaimed.update(dict.fromkeys(step.outputs, step))
+        self.unclaimed.append(step)
         (self.stages[index].after if index >= 0 else self.before).append(step)
 
     def rewrite(self) -> Program:
@@ -89,58 +132,102 @@ class _Fuser:
         for stage in reversed(self.stages):
             for step in reversed(stage.after):
                 keep(step)
-            stage.decision.call = self._call(stage, [value for value in stage.epilogue.axes if value in needed])
+            epilogue = stage.epilogue
+            stage.decision.call = self._call(stage, [x for x in (*epilogue.products, *epilogue.steps) if x in needed])
             keep(stage.decision.call)
         for step in reversed(self.before):
             keep(step)
         return Program(self.program.inputs, steps[::-1], self.program.outputs)
 
     def _call(self, stage: _Stage, results: list[Value]) -> Step:
-        step = stage.decision.product
+        step = stage.decision.products[0]
         spec: Product = step.params["spec"]
-        graph, sources = stage.epilogue.graph(results, functools.partial(self._absorbable, stage.epilogue))
+        absorbed = self._absorbed(stage.epilogue, computing=step not in self.limits)
+        graph, sources = build(stage.epilogue, absorbed, results, list(filter(self._is_coarse, results)))
         lhs, rhs = (views.labels_of(views.label(*each)) for each in zip(step.inputs, (spec.lhs, spec.rhs)))
         assert self.target.gpu
         dtype = step.inputs[0].aval.dtype.name
-        kernel = hopper.plan(dispatch.sizes_of(step), lhs, rhs, dtype, graph, self.target.gpu, spec.config)
-        operands = [*step.inputs, *sources]
+        try:
+            kernel = hopper.plan(dispatch.sizes_of(step), lhs, rhs, dtype, graph, self.target.gpu, spec.config)
+        except hopper.TooLarge:
+            taken = len(stage.epilogue.steps)
+            raise _Overflow(step, min(taken, self.limits[step]) * 7 // 8 if step in self.limits else taken) from None
+        stage.decision.unfused[:0] = self._computed_ahead(sources)
+        weights = [product.inputs[1] for product in stage.decision.products]
         params = {
             "kernel": kernel,
-            "labels": (lhs, rhs, *(array.labels for array in graph.inputs)),
+            "labels": (lhs, *[rhs] * len(weights), *(array.labels for array in graph.inputs)),
             "results": tuple(value.aval for value in results),
-            "aliases": self._aliases(kernel, operands),
+            "aliases": (),
         }
-        return Step(kernel_p, params, operands, results)
+        return Step(kernel_p, params, [step.inputs[0], *weights, *sources], results)
 
-    def _absorbable(self, epilogue: Epilogue, value: Value) -> Step | None:
-        """The step behind an epilogue's input, if running it in the kernel saves XLA a pass over memory."""
-        step = self.unclaimed.get(value)
-        if step is None or views.is_view(step):
-            return step
-        if operations.refusal(step):
-            return None
-        widens = step.name == "convert_element_type" and value.aval.dtype.itemsize > step.inputs[0].aval.dtype.itemsize
-        return step if widens or self._serves_only(epilogue, value) else None
+    def _absorbed(self, epilogue: Epilogue, computing: bool) -> list[Step]:
+        """The steps from outside that save XLA a pass over memory if the kernel runs them.
 
-    def _serves_only(self, epilogue: Epilogue, value: Value) -> bool:
-        def inside(step: Step) -> bool:
-            result = step.outputs[0]
-            fusable = result in self.unclaimed and (views.is_view(step) or not operations.refusal(step))
-            return result in epilogue.steps or (fusable and self._serves_only(epilogue, result))
+        Those are the ones that compute nothing, and the ones whose results only this kernel needs.
+        """
+        inside, found = set(epilogue.steps.values()), []
+        from_xla = self.program.downstream(step.outputs[0] for step in filter(_needs_xla, self.unclaimed))
+        for step in reversed(self.unclaimed):
+            moves = views.is_view(step) or step.name == operations.UNSTACK
+            if operations.dtype_refusal(step) if moves else operations.refusal(step):
+                continue
+            if not moves and step.outputs[0] in from_xla and step.outputs[0].aval.dtype == bool:
+                continue  # XLA makes a pass anyway, and a mask is the least that it can write
+            if computing and all(
+                value not in self.program.outputs and inside.issuperset(self.consumers[value]) for value in step.outputs
+            ):
+                inside.add(step)
+            if step in inside or moves or _widens(step):
+                found.append(step)
+        return found[::-1]
 
-        if (epilogue, value) not in self.exclusive:
-            returned = value in self.program.outputs
-            self.exclusive[epilogue, value] = not returned and all(map(inside, self.consumers[value]))
-        return self.exclusive[epilogue, value]
+    def _computed_ahead(self, inputs: Sequence[Value]) -> list[tuple[Step, str]]:
+        """What keeps XLA busy with an epilogue's inputs."""
+        steps = (
+            Program((), [step for step in self.unclaimed if step.primitive is not product_p], ())
+            .returning(inputs)
+            .steps
+        )
+        return [(step, operations.refusal(step) or "") for step in steps if _needs_xla(step)]
 
-    def _aliases(self, kernel: hopper.Kernel, operands: list[Value]) -> tuple[tuple[int, int], ...]:
-        """Each warp reads its part of an input before it writes that part of a result, so they can be one."""
-        if operands.count(self.reusable) != 1:  # type: ignore[arg-type]
-            return ()
-        first = len(operands) - len(kernel.inputs)
-        for index, source in enumerate(kernel.inputs, start=first):
-            for position, result in enumerate(kernel.outputs):
-                alike = (source.dtype, source.placement) == (result.dtype, result.placement)
-                if alike and operands[index] is self.reusable:
-                    return ((index, position),)
-        return ()
+    def _is_coarse(self, value: Value) -> bool:
+        """Whether the value is only ever seen in a 16-bit float."""
+        if value.aval.dtype.name in operations.NARROW_FLOATS:
+            return True
+        return value not in self.program.outputs and all(
+            (views.is_view(step) or step.name in ("convert_element_type", "reduce_sum"))
+            and self._is_coarse(step.outputs[0])
+            for step in self.consumers[value]
+        )
+
+
+def _needs_xla(step: Step) -> bool:
+    free = step.name in ("iota", "reshape", operations.STACK, operations.UNSTACK) or step.primitive is product_p
+    return not (free or operations.is_elementwise(step)) and any(value.aval.ndim for value in step.outputs)
+
+
+def _widens(step: Step) -> bool:
+    source, result = (values[0].aval.dtype for values in (step.inputs, step.outputs))
+    return step.name == "convert_element_type" and result.itemsize > source.itemsize
+
+
+def _alias(fused: Program, reusable: Sequence[Value]) -> None:
+    """Lets a result overwrite an input that nothing else reads: one that was offered, or another kernel's result.
+
+    Each warp reads its part of an input before it writes that part of a result.
+    """
+    readers = Counter([*(value for step in fused.steps for value in step.inputs), *fused.outputs])
+    calls = [step for step in fused.steps if step.primitive is kernel_p]
+    free = {value for value in (*reusable, *(x for call in calls for x in call.outputs)) if readers[value] == 1}
+    for call in calls:
+        kernel: hopper.Kernel = call.params["kernel"]
+        aliases: dict[int, int] = {}
+        for position, result in enumerate(kernel.outputs):
+            for index, source in enumerate(kernel.inputs, start=len(kernel.operands)):
+                whole = not kernel.graph.outputs[position].reduction
+                if whole and source == result and call.inputs[index] in free and index not in aliases:
+                    aliases[index] = position
+                    break
+        call.params = {**call.params, "aliases": tuple(aliases.items())}

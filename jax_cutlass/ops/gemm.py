@@ -1,18 +1,24 @@
 """The general matrix product."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.epilogue.views import labels_of
-from jax_cutlass.ops import arguments, dtypes, lowering, shapes  # noqa: F401  (lowering registers rules)
-from jax_cutlass.ops.product import Product, product
+from jax_cutlass.ops import activations, arguments, dtypes, gating, lowering, shapes  # noqa: F401  (lowering has rules)
+from jax_cutlass.ops.activations import Activation
+from jax_cutlass.ops.gating import Split
+from jax_cutlass.ops.product import Product, product, vary_alike
 from jax_cutlass.ops.region import region
+from jax_cutlass.ops.results import Preference, finish
+from jax_cutlass.ops.scaling import is_constant, scale_and_add
+from jax_cutlass.ops.sides import unstack
 from jax_cutlass.plan.config import Config
 
 Transpose = bool | Literal["conj"]
@@ -21,121 +27,146 @@ Implementation = Literal["auto", "cutlass", "xla"]
 
 def gemm(
     a: ArrayLike,
-    b: ArrayLike,
+    b: ArrayLike | Sequence[ArrayLike],
     c: ArrayLike | None = None,
     *,
     alpha: ArrayLike = 1,
     beta: ArrayLike = 1,
+    bias: ArrayLike | Sequence[ArrayLike | None] | None = None,
+    activation: Activation | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    split: Split | None = None,
     trans_a: Transpose = False,
     trans_b: Transpose = False,
     precision: lax.PrecisionLike = None,
-    preferred_element_type: DTypeLike | None = None,
+    preferred_element_type: DTypeLike | Sequence[DTypeLike | None] | None = None,
     config: Config | str | None = None,
     implementation: Implementation = "auto",
-) -> jax.Array:
-    """Computes `alpha * (a @ b) + beta * c`, with the shapes and dtype promotion of `jnp.matmul`.
+) -> Any:
+    """Computes `epilogue(activation(alpha * (a @ b) + beta * c + bias))` in one kernel.
 
-    >>> x, w = jnp.ones((4, 8), jnp.bfloat16), jnp.ones((2, 8), jnp.bfloat16)
-    >>> gemm(x, w, alpha=0.5, trans_b=True)[0]
-    Array([4, 4], dtype=bfloat16)
+    Shapes and dtype promotion are those of `jnp.matmul`.
+
+    >>> x, w = jnp.ones((4, 8), jnp.bfloat16), jnp.ones((8, 2), jnp.bfloat16)
+    >>> gemm(x, w, bias=jnp.array([1, -9]), activation="relu")[0]
+    Array([9, 0], dtype=bfloat16)
+    >>> gemm(x, (w, 2 * w), epilogue=lambda gate, up: gate * up)[0]
+    Array([128, 128], dtype=bfloat16)
 
     Args:
-      a, b: Vectors, matrices or batches of matrices.
+      a, b: Vectors, matrices or batches of matrices. If `b` is a pair of them, the product is gated: `epilogue`
+        takes both products, `bias` is a pair too, and `c` and `activation` are refused.
       c: Broadcasts to the product's shape, and never changes its dtype. Inside `jit` the result takes
         its buffer, so XLA copies `c` first if it is still needed or is an argument that was not donated.
       alpha, beta: Scalars, which may be traced. Where `beta` is 0, no NaN in `c` reaches the result.
+      bias: Broadcasts as `c` does. Usually it has a value for each column.
+      activation: A function, or "identity", "relu", "leaky_relu", "gelu", "gelu_exact", "silu", "sigmoid",
+        "tanh" or "hard_swish".
+      epilogue: Any JAX function of the sums, which it gets in float32 (int32 or float64 where the operands call
+        for it). It may close over arrays, and return a pytree of them. What is not elementwise, nor a sum, a
+        maximum or a minimum, runs in XLA after the kernel.
+      split: Makes the product gated, with both weights in `b` and both biases in `bias`. With "halves" the first
+        is the first half of the columns, and with "interleaved" it is columns 0, 2, 4 and so on.
       trans_a, trans_b: Whether to swap the operand's last two axes, which moves nothing in memory.
         "conj" also conjugates it.
       precision: As for `jnp.matmul`.
       preferred_element_type: The result's dtype. By default that of the promoted operands, except that
-        8-bit integers give int32, 8-bit floats bfloat16, and integers with a float scale float32.
+        8-bit integers give int32, 8-bit floats bfloat16, and integers with a float scale float32. A reduction,
+        and a result that `epilogue` cast, keep their own dtype unless this is a tuple with one for each result.
       config: The kernel to run, or its name. It implies `implementation="cutlass"`.
       implementation: "auto" runs a kernel unless there is none or XLA is known to be faster. "cutlass" runs
         a kernel or raises when the function is lowered. "xla" runs plain JAX. Derivatives inherit it.
     """
     implementation_, config = arguments.kernel_choice(implementation, config)
-    a, b = _operand("a", a, trans_a), _operand("b", b, trans_b)
-    matmul = shapes.matmul(a.shape, b.shape, bool(trans_a), bool(trans_b))
-    alpha, beta = arguments.scalar("alpha", alpha), arguments.scalar("beta", beta)
+    (a,) = _conjugated("trans_a", trans_a, [arguments.array("a", a)])
+    weights = _conjugated("trans_b", trans_b, gating.weights("b", b, split))
+    matmul = shapes.matmul(a.shape, weights[0].shape, bool(trans_a), bool(trans_b))
+    alpha, beta = (_scale(name, value, a) for name, value in (("alpha", alpha), ("beta", beta)))
+    function = _function(activation, epilogue, c, gated=len(weights) == 2 or split is not None)
     c = None if c is None else arguments.broadcastable("c", c, matmul.shape)
+    biases = gating.biases("bias", bias, len(weights), matmul.shape)
+    preference = Preference.of(preferred_element_type)
 
-    operand_dtype = dtypes.promoted(a=a, b=b)
-    if preferred_element_type is None:
+    operand_dtype = dtypes.promoted(a=a, **{"b" if len(weights) == 1 else f"b[{i}]": w for i, w in enumerate(weights)})
+    dtype = preference.shared
+    if dtype is None:
         dtype = dtypes.default_output(operand_dtype, dtypes.is_inexact(alpha) or dtypes.is_inexact(beta))
-    else:
-        dtype = arguments.dtype("preferred_element_type", preferred_element_type)
-    for name, value in (("the product", operand_dtype), ("alpha", alpha), ("beta", beta), ("c", c)):
-        complex_ = value is not None and jnp.issubdtype(jnp.result_type(value), jnp.complexfloating)
-        if complex_ and not jnp.issubdtype(dtype, jnp.complexfloating):
-            raise TypeError(f"{name} is complex and the result is {dtype}: pass a complex preferred_element_type")
+    terms = [("the product", operand_dtype), ("alpha", alpha), ("beta", beta), ("c", c), *(("bias", x) for x in biases)]
+    dtypes.check_real(dtype, terms)
     weak = (
         preferred_element_type is None
         and dtype == operand_dtype
-        and jax.typeof(a).weak_type
-        and jax.typeof(b).weak_type
-    )
-    a, b = (shapes.squeezed(x, axes).astype(operand_dtype) for x, axes in ((a, matmul.lhs), (b, matmul.rhs)))
-    spec = Product(
-        labels_of(matmul.lhs),
-        labels_of(matmul.rhs),
-        matmul.out,
-        dtype,
-        arguments.precision(precision),
-        implementation_,
-        config,
+        and all(jax.typeof(x).weak_type for x in (a, *weights))
     )
 
-    if _is(beta, 0):
+    if split is not None:
+        gating.check_columns("b", weights[0], bool(trans_b), split)
+        weights = [gating.divided(weights[0], split, axis=-2 if trans_b else -1)]
+        biases = [None if each is None else gating.divided(each, split) for each in biases]
+        matmul = gating.divided_labels(matmul, split)
+    a, *weights = vary_alike(
+        shapes.squeezed(a, matmul.lhs).astype(operand_dtype),
+        *(shapes.squeezed(weight, matmul.rhs).astype(operand_dtype) for weight in weights),
+    )
+    labels = labels_of(matmul.lhs), labels_of(matmul.rhs), matmul.out
+    spec = Product(*labels, dtype, arguments.precision(precision), implementation_, config)
+
+    if is_constant(beta, 0):
         c = None
+    bare = c is None and bias is None and function is None and is_constant(alpha, 1) and preference.each is None
     same_kind = dtypes.is_inexact(dtype) == dtypes.is_inexact(operand_dtype) and dtype.itemsize > 1
-    if c is None and _is(alpha, 1) and (same_kind or dtype == operand_dtype):
-        result = product(a, b, spec)
-    else:
-        narrow = dtype if dtype == operand_dtype and dtype.itemsize == 2 and dtypes.is_inexact(dtype) else None
-        spec = replace(spec, dtype=dtypes.accumulator(operand_dtype, dtype), narrow_dtype=narrow)
+    if bare and (same_kind or dtype == operand_dtype):
+        result = product(a, weights[0], spec)
+        return dtypes.weakened(result) if weak else result
 
-        def scaled(*addend: jax.Array) -> list[jax.Array]:
-            return [_scale_and_add(product(a, b, spec), alpha, beta, *addend).astype(dtype)]
+    asked = [dtype if each is None else each for each in preference.each or [None]]
+    widest = max(asked, key=lambda each: each.itemsize)
+    spec = replace(spec, dtype=dtypes.accumulator(operand_dtype, widest), narrow_dtype=_narrow(operand_dtype, asked))
+    structures = []
 
-        (result,) = region(scaled, []) if c is None else region(scaled, [c], reuse=0)
-    return dtypes.weakened(result) if weak else result
+    def fused(*addend: jax.Array) -> list[jax.Array]:
+        totals = [scale_and_add(product(a, weight, spec), alpha, beta, *addend) for weight in weights]
+        totals = [scale_and_add(total, 1, 1, each) for total, each in zip(totals, biases)]
+        if split is not None:
+            totals = list(unstack(totals[0], totals[0].ndim + gating.side_axis(split)))
+        leaves, structure = finish(function or (lambda total: total), totals, dtype, preference)
+        structures.append(structure)
+        return leaves
 
-
-def _operand(name: str, value: Any, transpose: Any) -> jax.Array:
-    arguments.choice(f"trans_{name}", transpose, (False, True, "conj"))
-    array = arguments.array(name, value)
-    return jnp.conj(array) if transpose == "conj" else array
-
-
-def _is(scalar: Any, number: int) -> bool:
-    return not isinstance(scalar, jax.Array) and scalar == number
-
-
-def _scale_and_add(total: jax.Array, alpha: Any, beta: Any, c: jax.Array | None = None) -> jax.Array:
-    if not _is(alpha, 1):
-        total, alpha = dtypes.widened(total, alpha)
-        total = total * alpha
-    if c is None:
-        return total
-    total, c = dtypes.widened(total, c)
-    c = jnp.expand_dims(c, range(total.ndim - c.ndim))
-    if _is(beta, 1):
-        return total + c
-    total, scale = dtypes.widened(total, beta)
-    c = c.astype(total.dtype)
-    return total + (_scale_unless_zero(scale, c) if isinstance(beta, jax.Array) else scale * c)
+    leaves = region(fused, []) if c is None else region(fused, [c], reuse=[0])
+    return jax.tree.unflatten(structures[0], map(dtypes.weakened, leaves) if weak and function is None else leaves)
 
 
-@jax.custom_jvp
-def _scale_unless_zero(beta: jax.Array, c: jax.Array) -> jax.Array:
-    return jnp.where(beta == 0, 0, beta * c)
+def _conjugated(name: str, transpose: Any, arrays: list[jax.Array]) -> list[jax.Array]:
+    arguments.choice(name, transpose, (False, True, "conj"))
+    return [jnp.conj(array) for array in arrays] if transpose == "conj" else arrays
 
 
-def _scale_unless_zero_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """The plain product's derivative. That of `where` would be 0 for beta at 0."""
-    (beta, c), (beta_dot, c_dot) = primals, tangents
-    terms = [x * dot for x, dot in ((c, beta_dot), (beta, c_dot)) if not isinstance(dot, SymbolicZero)]
-    return _scale_unless_zero(beta, c), sum(terms[1:], terms[0])
+def _scale(name: str, value: Any, operand: jax.Array) -> Any:
+    """An eager call takes a float as an argument, so that another value does not compile it again."""
+    scale = arguments.scalar(name, value)
+    eager = not isinstance(operand, jax.core.Tracer)
+    return jnp.asarray(scale) if eager and isinstance(scale, float) and scale not in (0, 1) else scale
 
 
-_scale_unless_zero.defjvp(_scale_unless_zero_jvp, symbolic_zeros=True)
+def _function(activation: Any, epilogue: Any, c: Any, gated: bool) -> Callable[..., Any] | None:
+    """The activation and then the epilogue, or None if there is neither."""
+    if gated:
+        for name, value in (("c", c), ("activation", activation)):
+            if value is not None:
+                raise ValueError(
+                    f"{name}={arguments.shortened(value)} is not allowed in a gated product, since it has two "
+                    "sides: use it in epilogue, as in epilogue=lambda gate, up: jax.nn.silu(gate) * up + c"
+                )
+        return arguments.function("epilogue", epilogue, "gate", "up")
+    last = None if epilogue is None else arguments.function("epilogue", epilogue, "acc")
+    if activation is None:
+        return last
+    first = arguments.function("activation", activations.resolve(activation), "acc")
+    return first if last is None else lambda total: last(first(total))
+
+
+def _narrow(operands: np.dtype, results: Sequence[np.dtype]) -> np.dtype | None:
+    """The dtype that derivatives may round the sums and their cotangents to."""
+    narrow = operands.itemsize == 2 and dtypes.is_inexact(operands)
+    return operands if narrow and results[0] == operands else None

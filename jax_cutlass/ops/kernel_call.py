@@ -9,13 +9,17 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
+from jax_cutlass.epilogue.graph import Output
+from jax_cutlass.epilogue.operations import REDUCTIONS
 from jax_cutlass.kernels import hopper
 from jax_cutlass.ops.product import vary_alike
-from jax_cutlass.plan.layout import Labels, Placement
+from jax_cutlass.plan.layout import PARTS, Labels, Placement
 from jax_cutlass.runtime import ffi
 
 kernel_p = core.Primitive("jax_cutlass_kernel")
 kernel_p.multiple_results = True
+
+_FINISHES = {"kSum": lax.reduce_sum, "kMax": lax.reduce_max, "kMin": lax.reduce_min}
 
 
 @kernel_p.def_abstract_eval
@@ -33,11 +37,11 @@ def run(
     """`labels` are those of the operands, and `results` the types that the outputs are to have."""
     sizes = kernel.layout.sizes
     stored = [_stored(*each, sizes) for each in zip(operands, labels, kernel.operand_placements, strict=True)]
-    shapes = [jax.ShapeDtypeStruct(port.placement.shape, jnp.dtype(port.dtype)) for port in kernel.outputs]
+    shapes = [jax.ShapeDtypeStruct(buffer.placement.shape, jnp.dtype(buffer.dtype)) for buffer in kernel.outputs]
     written = ffi.launch(hopper.emit(kernel), hopper.recipe(kernel), vary_alike(*stored), shapes, dict(aliases))
     return [
-        _restored(array, output.labels, port.placement, sizes).reshape(result.shape)
-        for array, output, port, result in zip(written, kernel.graph.outputs, kernel.outputs, results)
+        _restored(array, output, buffer.placement, sizes).reshape(result.shape)
+        for array, output, buffer, result in zip(written, kernel.graph.outputs, kernel.outputs, results)
     ]
 
 
@@ -55,11 +59,17 @@ def _stored(array: jax.Array, labels: Labels, placement: Placement, sizes: Mappi
     return jnp.pad(array, [(0, 0)] * len(leading) + [(0, placement.padding)])
 
 
-def _restored(array: jax.Array, labels: Labels, placement: Placement, sizes: Mapping[int, int]) -> jax.Array:
-    if not placement.rearranged:
+def _restored(array: jax.Array, output: Output, placement: Placement, sizes: Mapping[int, int]) -> jax.Array:
+    """The result, from what the kernel wrote."""
+    if not (placement.rearranged or output.reduction):
         return array
-    array = array.reshape([sizes[label] for label in placement.labels])
-    return array.transpose([placement.labels.index(label) for label in labels])
+    parts = {PARTS[role]: extent for role, extent in zip(placement.roles, placement.shape) if role in PARTS}
+    array = array.reshape([parts.get(label) or sizes[label] for label in placement.labels])
+    if output.reduction:
+        axes = [axis for axis, label in enumerate(placement.labels) if label not in output.labels]
+        array = _FINISHES[REDUCTIONS[output.reduction]](array, axes).astype(output.dtype)
+    order = [label for label in placement.labels if label in output.labels]
+    return array.transpose([order.index(label) for label in output.labels])
 
 
 mlir.register_lowering(kernel_p, mlir.lower_fun(run, multiple_results=True))

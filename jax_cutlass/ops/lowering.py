@@ -20,12 +20,12 @@ PRIMITIVES = (product_p, region_p)
 
 def as_program(
     primitive: core.Primitive, inputs: Sequence[Any], outputs: Sequence[Any], params: dict[str, Any]
-) -> tuple[Program, int | None]:
-    """What a call of either primitive on these types computes, and the input that it may overwrite."""
+) -> tuple[Program, tuple[int, ...]]:
+    """What a call of either primitive on these types computes, and the inputs that it may overwrite."""
     if primitive is region_p:
         return params["program"], params["reuse"]
     step = Step(primitive, params, [Value(aval) for aval in inputs], [Value(aval) for aval in outputs])
-    return Program(step.inputs, [step], step.outputs), None
+    return Program(step.inputs, [step], step.outputs), ()
 
 
 def _cuda_target(context: mlir.LoweringRuleContext) -> Target:
@@ -81,10 +81,10 @@ def _run_product(*args: Any, spec: Product) -> Any:
 
 
 @region_p.def_impl
-def _run_region(*args: Any, program: Program, reuse: int | None) -> Any:
+def _run_region(*args: Any, program: Program, reuse: tuple[int, ...]) -> Any:
     # The caller still holds the arrays, so overwriting one would only make XLA copy it first.
     program = program.undifferentiable()
-    bind = functools.partial(region_p.bind, program=program, reuse=None)
+    bind = functools.partial(region_p.bind, program=program, reuse=())
     return _run_eagerly(_EagerCall(program.signature(), bind), args)
 
 

@@ -62,6 +62,9 @@ def reference(lhs: jax.Array, rhs: jax.Array, *, spec: Product) -> jax.Array:
         sharding = sharding.update(spec=PartitionSpec(*(sharding.spec[spec.out.index(x)] for x in order)))
     # lax.dot_general refuses a result narrower than its operands.
     widest = max((spec.dtype, lhs.dtype, rhs.dtype), key=lambda dtype: dtype.itemsize)
+    if {spec.dtype.name, lhs.dtype.name, rhs.dtype.name} == {*hopper.DTYPES}:  # neither holds the other's values
+        widest = jnp.dtype(jnp.float32)
+        lhs, rhs = (lhs, rhs) if lhs.dtype == rhs.dtype else (lhs.astype(widest), rhs.astype(widest))
     result = lax.dot_general(lhs, rhs, numbers, spec.precision, widest, out_sharding=sharding)
     result = lax.transpose(result, [order.index(label) for label in spec.out])
     return (result if jnp.issubdtype(spec.dtype, jnp.complexfloating) else result.real).astype(spec.dtype)
@@ -73,7 +76,7 @@ def _abstract_eval(lhs: Any, rhs: Any, *, spec: Product) -> Any:
 
 
 def _gradient(lhs: jax.Array, rhs: jax.Array, spec: Product, wanted: Any) -> jax.Array:
-    # A cotangent in float32 is not the caller's choice of operand, so it is no reason to raise.
+    # A cotangent in another dtype is not the caller's choice of operand, so it is no reason to raise.
     on_kernel = lhs.dtype == rhs.dtype and lhs.dtype.name in hopper.DTYPES
     implementation = "auto" if spec.implementation == "cutlass" and not on_kernel else spec.implementation
     sharding = wanted.sharding if wanted.sharding.mesh.explicit_axes else None

@@ -4,7 +4,7 @@ Its rules are JAX's own, applied to the program inside, and each result is a reg
 and batched forms fuse just as the original does, and custom derivatives inside it are kept.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -12,30 +12,37 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, partial_eval
 
-from jax_cutlass.epilogue.program import Program, Value, trace
+from jax_cutlass.epilogue.program import REGION, Program, Value, trace
+from jax_cutlass.ops.effects import phases
 from jax_cutlass.ops.residuals import separate
+from jax_cutlass.ops.scales import hoist_scales
 
-# `reuse` is the index of an input whose buffer a result may overwrite, or None.
-region_p = core.Primitive("jax_cutlass_region")
+# `reuse` holds the indices of the inputs whose buffers results may overwrite.
+region_p = core.Primitive(REGION)
 region_p.multiple_results = True
 
 
-def call(program: Program, args: Sequence[Any], reuse: Value | None = None) -> list[Any]:
-    """Runs the program as a region, passing only the arguments that it uses."""
-    arrays = dict(zip(program.inputs, args, strict=True))
-    program = program.returning(program.outputs)
-    index = program.inputs.index(reuse) if reuse in program.inputs else None
-    return region_p.bind(*map(arrays.get, program.inputs), program=program, reuse=index)
+def call(program: Program, args: Sequence[Any], reuse: Collection[Value] = ()) -> list[Any]:
+    """Runs the program as a region, or as several if it has effects."""
+    known = dict(zip(program.inputs, args, strict=True))
+    for phase, is_region in phases(program.pruned()):
+        operands = [known[value] for value in phase.inputs]
+        indices = tuple(index for index, value in enumerate(phase.inputs) if value in reuse)
+        results = region_p.bind(*operands, program=phase, reuse=indices) if is_region else phase(*operands)
+        known.update(zip(phase.outputs, results))
+    return [
+        known[value] if value in known else jnp.asarray(value.constant, value.aval.dtype) for value in program.outputs
+    ]
 
 
-def region(function: Callable[..., Sequence[Any]], args: Sequence[Any], reuse: int | None = None) -> list[Any]:
+def region(function: Callable[..., Sequence[Any]], args: Sequence[Any], reuse: Collection[int] = ()) -> list[Any]:
     """Calls a function of arrays as a region."""
     program, captured = trace(function, [jax.typeof(arg) for arg in args])
-    return call(program, [*captured, *args], None if reuse is None else program.inputs[len(captured) + reuse])
+    return call(program, [*captured, *args], [program.inputs[len(captured) + index] for index in reuse])
 
 
 @region_p.def_abstract_eval
-def _abstract_eval(*avals: Any, program: Program, reuse: int | None) -> list[Any]:
+def _abstract_eval(*avals: Any, program: Program, reuse: tuple[int, ...]) -> list[Any]:
     return [value.aval for value in program.outputs]
 
 
@@ -44,7 +51,7 @@ def _substituted(values: Sequence[Any], positions: Sequence[int], replacements: 
     return [chosen.get(index, value) for index, value in enumerate(values)]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, reuse: int | None) -> Any:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, reuse: tuple[int, ...]) -> Any:
     moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     reached = program.downstream(program.inputs[index] for index in moving)
     moved = [
@@ -70,7 +77,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, r
         known = dict(zip(both.inputs, args))
         results = call(forward, [known[value] for value in forward.inputs])
         known.update(zip(forward.outputs, results))
-        changes = call(linear, [known[value] for value in linear.inputs]) if moved else []
+        private = [value for value in forward.outputs[count:] if value not in forward.outputs[:count]]
+        changes = call(linear, [known[value] for value in linear.inputs], reuse=private) if moved else []
     else:
         results = both(*args)
         changes = results[count:]
@@ -78,7 +86,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, r
     return results[:count], _substituted(zeros, moved, changes)
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, program: Program, reuse: int | None) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *args: Any, program: Program, reuse: tuple[int, ...]) -> list[Any]:
     linear = [index for index, arg in enumerate(args) if ad.is_undefined_primal(arg)]
     reached = program.downstream(program.inputs[index] for index in linear)
     live = [
@@ -89,21 +97,31 @@ def _transpose(cotangents: Sequence[Any], *args: Any, program: Program, reuse: i
     if not live:
         return [None] * len(args)
     needed = Program(program.inputs, program.steps, [program.outputs[index] for index in live]).pruned()
-    transposed = jax.linear_transpose(
-        lambda *varied: needed(*_substituted(args, linear, varied)), *(args[index].aval for index in linear)
-    )
-    results = region(lambda *given: transposed(list(given)), [cotangents[index] for index in live])
+    fixed = [index for index in range(len(args)) if index not in linear]
+
+    def transposed(*given: Any) -> Any:
+        known = _substituted(args, fixed, given[: len(fixed)])
+        pull_back = jax.linear_transpose(
+            lambda *varied: needed(*_substituted(known, linear, varied)), *(args[index].aval for index in linear)
+        )
+        return pull_back(list(given[len(fixed) :]))
+
+    given = [*(args[index] for index in fixed), *(cotangents[index] for index in live)]
+    backward, captured = trace(transposed, [jax.typeof(arg) for arg in given])
+    offered = [backward.inputs[len(captured) + fixed.index(index)] for index in reuse if index in fixed]
+    results = call(hoist_scales(backward), [*captured, *given], offered)
     return _substituted([None] * len(args), linear, results)
 
 
-def _batch(args: Sequence[Any], axes: Sequence[int | None], *, program: Program, reuse: int | None) -> Any:
+def _batch(args: Sequence[Any], axes: Sequence[int | None], *, program: Program, reuse: tuple[int, ...]) -> Any:
     reached = program.downstream(value for value, axis in zip(program.inputs, axes) if axis is not None)
     out_axes = [0 if value in reached else None for value in program.outputs]
     return region(jax.vmap(program, tuple(axes), out_axes), args, reuse), out_axes
 
 
-def _eliminate(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
+def _eliminate(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     """Drops unused results, so that the kernel does not write them."""
+    equation = rest[-1]  # jax 0.12 passes another argument before it
     if not any(used):
         return [False] * len(equation.invars), None
     old, reuse = equation.params["program"], equation.params["reuse"]
@@ -112,7 +130,7 @@ def _eliminate(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
     return kept, equation.replace(
         invars=[atom for atom, wanted in zip(equation.invars, kept) if wanted],
         outvars=[var for var, wanted in zip(equation.outvars, used) if wanted],
-        params={"program": new, "reuse": sum(kept[:reuse]) if reuse is not None and kept[reuse] else None},
+        params={"program": new, "reuse": tuple(sum(kept[:index]) for index in reuse if kept[index])},
     )
 
 

@@ -2,14 +2,15 @@
 
 Products are never computed again, and the work around them always is. So the forward pass saves one
 array for each product whose value the derivative needs, and the operands of the derivative's products.
+Where the derivative needs only a mask or two, as ReLU's does, it saves those instead.
 """
 
 from collections.abc import Mapping
 
-from jax.extend.core import primitives
+import numpy as np
 
 from jax_cutlass.epilogue import views
-from jax_cutlass.epilogue.program import Program, Step, Value
+from jax_cutlass.epilogue.program import Program, Step, Value, conversion
 from jax_cutlass.ops.product import product_p
 
 _AFFINE = ("add", "add_any", "sub", "mul", "neg")
@@ -30,6 +31,13 @@ def separate(joint: Program, tangent_inputs: int, primal_outputs: int) -> tuple[
     operands = [value for step in products.values() for value in step.inputs if value in computed]
     cuts = [value for value in products if value in computed] + operands
     needed = joint.returning(changes, given=cuts)
+    read = dict.fromkeys(
+        x for step in needed.steps if step.outputs[0] in tangents for x in step.inputs if x in computed
+    )
+    masks = [value for value in read if value not in operands]
+    if 0 < len(masks) <= 2 and all(value.aval.dtype == bool for value in masks):
+        operands += masks
+        needed = joint.returning(changes, given=operands)
     consumers = needed.consumers()
 
     saved, rounding, restoring = [], [], []
@@ -37,12 +45,12 @@ def separate(joint: Program, tangent_inputs: int, primal_outputs: int) -> tuple[
         narrow = None if value in operands else products[value].params["spec"].narrow_dtype
         if narrow is not None:
             value = _past_affine_steps(value, consumers, computed | tangents, tangents)
-        if narrow is None or value.aval.dtype.itemsize <= narrow.itemsize:
+        if narrow is None or value.aval.dtype.itemsize <= narrow.itemsize or _may_overflow(value, narrow, consumers):
             saved.append(value)
             continue
         saved.append(Value(value.aval.update(dtype=narrow)))
-        rounding.append(_conversion(value, saved[-1]))
-        restoring.append(_conversion(saved[-1], value))
+        rounding.append(conversion(value, saved[-1]))
+        restoring.append(conversion(saved[-1], value))
 
     forward = Program(joint.inputs, [*joint.steps, *rounding], ()).returning([*results, *saved])
     restored = {step.outputs[0] for step in restoring}
@@ -67,6 +75,7 @@ def _past_affine_steps(
     return value
 
 
-def _conversion(source: Value, result: Value) -> Step:
-    params = {"new_dtype": result.aval.dtype, "weak_type": False, "sharding": None}
-    return Step(primitives.convert_element_type_p, params, [source], [result])
+def _may_overflow(value: Value, narrow: np.dtype, consumers: Mapping[Value, list[Step]]) -> bool:
+    """Whether a sum that is yet to be scaled would be rounded to float16, whose range it may exceed."""
+    scalings = (step for step in consumers[value] if step.name in ("mul", "div"))
+    return narrow == np.float16 and any(x.aval.size < value.aval.size for step in scalings for x in step.inputs)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Literal
 
 from jax_cutlass.plan.arch import HOPPER_SHARED_BYTES
@@ -87,6 +88,9 @@ class Config:
 
     def _require(self, field: str, allowed: tuple[Any, ...] | range, condition: str = "") -> None:
         value = getattr(self, field)
+        if isinstance(value, Integral) and not isinstance(value, bool):  # NumPy's too
+            value = int(value)
+            object.__setattr__(self, field, value)
         if type(value) is not type(allowed[0]) or value not in allowed:
             listed = (
                 f"an int from {allowed[0]} to {allowed[-1]}"

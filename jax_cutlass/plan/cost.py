@@ -33,6 +33,8 @@ class Rates:
     store: float = 0.154  # for each accumulator of a tile
     deferred_store: float = 0.0431
     last_store: float = 0.0712
+    instruction: float = 0.0095  # of an epilogue, for each element
+    lone_instruction: float = 0.013  # where one warpgroup runs it
     split: float = 1160
     split_sum: float = 0.458  # for each accumulator sent
     byte: float = 0.000607  # of device memory
@@ -53,7 +55,8 @@ def _blend(sharpness: float, *bounds: float) -> float:
 
 
 def cycles(problem: Problem, config: Config, gpu: Gpu, rates: Rates = H100) -> float:
-    resources = allocate(config, problem.demands)
+    demands = problem.demands
+    resources = allocate(config, demands)
     if resources is None:
         return math.inf
     tiles, steps = problem.tiles(config), ceil_div(problem.steps, config.split_k)
@@ -65,7 +68,8 @@ def cycles(problem: Problem, config: Config, gpu: Gpu, rates: Rates = H100) -> f
     # One step of one block.
     mma = area * TILE_K / 2048
     shared_reads = config.tile_m / 64 * (64 + config.tile_n)
-    narrow_boxes = not problem.k_major_b and config.tile_n % 64 != 0
+    parts = 1 if demands.interleaved else demands.sides
+    narrow_boxes = not problem.k_major_b and config.tile_n // parts % 64 != 0
     from_a, from_b = min(config.tile_m, problem.m), min(config.tile_n, problem.n) * (1 + narrow_boxes)
     fetched = from_a / config.cluster_n + from_b / config.cluster_m
     # L2 merges the requests of neighbouring blocks for the same rows, so multicast saves it little. But
@@ -77,15 +81,18 @@ def cycles(problem: Problem, config: Config, gpu: Gpu, rates: Rates = H100) -> f
     step += rates.lockstep * (config.cluster_m * config.cluster_n > 1)
 
     # The epilogue, in units of storing one 16-bit result by TMA.
-    demands = problem.demands
+    results = area / demands.sides
     moved = (sum(demands.loads) + sum(demands.stores)) / 2
-    effort = area * (moved + 3 * demands.direct)
+    effort = results * (moved + 3 * (demands.direct_loads + demands.direct_stores))
+    work = results * (demands.work + demands.row_vectors + 2 * demands.reductions + 8 * demands.interleaved)
     if config.pingpong:
-        between = max(0, effort * rates.last_store - steps * step)
+        last = effort * rates.last_store + work * rates.lone_instruction
+        between = max(0, last - steps * step)
     else:
-        between = rates.tile + effort * rates.store
-        between -= area * sum(demands.stores) / 2 * (rates.store - rates.deferred_store) * resources.defer_stores
-    path = waves * steps * step + (waves - 1) * between + effort * rates.last_store
+        last = effort * rates.last_store + work * rates.instruction
+        between = rates.tile + effort * rates.store + work * rates.instruction
+        between -= results * sum(demands.stores) / 2 * (rates.store - rates.deferred_store) * resources.defer_stores
+    path = waves * steps * step + (waves - 1) * between + last
     if config.split_k > 1:
         path += waves * (rates.split + rates.split_sum * area * (1 - 1 / config.split_k))
 
@@ -94,7 +101,7 @@ def cycles(problem: Problem, config: Config, gpu: Gpu, rates: Rates = H100) -> f
         mma * rates.power_mma + shared_reads * rates.power_shared_read + fetched * rates.power_request
     )
 
-    items = (problem.m + problem.n) * problem.k * problem.k_repeats + problem.m * problem.n * moved
+    items = (problem.m + problem.n) * problem.k * problem.k_repeats + problem.m * problem.n / demands.sides * moved
     memory = 2 * items * problem.batch * rates.byte
     start = rates.launch + rates.cluster_launch * (config.cluster > 1)
     return start + _blend(rates.bound_blend, path, power, memory)

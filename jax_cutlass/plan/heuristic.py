@@ -10,7 +10,7 @@ from jax_cutlass.plan import cost
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.problem import Problem, ceil_div
-from jax_cutlass.plan.resources import allocate
+from jax_cutlass.plan.resources import allocate, spare_registers
 
 # The tiles that were fastest for some measured problem: widths, by schedule and height.
 _TILES = {
@@ -46,9 +46,12 @@ def candidates(problem: Problem, gpu: Gpu) -> list[Config]:
             return False
         idle_rows = config.cluster_m > 1 and problem.m <= config.tile_m
         idle_columns = config.cluster_n > 1 and problem.n <= config.tile_n
-        return not (idle_rows or idle_columns) and allocate(config, problem.demands) is not None
+        whole_sides = config.tile_n % (32 * problem.demands.sides) == 0
+        return whole_sides and not (idle_rows or idle_columns) and allocate(config, problem.demands) is not None
 
-    return [config for config in _all_candidates() if sensible(config)]
+    spare = {config: spare_registers(config, problem.demands) for config in _all_candidates() if sensible(config)}
+    enough = min(0, max(spare.values()))
+    return [config for config in spare if spare[config] >= enough]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,14 +8,18 @@ strides cannot describe it, or where TMA cannot take them.
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax_cutlass.plan.problem import ceil_div
 
 Labels = tuple[int, ...]
 OUTER = ("z0", "z1", "z2")  # as kOuterRank in scheduler.cuh
+PAIR = "p"  # the role of an axis that holds the two sides of a gated epilogue
 TMA_ALIGNMENT = 16
+
+# Labels that no product has: for sides that only the epilogue has, and for the parts of a reduction.
+NEW_PAIR, PARTS = -1, {"m": -2, "n": -3}
 
 
 class Array(NamedTuple):
@@ -46,9 +50,10 @@ class Placement:
 @dataclass(frozen=True)
 class Layout:
     sizes: Mapping[int, int]
-    groups: Mapping[str, Labels]  # the labels of "m", "n", "k" and each outer role
+    groups: Mapping[str, Labels]  # the labels of "m", "n", "k", the pair and each outer role
     swapped: bool  # the left operand supplies the columns, since they are the output's contiguous axis
     sums_outer: bool  # whether the first outer role is summed over
+    gated: bool  # whether a tile has two accumulators for each row and column
 
     def extent(self, role: str) -> int:
         return math.prod(self.sizes[label] for label in self.groups[role])
@@ -56,6 +61,10 @@ class Layout:
     @property
     def batched(self) -> bool:
         return any(self.groups[role] for role in OUTER)
+
+    def interleaved(self) -> "Layout":
+        """For an operand whose columns alternate between the sides."""
+        return replace(self, groups={**self.groups, "n": self.groups["n"] + self.groups[PAIR], PAIR: ()})
 
     def place(self, array: Array) -> Placement:
         """The array as it lies, or else transposed and broadcast so that each role is one axis."""
@@ -88,11 +97,20 @@ class Layout:
         return Placement(labels, shape, roles, array.item_size, labels != array.labels, padding)
 
 
-def fold(sizes: Mapping[int, int], lhs: Labels, rhs: Labels, out: Labels, others: Sequence[Labels]) -> Layout:
+def fold(
+    sizes: Mapping[int, int],
+    lhs: Labels,
+    rhs: Labels,
+    out: Labels,
+    others: Sequence[Labels],
+    pair: int | None,
+    gated: bool,
+) -> Layout:
     """Gives each label a role. `others` are the epilogue's arrays, whose labels are among those of `out`."""
-    swapped = bool(out) and out[-1] not in rhs
+    arrays = [lhs, rhs, out, *others]
+    rhs, out = (tuple(label for label in array if label != pair) for array in (rhs, out))
+    swapped = bool(out) and out[-1] not in rhs and not gated
     a, b = (rhs, lhs) if swapped else (lhs, rhs)
-    arrays = [a, b, out, *others]
 
     def among(order: Labels, test: set[int]) -> Labels:
         return tuple(label for label in order if label in test)
@@ -111,8 +129,9 @@ def fold(sizes: Mapping[int, int], lhs: Labels, rhs: Labels, out: Labels, others
     outer = other_k + other_m + other_n + _runs(shared, arrays)
     if len(other_k) > 1 or len(outer) > len(OUTER):
         m, n, k, other_k, outer = rows, columns, summed, [], [shared]
-    groups = {"m": m, "n": n, "k": k} | dict(itertools.zip_longest(OUTER, outer, fillvalue=()))
-    return Layout(sizes, groups, swapped, bool(other_k))  # type: ignore[arg-type]
+    groups = {"m": m, "n": n, "k": k, PAIR: () if pair is None else (pair,)}
+    groups |= {role: outer[index] if index < len(outer) else () for index, role in enumerate(OUTER)}
+    return Layout({**sizes, NEW_PAIR: 2}, groups, swapped, bool(other_k), gated)
 
 
 def _runs(labels: Labels, arrays: Sequence[Labels]) -> list[Labels]:

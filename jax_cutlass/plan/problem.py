@@ -15,13 +15,20 @@ class Demands:
 
     loads: tuple[int, ...] = ()  # the item size of each matrix that arrives by TMA
     stores: tuple[int, ...] = (2,)  # the item size of each full-size result
-    direct: int = 0  # how many matrices the threads move themselves, TMA being unable to
+    direct_loads: int = 0  # how many matrices the threads read themselves, TMA being unable to
+    direct_stores: int = 0  # how many of the results they write themselves
+    row_vectors: int = 0
+    column_vectors: int = 0
+    reductions: int = 0
+    work: int = 0  # about how many instructions the function takes
+    sides: int = 1  # how many accumulators it takes
+    interleaved: bool = False  # whether lanes must exchange those first
 
 
 @dataclass(frozen=True)
 class Problem:
     m: int
-    n: int
+    n: int  # counts both sides of a gated product
     k: int
     batch: int = 1
     k_repeats: int = 1  # a second axis that is summed over

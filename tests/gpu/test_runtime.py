@@ -54,7 +54,8 @@ def test_c_may_be_an_operand_too():
 def test_no_memory_beyond_the_stated_padding(k, n, padded):
     compiled = jax.jit(gemm).lower(spec(8192, k), spec(k, n)).compile()
     assert padded <= compiled.memory_analysis().temp_size_in_bytes <= padded * 1.001
-    assert all(str(padded) in copy for copy in jc.explain(gemm, spec(8192, k), spec(k, n)).operations[0].copies)
+    copies = jc.explain(gemm, spec(8192, k), spec(k, n)).operations[0].copies
+    assert [f"({padded} bytes)" in copy for copy in copies] == [True] * bool(padded)
 
 
 @pytest.mark.parametrize("graphs", ["", "FUSION,CUSTOM_CALL"])
@@ -95,8 +96,9 @@ def test_operands_and_results_that_are_slices_at_odd_offsets(offset, graphs):
         assert_same(kept[-1], product(np.matmul, wide(flat), wide(into)))
 
 
+@pytest.mark.parametrize("graphs", ["", "FUSION,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE"])
 @pytest.mark.parametrize("step", [4096, 4099])
-def test_a_loop_over_slices_of_one_buffer(step):
+def test_a_loop_over_slices_of_one_buffer(step, graphs):
     rng = np.random.default_rng(0)
     flat, w = integers(rng, 10 * step), integers(rng, 64, 64)
 
@@ -108,7 +110,8 @@ def test_a_loop_over_slices_of_one_buffer(step):
         )
 
     flat_ = jnp.asarray(flat)
-    result = jax.lax.fori_loop(0, 10, body, jnp.zeros((64, 64)))
+    options = {"xla_gpu_enable_command_buffer": graphs, "xla_gpu_graph_min_graph_size": 1}
+    result = jax.jit(lambda: jax.lax.fori_loop(0, 10, body, jnp.zeros((64, 64))), compiler_options=options)()
     assert_same(result, wide(flat).reshape(10, step)[:, :4096].sum(0).reshape(64, 64) @ wide(w))
 
 

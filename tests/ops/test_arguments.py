@@ -18,7 +18,7 @@ def ones(*shape, dtype=jnp.bfloat16):
     "changes, error, message",
     [
         ({"a": 2.0}, ValueError, "a has shape ()"),
-        ({"b": [[1.0]]}, TypeError, "b must be an array, but it is the list [[1.0]]"),
+        ({"b": [[1.0]]}, TypeError, "b must be an array or a pair of them, but it is a list of 1"),
         ({"a": None}, TypeError, "a must be an array"),
         ({"a": np.array(["x"])}, TypeError, "must be an array of numbers"),
         ({"b": ones(9, 2)}, ValueError, "a has shape (4, 8) and b has shape (9, 2), so the summed extents are 8 and 9"),

@@ -38,6 +38,27 @@ struct Float32 {
   using Value = float;
   static JC_INLINE float decode(uint32_t bits) { return __uint_as_float(bits); }
   static JC_INLINE uint32_t encode(float value) { return __float_as_uint(value); }
+  static JC_INLINE float least() { return __uint_as_float(0xff800000); }
+  static JC_INLINE float most() { return __uint_as_float(0x7f800000); }
 };
+
+template <class Computed, class Stored>
+struct Integer {
+  using Bits = Stored;
+  using Value = Computed;
+  static JC_INLINE Value decode(uint32_t bits) { return Bits(bits); }
+  static JC_INLINE uint32_t encode(Value value) { return Bits(value); }
+  static JC_INLINE uint32_t pack(Value low, Value high) { return encode(low) | encode(high) << 8 * sizeof(Bits); }
+  static JC_INLINE Value least() { return ~most(); }
+  static JC_INLINE Value most() { return Bits(~0u) >> (Value(-1) < 0); }
+};
+
+using Bool = Integer<bool, uint8_t>;
+using Int8 = Integer<int8_t, uint8_t>;
+using Int16 = Integer<int16_t, uint16_t>;
+using Int32 = Integer<int32_t, uint32_t>;
+using Uint8 = Integer<uint8_t, uint8_t>;
+using Uint16 = Integer<uint16_t, uint16_t>;
+using Uint32 = Integer<uint32_t, uint32_t>;
 
 }  // namespace jc

@@ -1,8 +1,10 @@
 // Runs a generated function over a warp's accumulators, slice by slice, between its ports.
 #pragma once
 
+#include "kernels/hopper/inputs.cuh"
+#include "kernels/hopper/outputs.cuh"
 #include "kernels/hopper/pipeline.cuh"
-#include "kernels/hopper/ports.cuh"
+#include "kernels/hopper/reductions.cuh"
 
 namespace jc::hopper {
 
@@ -13,6 +15,7 @@ namespace jc::hopper {
 template <class C, class Function, class... Ports>
 struct Epilogue : Ports... {
   using S = Slices<C>;
+  using Values = typename Function::Values[S::kPerThread];
   static constexpr int kLoadBytes = (Ports::kLoadBytes + ...);
 
   const Function& function;
@@ -34,29 +37,71 @@ struct Epilogue : Ports... {
     (Ports::begin(warp, tile), ...);
   }
 
+  // A long function has one copy in a loop, or compiling would take minutes and the code overflow its cache.
   template <class Accumulators>
   JC_INLINE void run(const Accumulators& acc) {
     store_all();
-#pragma unroll
+#pragma unroll(C::kUnrolled ? S::kCount : 1)
     for (int slice = 0; slice < S::kCount; ++slice) {
-      typename Function::Values values[S::kPerThread];
+      Values values;
       if constexpr (kLoadBytes > 0) warp.loaded[loading.slot].wait(loading.phase);
-      (Ports::read(warp, tile, slice, load_buffer(loading.slot), values), ...);
+      as_constant(slice, [&](int slice) {
+        (Ports::read(warp, tile, slice, load_buffer(loading.slot), values), ...);
+        take(acc[S::block(slice)], S::left(slice), values);
+      });
 #pragma unroll
-      for (int e = 0; e < S::kPerThread; ++e) {
-        values[e].acc0 = acc[S::block(slice)][S::left(slice) / 2 + e];
-        function(values[e]);
-      }
-      (Ports::write(warp, tile, slice, values), ...);
-      if constexpr (kLoadBytes > 0) {
-        cutlass::arch::fence_view_async_shared();  // the reads are over before TMA refills the buffer
-        __syncwarp();
-        if (slice + C::kLoadBuffers < S::kCount) request(slice + C::kLoadBuffers, loading.slot);
-        loading.advance();
-      }
-      if constexpr (!C::kDeferStores) store_slice(tile, slice);
+      for (auto& element : values) function(element);
+      as_constant(slice, [&](int slice) {
+        (Ports::write(warp, tile, slice, values), ...);
+        if constexpr (kLoadBytes > 0) {
+          cutlass::arch::fence_view_async_shared();  // the reads are over before TMA refills the buffer
+          __syncwarp();
+          if (slice + C::kLoadBuffers < S::kCount) request(slice + C::kLoadBuffers, loading.slot);
+          loading.advance();
+        }
+        if constexpr (!C::kDeferStores && C::kStoreBufferBytes > 0) store_slice(tile, slice);
+      });
     }
     if constexpr (C::kDeferStores) held_tile = tile, unsent = S::kCount;
+  }
+
+  // Registers take only constant indices.
+  template <class Body>
+  static JC_INLINE void as_constant(int slice, Body body) {
+    if constexpr (C::kUnrolled) {
+      body(slice);
+    } else {
+#pragma unroll
+      for (int each = 0; each < S::kCount; ++each)
+        if (each == slice) body(each);
+    }
+  }
+
+  // A gated tile has its two sides in its two halves, or in alternate columns.
+  JC_INLINE void take(const float (&acc)[C::kTileN / 2], int left, Values& values) const {
+    if constexpr (C::kInterleaved) {
+#pragma unroll
+      for (int e = 0; e < S::kPerThread; e += 2) {
+        const float* first = acc + left + e / 4 * 8 + e % 4;
+        regroup(first[0], first[4], values[e].acc0, values[e + 1].acc0);
+        regroup(first[1], first[5], values[e].acc1, values[e + 1].acc1);
+      }
+    } else {
+#pragma unroll
+      for (int e = 0; e < S::kPerThread; ++e) {
+        values[e].acc0 = acc[left / 2 + e];
+        if constexpr (C::kSides == 2) values[e].acc1 = acc[(S::kColumns + left) / 2 + e];
+      }
+    }
+  }
+
+  // Of eight columns, lane q of four has q and q + 4, and is to have 2q and 2q + 1.
+  JC_INLINE void regroup(float low, float high, float& even, float& odd) const {
+    const bool odd_lane = warp.lane & 1, upper_lane = warp.lane & 2;
+    const int source = odd_lane * 2 + upper_lane;
+    const float x = __shfl_sync(~0u, odd_lane ? high : low, source, 4);
+    const float y = __shfl_sync(~0u, odd_lane ? low : high, source ^ 1, 4);
+    even = upper_lane ? y : x, odd = upper_lane ? x : y;
   }
 
   JC_INLINE void store_some() {
@@ -64,7 +109,7 @@ struct Epilogue : Ports... {
       if (unsent == 0) return;
       const int next = S::kCount - unsent--;
       char* buffer = claim_buffer();
-#pragma unroll  // registers take only constant indices
+#pragma unroll
       for (int slice = 0; slice < S::kCount; ++slice)
         if (slice == next) (Ports::stage(warp, slice, buffer), ...);
       send(held_tile, next, buffer);

@@ -17,10 +17,13 @@ struct Gemm {
   static constexpr int kWarps = 4 * C::kGroups;  // that multiply
   static constexpr int kSharers = C::kClusterM * C::kClusterN, kCluster = kSharers * C::kSplitK;
   using A = Operand<kTileM, C::kKMajorA, C::kClusterN>;
-  using B = Operand<C::kTileN, C::kKMajorB, C::kClusterM>;
+  // A gated product whose weights lie apart has two parts of B side by side, which one wgmma spans.
+  static constexpr int kPartsB = C::kInterleaved ? 1 : C::kSides;
+  using B = Operand<C::kTileN / kPartsB, C::kKMajorB, C::kClusterM>;
+  using MapsB = const TensorMap* [kPartsB];
   using Atom = typename C::template Atom<A::kMajor, B::kMajor>;
   using Accumulators = float[C::kRowBlocks][C::kTileN / 2];
-  static constexpr int kStageBytes = A::kBytes + B::kBytes;
+  static constexpr int kStageBytes = A::kBytes + kPartsB * B::kBytes;
   // The epilogue's inputs are requested this many steps before they are needed.
   static constexpr int kLead = 6;
 
@@ -38,26 +41,27 @@ struct Gemm {
     const Extents& extents;
     const int rank = blockIdx.x % kCluster;
     const unsigned first = blockIdx.x / kCluster, stride = gridDim.x / kCluster;
+    const int repeats = C::kBatched ? extents.k_repeats : 1;
     // A split without a step of its own multiplies zeros from beyond the end of K.
-    const int steps_per_repeat = most(ceil_div(extents.k, kTileK), C::kSplitK);
+    const int steps_per_repeat = most(ceil_div(extents.k, kTileK), repeats < C::kSplitK ? C::kSplitK : 1);
     const int first_step = share_of_steps(split()), steps = share_of_steps(split() + 1) - first_step;
 
     JC_INLINE int rank_m() const { return rank % C::kClusterM; }
     JC_INLINE int rank_n() const { return rank / C::kClusterM % C::kClusterN; }
     JC_INLINE int split() const { return C::kSplitK > 1 ? rank / kSharers : 0; }
     JC_INLINE int share_of_steps(int splits) const {
-      return uint64_t(steps_per_repeat * (C::kBatched ? extents.k_repeats : 1)) * splits / C::kSplitK;
+      return uint64_t(steps_per_repeat * repeats) * splits / C::kSplitK;
     }
     // This block's part of the cluster's tile, in elements.
     JC_INLINE Tile tile(unsigned index) const {
       Tile tile = locate<C::kBatched>(extents, index);
       tile.row = (tile.row * C::kClusterM + rank_m()) * kTileM;
-      tile.column = (tile.column * C::kClusterN + rank_n()) * C::kTileN;
+      tile.column = (tile.column * C::kClusterN + rank_n()) * Slices<C>::kColumns;
       return tile;
     }
   };
 
-  static JC_INLINE void produce(Shared& shared, const Work& work, const TensorMap& a, const TensorMap& b) {
+  static JC_INLINE void produce(Shared& shared, const Work& work, const TensorMap& a, const MapsB& b) {
     const uint16_t same_rows = (C::kClusterN > 1 ? 1 | 1 << C::kClusterM : 1)
                                << (work.rank - work.rank_n() * C::kClusterM);
     const uint16_t same_columns = ((1 << C::kClusterM) - 1) << (work.rank - work.rank_m());
@@ -71,8 +75,10 @@ struct Gemm {
         FullBarrier& done = shared.pipeline.acquire(cursor, kStageBytes);
         char* stage = shared.stages[cursor.slot];
         A::template fetch<C::kBatched>(a, tile.row, k_step * kTileK, tile.outer, stage, done, work.rank_n(), same_rows);
-        B::template fetch<C::kBatched>(b, tile.column, k_step * kTileK, tile.outer, stage + A::kBytes, done,
-                                       work.rank_m(), same_columns);
+#pragma unroll
+        for (int part = 0; part < kPartsB; ++part)
+          B::template fetch<C::kBatched>(*b[part], tile.column * (C::kSides / kPartsB), k_step * kTileK, tile.outer,
+                                         stage + A::kBytes + part * B::kBytes, done, work.rank_m(), same_columns);
         if (++k_step == work.steps_per_repeat && C::kBatched) k_step = 0, ++tile.outer[0];
       }
     }
@@ -149,13 +155,14 @@ struct Gemm {
   }
 
   template <class Function, class... Ports>
-  static JC_INLINE void run(const Extents& extents, const TensorMap& a, const TensorMap& b, const Function& function,
+  static JC_INLINE void run(const Extents& extents, const TensorMap& a, const MapsB& b, const Function& function,
                             Ports... ports) {
     extern __shared__ __align__(1024) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     if (threadIdx.x == 0) {
-      prefetch_map(a), prefetch_map(b);
+      prefetch_map(a);
+      for (const TensorMap* map : b) prefetch_map(*map);
       shared.pipeline.init();
       for (auto& barriers : shared.loaded)
         for (int buffer = 0; buffer < C::kLoadBuffers; ++buffer) barriers[buffer].init(1);

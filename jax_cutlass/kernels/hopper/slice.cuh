@@ -16,7 +16,8 @@ struct Warp {
 
 template <class C>
 struct Slices {
-  static constexpr int kCount = C::kRowBlocks * C::kTileN / C::kSliceN;
+  static constexpr int kColumns = C::kTileN / C::kSides;  // of a tile's results
+  static constexpr int kCount = C::kRowBlocks * kColumns / C::kSliceN;
   static constexpr int kPerThread = C::kSliceN / 2;
 
   // Slices run down the warp's row blocks, then on to the next columns.
@@ -30,10 +31,10 @@ struct Slices {
 };
 
 // A slice in shared memory, swizzled as TMA does it, which also spares the warp any bank conflict.
-template <class C, class T>
+template <class C, class F>
 struct StagedSlice {
   using S = Slices<C>;
-  using Bits = typename T::Bits;
+  using Bits = typename F::Bits;
   static constexpr int kItem = sizeof(Bits), kRowBytes = C::kSliceN * kItem, kBytes = 16 * kRowBytes;
   // A thread's elements as stored: one word each where they have 32 bits, else one word to a pair.
   static constexpr int kWords = kItem == 4 ? S::kPerThread : S::kPerThread / 2;
@@ -46,10 +47,14 @@ struct StagedSlice {
     return *reinterpret_cast<As*>(base + (offset ^ (row * kRowBytes / 128 % (kRowBytes / 16)) * 16));
   }
 
+  static constexpr int kWordsAtOnce = kItem == 1 ? 1 : 8 / kItem;
+
   JC_INLINE void put(const uint32_t (&words)[kWords], int lane) const {
 #pragma unroll
-    for (int w = 0; w < kWords; w += kItem == 2 ? 4 : 2) {
-      if constexpr (kItem == 2)
+    for (int w = 0; w < kWords; w += kWordsAtOnce) {
+      if constexpr (kItem == 1)
+        at<uint16_t>(S::row(2 * w, lane), S::column(2 * w, lane)) = words[w];
+      else if constexpr (kItem == 2)
         cute::SM90_U32x4_STSM_N::copy(words[w], words[w + 1], words[w + 2], words[w + 3],
                                       at<cute::uint128_t>(lane % 16, w * 4 + lane / 16 * 8));
       else
@@ -59,8 +64,10 @@ struct StagedSlice {
 
   JC_INLINE void get(uint32_t (&words)[kWords], int lane) const {
 #pragma unroll
-    for (int w = 0; w < kWords; w += kItem == 2 ? 4 : 2) {
-      if constexpr (kItem == 2) {
+    for (int w = 0; w < kWords; w += kWordsAtOnce) {
+      if constexpr (kItem == 1) {
+        words[w] = at<uint16_t>(S::row(2 * w, lane), S::column(2 * w, lane));
+      } else if constexpr (kItem == 2) {
         cute::SM75_U32x4_LDSM_N::copy(at<cute::uint128_t>(lane % 16, w * 4 + lane / 16 * 8), words[w], words[w + 1],
                                       words[w + 2], words[w + 3]);
       } else {
@@ -70,18 +77,18 @@ struct StagedSlice {
     }
   }
 
-  static JC_INLINE typename T::Value unpack(const uint32_t (&words)[kWords], int element) {
-    return T::decode(kItem == 4 ? words[element] : words[element / 2] >> element % 2 * 8 * kItem);
+  static JC_INLINE uint32_t item(const uint32_t (&words)[kWords], int element) {
+    return kItem == 4 ? words[element] : words[element / 2] >> element % 2 * 8 * kItem;
   }
 
-  template <class Get>
-  static JC_INLINE void pack(uint32_t (&words)[kWords], Get value) {
+  template <class Values>
+  static JC_INLINE void pack(uint32_t (&words)[kWords], const Values& values) {
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
       if constexpr (kItem == 4)
-        words[w] = T::encode(value(w));
+        words[w] = F::encode(values[w]);
       else
-        words[w] = T::pack(value(2 * w), value(2 * w + 1));
+        words[w] = F::pack(values[2 * w], values[2 * w + 1]);
     }
   }
 };

@@ -1,8 +1,10 @@
 """The lines that instantiate gemm.cuh for one kernel. No extent appears in them, so shapes share cubins."""
 
 from jax_cutlass.epilogue.codegen import generate
+from jax_cutlass.epilogue.operations import REDUCTIONS
 from jax_cutlass.kernels import headers
-from jax_cutlass.kernels.hopper.kernel import Kernel, Kind, Port
+from jax_cutlass.kernels.hopper.kernel import Kernel
+from jax_cutlass.kernels.hopper.ports import STORES, Kind, Port
 from jax_cutlass.plan.resources import slice_bytes
 from jax_cutlass.runtime.compiler import Source
 
@@ -17,6 +19,8 @@ def emit(kernel: Kernel) -> Source:
         "Registers": config.registers,
         "RowBlocks": config.row_blocks,
         "TileN": config.tile_n,
+        "Sides": problem.demands.sides,
+        "Interleaved": kernel.interleaved,
         "PingPong": config.pingpong,
         "ClusterM": config.cluster_m,
         "ClusterN": config.cluster_n,
@@ -30,26 +34,27 @@ def emit(kernel: Kernel) -> Source:
         "LoadBufferBytes": resources.load_buffer_bytes,
         "StoreBuffers": resources.store_buffers,
         "StoreBufferBytes": resources.store_buffer_bytes,
+        "Unrolled": resources.unrolled,
         "DeferStores": resources.defer_stores,
         "StagingBytes": resources.staging_bytes,
         "SharedBytes": resources.shared_bytes,
     }
-    parameters = ["Extents extents", "TensorMap a", "TensorMap b", "Function function"]
-    arguments = ["extents", "a", "b", "function"]
-    for prefix, ports in (("in", kernel.inputs), ("out", kernel.outputs)):
-        offset = 0
-        for index, port in enumerate(ports):
-            staged = port.kind in (Kind.MAPPED_INPUT, Kind.MAPPED_OUTPUT, Kind.DIRECT_OUTPUT)
-            declared, argument = _port(port, f"{prefix}{index}", offset if staged else None)
-            parameters += declared
-            arguments.append(argument)
-            offset += staged * slice_bytes(resources.slice_n, port.placement.item_size)
+    maps = ["b0", "b1"] if problem.demands.sides == 2 and not kernel.interleaved else ["b0"]
+    parameters = ["Extents extents", *(f"TensorMap {name}" for name in ("a", *maps)), "Function function"]
+    arguments = ["extents", "a", f"{{{', '.join(f'&{name}' for name in maps)}}}", "function"]
+    used = {"load": 0, "store": 0}  # bytes of each staging buffer
+    for port in kernel.ports:
+        staging = "load" if port.kind is Kind.MAPPED_INPUT else "store" if port.kind in STORES else None
+        declared, argument = _port(port, used[staging] if staging else None)
+        parameters += declared
+        arguments.append(argument)
+        if staging:
+            used[staging] += slice_bytes(resources.slice_n, port.placement.item_size)
 
     majors = "".join("k" if k_major else axis for k_major, axis in zip((problem.k_major_a, problem.k_major_b), "mn"))
     name = f"jax_cutlass_{config.schedule}_{config.tile_m}x{config.tile_n}_{problem.dtype}_{majors}"
     lines = [
         '#include "kernels/hopper/gemm.cuh"',
-        '#include "epilogue/math.cuh"',
         "using namespace jc;",
         "using namespace jc::hopper;",
         "",
@@ -67,18 +72,23 @@ def emit(kernel: Kernel) -> Source:
         "}",
         "",
     ]
-    flags = ["-arch=sm_90a"]
+    # Division and square roots to two units in the last place, as XLA's are, and with no subroutine.
+    flags = ["-arch=sm_90a", "-prec-div=false", "-prec-sqrt=false"]
     if config.tile_n not in _COMMON_WIDTHS:
         flags.append("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")
     return Source(name, "\n".join(lines), tuple(flags), headers.FOLDER, headers.SKIPPED)
 
 
-def _port(port: Port, member: str, offset: int | None) -> tuple[list[str], str]:
+def _port(port: Port, offset: int | None) -> tuple[list[str], str]:
     """The kernel parameters of a port, and the expression that makes it."""
-    element = headers.ELEMENTS[port.dtype]
-    template = ["C", element, f"&Function::Values::{member}"] + [str(offset)] * (offset is not None)
+    name, members = port.members[0], ", ".join(f"&Function::Values::{member}" for member in port.members)
+    template = ["C", f"{'Fields' if len(port.members) == 2 else 'Field'}<{headers.ELEMENTS[port.dtype]}, {members}>"]
+    if port.reduction:
+        template += [f"Combine::{REDUCTIONS[port.reduction]}", *(str(role in port.reduced).lower() for role in "mn")]
+    if offset is not None:
+        template.append(str(offset))
     kind = f"{port.kind.value}<{', '.join(template)}>"
     if port.mapped:
-        return [f"TensorMap {member}"], f"{kind}{{{{}}, {member}}}"
-    declared = [f"{element}::Bits* {member}", f"Strides {member}_strides"]
-    return declared, f"{kind}{{{{}}, {{{member}, {member}_strides}}}}"
+        return [f"TensorMap {name}"], f"{kind}{{{{}}, {name}}}"
+    declared = [f"uint{8 * port.placement.item_size}_t* {name}", f"Strides {name}_strides"]
+    return declared, f"{kind}{{{{}}, {{{name}, {name}_strides}}}}"

@@ -1,14 +1,13 @@
+"""Makes each result of a kernel start out as NaN, or as the integer -77, so an element that is not written shows."""
+
 from dataclasses import replace
 
 import jax.numpy as jnp
-import pytest
 
 from jax_cutlass.runtime import ffi
 
 
-@pytest.fixture
-def poisoned(monkeypatch):
-    """Each result starts out full of NaN, or of the integer -77, so an element that is not written shows."""
+def install(monkeypatch):
     launch = ffi.launch
 
     def launch_on_poison(source, recipe, operands, results, aliases):

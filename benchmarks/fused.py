@@ -1,0 +1,153 @@
+"""Products with epilogues, and whole MLP layers forward and backward, against XLA."""
+
+import argparse
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import timing
+from jax import nn
+from timing import normal
+
+import jax_cutlass as jc
+
+gemm, mlp = (functools.partial(function, implementation="cutlass") for function in (jc.gemm, jc.mlp))
+ACTIVATIONS = {"gelu": nn.gelu, "gelu_exact": functools.partial(nn.gelu, approximate=False), "silu": nn.silu}
+FORMS = {None: "a pair", "halves": "halves", "interleaved": "interleaved"}
+
+
+class Case(NamedTuple):
+    title: str
+    flops: int
+    inputs: Callable[[], Any]
+    xla: Callable[..., Any]
+    ours: Callable[..., Any]
+    has_memory: bool = False
+
+
+def weight(k: int, n: int) -> jax.Array:
+    return normal(k, n, scale=k**-0.5)
+
+
+def gated_weight(k: int, n: int, split: str | None) -> Any:
+    return weight(k, 2 * n) if split else (weight(k, n), weight(k, n))
+
+
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return nn.silu(gate) * up
+
+
+def plain_swiglu(x: jax.Array, w: Any, split: str | None) -> jax.Array:
+    if split is None:
+        return swiglu(x @ w[0], x @ w[1])
+    both = x @ w
+    return swiglu(*jnp.split(both, 2, -1)) if split == "halves" else swiglu(both[:, ::2], both[:, 1::2])
+
+
+def activated(rows: int, k: int, n: int, name: str) -> Case:
+    return Case(
+        f"{rows}×{k}→{n}, bias, {name}",
+        2 * rows * k * n,
+        lambda: (normal(rows, k), weight(k, n), normal(n)),
+        lambda x, w, bias: ACTIVATIONS[name](x @ w + bias),
+        lambda x, w, bias: gemm(x, w, bias=bias, activation=name),
+    )
+
+
+def gated(rows: int, k: int, n: int, split: str | None = None) -> Case:
+    return Case(
+        f"{rows}×{k}→2·{n}, SwiGLU, {FORMS[split]}",
+        4 * rows * k * n,
+        lambda: (normal(rows, k), gated_weight(k, n, split)),
+        functools.partial(plain_swiglu, split=split),
+        functools.partial(gemm, epilogue=swiglu, split=split),
+    )
+
+
+def with_gradients(layer: Callable[..., jax.Array]) -> Callable[..., Any]:
+    def step(cotangent: jax.Array, *args: Any) -> Any:
+        result, pull_back = jax.vjp(layer, *args)
+        return result, pull_back(cotangent)
+
+    return step
+
+
+def residual_mlp(x: jax.Array, *weights: Any, inside: bool, **options: Any) -> jax.Array:
+    return mlp(x, *weights, epilogue=lambda y: x + y, **options) if inside else x + mlp(x, *weights, **options)
+
+
+def gelu_layer(rows: int, k: int, n: int, inside: bool = True) -> Case:
+    def ours(x: jax.Array, w_in: jax.Array, w_out: jax.Array, b_in: jax.Array, b_out: jax.Array) -> jax.Array:
+        return residual_mlp(x, w_in, w_out, inside=inside, bias_in=b_in, bias_out=b_out)
+
+    return Case(
+        f"MLP {k}/{n}, biases, GELU{', the residual outside' * (not inside)}",
+        12 * rows * k * n,
+        lambda: (normal(rows, k), normal(rows, k), weight(k, n), weight(n, k), normal(n), normal(k)),
+        with_gradients(lambda x, w_in, w_out, b_in, b_out: x + (nn.gelu(x @ w_in + b_in) @ w_out + b_out)),
+        with_gradients(ours),
+        has_memory=True,
+    )
+
+
+def swiglu_layer(rows: int, k: int, n: int, split: str | None = None, inside: bool = True) -> Case:
+    return Case(
+        f"MLP {k}/{n}, SwiGLU, {FORMS[split]}{', the residual outside' * (not inside)}",
+        18 * rows * k * n,
+        lambda: (normal(rows, k), normal(rows, k), gated_weight(k, n, split), weight(n, k)),
+        with_gradients(lambda x, w_in, w_out: x + plain_swiglu(x, w_in, split) @ w_out),
+        with_gradients(functools.partial(residual_mlp, inside=inside, activation="silu", split=split)),
+        has_memory=True,
+    )
+
+
+def cases(rows: int) -> Iterator[Case]:
+    yield from (activated(rows, 768, 3072, name) for name in ("gelu", "gelu_exact"))
+    yield from (gated(rows, 1024, 3072, split) for split in FORMS)
+    yield gated(rows, 4096, 14336)
+    yield from (gelu_layer(rows, 768, 3072, inside) for inside in (True, False))
+    yield from (swiglu_layer(rows, 1024, 3072, inside=inside) for inside in (True, False))
+    yield swiglu_layer(rows, 1024, 3072, "halves")
+    yield swiglu_layer(rows, 4096, 14336)
+
+
+def report(case: Case, rounds: int) -> None:
+    sets = timing.input_sets(case.inputs, case.flops)
+    results = timing.race({"xla": case.xla, "ours": case.ours}, sets, rounds)
+    xla, ours = (result.microseconds for result in results.values())
+    memory = ""
+    if case.has_memory:
+        memory = " / ".join(f"{timing.temporary_bytes(each, sets[0]) / 2**20:.0f}" for each in (case.xla, case.ours))
+    share = timing.floor_us(case.flops, 0) / ours
+    print(f"| {case.title} | {xla:.1f} | {ours:.1f} | {xla / ours:.2f}× | {share:.0%} | {memory} |", flush=True)
+
+
+def report_residual(rows: int, k: int, n: int, rounds: int) -> None:
+    sets = timing.input_sets(lambda: (normal(rows, k), weight(k, n), normal(rows, n)), 2 * rows * k * n)
+    contenders = {
+        "xla": lambda x, w, r: x @ w + r,
+        "fused": lambda x, w, r: gemm(x, w, epilogue=lambda acc: acc + r),
+        "plain": lambda x, w, r: gemm(x, w),
+    }
+    xla, fused, plain = (x.microseconds for x in timing.race(contenders, sets, rounds, unchecked=["plain"]).values())
+    print(
+        f"\n{rows}×{k}→{n}: {plain:.1f} µs plain, {fused:.1f} with a residual ({fused / plain - 1:+.1%}), XLA {xla:.1f}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rows", type=int, default=8192)
+    options = parser.parse_args()
+    print(f"{timing.setting()}\nAn MLP has a residual, and runs forward and backward.\n")
+    print("| Case | XLA µs | Ours µs | Speed | Floor's share | Temporary MiB, XLA / ours |\n|---|--:|--:|--:|--:|--:|")
+    for case in cases(options.rows):
+        report(case, options.rounds)
+    report_residual(options.rows, 4096, 4096, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

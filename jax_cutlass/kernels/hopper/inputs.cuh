@@ -1,0 +1,128 @@
+// The ports for what an epilogue closes over.
+#pragma once
+
+#include "kernels/hopper/port.cuh"
+
+namespace jc::hopper {
+
+// One value for the whole tile.
+template <class C, class F>
+struct ScalarInput : Port<F> {
+  View<typename F::Bits> view;
+  uint32_t bits;
+
+  JC_INLINE void begin(const Warp&, const Tile& tile) { bits = *view.at(0, 0, tile.outer); }
+
+  template <class Values>
+  JC_INLINE void read(const Warp&, const Tile&, int, char*, Values& values) {
+#pragma unroll
+    for (auto& element : values) F::set(element, bits);
+  }
+};
+
+// A value for each column. The lanes fetch a tile's values between them, and pass them round for each slice.
+template <class C, class F>
+struct RowVectorInput : Port<F> {
+  using S = Slices<C>;
+  View<typename F::Bits> view;
+  uint32_t held[ceil_div(S::kColumns, 64)][2];
+
+  JC_INLINE void begin(const Warp& warp, const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < ceil_div(S::kColumns, 64) * 2; ++i) {
+      const int column = tile.column + i / 2 * 64 + warp.lane * 2 + i % 2;
+      held[i / 2][i % 2] = *view.at(0, least(column, warp.extents.n - 1), tile.outer);
+    }
+  }
+
+  template <class Values>
+  JC_INLINE void read(const Warp& warp, const Tile&, int slice, char*, Values& values) {
+#pragma unroll
+    for (int e = 0; e < S::kPerThread; e += 4) {
+      const int left = S::left(slice) + S::column(e, 0), holder = left % 64 / 2 + warp.lane % 4;
+      const auto& pair = held[left / 64];
+      constexpr bool kNarrow = sizeof(typename F::Bits) < 4;
+      const uint32_t first = __shfl_sync(~0u, kNarrow ? pair[0] | pair[1] << 16 : pair[0], holder);
+      const uint32_t second = kNarrow ? first >> 16 : __shfl_sync(~0u, pair[1], holder);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) F::set(values[e + i], i % 2 ? second : first);
+    }
+  }
+};
+
+// A value for each row.
+template <class C, class F>
+struct ColumnVectorInput : Port<F> {
+  using S = Slices<C>;
+  View<typename F::Bits> view;
+  uint32_t held[C::kRowBlocks][2];
+
+  JC_INLINE void begin(const Warp& warp, const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < C::kRowBlocks * 2; ++i) {
+      const int row = tile.row + i / 2 * 64 + S::row(2 * i, warp.lane);
+      held[i / 2][i % 2] = *view.at(least(row, warp.extents.m - 1), 0, tile.outer);
+    }
+  }
+
+  template <class Values>
+  JC_INLINE void read(const Warp&, const Tile&, int slice, char*, Values& values) {
+#pragma unroll
+    for (int e = 0; e < S::kPerThread; ++e) F::set(values[e], held[S::block(slice)][e / 2 % 2]);
+  }
+};
+
+// A matrix that TMA can fetch. It lies `Offset` bytes into each load buffer.
+template <class C, class F, int Offset>
+struct MappedInput : Port<F> {
+  using S = Slices<C>;
+  using Staged = StagedSlice<C, F>;
+  static constexpr int kLoadBytes = Staged::kBytes;
+  const TensorMap& map;
+
+  static JC_INLINE Corner<C::kBatched> corner(const Tile& tile, int slice) {
+    return {tile.column + S::left(slice), tile.row + S::top(slice), tile.outer};
+  }
+
+  // The slices that find no free buffer yet come as far as L2.
+  JC_INLINE void begin(const Warp& warp, const Tile& tile) {
+    if (warp.lane == 0) {
+#pragma unroll 1
+      for (int slice = C::kLoadBuffers; slice < S::kCount; ++slice) prefetch_to_l2(map, corner(tile, slice));
+    }
+  }
+
+  JC_INLINE void request(const Tile& tile, int slice, char* buffer, FullBarrier& done) {
+    load(map, corner(tile, slice), buffer + Offset, done);
+  }
+
+  template <class Values>
+  JC_INLINE void read(const Warp& warp, const Tile&, int, char* buffer, Values& values) {
+    uint32_t words[Staged::kWords];
+    Staged{buffer + Offset}.get(words, warp.lane);
+#pragma unroll
+    for (int e = 0; e < S::kPerThread; ++e) F::set(values[e], Staged::item(words, e));
+  }
+};
+
+// A matrix whose strides TMA does not take: each thread reads its own elements.
+template <class C, class F>
+struct DirectInput : Port<F> {
+  using S = Slices<C>;
+  View<typename F::Bits> view;
+
+  template <class Values>
+  JC_INLINE void read(const Warp& warp, const Tile& tile, int slice, char*, Values& values) {
+    const int top = tile.row + S::top(slice) + S::row(0, warp.lane);
+    const int left = tile.column + S::left(slice) + S::column(0, warp.lane);
+    const auto* first = view.at(top, left, tile.outer);
+#pragma unroll
+    for (int e = 0; e < S::kPerThread; ++e) {
+      const int down = S::row(e, 0), along = S::column(e, 0);
+      const bool inside = top + down < warp.extents.m && left + along < warp.extents.n;
+      F::set(values[e], inside ? first[down * view.strides.row + along * view.strides.column] : 0);
+    }
+  }
+};
+
+}  // namespace jc::hopper

@@ -1,0 +1,30 @@
+// Ports move one array between global memory and one field of the epilogue function's Values.
+#pragma once
+
+#include "kernels/common/fields.cuh"
+#include "kernels/common/view.cuh"
+#include "kernels/hopper/slice.cuh"
+
+namespace jc::hopper {
+
+// The hooks that Epilogue calls on every port, in this order. A port hides those that it needs.
+// The field `F` also makes each port a distinct base class.
+template <class F>
+struct Port {
+  static constexpr int kLoadBytes = 0;  // what request() fetches
+
+  // During the main loop, for the whole tile.
+  JC_INLINE void begin(const Warp&, const Tile&) {}
+  // By one thread, some slices ahead.
+  JC_INLINE void request(const Tile&, int slice, char* buffer, FullBarrier&) {}
+  // Before and after the function runs on a slice.
+  template <class Values>
+  JC_INLINE void read(const Warp&, const Tile&, int slice, char* buffer, Values&) {}
+  template <class Values>
+  JC_INLINE void write(const Warp&, const Tile&, int slice, const Values&) {}
+  // From registers to shared memory, and on from there.
+  JC_INLINE void stage(const Warp&, int slice, char* buffer) {}
+  JC_INLINE void send(const Warp&, const Tile&, int slice, char* buffer) {}
+};
+
+}  // namespace jc::hopper

@@ -1,0 +1,128 @@
+"""How each array of an epilogue lies in memory, and which port moves it."""
+
+import enum
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+
+from jax_cutlass.epilogue.codegen import member
+from jax_cutlass.epilogue.graph import Graph, Output
+from jax_cutlass.epilogue.operations import VALUE_TYPES
+from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.layout import OUTER, PAIR, PARTS, TMA_ALIGNMENT, Array, Layout, Placement
+from jax_cutlass.plan.problem import ceil_div
+from jax_cutlass.plan.resources import can_stage
+
+
+class Kind(enum.Enum):
+    """The port templates of inputs.cuh, outputs.cuh and reductions.cuh."""
+
+    SCALAR = "ScalarInput"
+    ROW_VECTOR = "RowVectorInput"
+    COLUMN_VECTOR = "ColumnVectorInput"
+    MAPPED_INPUT = "MappedInput"
+    DIRECT_INPUT = "DirectInput"
+    MAPPED_OUTPUT = "MappedOutput"
+    DIRECT_OUTPUT = "DirectOutput"
+    REDUCTION = "Reduction"
+
+
+STORES = (Kind.MAPPED_OUTPUT, Kind.DIRECT_OUTPUT)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    dtype: str
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class Port:
+    kind: Kind
+    buffer: int  # counts the graph's inputs, and then its outputs
+    dtype: str
+    members: tuple[str, ...]  # two where both sides move as one item
+    placement: Placement  # of the items that it moves
+    offset: int = 0  # in bytes
+    reduction: str | None = None
+    reduced: tuple[str, ...] = ()  # "m", "n" or both
+
+    @property
+    def mapped(self) -> bool:
+        return self.kind in (Kind.MAPPED_INPUT, Kind.MAPPED_OUTPUT)
+
+
+def connect(graph: Graph, layout: Layout, config: Config) -> tuple[list[Buffer], list[Port]]:
+    """The buffers of the inputs and the outputs, and their ports. Only reductions' sizes depend on `config`."""
+    buffers: list[Buffer] = []
+    ports: list[Port] = []
+    for index, array in enumerate(graph.inputs):
+        buffers.append(Buffer(array.dtype, layout.place(Array(array.labels, jnp.dtype(array.dtype).itemsize))))
+        ports += _ports(layout, buffers, "in", index)
+    for index, output in enumerate(graph.outputs):
+        if output.reduction:
+            buffer, reduced = _partial_results(layout, output, config)
+        else:
+            buffer, reduced = (
+                Buffer(output.dtype, layout.place(Array(output.labels, jnp.dtype(output.dtype).itemsize))),
+                (),
+            )
+        buffers.append(buffer)
+        found = _ports(layout, buffers, "out", index)
+        if reduced:
+            found = [replace(port, kind=Kind.REDUCTION, reduction=output.reduction, reduced=reduced) for port in found]
+        ports += found
+
+    # Threads read the matrices that find no room in shared memory themselves.
+    stores = item_sizes(ports, *STORES)
+    loads: list[int] = []
+    for index, port in enumerate(ports):
+        if port.kind is Kind.MAPPED_INPUT:
+            if can_stage((*loads, port.placement.item_size), stores):
+                loads.append(port.placement.item_size)
+            else:
+                ports[index] = replace(port, kind=Kind.DIRECT_INPUT)
+    return buffers, ports
+
+
+def item_sizes(ports: list[Port], *kinds: Kind) -> tuple[int, ...]:
+    return tuple(port.placement.item_size for port in ports if port.kind in kinds)
+
+
+def _ports(layout: Layout, buffers: list[Buffer], direction: str, index: int) -> list[Port]:
+    """For the last of the buffers: one port, or one for each side."""
+    dtype, placement = buffers[-1].dtype, buffers[-1].placement
+    members = tuple(member(direction, index, side) for side in range(1 + (PAIR in placement.roles)))
+    if placement.roles[-1:] == (PAIR,) and placement.item_size == 2:
+        placement = Placement(placement.labels[:-1], placement.shape[:-1], placement.roles[:-1], item_size=4)
+        return [Port(_kind(layout, placement, direction), len(buffers) - 1, dtype, members, placement)]
+    kind, pitch = _kind(layout, placement, direction), placement.stride(PAIR) * placement.item_size
+    return [Port(kind, len(buffers) - 1, dtype, (name,), placement, side * pitch) for side, name in enumerate(members)]
+
+
+def _kind(layout: Layout, placement: Placement, direction: str) -> Kind:
+    whole_rows = layout.extent("n") * placement.item_size % TMA_ALIGNMENT == 0
+    mappable = whole_rows and layout.mappable(placement, "n")
+    if direction == "out":
+        return Kind.MAPPED_OUTPUT if mappable else Kind.DIRECT_OUTPUT
+    if "m" not in placement.roles:
+        return Kind.ROW_VECTOR if "n" in placement.roles else Kind.SCALAR
+    if "n" not in placement.roles:
+        return Kind.COLUMN_VECTOR
+    return Kind.MAPPED_INPUT if mappable else Kind.DIRECT_INPUT
+
+
+def _partial_results(layout: Layout, output: Output, config: Config) -> tuple[Buffer, tuple[str, ...]]:
+    """What the kernel writes for a reduction, and the roles that it reduces. XLA reduces the rest."""
+    reduced = tuple(role for role in "mn" if layout.groups[role] and {*layout.groups[role]}.isdisjoint(output.labels))
+    sides = 1 + layout.gated
+    parts = {
+        "m": 4 * ceil_div(layout.extent("m"), 64 * config.row_blocks),  # one for each warp
+        "n": ceil_div(layout.extent("n"), config.tile_n // sides),
+    }
+    outer = [role for role in OUTER[layout.sums_outer :][::-1] if layout.groups[role]]
+    roles = (*reduced, *outer, *[PAIR] * (len(output.nodes) == 2), *(role for role in "mn" if role not in reduced))
+    labels = tuple(label for role in roles for label in ((PARTS[role],) if role in reduced else layout.groups[role]))
+    shape = tuple(parts[role] if role in reduced else layout.extent(role) for role in roles)
+    dtype = "float32" if VALUE_TYPES[output.dtype] == "float" else "uint32" if output.dtype == "uint32" else "int32"
+    return Buffer(dtype, Placement(labels, shape, roles, item_size=4)), reduced

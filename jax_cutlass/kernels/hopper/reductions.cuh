@@ -1,0 +1,90 @@
+// The port for a sum, a maximum or a minimum. Each warp writes its part to a place of its own, and XLA combines
+// the parts. So there are no atomics, and every run gives the same bits.
+#pragma once
+
+#include "epilogue/math.cuh"
+#include "kernels/hopper/port.cuh"
+
+namespace jc::hopper {
+
+enum class Combine { kSum, kMax, kMin };
+
+// Along an axis that is reduced, the view's coordinate counts parts: see _partial_results in ports.py.
+template <class C, class F, Combine How, bool OverRows, bool OverColumns>
+struct Reduction : Port<F> {
+  using S = Slices<C>;
+  using T = typename F::Element;
+  using Value = typename T::Value;
+  static constexpr int kParts = !OverRows ? 2 * C::kRowBlocks : OverColumns ? 1 : S::kPerThread / 2;
+
+  View<typename T::Bits> view;
+  Value parts[kParts];  // one for each of the thread's rows or columns that stays apart
+
+  static JC_INLINE Value combine(Value x, Value y) {
+    return How == Combine::kSum ? math::add(x, y) : How == Combine::kMax ? math::maximum(x, y) : math::minimum(x, y);
+  }
+
+  template <class Values>
+  JC_INLINE void write(const Warp& warp, const Tile& tile, int slice, const Values& values) {
+    if (OverColumns ? slice == 0 : S::block(slice) == 0) {
+#pragma unroll
+      for (Value& part : parts) part = How == Combine::kSum ? 0 : How == Combine::kMax ? T::least() : T::most();
+    }
+    const int rows = warp.extents.m - tile.row - S::row(0, warp.lane);
+    const int columns = warp.extents.n - tile.column - S::column(0, warp.lane);
+#pragma unroll
+    for (int e = 0; e < S::kPerThread; ++e) {
+      Value& part = parts[!OverRows ? 2 * S::block(slice) + e / 2 % 2 : OverColumns ? 0 : e / 4 * 2 + e % 2];
+      const bool row_inside = !OverRows || S::top(slice) + S::row(e, 0) < rows;
+      const bool column_inside = !OverColumns || S::left(slice) + S::column(e, 0) < columns;
+      if (row_inside && column_inside) part = combine(part, F::get(values[e]));
+    }
+    if constexpr (OverColumns) {
+      if (slice == S::kCount - 1) finish_rows(warp, tile);
+    } else {
+      if (S::block(slice) == C::kRowBlocks - 1) finish_columns(warp, tile, tile.column + S::left(slice));
+    }
+  }
+
+  // The four warps of a group share 64 * kRowBlocks rows.
+  static JC_INLINE int part_of_rows(const Tile& tile) {
+    return unsigned(tile.row) / (64 * C::kRowBlocks) * 4 + tile.row / 16 % 4;
+  }
+  static JC_INLINE bool group_has_rows(const Warp& warp, const Tile& tile) { return (tile.row & ~63) < warp.extents.m; }
+
+  // Four lanes share a row.
+  JC_INLINE void finish_rows(const Warp& warp, const Tile& tile) {
+    constexpr int kLanes = OverRows ? 32 : 4;
+#pragma unroll
+    for (int i = 0; i < kParts; ++i) {
+#pragma unroll
+      for (int bit = 1; bit < kLanes; bit *= 2) parts[i] = combine(parts[i], __shfl_xor_sync(~0u, parts[i], bit));
+      const int row = OverRows ? part_of_rows(tile) : tile.row + i / 2 * 64 + S::row(2 * i, warp.lane);
+      const bool inside = OverRows ? group_has_rows(warp, tile) : row < warp.extents.m;
+      if (warp.lane % kLanes == 0 && inside && tile.column < warp.extents.n)
+        *view.at(row, unsigned(tile.column) / S::kColumns, tile.outer) = T::encode(parts[i]);
+    }
+  }
+
+  // Eight lanes share a column. In each round a lane hands half of its columns to another.
+  JC_INLINE void finish_columns(const Warp& warp, const Tile& tile, int left) {
+#pragma unroll
+    for (int round = 1; round <= 3; ++round) {
+      const int bit = 32 >> round, half = kParts >> round;
+      const bool upper = warp.lane & bit;
+#pragma unroll
+      for (int i = 0; i < half; ++i) {
+        const Value kept = upper ? parts[half + i] : parts[i], given = upper ? parts[i] : parts[half + i];
+        parts[i] = combine(kept, __shfl_xor_sync(~0u, given, bit));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kParts / 8; ++i) {
+      const int mine = warp.lane / 4 * (kParts / 8) + i, column = left + S::column(mine / 2 * 4 + mine % 2, warp.lane);
+      if (column < warp.extents.n && group_has_rows(warp, tile))
+        *view.at(part_of_rows(tile), column, tile.outer) = T::encode(parts[i]);
+    }
+  }
+};
+
+}  // namespace jc::hopper

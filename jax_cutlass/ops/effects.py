@@ -1,0 +1,33 @@
+"""Keeps out of a region the steps that must stay in JAX's sight: prints, callbacks, and uses of a named axis."""
+
+from collections.abc import Iterator, Sequence
+
+from jax_cutlass.epilogue.program import Program, Step, has_effects
+from jax_cutlass.ops.product import product_p
+
+
+def phases(program: Program) -> Iterator[tuple[Program, bool]]:
+    """Programs to run in turn, each with whether it is a region. Effects keep their order."""
+    steps = list(program.steps)
+    while steps:
+        chosen = _before_any_product(steps) or _before_any_effect(steps)
+        steps = [step for step in steps if step not in chosen]
+        made = [value for step in chosen for value in step.outputs]
+        read = dict.fromkeys(value for step in chosen for value in step.inputs if value.constant is None)
+        wanted = {*program.outputs, *(value for step in steps for value in step.inputs)}
+        phase = Program([x for x in read if x not in made], chosen, [x for x in made if x in wanted])
+        yield phase, any(step.primitive is product_p for step in chosen)
+
+
+def _before_any_product(steps: Sequence[Step]) -> list[Step]:
+    """The first step with an effect and those that it needs, unless one of them is a product."""
+    first = next((index for index, step in enumerate(steps) if has_effects(step)), None)
+    if first is None:
+        return []
+    chosen = Program((), steps[: first + 1], ()).pruned().steps
+    return [] if any(step.primitive is product_p for step in chosen) else list(chosen)
+
+
+def _before_any_effect(steps: Sequence[Step]) -> list[Step]:
+    late = Program((), steps, ()).downstream(value for step in steps if has_effects(step) for value in step.outputs)
+    return [step for step in steps if not has_effects(step) and late.isdisjoint(step.outputs)]

@@ -1,0 +1,51 @@
+"""Moves a scale from a cotangent to the result of the gradient's product.
+
+The transpose of `alpha * (a @ b)` scales the cotangent, rounds it to 16 bits, and multiplies. That takes a pass
+over memory, and in float16 it can leave the range although the gradient does not.
+"""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+
+from jax_cutlass.epilogue.program import Program, Step, Value, conversion
+from jax_cutlass.ops.product import product_p
+
+
+def hoist_scales(program: Program) -> Program:
+    makers = {value: step for step in program.steps for value in step.outputs}
+    rounded: dict[Value, Value] = {}
+    steps: list[Step] = []
+    for step in program.steps:
+        found = _scaled_operand(step, makers) if step.primitive is product_p else None
+        if found is None:
+            steps.append(step)
+            continue
+        operand, scaling, source = found
+        if source not in rounded:
+            rounded[source] = Value(operand.aval)
+            steps.append(conversion(source, rounded[source]))
+        (result,), spec = step.outputs, step.params["spec"]
+        total, scaled = (Value(result.aval.update(dtype=source.aval.dtype)) for _ in range(2))
+        spec = replace(spec, dtype=source.aval.dtype, narrow_dtype=operand.aval.dtype)
+        steps += [
+            Step(product_p, {"spec": spec}, [rounded[source] if x is operand else x for x in step.inputs], [total]),
+            replace(scaling, inputs=[total if x is source else x for x in scaling.inputs], outputs=[scaled]),
+            conversion(scaled, result),
+        ]
+    return replace(program, steps=steps).pruned()
+
+
+def _scaled_operand(product: Step, makers: dict[Value, Step]) -> tuple[Value, Step, Value] | None:
+    """An operand that is a float32 array times a scalar, rounded; the step that scales; and that array."""
+    for operand in product.inputs:
+        rounding = makers.get(operand)
+        if rounding is None or rounding.name != "convert_element_type" or operand.aval.dtype.itemsize != 2:
+            continue
+        scaling = makers.get(rounding.inputs[0])
+        if scaling is None or scaling.name not in ("mul", "div") or product.inputs.count(operand) > 1:
+            continue
+        for source, scale in (scaling.inputs, scaling.inputs[::-1])[: 1 + (scaling.name == "mul")]:
+            if source.aval.ndim and not scale.aval.ndim and source.aval.dtype == jnp.float32:
+                return operand, scaling, source
+    return None
