@@ -14,7 +14,11 @@ from timing import normal
 import jax_cutlass as jc
 
 gemm, mlp = (functools.partial(function, implementation="cutlass") for function in (jc.gemm, jc.mlp))
-ACTIVATIONS = {"gelu": nn.gelu, "gelu_exact": functools.partial(nn.gelu, approximate=False), "silu": nn.silu}
+ACTIVATIONS: dict[str, Callable[..., Any]] = {
+    "gelu": nn.gelu,
+    "gelu_exact": functools.partial(nn.gelu, approximate=False),
+    "silu": nn.silu,
+}
 FORMS = {None: "a pair", "halves": "halves", "interleaved": "interleaved"}
 
 
