@@ -156,11 +156,12 @@ def _name(step: Step) -> str:
     traceback: Any = step.origin.source_info.traceback if step.origin else None
     called = ""
     for frame in traceback.frames if traceback else ():
-        if Path(jax.__file__).parent not in Path(frame.file_name).parents:
+        path = Path(frame.file_name)
+        if Path(jax.__file__).parent not in path.parents:
             break
-        called = frame.function_name
-    named = called.isidentifier() and not called.startswith("_") and called != step.name
-    return f"{step.name} in {called}" if named else step.name
+        if path.parent.name in ("lax", "nn", "numpy", "random", "scipy") or path.stem == "random":
+            called = frame.function_name.lstrip("_")
+    return f"{step.name} in {called}" if called.isidentifier() and called != step.name else step.name
 
 
 def _copies(call: Any, kernel: hopper.Kernel) -> Iterator[str]:

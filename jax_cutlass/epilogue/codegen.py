@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jax_cutlass.epilogue.graph import Graph, Input, Node, Output
+from jax_cutlass.epilogue.graph import Graph, Input, Node, Output, constant_of
 from jax_cutlass.epilogue.operations import NARROW_FLOATS, OPERATIONS, VALUE_TYPES
-from jax_cutlass.epilogue.simplify import constant_of
 
 
 @dataclass(frozen=True)

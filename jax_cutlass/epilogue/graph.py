@@ -7,6 +7,9 @@ A gated epilogue works on two sides at once. An array that holds both has an axi
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+import jax.numpy as jnp
+import numpy as np
+
 from jax_cutlass.plan.layout import Labels
 
 
@@ -19,6 +22,15 @@ class Node:
     args: tuple[int, ...] = ()  # earlier nodes
     # An accumulator's side, an input's index and side, a constant's bytes, or the primitive's one parameter.
     attribute: Hashable = None
+
+
+def constant(value: float) -> Node:
+    return Node("constant", "float32", attribute=np.float32(value).tobytes())
+
+
+def constant_of(node: Node) -> float:
+    assert isinstance(node.attribute, bytes)
+    return np.frombuffer(node.attribute, jnp.dtype(node.dtype))[0].item()
 
 
 @dataclass(frozen=True)

@@ -76,8 +76,8 @@ JC_MATH float erfinvf(float x) {
 
 constexpr float kLog2E = 1.44269504f;
 
-JC_MATH float quick_logistic(float x) { return quick_reciprocal(1 + quick_exp2(x * -kLog2E)); }
-JC_MATH float quick_one_plus_tanh(float x) { return quick_reciprocal(0.5f + 0.5f * quick_exp2(x * (-2 * kLog2E))); }
+JC_MATH float quick_falling(float x) { return quick_reciprocal(1 + quick_exp2(x)); }
+JC_MATH float quick_logistic(float x) { return quick_falling(x * -kLog2E); }
 
 // For z >= 0 and t = 1 / (1 + z / 2), log2(erfc(z) exp(z^2) / t) is smooth in t. This is its fit up to z = 10.2.
 JC_MATH float quick_erfc(float x) {

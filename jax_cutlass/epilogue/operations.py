@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from jax import lax
+
 from jax_cutlass.epilogue import views
 from jax_cutlass.epilogue.program import Step
 
@@ -15,6 +17,9 @@ VALUE_TYPES = {
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32)},
 }
 NARROW_FLOATS = ("bfloat16", "float16")
+
+# The attribute of a function that no quick one may replace.
+HIGHEST = "highest"
 
 # The primitives of ops/sides.py.
 STACK, UNSTACK = "jax_cutlass_stack", "jax_cutlass_unstack"
@@ -80,7 +85,7 @@ OPERATIONS = {
     # Not JAX's: simplify.py brings these in.
     "truncate": Operation("truncate<{type}>({0})", 5),
     "quick_logistic": Operation("quick_logistic({0})", 6),
-    "quick_one_plus_tanh": Operation("quick_one_plus_tanh({0})", 6),
+    "quick_falling": Operation("quick_falling({0})", 5),
     "quick_erfc": Operation("quick_erfc({0})", 18),
 }
 
@@ -97,8 +102,8 @@ def refusal(step: Step) -> str | None:
     if step.name == "bitcast_convert_type":
         alike = dtypes[0].itemsize == dtypes[1].itemsize and not any(x.name in NARROW_FLOATS for x in dtypes)
         return None if alike else "kernels reinterpret only integers and float32, at one width"
-    if step.params.get("accuracy") is not None:
-        return "it asks for an accuracy of its own"
+    if isinstance(step.params.get("accuracy"), lax.Tolerance):
+        return "it asks for a tolerance of its own"
     if step.params.get("out_dtype") is not None:
         return "it has a result dtype of its own"
     return None
@@ -125,4 +130,6 @@ def dtype_refusal(step: Step) -> str | None:
 def attribute(step: Step) -> Hashable:
     if step.name == "round":
         return "rintf" if step.params["rounding_method"].name == "TO_NEAREST_EVEN" else "roundf"
+    if step.params.get("accuracy") is lax.AccuracyMode.HIGHEST:
+        return HIGHEST
     return int(step.params["y"]) if step.name == "integer_pow" else None

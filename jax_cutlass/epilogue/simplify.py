@@ -2,22 +2,26 @@
 
 from dataclasses import replace
 
-import jax.numpy as jnp
-import numpy as np
-
+from jax_cutlass.epilogue import gelu
 from jax_cutlass.epilogue.graph import Graph, Node
-from jax_cutlass.epilogue.operations import NARROW_FLOATS, OPERATIONS, VALUE_TYPES
-
-_ADDS = ("add", "add_any")
+from jax_cutlass.epilogue.operations import HIGHEST, NARROW_FLOATS, OPERATIONS, VALUE_TYPES
 
 
 def simplify(graph: Graph) -> Graph:
+    graph = _rewritten(graph, {})  # equal nodes must be one before GELU can be found
+    return _rewritten(graph, gelu.find(graph.nodes, _precise(graph)))
+
+
+def _rewritten(graph: Graph, matches: dict[int, gelu.Match]) -> Graph:
     precise = _precise(graph)
     rewriter = _Rewriter()
     moved: list[int] = []
     for index, node in enumerate(graph.nodes):
-        node = replace(node, args=tuple(moved[arg] for arg in node.args))
-        moved.append(rewriter.rewrite(node, quick=index not in precise))
+        if index in matches:
+            moved.append(matches[index].build(rewriter.add, moved))
+        else:
+            node = replace(node, args=tuple(moved[arg] for arg in node.args))
+            moved.append(rewriter.rewrite(node, quick=index not in precise))
 
     live = {moved[index] for output in graph.outputs for index in output.nodes}
     for index in reversed(range(len(rewriter.nodes))):
@@ -35,20 +39,15 @@ def work(graph: Graph) -> int:
     return sum(OPERATIONS[node.op].work for node in graph.nodes if node.args)
 
 
-def constant_of(node: Node) -> float:
-    assert isinstance(node.attribute, bytes)
-    return np.frombuffer(node.attribute, jnp.dtype(node.dtype))[0].item()
-
-
 def _precise(graph: Graph) -> set[int]:
-    """The nodes that reach some result without being rounded to 16 bits on the way."""
+    """The nodes that reach some result without being rounded to 16 bits on the way, or that ask for precision."""
     found = {index for output in graph.outputs if not output.coarse for index in output.nodes}
     for index, node in reversed(list(enumerate(graph.nodes))):
         if node.dtype in NARROW_FLOATS:
             found.discard(index)
         elif index in found:
             found.update(node.args)
-    return found
+    return found | {index for index, node in enumerate(graph.nodes) if node.attribute == HIGHEST}
 
 
 class _Rewriter:
@@ -70,34 +69,4 @@ class _Rewriter:
                 return self.add(replace(node, op="truncate"))
         if quick and node.op in ("logistic", "erfc"):
             return self.add(replace(node, op=f"quick_{node.op}"))
-        if quick and node.dtype == "float32":
-            node = self._without_tanh(node)
         return self.add(node)
-
-    def _without_tanh(self, node: Node) -> Node:
-        """GELU and its derivative need tanh only as a part of 1 + tanh and 1 - tanh, which are cheaper."""
-        if node.op == "sub" and self._is_one(node.args[0]) and self._is_tanh(node.args[1]):
-            return self.nodes[self._one_minus(node.args[1])]
-        if node.op == "one_minus_square" and self._is_tanh(node.args[0]):
-            return Node("mul", "float32", (self._plus_one(node.args[0]), self._one_minus(node.args[0])))
-        for x, y in (node.args, node.args[::-1]) if node.op in _ADDS else ():
-            if self._is_one(x) and self._is_tanh(y):
-                return self.nodes[self._plus_one(y)]
-            factors = self.nodes[y].args
-            for same, tanh in (factors, factors[::-1]) if self.nodes[y].op == "mul" else ():
-                if same == x and self._is_tanh(tanh):
-                    return Node("mul", "float32", (x, self._plus_one(tanh)))
-        return node
-
-    def _is_one(self, index: int) -> bool:
-        return self.nodes[index].op == "constant" and constant_of(self.nodes[index]) == 1
-
-    def _is_tanh(self, index: int) -> bool:
-        return self.nodes[index].op == "tanh"
-
-    def _one_minus(self, tanh: int) -> int:
-        two = self.add(Node("constant", "float32", attribute=np.float32(2).tobytes()))
-        return self.add(Node("sub", "float32", (two, self._plus_one(tanh))))
-
-    def _plus_one(self, tanh: int) -> int:
-        return self.add(replace(self.nodes[tanh], op="quick_one_plus_tanh"))

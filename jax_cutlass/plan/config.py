@@ -137,11 +137,6 @@ class Config:
         return 128 * (self.groups + 1)
 
     @property
-    def registers(self) -> int:
-        """Of a multiplying thread."""
-        return 232 if self.groups == 2 else 160
-
-    @property
     def max_accumulators(self) -> int:
         """What leaves room for the epilogue. A wgmma must also fit the registers that a thread starts with."""
         return 192 if self.groups == 2 else 96

@@ -24,19 +24,20 @@ class Rates:
     launch: float = 3250
     cluster_launch: float = 843
     shared_read: float = 1.29  # for each 128 bytes that wgmma reads
-    request: float = 1.88  # as one multiprocessor issues it
+    request: float = 1.88  # as one multiprocessor receives it
     l2_request: float = 2  # when all of them do
-    unmerged: float = 1.13
+    unmerged: float = 3.22  # the same where blocks split K
+    issue: float = 1.76  # of a request, by one multiprocessor
+    box_request: float = 2.36  # one of the epilogue's, in those of the main loop
     lockstep: float = 39.1  # for each step of blocks that share stages
     latency: float = 1730  # of a stage's refill
     tile: float = 193
     store: float = 0.154  # for each accumulator of a tile
     deferred_store: float = 0.0431
     last_store: float = 0.0712
-    instruction: float = 0.0095  # of an epilogue, for each element
-    lone_instruction: float = 0.013  # where one warpgroup runs it
-    split: float = 1160
-    split_sum: float = 0.458  # for each accumulator sent
+    instruction: float = 0.014  # of an epilogue, for each accumulator
+    split: float = 1470  # for each part of K
+    split_sum: float = 0.355  # for each accumulator sent
     byte: float = 0.000607  # of device memory
     power_mma: float = 0.823
     power_shared_read: float = 0.0854
@@ -72,21 +73,25 @@ def cycles(problem: Problem, config: Config, gpu: Gpu, rates: Rates = H100) -> f
     narrow_boxes = not problem.k_major_b and config.tile_n // parts % 64 != 0
     from_a, from_b = min(config.tile_m, problem.m), min(config.tile_n, problem.n) * (1 + narrow_boxes)
     fetched = from_a / config.cluster_n + from_b / config.cluster_m
+    # A ping-pong kernel's epilogue shares TMA with the next tile's loads.
+    boxes = config.tile_m * config.tile_n / demands.sides / resources.box_n * len(demands.loads + demands.stores)
+    issued = (fetched + boxes / steps * config.pingpong * rates.box_request) * rates.issue
     # L2 merges the requests of neighbouring blocks for the same rows, so multicast saves it little. But
     # neighbours that split K have none in common.
     requests = from_a + from_b
-    l2 = busy * (requests * rates.l2_request + fetched * rates.unmerged * (config.split_k > 1))
+    l2 = busy * (fetched * rates.unmerged if config.split_k > 1 else requests * rates.l2_request)
     refill = rates.latency / (resources.stages - 1)
-    step = _blend(rates.path_blend, mma, shared_reads * rates.shared_read, requests * rates.request, l2, refill)
-    step += rates.lockstep * (config.cluster_m * config.cluster_n > 1)
+    reading = shared_reads * rates.shared_read
+    step = _blend(rates.path_blend, mma, reading, requests * rates.request, issued, l2, refill)
+    step += rates.lockstep * (config.cluster > 1 and config.split_k == 1)
 
     # The epilogue, in units of storing one 16-bit result by TMA.
     results = area / demands.sides
     moved = (sum(demands.loads) + sum(demands.stores)) / 2
     effort = results * (moved + 3 * (demands.direct_loads + demands.direct_stores))
-    work = results * (demands.work + demands.row_vectors + 2 * demands.reductions + 8 * demands.interleaved)
+    work = area * (demands.work + demands.row_vectors + 2 * demands.reductions + 8 * demands.interleaved)
     if config.pingpong:
-        last = effort * rates.last_store + work * rates.lone_instruction
+        last = effort * rates.last_store + work / demands.sides * rates.instruction
         between = max(0, last - steps * step)
     else:
         last = effort * rates.last_store + work * rates.instruction
@@ -94,11 +99,11 @@ def cycles(problem: Problem, config: Config, gpu: Gpu, rates: Rates = H100) -> f
         between -= results * sum(demands.stores) / 2 * (rates.store - rates.deferred_store) * resources.defer_stores
     path = waves * steps * step + (waves - 1) * between + last
     if config.split_k > 1:
-        path += waves * (rates.split + rates.split_sum * area * (1 - 1 / config.split_k))
+        path += waves * (rates.split * config.split_k + rates.split_sum * area * (1 - 1 / config.split_k))
 
     block_steps = tiles * config.cluster * steps / gpu.multiprocessors
     power = block_steps * (
-        mma * rates.power_mma + shared_reads * rates.power_shared_read + fetched * rates.power_request
+        mma * rates.power_mma + shared_reads * rates.power_shared_read + (fetched + boxes / steps) * rates.power_request
     )
 
     items = (problem.m + problem.n) * problem.k * problem.k_repeats + problem.m * problem.n / demands.sides * moved

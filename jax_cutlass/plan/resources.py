@@ -13,14 +13,21 @@ _MAX_STAGING_BYTES = 16 * 1024  # of a warp. It leaves a tile of 128 by 128 thre
 _MAX_UNROLLED_WORK = 8192  # of a thread for one tile
 
 
-def slice_bytes(width: int, item_size: int) -> int:
-    """Staging memory for 16 rows. The widest swizzle repeats every 1024 bytes, and slices start there."""
+def box_bytes(width: int, item_size: int) -> int:
+    """Staging memory for 16 rows. The widest swizzle repeats every 1024 bytes, and boxes start there."""
     return ceil_div(16 * width * item_size, 1024) * 1024
 
 
 def can_stage(loads: tuple[int, ...], stores: tuple[int, ...]) -> bool:
     """Whether the least staging for matrices of these item sizes leaves room for a useful pipeline."""
-    return sum(slice_bytes(32, size) for size in 2 * loads + stores) <= _MAX_STAGING_BYTES
+    return sum(box_bytes(32, size) for size in 2 * loads + stores) <= _MAX_STAGING_BYTES
+
+
+def registers(config: Config, batched: bool) -> tuple[int, int]:
+    """Of a thread that multiplies, and of one that loads. Only the simplest producer can do with 24."""
+    if config.groups == 3:
+        return 160, 32
+    return (240, 24) if config.accumulators == 192 and config.split_k == 1 and not batched else (232, 40)
 
 
 def spare_registers(config: Config, demands: Demands) -> int:
@@ -40,12 +47,13 @@ def _unrolled(config: Config, demands: Demands) -> bool:
 @dataclass(frozen=True)
 class Resources:
     stages: int
-    slice_n: int  # how many columns the epilogue handles at a time
+    box_n: int  # how many columns move at a time
     load_buffers: int
     load_buffer_bytes: int
     store_buffers: int
     store_buffer_bytes: int
     defer_stores: bool
+    clears: bool  # whether the accumulators are set to 0 first, which lends their registers to the epilogue
     unrolled: bool  # whether the function has a copy for each slice
     stage_bytes: int
     warps: int  # that multiply, each with staging memory of its own
@@ -67,31 +75,36 @@ def allocate(config: Config, demands: Demands) -> Resources | None:
     spare = spare_registers(config, demands)
     fits = 0 < held <= config.max_accumulators - config.accumulators and (held <= spare or _unrolled(config, demands))
     defer = not config.pingpong and config.split_k == 1 and fits
-    # A swizzled row has 128 bytes at most, and wide slices take more registers.
-    wide = config.tile_n // demands.sides % 64 == 0 and max(demands.loads + demands.stores, default=2) <= 2
-    wide = (
-        wide and _unrolled(config, demands) and not demands.direct_loads and spare >= (16 if demands.work < 12 else 20)
-    )
-    # Width, load buffers and store buffers, the best first.
-    if demands.loads:
-        stagings = [(32, 4, 2), (32, 3, 1), (32, 2, 1)]
-    else:
-        stagings = [(64, 0, 2), (64, 0, 1)] * wide + [(32, 0, 4), (32, 0, 2), (32, 0, 1)]
-    deepest = max(_ENOUGH_STAGES, config.min_stages)
-    for stages in [config.stages] if config.stages else range(deepest, config.min_stages - 1, -1):
-        for width, load_buffers, store_buffers in stagings:
-            resources = Resources(
-                stages=stages,
-                slice_n=width,
-                load_buffers=load_buffers,
-                load_buffer_bytes=sum(slice_bytes(width, size) for size in demands.loads),
-                store_buffers=store_buffers,
-                store_buffer_bytes=sum(slice_bytes(width, size) for size in demands.stores),
-                defer_stores=defer,
-                unrolled=_unrolled(config, demands),
-                stage_bytes=config.stage_bytes,
-                warps=4 * config.groups,
-            )
-            if resources.shared_bytes <= HOPPER_SHARED_BYTES:
-                return resources
-    return None
+    # Given registers, ptxas computes all of a gated tile before it stores any, and spills if there are several results.
+    clears = demands.work > 2 and (demands.sides == 1 or len(demands.stores) == 1)
+    # A swizzled row has 128 bytes at most.
+    can_widen = config.tile_n // demands.sides % 64 == 0 and max(demands.loads + demands.stores, default=2) <= 2
+
+    def fit(width: int, buffers: tuple[tuple[int, int], ...]) -> Resources | None:
+        deepest = max(_ENOUGH_STAGES, config.min_stages)
+        for stages in [config.stages] if config.stages else range(deepest, config.min_stages - 1, -1):
+            for load_buffers, store_buffers in buffers:
+                resources = Resources(
+                    stages=stages,
+                    box_n=width,
+                    load_buffers=load_buffers,
+                    load_buffer_bytes=sum(box_bytes(width, size) for size in demands.loads),
+                    store_buffers=store_buffers,
+                    store_buffer_bytes=sum(box_bytes(width, size) for size in demands.stores),
+                    defer_stores=defer,
+                    clears=clears,
+                    unrolled=_unrolled(config, demands),
+                    stage_bytes=config.stage_bytes,
+                    warps=4 * config.groups,
+                )
+                if resources.shared_bytes <= HOPPER_SHARED_BYTES:
+                    return resources
+        return None
+
+    # Counts of load buffers and store buffers, the best first.
+    narrow = fit(32, ((4, 2), (3, 1), (2, 1)) if demands.loads else ((0, 4), (0, 2), (0, 1)))
+    wide = fit(64, ((2, 1), (1, 1)) if demands.loads else ((0, 2), (0, 1))) if can_widen else None
+    if narrow is None or wide is None:
+        return narrow
+    # Half as many requests for the inputs are worth a stage.
+    return wide if wide.stages >= narrow.stages or (demands.loads and wide.stages >= 4) else narrow

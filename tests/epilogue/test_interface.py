@@ -139,7 +139,7 @@ def test_quick_functions_serve_only_sixteen_bit_results():
         return re.findall(r"quick_\w+", str(plan_of(functools.partial(jc.gemm, epilogue=epilogue, **options), X, W)[0]))
 
     assert quick(nn.silu) == ["quick_logistic"]
-    assert quick(nn.gelu) == ["quick_one_plus_tanh"]
+    assert quick(nn.gelu) == ["quick_falling"]
     assert not quick(nn.gelu, preferred_element_type=F32)
     assert not quick(lambda acc: (nn.silu(acc), nn.silu(acc).sum(0)))
     assert not quick(lambda acc: (nn.silu(acc) * 100).astype(jnp.int8))

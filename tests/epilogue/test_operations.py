@@ -139,6 +139,41 @@ def test_quick_functions_keep_their_relative_accuracy_in_the_tails(dtype):
         assert_near(result, wanted, 3e-5 * np.abs(wanted), "tail")
 
 
+def test_the_highest_accuracy_fuses_and_is_never_quick():
+    def fused(accuracy):
+        epilogue = lambda y: lax.logistic(y, accuracy=accuracy)
+        (operation,) = plan_of(lambda x: jc.gemm(x, x, epilogue=epilogue), np.ones((8, 8), BF16))
+        return str(operation)
+
+    assert "fused: quick_logistic" in fused(lax.AccuracyMode.DEFAULT)
+    assert "fused: logistic" in fused(lax.AccuracyMode.HIGHEST)
+    assert "a tolerance of its own" in fused(lax.Tolerance(ulps=1))
+
+
+GELUS = {
+    "jax": nn.gelu,
+    "spelled out": lambda x: 0.5 * x * (1.0 + jnp.tanh(0.7978845608 * x * (1 + 0.044715 * x * x))),
+    "other constants": lambda x: 3 * x * (jnp.tanh(0.3 * x**3 + 2 * x) + 1),
+}
+NEAR_MISSES = {
+    "a falling cubic": lambda x: x * (1 + jnp.tanh(x - 0.1 * x**3)),
+    "a square": lambda x: x * (1 + jnp.tanh(x + 0.1 * x**2)),
+    "another offset": lambda x: x * (1.01 + jnp.tanh(x + 0.1 * x**3)),
+    "another factor": lambda x: x * x * (1 - jnp.tanh(x + 0.1 * x**3)),
+}
+
+
+@pytest.mark.parametrize("name", GELUS | NEAR_MISSES)
+def test_gelu_and_its_derivative_are_found_however_they_are_written(name):
+    x, g = samples(np.random.default_rng(0), 2, 64, 64)
+    x, g, gelu = np.where(np.abs(x) < 1e5, x, 0), np.where(np.abs(g) < 10, g, 1), (GELUS | NEAR_MISSES)[name]
+    function = lambda x, g: [gelu(x), jax.jvp(gelu, (x,), (g,))[1], *jax.vjp(gelu, x)[1](g)]
+    for result, exact in zip(on_values(function, x, g), on_cpu(function, x, g)):
+        assert_near(result, exact, 1e-5 * np.abs(exact) + 1e-3, name)
+    (operation,) = plan_of(lambda x, g: jc.gemm(*[x.astype(BF16)] * 2, epilogue=lambda y: function(y, g)), x, g)
+    assert ("tanh" in str(operation)) == (name in NEAR_MISSES)
+
+
 @pytest.mark.parametrize("dtype", [bool, "int8", "uint8", "int16", "uint16", "int32", "uint32", F16, BF16])
 def test_casts_there_and_back(dtype):
     x = samples(np.random.default_rng(0), 48, 64)
@@ -215,9 +250,10 @@ def test_random_expressions(seed):
         same_kind = (np.isnan(varied) == np.isnan(exact)).all(0) & (
             spread <= 1e-2 * np.nan_to_num(np.abs(exact)) + 1e-4
         )
-    # XLA flushes subnormal numbers on the CPU, so a step that underflows to 0 there need not do so in a kernel.
+    # XLA flushes subnormal numbers on the CPU, so a step that underflows there need not do so in a kernel.
     underflows = [
-        (values[4 + i][0] == 0) & np.all([np.isfinite(values[j][0]) & (values[j][0] != 0) for j in args], 0)
+        (np.abs(values[4 + i][0]) < np.finfo(F32).tiny)
+        & np.all([np.isfinite(values[j][0]) & (values[j][0] != 0) for j in args], 0)
         for i, (name, _, args) in enumerate(steps)
         if name
         in (

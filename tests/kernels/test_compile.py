@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 from support import BF16, F16, F32, compiled_kernels, random_config, spec
@@ -62,3 +63,24 @@ def test_scales_and_extents_share_a_kernel():
         return compiled_kernels(product, spec(rows, 8 * rows), spec(8 * rows, 64))[0][0]
 
     assert source(100, 2.0) == source(333, 0.1)
+
+
+@pytest.mark.parametrize("config", [None, "hopper_pingpong_128x128_c1x1_m8"])
+def test_matrices_that_threads_move_themselves(config):
+    ((source, binary),) = compiled_kernels(
+        functools.partial(jc.gemm, config=config), spec(512, 512), *[spec(512, 501)] * 2
+    )
+    assert "DirectInput" in source.text and "DirectOutput" in source.text
+    assert_sound(binary)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("rows, width", [(8192, 768), (4096, 4096), (300, 1024)])
+def test_the_kernels_of_a_training_layer(rows, width, gated):
+    def step(x, w_in, w_out, bias):
+        w_in, options = ((w_in, -w_in), {"activation": "silu"}) if gated else (w_in, {"bias_in": bias})
+        return jc.mlp(x, w_in, w_out, epilogue=lambda y: x + y, implementation="cutlass", **options).sum()
+
+    arrays = spec(rows, width), spec(width, 4 * width), spec(4 * width, width), spec(4 * width)
+    for _, binary in compiled_kernels(jax.value_and_grad(step, range(4)), *arrays):
+        assert_sound(binary)

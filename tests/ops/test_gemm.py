@@ -160,3 +160,26 @@ def test_eager_calls_are_lowered_once(emulated):
 def test_it_runs_with_jit_disabled():
     with jax.disable_jit():
         assert_same(jc.gemm(jnp.ones((2, 3)), jnp.ones(3), 1.0), np.full(2, 4))
+
+
+def test_a_result_in_the_other_narrow_float_has_gradients(emulated):
+    a, b = np.full((8, 8), 2.0**40, BF16), np.full((8, 8), 2.0**-40, BF16)
+    loss = lambda a, b: jc.gemm(a, b, preferred_element_type=F16, implementation="cutlass").astype(F32).sum()  # noqa: E731
+    for gradient, exact in zip(jax.grad(loss, (0, 1))(a, b), (b, a)):
+        assert_same(gradient, 8 * wide(exact))
+
+
+@pytest.mark.parametrize("shape", [(16, 32), (16, 33), (32,)])
+def test_bools_as_c_and_beta(shape, on_kernels):
+    rng = np.random.default_rng(0)
+    a, b, c = integers(rng, 16, 8), integers(rng, 8, shape[-1]), rng.random(shape) < 0.5
+    run = jax.jit(lambda c, beta: jc.gemm(a, b, c, beta=beta, implementation="cutlass"))
+    for beta in (True, False):
+        assert_same(run(c, jnp.asarray(beta)), wide(a) @ wide(b) + c * beta)
+
+
+def test_the_kernels_own_algorithm_may_be_spelled_out():
+    for algorithm, path in [(F32, "cutlass"), (BF16, "xla")]:
+        precision = jax.lax.DotAlgorithm(jnp.dtype(BF16), jnp.dtype(BF16), jnp.dtype(algorithm))
+        product = functools.partial(jc.gemm, precision=precision)
+        assert jc.explain(product, spec(8, 8), spec(8, 8), arch="sm90").operations[0].path == path

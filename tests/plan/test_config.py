@@ -44,3 +44,7 @@ def test_a_config_is_frozen():
 def test_an_illegal_config_says_which_limit_it_breaks(fields, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         Config(**fields)
+
+
+def test_numpy_integers_are_plain_ones():
+    assert Config(tile_n=np.int64(64), band=np.uint8(2)) == Config.parse("hopper_cooperative_128x64_c1x1_m2")

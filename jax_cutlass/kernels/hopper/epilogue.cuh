@@ -10,7 +10,7 @@ namespace jc::hopper {
 
 // A warp's staging memory is kLoadBuffers buffers for inputs, then kStoreBuffers for results.
 //
-// With kDeferStores the results stay in registers, and leave one slice at a time during the next tile's
+// With kDeferStores the results stay in registers, and leave one box at a time during the next tile's
 // main loop. That hides the stores of a cooperative kernel, whose tensor cores would idle meanwhile.
 template <class C, class Function, class... Ports>
 struct Epilogue : Ports... {
@@ -21,8 +21,8 @@ struct Epilogue : Ports... {
   const Function& function;
   const Warp warp;
   Tile tile, held_tile;
-  int unsent = 0;  // slices of held_tile
-  int store_buffer = 0;
+  int unsent = 0;  // boxes of held_tile
+  int storing = 0;
   Cursor<most(C::kLoadBuffers, 1)> loading;
 
   // `origin` is the warp's first row and the tile's first column.
@@ -31,8 +31,7 @@ struct Epilogue : Ports... {
     if constexpr (kLoadBytes > 0) {
       auto ahead = loading;
 #pragma unroll
-      for (int slice = 0; slice < least(C::kLoadBuffers, S::kCount); ++slice, ahead.advance())
-        request(slice, ahead.slot);
+      for (int box = 0; box < least(C::kLoadBuffers, S::kBoxes); ++box, ahead.advance()) request(box, ahead.slot);
     }
     (Ports::begin(warp, tile), ...);
   }
@@ -44,25 +43,27 @@ struct Epilogue : Ports... {
 #pragma unroll(C::kUnrolled ? S::kCount : 1)
     for (int slice = 0; slice < S::kCount; ++slice) {
       Values values;
-      if constexpr (kLoadBytes > 0) warp.loaded[loading.slot].wait(loading.phase);
+      if (kLoadBytes > 0 && S::place(slice) == 0) warp.loaded[loading.slot].wait(loading.phase);
       as_constant(slice, [&](int slice) {
         (Ports::read(warp, tile, slice, load_buffer(loading.slot), values), ...);
         take(acc[S::block(slice)], S::left(slice), values);
       });
+      // Asking early means holding all of a slice's inputs at once. The first slice frees the registers for that.
+      const bool early = C::kUnrolled && slice > 0;
+      if (early) refill(slice);
 #pragma unroll
       for (auto& element : values) function(element);
       as_constant(slice, [&](int slice) {
         (Ports::write(warp, tile, slice, values), ...);
-        if constexpr (kLoadBytes > 0) {
-          cutlass::arch::fence_view_async_shared();  // the reads are over before TMA refills the buffer
-          __syncwarp();
-          if (slice + C::kLoadBuffers < S::kCount) request(slice + C::kLoadBuffers, loading.slot);
-          loading.advance();
+        if (!early) refill(slice);
+        if constexpr (!C::kDeferStores && C::kStoreBufferBytes > 0) {
+          if (S::place(slice) == 0) claim_buffer();
+          (Ports::stage(warp, slice, store_buffer()), ...);
+          if (S::place(slice) == S::kPerBox - 1) send(tile, S::box(slice));
         }
-        if constexpr (!C::kDeferStores && C::kStoreBufferBytes > 0) store_slice(tile, slice);
       });
     }
-    if constexpr (C::kDeferStores) held_tile = tile, unsent = S::kCount;
+    if constexpr (C::kDeferStores) held_tile = tile, unsent = S::kBoxes;
   }
 
   // Registers take only constant indices.
@@ -107,12 +108,12 @@ struct Epilogue : Ports... {
   JC_INLINE void store_some() {
     if constexpr (C::kDeferStores) {
       if (unsent == 0) return;
-      const int next = S::kCount - unsent--;
-      char* buffer = claim_buffer();
+      const int box = S::kBoxes - unsent--;
+      claim_buffer();
 #pragma unroll
       for (int slice = 0; slice < S::kCount; ++slice)
-        if (slice == next) (Ports::stage(warp, slice, buffer), ...);
-      send(held_tile, next, buffer);
+        if (S::box(slice) == box) (Ports::stage(warp, slice, store_buffer()), ...);
+      send(held_tile, box);
     }
   }
 
@@ -125,10 +126,21 @@ struct Epilogue : Ports... {
 
   JC_INLINE char* load_buffer(int index) const { return warp.staging + index * C::kLoadBufferBytes; }
 
-  JC_INLINE void request(int slice, int index) {
+  JC_INLINE char* store_buffer() const { return load_buffer(C::kLoadBuffers) + storing * C::kStoreBufferBytes; }
+
+  JC_INLINE void request(int box, int index) {
     if (warp.lane != 0) return;
     warp.loaded[index].arrive_and_expect_tx(kLoadBytes);
-    (Ports::request(tile, slice, load_buffer(index), warp.loaded[index]), ...);
+    (Ports::request(tile, box, load_buffer(index), warp.loaded[index]), ...);
+  }
+
+  // Hands on the buffer that `slice` was read from, if that was the last of its box.
+  JC_INLINE void refill(int slice) {
+    if (kLoadBytes == 0 || S::place(slice) != S::kPerBox - 1) return;
+    cutlass::arch::fence_view_async_shared();  // the reads are over before TMA writes
+    __syncwarp();
+    if (S::box(slice) + C::kLoadBuffers < S::kBoxes) request(S::box(slice) + C::kLoadBuffers, loading.slot);
+    loading.advance();
   }
 
   JC_INLINE void store_all() {
@@ -138,23 +150,16 @@ struct Epilogue : Ports... {
     }
   }
 
-  JC_INLINE void store_slice(const Tile& origin, int slice) {
-    char* buffer = claim_buffer();
-    (Ports::stage(warp, slice, buffer), ...);
-    send(origin, slice, buffer);
-  }
-
-  JC_INLINE char* claim_buffer() {
-    if (++store_buffer == C::kStoreBuffers) store_buffer = 0;
+  JC_INLINE void claim_buffer() {
+    if (++storing == C::kStoreBuffers) storing = 0;
     if (warp.lane == 0) cute::tma_store_wait<C::kStoreBuffers - 1>();
     __syncwarp();
-    return load_buffer(C::kLoadBuffers) + store_buffer * C::kStoreBufferBytes;
   }
 
-  JC_INLINE void send(const Tile& origin, int slice, char* buffer) {
+  JC_INLINE void send(const Tile& origin, int box) {
     cute::tma_store_fence();
     __syncwarp();
-    (Ports::send(warp, origin, slice, buffer), ...);
+    (Ports::send(warp, origin, box, store_buffer()), ...);
     if (warp.lane == 0) cute::tma_store_arrive();
   }
 };

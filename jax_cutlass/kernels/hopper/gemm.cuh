@@ -91,6 +91,15 @@ struct Gemm {
     Atom::fma(a, b, acc[I]..., add ? ScaleOut::One : ScaleOut::Zero);
   }
 
+  // The first wgmma of a tile ignores the accumulators, but ptxas sees it read them. Unless they are set, it keeps
+  // all of them through the epilogue, which then has too few registers to overlap its instructions.
+  static JC_INLINE void clear(Accumulators& acc) {
+#pragma unroll
+    for (auto& block : acc)
+#pragma unroll
+      for (float& value : block) value = 0, cute::warpgroup_fence_operand(value);
+  }
+
   // Starts the products of one stage.
   static JC_INLINE void multiply(uint32_t stage, int first_block, Accumulators& acc, bool add) {
     const uint64_t a = A::descriptor(stage) + A::offset(0, first_block), b = B::descriptor(stage + A::kBytes);
@@ -122,6 +131,7 @@ struct Gemm {
     for (unsigned index = work.first + group % kTurns * work.stride; index < work.extents.tiles;
          index += kTurns * work.stride) {
       Accumulators acc;
+      if constexpr (C::kClears) clear(acc);
       int previous = 0;
       if constexpr (C::kPingPong) await_turn();
 #pragma unroll 1
@@ -180,7 +190,7 @@ struct Gemm {
 
     const Work work{extents};
     if (warp < 4) {
-      cutlass::arch::warpgroup_reg_dealloc<C::kGroups == 2 ? 40 : 32>();
+      cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
       if (warp == 0 && cute::elect_one_sync()) produce(shared, work, a, b);
       __syncwarp();
       if constexpr (C::kSplitK > 1) meet_cluster();  // that of sum_splits

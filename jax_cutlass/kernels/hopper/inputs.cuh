@@ -76,30 +76,18 @@ struct ColumnVectorInput : Port<F> {
 template <class C, class F, int Offset>
 struct MappedInput : Port<F> {
   using S = Slices<C>;
-  using Staged = StagedSlice<C, F>;
+  using Staged = StagedBox<C, F>;
   static constexpr int kLoadBytes = Staged::kBytes;
   const TensorMap& map;
 
-  static JC_INLINE Corner<C::kBatched> corner(const Tile& tile, int slice) {
-    return {tile.column + S::left(slice), tile.row + S::top(slice), tile.outer};
-  }
-
-  // The slices that find no free buffer yet come as far as L2.
-  JC_INLINE void begin(const Warp& warp, const Tile& tile) {
-    if (warp.lane == 0) {
-#pragma unroll 1
-      for (int slice = C::kLoadBuffers; slice < S::kCount; ++slice) prefetch_to_l2(map, corner(tile, slice));
-    }
-  }
-
-  JC_INLINE void request(const Tile& tile, int slice, char* buffer, FullBarrier& done) {
-    load(map, corner(tile, slice), buffer + Offset, done);
+  JC_INLINE void request(const Tile& tile, int box, char* buffer, FullBarrier& done) {
+    load(map, S::corner(tile, box), buffer + Offset, done);
   }
 
   template <class Values>
-  JC_INLINE void read(const Warp& warp, const Tile&, int, char* buffer, Values& values) {
+  JC_INLINE void read(const Warp& warp, const Tile&, int slice, char* buffer, Values& values) {
     uint32_t words[Staged::kWords];
-    Staged{buffer + Offset}.get(words, warp.lane);
+    Staged{buffer + Offset}.get(words, slice, warp.lane);
 #pragma unroll
     for (int e = 0; e < S::kPerThread; ++e) F::set(values[e], Staged::item(words, e));
   }

@@ -73,7 +73,7 @@ def _operand_map(
 def _port_arguments(kernel: Kernel, port: Port) -> list[Argument]:
     buffer, placement = len(kernel.operands) + port.buffer, port.placement
     if port.mapped:
-        box = (kernel.resources.slice_n, 16)
+        box = (kernel.resources.box_n, 16)
         return [replace(_map(kernel.layout, buffer, placement, ("n", "m"), box), offset=port.offset)]
     strides = struct.pack("<5q", *(placement.stride(role) for role in ("m", "n", *OUTER)))
     return [Pointer(buffer, placement.size_bytes - port.offset, placement.item_size, port.offset), strides]

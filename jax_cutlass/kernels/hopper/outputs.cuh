@@ -9,7 +9,7 @@ namespace jc::hopper {
 template <class C, class F, int Offset>
 struct Output : Port<F> {
   using S = Slices<C>;
-  using Staged = StagedSlice<C, F>;
+  using Staged = StagedBox<C, F>;
   uint32_t held[S::kCount][Staged::kWords];
 
   template <class Values>
@@ -18,7 +18,7 @@ struct Output : Port<F> {
   }
 
   JC_INLINE void stage(const Warp& warp, int slice, char* buffer) {
-    Staged{buffer + Offset}.put(held[slice], warp.lane);
+    Staged{buffer + Offset}.put(held[slice], slice, warp.lane);
   }
 };
 
@@ -27,9 +27,8 @@ struct MappedOutput : Output<C, F, Offset> {
   using S = Slices<C>;
   const TensorMap& map;
 
-  JC_INLINE void send(const Warp& warp, const Tile& tile, int slice, char* buffer) {
-    const Corner<C::kBatched> corner{tile.column + S::left(slice), tile.row + S::top(slice), tile.outer};
-    if (warp.lane == 0) store(map, corner, buffer + Offset);
+  JC_INLINE void send(const Warp& warp, const Tile& tile, int box, char* buffer) {
+    if (warp.lane == 0) store(map, S::corner(tile, box), buffer + Offset);
   }
 };
 
@@ -39,23 +38,22 @@ struct DirectOutput : Output<C, F, Offset> {
   using S = Slices<C>;
   View<typename F::Bits> view;
 
-  JC_INLINE void send(const Warp& warp, const Tile& tile, int slice, char* buffer) {
-    const int top = tile.row + S::top(slice), left = tile.column + S::left(slice) + warp.lane;
-    const StagedSlice<C, F> staged{buffer + Offset};
+  JC_INLINE void send(const Warp& warp, const Tile& tile, int box, char* buffer) {
+    const int top = S::corner(tile, box).y, left = S::corner(tile, box).x + warp.lane;
+    const StagedBox<C, F> staged{buffer + Offset};
     auto* to = view.at(top, left, tile.outer);
     const int rows = warp.extents.m - top, columns = warp.extents.n - left;
 #pragma unroll 1
     for (int first = 0; first < least(rows, 16); first += 8) {
-      typename F::Bits items[8][C::kSliceN / 32];  // all read first, so that no store waits for its load
+      typename F::Bits items[8][S::kPerBox];  // all read first, so that no store waits for its load
 #pragma unroll
       for (int row = 0; row < 8; ++row)
 #pragma unroll
-        for (int part = 0; part < C::kSliceN / 32; ++part)
-          items[row][part] = staged.at(first + row, warp.lane + part * 32);
+        for (int part = 0; part < S::kPerBox; ++part) items[row][part] = staged.at(first + row, warp.lane + part * 32);
 #pragma unroll
       for (int row = 0; row < 8; ++row, to += view.strides.row)
 #pragma unroll
-        for (int part = 0; part < C::kSliceN / 32; ++part)
+        for (int part = 0; part < S::kPerBox; ++part)
           if (first + row < rows && part * 32 < columns) to[part * 32 * view.strides.column] = items[row][part];
     }
   }

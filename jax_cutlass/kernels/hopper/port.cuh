@@ -15,8 +15,8 @@ struct Port {
 
   // During the main loop, for the whole tile.
   JC_INLINE void begin(const Warp&, const Tile&) {}
-  // By one thread, some slices ahead.
-  JC_INLINE void request(const Tile&, int slice, char* buffer, FullBarrier&) {}
+  // By one thread, some boxes ahead.
+  JC_INLINE void request(const Tile&, int box, char* buffer, FullBarrier&) {}
   // Before and after the function runs on a slice.
   template <class Values>
   JC_INLINE void read(const Warp&, const Tile&, int slice, char* buffer, Values&) {}
@@ -24,7 +24,7 @@ struct Port {
   JC_INLINE void write(const Warp&, const Tile&, int slice, const Values&) {}
   // From registers to shared memory, and on from there.
   JC_INLINE void stage(const Warp&, int slice, char* buffer) {}
-  JC_INLINE void send(const Warp&, const Tile&, int slice, char* buffer) {}
+  JC_INLINE void send(const Warp&, const Tile&, int box, char* buffer) {}
 };
 
 }  // namespace jc::hopper

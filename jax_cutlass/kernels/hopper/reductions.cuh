@@ -18,17 +18,21 @@ struct Reduction : Port<F> {
   static constexpr int kParts = !OverRows ? 2 * C::kRowBlocks : OverColumns ? 1 : S::kPerThread / 2;
 
   View<typename T::Bits> view;
-  Value parts[kParts];  // one for each of the thread's rows or columns that stays apart
+  using Parts = Value[kParts];  // one for each of the thread's rows or columns that stays apart
+  Parts held[OverColumns ? 1 : S::kPerBox];
 
   static JC_INLINE Value combine(Value x, Value y) {
     return How == Combine::kSum ? math::add(x, y) : How == Combine::kMax ? math::maximum(x, y) : math::minimum(x, y);
   }
 
+  static JC_INLINE Value identity() { return How == Combine::kSum ? 0 : How == Combine::kMax ? T::least() : T::most(); }
+
   template <class Values>
   JC_INLINE void write(const Warp& warp, const Tile& tile, int slice, const Values& values) {
+    Parts& parts = held[OverColumns ? 0 : S::place(slice)];
     if (OverColumns ? slice == 0 : S::block(slice) == 0) {
 #pragma unroll
-      for (Value& part : parts) part = How == Combine::kSum ? 0 : How == Combine::kMax ? T::least() : T::most();
+      for (Value& part : parts) part = identity();
     }
     const int rows = warp.extents.m - tile.row - S::row(0, warp.lane);
     const int columns = warp.extents.n - tile.column - S::column(0, warp.lane);
@@ -37,12 +41,12 @@ struct Reduction : Port<F> {
       Value& part = parts[!OverRows ? 2 * S::block(slice) + e / 2 % 2 : OverColumns ? 0 : e / 4 * 2 + e % 2];
       const bool row_inside = !OverRows || S::top(slice) + S::row(e, 0) < rows;
       const bool column_inside = !OverColumns || S::left(slice) + S::column(e, 0) < columns;
-      if (row_inside && column_inside) part = combine(part, F::get(values[e]));
+      part = combine(part, row_inside && column_inside ? F::get(values[e]) : identity());
     }
     if constexpr (OverColumns) {
-      if (slice == S::kCount - 1) finish_rows(warp, tile);
+      if (slice == S::kCount - 1) finish_rows(warp, tile, parts);
     } else {
-      if (S::block(slice) == C::kRowBlocks - 1) finish_columns(warp, tile, tile.column + S::left(slice));
+      if (S::block(slice) == C::kRowBlocks - 1) finish_columns(warp, tile, tile.column + S::left(slice), parts);
     }
   }
 
@@ -53,7 +57,7 @@ struct Reduction : Port<F> {
   static JC_INLINE bool group_has_rows(const Warp& warp, const Tile& tile) { return (tile.row & ~63) < warp.extents.m; }
 
   // Four lanes share a row.
-  JC_INLINE void finish_rows(const Warp& warp, const Tile& tile) {
+  JC_INLINE void finish_rows(const Warp& warp, const Tile& tile, Parts& parts) {
     constexpr int kLanes = OverRows ? 32 : 4;
 #pragma unroll
     for (int i = 0; i < kParts; ++i) {
@@ -67,7 +71,7 @@ struct Reduction : Port<F> {
   }
 
   // Eight lanes share a column. In each round a lane hands half of its columns to another.
-  JC_INLINE void finish_columns(const Warp& warp, const Tile& tile, int left) {
+  JC_INLINE void finish_columns(const Warp& warp, const Tile& tile, int left, Parts& parts) {
 #pragma unroll
     for (int round = 1; round <= 3; ++round) {
       const int bit = 32 >> round, half = kParts >> round;

@@ -1,4 +1,6 @@
-// The unit of an epilogue's work: 16 rows by kSliceN columns, which one warp holds in wgmma's layout.
+// The unit of an epilogue's work is a slice: 16 rows by 32 columns, which one warp holds in wgmma's layout.
+// The unit that moves is a box, of one slice or of two side by side. TMA takes as long for a short row as for a long
+// one.
 #pragma once
 
 #include "kernels/common/elements.cuh"
@@ -17,26 +19,32 @@ struct Warp {
 template <class C>
 struct Slices {
   static constexpr int kColumns = C::kTileN / C::kSides;  // of a tile's results
-  static constexpr int kCount = C::kRowBlocks * kColumns / C::kSliceN;
-  static constexpr int kPerThread = C::kSliceN / 2;
+  static constexpr int kCount = C::kRowBlocks * kColumns / 32, kPerThread = 16;
+  static constexpr int kPerBox = C::kBoxN / 32, kBoxes = kCount / kPerBox;
 
-  // Slices run down the warp's row blocks, then on to the next columns.
-  static constexpr int block(int slice) { return slice % C::kRowBlocks; }
+  // Boxes run down the warp's row blocks, then on to the next columns.
+  static constexpr int box(int slice) { return slice / kPerBox; }
+  static constexpr int place(int slice) { return slice % kPerBox; }  // in its box
+  static constexpr int block(int slice) { return box(slice) % C::kRowBlocks; }
   static constexpr int top(int slice) { return block(slice) * 64; }
-  static constexpr int left(int slice) { return slice / C::kRowBlocks * C::kSliceN; }
+  static constexpr int left(int slice) { return box(slice) / C::kRowBlocks * C::kBoxN + place(slice) * 32; }
+
+  static JC_INLINE Corner<C::kBatched> corner(const Tile& tile, int box) {
+    return {tile.column + left(box * kPerBox), tile.row + top(box * kPerBox), tile.outer};
+  }
 
   // Where a thread's element lies in a slice: it has two neighbours in two rows of every eight columns.
   static constexpr int row(int element, int lane) { return lane / 4 + element / 2 % 2 * 8; }
   static constexpr int column(int element, int lane) { return element / 4 * 8 + lane % 4 * 2 + element % 2; }
 };
 
-// A slice in shared memory, swizzled as TMA does it, which also spares the warp any bank conflict.
+// A box in shared memory, swizzled as TMA does it, which also spares the warp any bank conflict.
 template <class C, class F>
-struct StagedSlice {
+struct StagedBox {
   using S = Slices<C>;
   using Bits = typename F::Bits;
-  static constexpr int kItem = sizeof(Bits), kRowBytes = C::kSliceN * kItem, kBytes = 16 * kRowBytes;
-  // A thread's elements as stored: one word each where they have 32 bits, else one word to a pair.
+  static constexpr int kItem = sizeof(Bits), kRowBytes = C::kBoxN * kItem, kBytes = 16 * kRowBytes;
+  // A thread's elements of a slice, as stored: one word each where they have 32 bits, else one word to a pair.
   static constexpr int kWords = kItem == 4 ? S::kPerThread : S::kPerThread / 2;
 
   char* base;
@@ -49,29 +57,31 @@ struct StagedSlice {
 
   static constexpr int kWordsAtOnce = kItem == 1 ? 1 : 8 / kItem;
 
-  JC_INLINE void put(const uint32_t (&words)[kWords], int lane) const {
+  JC_INLINE void put(const uint32_t (&words)[kWords], int slice, int lane) const {
+    const int left = S::place(slice) * 32;
 #pragma unroll
     for (int w = 0; w < kWords; w += kWordsAtOnce) {
       if constexpr (kItem == 1)
-        at<uint16_t>(S::row(2 * w, lane), S::column(2 * w, lane)) = words[w];
+        at<uint16_t>(S::row(2 * w, lane), left + S::column(2 * w, lane)) = words[w];
       else if constexpr (kItem == 2)
         cute::SM90_U32x4_STSM_N::copy(words[w], words[w + 1], words[w + 2], words[w + 3],
-                                      at<cute::uint128_t>(lane % 16, w * 4 + lane / 16 * 8));
+                                      at<cute::uint128_t>(lane % 16, left + w * 4 + lane / 16 * 8));
       else
-        at<uint2>(S::row(w, lane), S::column(w, lane)) = {words[w], words[w + 1]};
+        at<uint2>(S::row(w, lane), left + S::column(w, lane)) = {words[w], words[w + 1]};
     }
   }
 
-  JC_INLINE void get(uint32_t (&words)[kWords], int lane) const {
+  JC_INLINE void get(uint32_t (&words)[kWords], int slice, int lane) const {
+    const int left = S::place(slice) * 32;
 #pragma unroll
     for (int w = 0; w < kWords; w += kWordsAtOnce) {
       if constexpr (kItem == 1) {
-        words[w] = at<uint16_t>(S::row(2 * w, lane), S::column(2 * w, lane));
+        words[w] = at<uint16_t>(S::row(2 * w, lane), left + S::column(2 * w, lane));
       } else if constexpr (kItem == 2) {
-        cute::SM75_U32x4_LDSM_N::copy(at<cute::uint128_t>(lane % 16, w * 4 + lane / 16 * 8), words[w], words[w + 1],
-                                      words[w + 2], words[w + 3]);
+        cute::SM75_U32x4_LDSM_N::copy(at<cute::uint128_t>(lane % 16, left + w * 4 + lane / 16 * 8), words[w],
+                                      words[w + 1], words[w + 2], words[w + 3]);
       } else {
-        const uint2 pair = at<uint2>(S::row(w, lane), S::column(w, lane));
+        const uint2 pair = at<uint2>(S::row(w, lane), left + S::column(w, lane));
         words[w] = pair.x, words[w + 1] = pair.y;
       }
     }

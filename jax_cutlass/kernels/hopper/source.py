@@ -5,7 +5,7 @@ from jax_cutlass.epilogue.operations import REDUCTIONS
 from jax_cutlass.kernels import headers
 from jax_cutlass.kernels.hopper.kernel import Kernel
 from jax_cutlass.kernels.hopper.ports import STORES, Kind, Port
-from jax_cutlass.plan.resources import slice_bytes
+from jax_cutlass.plan.resources import box_bytes, registers
 from jax_cutlass.runtime.compiler import Source
 
 _ATOM_TYPES = {"bfloat16": "BF16BF16", "float16": "F16F16"}
@@ -16,7 +16,7 @@ def emit(kernel: Kernel) -> Source:
     config, problem, resources = kernel.config, kernel.problem, kernel.resources
     constants = {
         "Groups": config.groups,
-        "Registers": config.registers,
+        **dict(zip(("Registers", "ProducerRegisters"), registers(config, kernel.layout.batched))),
         "RowBlocks": config.row_blocks,
         "TileN": config.tile_n,
         "Sides": problem.demands.sides,
@@ -29,11 +29,12 @@ def emit(kernel: Kernel) -> Source:
         "KMajorB": problem.k_major_b,
         "Batched": kernel.layout.batched,
         "Stages": resources.stages,
-        "SliceN": resources.slice_n,
+        "BoxN": resources.box_n,
         "LoadBuffers": resources.load_buffers,
         "LoadBufferBytes": resources.load_buffer_bytes,
         "StoreBuffers": resources.store_buffers,
         "StoreBufferBytes": resources.store_buffer_bytes,
+        "Clears": resources.clears,
         "Unrolled": resources.unrolled,
         "DeferStores": resources.defer_stores,
         "StagingBytes": resources.staging_bytes,
@@ -49,7 +50,7 @@ def emit(kernel: Kernel) -> Source:
         parameters += declared
         arguments.append(argument)
         if staging:
-            used[staging] += slice_bytes(resources.slice_n, port.placement.item_size)
+            used[staging] += box_bytes(resources.box_n, port.placement.item_size)
 
     majors = "".join("k" if k_major else axis for k_major, axis in zip((problem.k_major_a, problem.k_major_b), "mn"))
     name = f"jax_cutlass_{config.schedule}_{config.tile_m}x{config.tile_n}_{problem.dtype}_{majors}"

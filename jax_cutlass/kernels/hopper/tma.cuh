@@ -44,11 +44,6 @@ JC_INLINE void multicast(const TensorMap& map, Corner<Batched> corner, void* to,
                                                       to);
 }
 
-template <bool Batched>
-JC_INLINE void prefetch_to_l2(const TensorMap& map, Corner<Batched> corner) {
-  corner.template copy<cute::SM90_TMA_LOAD::PREFETCH>(&map);
-}
-
 // What lies outside the array is not written.
 template <bool Batched>
 JC_INLINE void store(const TensorMap& map, Corner<Batched> corner, const void* from) {
