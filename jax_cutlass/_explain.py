@@ -159,7 +159,7 @@ def _name(step: Step) -> str:
         path = Path(frame.file_name)
         if Path(jax.__file__).parent not in path.parents:
             break
-        if path.parent.name in ("lax", "nn", "numpy", "random", "scipy") or path.stem == "random":
+        if path.parent.name in ("lax", "nn", "numpy", "ops", "random", "scipy") or path.stem == "random":
             called = frame.function_name.lstrip("_")
     return f"{step.name} in {called}" if called.isidentifier() and called != step.name else step.name
 
