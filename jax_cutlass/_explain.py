@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 from jax_cutlass.epilogue.program import Step
 from jax_cutlass.kernels import hopper
 from jax_cutlass.ops import dispatch, lowering
+from jax_cutlass.ops.effects import why_outside
 from jax_cutlass.ops.fusion import Decision, fuse
 from jax_cutlass.ops.region import region_p
 from jax_cutlass.ops.target import Target, find_gpu
@@ -122,8 +123,9 @@ def _decisions(jaxpr: core.Jaxpr, target: Target) -> Iterator[Decision]:
 
 def _effects_on(region: core.JaxprEqn, jaxpr: core.Jaxpr) -> Iterator[tuple[Step, str]]:
     for equation in jaxpr.eqns:
-        if equation.effects and any(atom is result for atom in equation.invars for result in region.outvars):
-            yield Step(equation.primitive, equation.params, (), (), equation), "it has an effect or uses a named axis"
+        step = Step(equation.primitive, equation.params, (), (), equation)
+        if (reason := why_outside(step)) and any(x is result for x in equation.invars for result in region.outvars):
+            yield step, reason
 
 
 def _nested_decisions(primitive: core.Primitive, params: Any, target: Target) -> Iterator[Decision]:

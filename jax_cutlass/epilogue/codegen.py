@@ -12,7 +12,7 @@ from jax_cutlass.epilogue.operations import NARROW_FLOATS, OPERATIONS, VALUE_TYP
 @dataclass(frozen=True)
 class Function:
     text: str  # defines `Function`, whose Values have the members acc0, acc1 and those that `member` names
-    constants: bytes  # the object's value. Floats are arguments, so other values reuse the kernel.
+    constants: bytes  # the object's value. Numbers are arguments, so other values reuse the kernel.
 
 
 def member(direction: str, index: int, side: int) -> str:
@@ -31,7 +31,7 @@ def members(graph: Graph, direction: str) -> dict[str, str]:
 
 
 def generate(graph: Graph) -> Function:
-    constants: list[float] = []
+    constants: list[bytes] = []
     body = []
     for index, node in enumerate(graph.nodes):
         expression = _expression(node, constants)
@@ -45,10 +45,10 @@ def generate(graph: Graph) -> Function:
             body.append(f"v.{member('out', index, side)} = {'exact' if storing_rounds else 'x'}{result};")
 
     declared = {"acc0": "float", "acc1": "float"} | members(graph, "in") | members(graph, "out")
-    packed = np.array(constants or [0], "<f4")
+    packed = b"".join(constants) or bytes(4)
     lines = [
         "struct Function {",
-        f"  float constants[{packed.size}];",
+        f"  uint32_t constants[{len(packed) // 4}];",
         f"  struct Values {{ {' '.join(f'{kind} {name};' for name, kind in declared.items())} }};",
         "  JC_MATH void operator()(Values& v) const {",
         "    using namespace jc::math;",
@@ -56,23 +56,24 @@ def generate(graph: Graph) -> Function:
         "  }",
         "};",
     ]
-    return Function("\n".join(lines), packed.tobytes())
+    return Function("\n".join(lines), packed)
 
 
 def _is_rounded(node: Node) -> bool:
     return bool(node.args) and node.dtype in NARROW_FLOATS
 
 
-def _expression(node: Node, constants: list[float]) -> str:
+def _expression(node: Node, constants: list[bytes]) -> str:
     kind = VALUE_TYPES[node.dtype]
     if node.op == "accumulator":
         return f"v.acc{node.attribute}"
     if node.op == "input":
         assert isinstance(node.attribute, tuple)
         return f"v.{member('in', *node.attribute)}"
-    if node.op == "constant" and kind == "float":
-        constants.append(constant_of(node))
-        return f"constants[{len(constants) - 1}]"
+    if node.op == "constant" and kind != "bool":
+        constants.append(np.array(constant_of(node), "<f4" if kind == "float" else "<i8").tobytes()[:4])
+        word = f"constants[{len(constants) - 1}]"
+        return f"bit_cast<float>({word})" if kind == "float" else word
     if node.op == "constant":
         return str(int(constant_of(node)))
     args = [f"x{arg}" for arg in node.args]

@@ -15,6 +15,7 @@ REGION = "jax_cutlass_region"  # the primitive of ops/region.py, which calls a p
 # Calls that mean no more than their body once nothing is left to differentiate.
 _DERIVATIVE_CALLS = ("custom_jvp_call", "custom_vjp_call", "remat2")
 _PLAIN_CALLS = ("jit", "closed_call")
+_HEAVY = (REGION, "jax_cutlass_product", "dot_general", "conv_general_dilated")
 
 
 @dataclass(eq=False)
@@ -181,6 +182,16 @@ def _body(params: Mapping[str, Any]) -> Any:
     return body if hasattr(body, "consts") else core.ClosedJaxpr(body, ())
 
 
+def _is_light_checkpoint(equation: core.JaxprEqn) -> bool:
+    """Whether it holds no product. A region computes all other work again anyway."""
+
+    def is_light(each: core.JaxprEqn) -> bool:
+        inner = (x for jaxpr in core.jaxprs_in_params(each.params) for x in jaxpr.eqns)
+        return each.primitive.name not in _HEAVY and all(map(is_light, inner))
+
+    return equation.primitive.name == "remat2" and not equation.params["differentiated"] and is_light(equation)
+
+
 def _inline(program: Program, inputs: Sequence[Value], steps: list[Step]) -> list[Value]:
     """Appends a copy of the program's steps. Returns its outputs."""
     values = dict(zip(program.inputs, inputs, strict=True))
@@ -203,7 +214,7 @@ def _flatten(closed: Any, inputs: Sequence[Value], steps: list[Step], calls: Col
 
     for equation in jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
-        if equation.primitive.name in calls:
+        if equation.primitive.name in calls or _is_light_checkpoint(equation):
             results = _flatten(_body(equation.params), operands, steps, calls)
         elif equation.primitive.name == REGION:
             results = _inline(equation.params["program"], operands, steps)

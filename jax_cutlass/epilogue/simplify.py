@@ -6,6 +6,9 @@ from jax_cutlass.epilogue import gelu
 from jax_cutlass.epilogue.graph import Graph, Node
 from jax_cutlass.epilogue.operations import HIGHEST, NARROW_FLOATS, OPERATIONS, VALUE_TYPES
 
+_STEPS = ("floor", "ceil", "round", "rem", "sign")
+_SUMS = ("add", "add_any", "sub")
+
 
 def simplify(graph: Graph) -> Graph:
     graph = _rewritten(graph, {})  # equal nodes must be one before GELU can be found
@@ -40,13 +43,18 @@ def work(graph: Graph) -> int:
 
 
 def _precise(graph: Graph) -> set[int]:
-    """The nodes that reach some result without being rounded to 16 bits on the way, or that ask for precision."""
+    """The nodes that reach a result or a discontinuity without being rounded to 16 bits, or that ask for precision.
+
+    The quick erfc is also the one function whose error a cancelling sum would show beside a precise one's.
+    """
     found = {index for output in graph.outputs if not output.coarse for index in output.nodes}
     for index, node in reversed(list(enumerate(graph.nodes))):
         if node.dtype in NARROW_FLOATS:
             found.discard(index)
-        elif index in found:
+        elif index in found or node.op in _STEPS or VALUE_TYPES[node.dtype] != "float":
             found.update(node.args)
+    terms = (arg for node in graph.nodes if node.op in _SUMS for arg in node.args)
+    found.update(arg for arg in terms if graph.nodes[arg].op == "erfc")
     return found | {index for index, node in enumerate(graph.nodes) if node.attribute == HIGHEST}
 
 

@@ -63,16 +63,18 @@ def function(name: str, value: Any, *parameters: str) -> Callable[..., Any]:
 
 
 def takes(function: Callable[..., Any], count: int) -> bool:
-    """Whether it can be called with that many arguments, as far as its signature tells."""
+    """Whether it can be called with that many arrays, as far as its signature tells."""
+    if isinstance(function, jnp.ufunc):
+        return function.nin == count
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):
         return True
     try:
-        signature.bind(*range(count))
+        _, *later = signature.bind(*range(count)).arguments
     except TypeError:
         return False
-    return True
+    return not any(isinstance(signature.parameters[name].default, int | float) for name in later)  # an option
 
 
 def dtype(name: str, value: Any) -> np.dtype:

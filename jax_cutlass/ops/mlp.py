@@ -63,6 +63,8 @@ def mlp(
         h = gemm(x, w_in, bias=bias_in, epilogue=function, split=split, **options)
         if not isinstance(h, jax.Array):
             raise TypeError(f"activation returned a {type(h).__name__}, and must return one array")
+        if h.shape[-1:] != w_out.shape[-2:-1]:
+            raise ValueError(f"activation returned the shape {h.shape}, and w_out needs {w_out.shape[-2]} columns")
         y = gemm(h, w_out, bias=bias_out, epilogue=epilogue, preferred_element_type=preferred_element_type, **options)
         leaves, structure = jax.tree.flatten(y)
         structures.append(structure)

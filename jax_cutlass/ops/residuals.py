@@ -5,11 +5,12 @@ array for each product whose value the derivative needs, and the operands of the
 Where the derivative needs only a mask or two, as ReLU's does, it saves those instead.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass.epilogue import views
+from jax_cutlass.epilogue import operations, views
 from jax_cutlass.epilogue.program import Program, Step, Value, conversion
 from jax_cutlass.ops.product import product_p
 
@@ -22,6 +23,7 @@ def separate(joint: Program, tangent_inputs: int, primal_outputs: int) -> tuple[
     The forward one returns the primal outputs and then what it saves. The linear one takes some of that and
     some of the joint inputs. None means that one step, such as a loop, computes both primals and tangents.
     """
+    joint = joint.merged(operations.is_elementwise)
     tangents = joint.downstream(joint.inputs[-tangent_inputs:])
     results, changes = joint.outputs[:primal_outputs], joint.outputs[primal_outputs:]
     if not tangents.isdisjoint(results):
@@ -38,11 +40,11 @@ def separate(joint: Program, tangent_inputs: int, primal_outputs: int) -> tuple[
     if 0 < len(masks) <= 2 and all(value.aval.dtype == bool for value in masks):
         operands += masks
         needed = joint.returning(changes, given=operands)
-    consumers = needed.consumers()
+    consumers, precise = needed.consumers(), _precise(joint, results)
 
     saved, rounding, restoring = [], [], []
     for value in (value for value in needed.inputs if value in computed):
-        narrow = None if value in operands else products[value].params["spec"].narrow_dtype
+        narrow = None if value in operands or value in precise else products[value].params["spec"].narrow_dtype
         if narrow is not None:
             value = _past_affine_steps(value, consumers, computed | tangents, tangents)
         if narrow is None or value.aval.dtype.itemsize <= narrow.itemsize or _may_overflow(value, narrow, consumers):
@@ -56,6 +58,16 @@ def separate(joint: Program, tangent_inputs: int, primal_outputs: int) -> tuple[
     restored = {step.outputs[0] for step in restoring}
     steps = restoring + [step for step in needed.steps if restored.isdisjoint(step.outputs)]
     return forward, Program(joint.inputs, steps, ()).returning(changes, given=saved)
+
+
+def _precise(joint: Program, results: Sequence[Value]) -> set[Value]:
+    """The values that a wide result shows unrounded, and those whose maximum the derivative must find again."""
+    found = {value for value in results if jnp.issubdtype(value.aval.dtype, jnp.inexact)}
+    for step in reversed(joint.steps):
+        wide = any(value in found and value.aval.dtype.itemsize > 2 for value in step.outputs)
+        if wide or step.name in ("reduce_max", "reduce_min"):
+            found.update(step.inputs)
+    return {value for value in found if value.aval.dtype.itemsize > 2}
 
 
 def _past_affine_steps(

@@ -67,6 +67,7 @@ def _full_size(program: Program, accumulators: int) -> list[bool]:
     derived = program.downstream(full)
     for step in program.steps:
         reduces = step.name.startswith("reduce") and step.name not in ("reduce_precision", "reduce_window")
+        reduces |= step.name == "dot_general" and step.outputs[0].aval.ndim < len(shape)
         if not (reduces or full.isdisjoint(step.inputs)):
             full.update(step.outputs)
         elif all(value.aval.size != program.inputs[-1].aval.size for value in step.inputs if value in derived):

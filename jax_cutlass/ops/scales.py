@@ -7,6 +7,7 @@ over memory, and in float16 it can leave the range although the gradient does no
 from dataclasses import replace
 
 import jax.numpy as jnp
+import numpy as np
 
 from jax_cutlass.epilogue.program import Program, Step, Value, conversion
 from jax_cutlass.ops.product import product_p
@@ -47,5 +48,12 @@ def _scaled_operand(product: Step, makers: dict[Value, Step]) -> tuple[Value, St
             continue
         for source, scale in (scaling.inputs, scaling.inputs[::-1])[: 1 + (scaling.name == "mul")]:
             if source.aval.ndim and not scale.aval.ndim and source.aval.dtype == jnp.float32:
-                return operand, scaling, source
+                return (operand, scaling, source) if _fits(source, operand.aval.dtype, makers) else None
     return None
+
+
+def _fits(value: Value, dtype: np.dtype, makers: dict[Value, Step]) -> bool:
+    """Whether the value is known to be in the dtype's range before it is scaled."""
+    maker = makers.get(value)
+    widened = maker is not None and maker.name == "convert_element_type" and maker.inputs[0].aval.dtype == dtype
+    return widened or dtype == jnp.bfloat16

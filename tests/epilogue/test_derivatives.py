@@ -7,7 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import nn
-from support import BF16, F16, F32, assert_close, assert_same, integers, normal, on_cpu, plan_of, wide
+from support import (
+    BF16,
+    F16,
+    F32,
+    assert_close,
+    assert_same,
+    integers,
+    normal,
+    on_cpu,
+    plan_of,
+    wide,
+)
 
 import jax_cutlass as jc
 from jax_cutlass.ops.activations import NAMED
@@ -169,3 +180,27 @@ def test_a_scale_does_not_take_float16_cotangents_out_of_range(alpha, cotangent,
 def test_the_gradient_of_a_scale_survives_a_sum_beyond_float16():
     a = np.full((16, 1024), 16, F16)
     assert jax.jit(jax.grad(lambda s: gemm(a, a, alpha=s, trans_b=True).astype(F32).mean()))(2.0**-10) == 2**18
+
+
+@pytest.mark.parametrize("alpha, factor, scale", [(1 / 64, 1, 2.0**16), (1, 1000, 1e-8)])
+def test_a_scaled_loss_keeps_float16_gradients_in_range(alpha, factor, scale):
+    x, w = np.full((8, 8), 1 / 8, F16), np.ones((8, 8), F16)
+    loss = lambda x: gemm(x, w, alpha=alpha, epilogue=lambda acc: (acc * factor).sum()) * scale
+    np.testing.assert_allclose(wide(jax.jit(jax.grad(loss))(x)), 8 * alpha * factor * scale, rtol=1e-2)
+
+
+@pytest.mark.parametrize("name", ["arccosh", "max", "narrow max", "difference", "narrow difference"])
+def test_derivatives_that_rounding_the_sums_would_spoil(name):
+    rng = np.random.default_rng(0)
+    x, w = normal(rng, 64, 32), normal(rng, 32, 512)
+    product = functools.partial(jnp.matmul, preferred_element_type=F32)
+    near = wide(x) @ wide(w) - 1e-3 * (1 + rng.random((64, 512), F32))
+    epilogue = {
+        "arccosh": lambda acc: jnp.arccosh(acc - near + 1).sum(),
+        "max": lambda acc: acc.max(1),
+        "narrow max": lambda acc: acc.max(1).astype(BF16),
+        "difference": lambda acc: ((acc - near) * (acc - near)).sum(),
+        "narrow difference": lambda acc: ((acc - near) * (acc - near)).astype(BF16),
+    }[name]
+    found = jax.jit(jax.grad(lambda w: gemm(x, w, epilogue=epilogue).sum()))(w)
+    assert_close(found, on_cpu(jax.grad(lambda w: epilogue(product(x, w)).sum()), w), 1e-2)

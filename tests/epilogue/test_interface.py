@@ -8,7 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import nn
-from support import BF16, F16, F32, assert_same, compiled_kernels, integers, lower_for_cuda, plan_of, spec, wide
+from support import (
+    BF16,
+    F16,
+    F32,
+    assert_same,
+    compiled_kernels,
+    integers,
+    lower_for_cuda,
+    plan_of,
+    spec,
+    wide,
+)
 
 import jax_cutlass as jc
 from jax_cutlass.ops.activations import NAMED
@@ -203,3 +214,48 @@ def test_named_axes(emulated, mapping):
     for result, exact in zip(found, jax.grad(plain, (0, 2))(wide(a), wide(b), wide(bias))):
         assert_same(result, exact)
     assert emulated
+
+
+def test_quick_functions_feed_no_discontinuity_and_no_cancelling_erfc():
+    erfc = jax.lax.erfc
+    for epilogue in (
+        lambda y: jnp.floor(erfc(y)),
+        lambda y: jnp.where(nn.sigmoid(y) >= 0.5, y, 0),
+        lambda y: 1 - erfc(y),
+    ):
+        assert "quick" not in str(plan_of(functools.partial(jc.gemm, epilogue=epilogue), X, W)[0])
+
+
+def test_a_checkpoint_in_an_epilogue_fuses_under_grad():
+    def plan(activation):
+        layer = lambda x, w: jc.mlp(x, w, w.T, activation=activation).sum()
+        return list(map(str, plan_of(jax.grad(layer, (0, 1)), X, W)))
+
+    assert plan(jax.checkpoint(nn.gelu)) == plan(nn.gelu)
+
+
+def test_control_flow_leaves_the_work_before_it_fused_under_grad():
+    epilogue = lambda y: jax.lax.cond(y[0, 0] > 0, jnp.sin, jnp.cos, y)
+    operations = plan_of(jax.grad(lambda x, w: jc.gemm(x, w, activation="silu", epilogue=epilogue).sum()), X, W)
+    assert "logistic" in str(operations[0]) and "cond, since it is control flow" in str(operations[0])
+
+
+def test_closed_over_integers_share_a_kernel():
+    def source(n):
+        epilogue = lambda y: y.astype(jnp.int32) // np.array(n, np.int32)
+        return compiled_kernels(functools.partial(jc.gemm, epilogue=epilogue), X, W)[0][0]
+
+    assert source(3) == source(4)
+
+
+def test_a_contraction_in_an_epilogue_is_a_reduction():
+    assert jax.eval_shape(functools.partial(jc.gemm, epilogue=lambda y: jnp.vdot(y, y)), X, W).dtype == jnp.float32
+
+
+def test_functions_with_the_wrong_number_of_arrays():
+    w = np.ones((8, 8), BF16)
+    assert jc.mlp(w, (w, w), w, activation=jnp.multiply)[0, 0] == 512
+    with pytest.raises(TypeError, match=r"epilogue=.*use a function of \(gate, up\)"):
+        jc.gemm(w, (w, w), epilogue=nn.leaky_relu)
+    with pytest.raises(ValueError, match=r"activation returned the shape \(8, 4\), and w_out needs 8"):
+        jc.mlp(w, w, w, activation=nn.glu)
