@@ -46,7 +46,8 @@ def floor_us(flops: float, size: float) -> float:
 def relative_error(result: Any, exact: Any) -> jax.Array:
     """The worst over the leaves."""
     pairs = zip(jax.tree.leaves(result), jax.tree.leaves(exact), strict=True)
-    return jnp.stack([jnp.linalg.norm(x.astype(y.dtype) - y) / jnp.linalg.norm(y) for x, y in pairs]).max()
+    wide = [(x.astype(jnp.float32).ravel(), y.astype(jnp.float32).ravel()) for x, y in pairs]
+    return jnp.stack([jnp.linalg.norm(x - y) / jnp.linalg.norm(y) for x, y in wide]).max()
 
 
 def exact_result(function: Callable[..., Any], inputs: Any) -> Any:
@@ -73,22 +74,29 @@ def race(
     Those in `unchecked` compute something else.
     """
     exact = exact_result(next(iter(contenders.values())), sets[-1])
-    compiled, errors, repeats = {}, {}, {}
+    compiled, errors = {}, {}
     for name, function in contenders.items():
         run = jax.jit(lambda sets, function=function: [function(*inputs) for inputs in sets])
         compiled[name] = run.lower(sets).compile()
         errors[name] = float(relative_error(compiled[name](sets)[-1], exact))
         if name not in unchecked and not errors[name] <= 2 * next(iter(errors.values())):
             raise AssertionError(f"{name} is wrong. The relative errors are {errors}")
-        repeats[name] = max(2, round(_BURST_S / _burst(compiled[name], sets, 3)))
     del exact
+    times = medians(compiled, [sets], rounds)
+    return {name: Result(times[name] / len(sets) * 1e6, errors[name]) for name in times}
 
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+
+def medians(
+    compiled: Mapping[str, Callable[..., Any]], args: Sequence[Any], rounds: int, burst_s: float = _BURST_S
+) -> dict[str, float]:
+    """The seconds of one call of each."""
+    repeats = {name: max(2, round(burst_s / _burst(run, args, 3))) for name, run in compiled.items()}
+    times: dict[str, list[float]] = {name: [] for name in compiled}
     for _ in range(rounds):
         # A new order each round: a contender inherits the clocks that the one before it left.
-        for name in random.sample(list(contenders), len(contenders)):
-            times[name].append(_burst(compiled[name], sets, repeats[name]) / len(sets) * 1e6)
-    return {name: Result(statistics.median(times[name]), errors[name]) for name in times}
+        for name in random.sample(list(compiled), len(compiled)):
+            times[name].append(_burst(compiled[name], args, repeats[name]))
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def temporary_bytes(function: Callable[..., Any], inputs: Any) -> int:
@@ -97,10 +105,10 @@ def temporary_bytes(function: Callable[..., Any], inputs: Any) -> int:
     return analysis.temp_size_in_bytes
 
 
-def _burst(run: Callable[..., Any], sets: Sequence[Any], repeats: int) -> float:
+def _burst(run: Callable[..., Any], args: Sequence[Any], repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
-        result = run(sets)
+        result = run(*args)
     jax.block_until_ready(result)
     return (time.perf_counter() - start) / repeats
 

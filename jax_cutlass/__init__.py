@@ -1,11 +1,23 @@
 """CUTLASS kernels that behave like JAX's own operations.
 
-The names below are the whole public interface. The subpackages are internal.
+The names below and the modules `nnx` and `linen` are the whole public interface. The subpackages are internal.
 """
 
+import importlib
+from types import ModuleType
+
 from jax_cutlass._explain import explain
+from jax_cutlass._fuse import fuse
+from jax_cutlass.ops.drop_ins import dot_general, einsum
 from jax_cutlass.ops.gemm import gemm
 from jax_cutlass.ops.mlp import mlp
 from jax_cutlass.plan.config import Config
 
-__all__ = ["Config", "explain", "gemm", "mlp"]
+__all__ = ["Config", "dot_general", "einsum", "explain", "fuse", "gemm", "mlp"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Flax is optional, so its layers are imported on first use."""
+    if name in ("nnx", "linen"):
+        return importlib.import_module(f"jax_cutlass.{name}")
+    raise AttributeError(f"module 'jax_cutlass' has no attribute {name!r}")

@@ -11,10 +11,8 @@ from jax.interpreters import partial_eval
 
 from jax_cutlass.epilogue.program import Step
 from jax_cutlass.kernels import hopper
-from jax_cutlass.ops import dispatch, lowering
-from jax_cutlass.ops.effects import why_outside
-from jax_cutlass.ops.fusion import Decision, fuse
-from jax_cutlass.ops.region import region_p
+from jax_cutlass.ops import dispatch, survey
+from jax_cutlass.ops.fusion import Decision
 from jax_cutlass.ops.target import Target, find_gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime.compiler import build
@@ -92,8 +90,11 @@ def explain(fn: Callable[..., Any], *args: Any, arch: str | None = None, compile
     jaxpr = partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars))[0]
     gpu = find_gpu(arch)
     shardings = [*(getattr(array, "sharding", None) for array in arrays.values()), *_shardings(jaxpr)]
-    partitioned = any(isinstance(each, jax.sharding.Sharding) and each.num_devices > 1 for each in shardings)
-    decisions = _decisions(jaxpr, Target(gpu, partitioned=partitioned))
+    several = [each for each in shardings if isinstance(each, jax.sharding.Sharding) and each.num_devices > 1]
+    meshes = [each.mesh.abstract_mesh for each in several if isinstance(each, jax.sharding.NamedSharding)]
+    meshes += [mesh for mesh in [jax.sharding.get_abstract_mesh()] if mesh.size > 1]
+    target = Target(gpu, partitioned=bool(several or meshes), mesh=meshes[0] if meshes else None)
+    decisions = survey.decisions(jaxpr, target)
     return Explanation(target=str(gpu or "no GPU"), operations=tuple(_operation(d, compile) for d in decisions))
 
 
@@ -106,41 +107,10 @@ def _shardings(jaxpr: core.Jaxpr) -> Iterator[Any]:
             yield from _shardings(inner)
 
 
-def _decisions(jaxpr: core.Jaxpr, target: Target) -> Iterator[Decision]:
-    for equation in jaxpr.eqns:
-        if equation.primitive not in lowering.PRIMITIVES:
-            yield from _nested_decisions(equation.primitive, equation.params, target)
-            continue
-        inputs, outputs = ([atom.aval for atom in atoms] for atoms in (equation.invars, equation.outvars))
-        program, reuse = lowering.as_program(equation.primitive, inputs, outputs, equation.params)
-        fused, decisions = fuse(program, target, reuse)
-        if equation.primitive is region_p and decisions:
-            decisions[-1].unfused += _effects_on(equation, jaxpr)
-        yield from decisions
-        for step in fused.steps:
-            yield from _nested_decisions(step.primitive, step.params, target)
-
-
-def _effects_on(region: core.JaxprEqn, jaxpr: core.Jaxpr) -> Iterator[tuple[Step, str]]:
-    for equation in jaxpr.eqns:
-        step = Step(equation.primitive, equation.params, (), (), equation)
-        if (reason := why_outside(step)) and any(x is result for x in equation.invars for result in region.outvars):
-            yield step, reason
-
-
-def _nested_decisions(primitive: core.Primitive, params: Any, target: Target) -> Iterator[Decision]:
-    if primitive.name == "shard_map":
-        manual = params.get("manual_axes") or params["newly_manual_axes"]
-        automatic = any(size > 1 for name, size in params["mesh"].shape.items() if name not in manual)
-        target = Target(target.gpu, partitioned=automatic)
-    for inner in core.jaxprs_in_params(params):
-        yield from _decisions(inner, target)
-
-
 def _operation(decision: Decision, compile: bool) -> Operation:
     if decision.call is None:
         return Operation(description=dispatch.describe(decision.products[0]), path="xla", reason=decision.fallback)
-    kernel: hopper.Kernel = decision.call.params["kernel"]
+    kernel: hopper.Kernel = decision.call.params["call"].kernel
     results = ", ".join(dispatch.type_of(value) for value in decision.call.outputs)
     lhs, rhs = map(dispatch.type_of, decision.products[0].inputs)
     return Operation(
@@ -191,7 +161,9 @@ def _details(call: Any, kernel: hopper.Kernel, compile: bool) -> Iterator[str]:
     fused = [node.op for node in kernel.graph.nodes if node.args and node.op != "convert_element_type"]
     if fused := fused + [output.reduction for output in kernel.graph.outputs if output.reduction]:
         yield f"fused: {' '.join(fused)}"
-    if call.params["aliases"]:
+    if mesh := call.params["mesh"]:
+        yield f"on the shards of {dict(mesh.shape)}, each with a config for its own shape"
+    if call.params["call"].aliases:
         yield "a result overwrites an input"
     if compile:
         source = hopper.emit(kernel)

@@ -5,6 +5,7 @@ So everything but the CUDA templates is tested without a GPU: fusion, layouts, p
 
 import functools
 import struct
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -13,7 +14,6 @@ from host import run_function
 from jax_cutlass.epilogue.operations import REDUCTIONS
 from jax_cutlass.kernels import hopper
 from jax_cutlass.ops import lowering
-from jax_cutlass.ops.target import Target
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.runtime import ffi
 from jax_cutlass.runtime.recipe import TensorMap
@@ -26,7 +26,9 @@ def install(monkeypatch):
     def launch(source, recipe, operands, results, aliases):
         return jax.pure_callback(functools.partial(_run, kernels[-1], recipe, results), results, *operands)
 
-    monkeypatch.setattr(lowering, "fuse", lambda program, _, reuse: fuse(program, Target(Gpu(90)), reuse))
+    monkeypatch.setattr(
+        lowering, "fuse", lambda program, target, reuse: fuse(program, replace(target, gpu=Gpu(90)), reuse)
+    )
     monkeypatch.setattr(hopper, "emit", lambda kernel: kernels.append(kernel) or emit(kernel))
     monkeypatch.setattr(ffi, "launch", launch)
     return kernels

@@ -17,7 +17,7 @@ from jax_cutlass._cli import app
 from jax_cutlass.runtime import compiler, toolchain
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["runtime", "plan", "epilogue", "kernels", "ops"]
+LAYERS = ["runtime", "plan", "epilogue", "kernels", "ops", "rewrite"]
 
 
 def test_importing_starts_no_back_end_and_loads_no_cuda():
@@ -35,7 +35,7 @@ def test_a_layer_imports_only_those_below_it(layer):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for module in [node.module] if isinstance(node, ast.ImportFrom) else [x.name for x in node.names]:
-                    assert not module.startswith("jax._src"), path
+                    assert not module.startswith("jax._src") or path.name == "jax_internals.py", path
                     assert not module.startswith("jax_cutlass") or module.startswith(allowed), path
 
 

@@ -10,7 +10,6 @@ from jax_cutlass.epilogue import operations, views
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.graph import Graph, Input, Node, Output
 from jax_cutlass.epilogue.program import Step, Value
-from jax_cutlass.epilogue.simplify import simplify
 from jax_cutlass.epilogue.views import Axes
 
 
@@ -49,7 +48,7 @@ def build(
     labels = views.labels_of(epilogue.axes[epilogue.products[0]])
     accumulators = 2 if len(epilogue.products) == 2 or epilogue.pair in labels else 1
     graph = Graph(tuple(builder.nodes), inputs, tuple(outputs), labels, accumulators, epilogue.pair)
-    return simplify(graph), [value for value, _ in builder.inputs]
+    return graph, [value for value, _ in builder.inputs]
 
 
 class _Builder:
@@ -109,7 +108,7 @@ class _Builder:
             return self.node(sources[0])
         if step.name == "convert_element_type" and dtype == "float32" and sources[0].value in self.epilogue.products:
             return self._accumulator(sources[0])  # a 16-bit product is not rounded only to be widened again
-        return self._add(Node(step.name, dtype, tuple(map(self.node, sources)), operations.attribute(step)))
+        return self._add(Node(step.name, dtype, tuple(map(self.node, sources)), operations.attribute(step), step))
 
     def _leaf(self, element: _Element) -> int:
         value, axes, side = element

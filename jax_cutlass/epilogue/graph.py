@@ -5,11 +5,12 @@ A gated epilogue works on two sides at once. An array that holds both has an axi
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 import numpy as np
 
+from jax_cutlass.epilogue.program import Step
 from jax_cutlass.plan.layout import Labels
 
 
@@ -22,6 +23,7 @@ class Node:
     args: tuple[int, ...] = ()  # earlier nodes
     # An accumulator's side, an input's index and side, a constant's bytes, or the primitive's one parameter.
     attribute: Hashable = None
+    step: Step | None = field(default=None, compare=False, repr=False)  # that it was traced from
 
 
 def constant(value: float) -> Node:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass.epilogue import views
@@ -82,6 +83,7 @@ OPERATIONS = {
     "select_n": Operation("{0} ? {2} : {1}"),
     "convert_element_type": Operation("static_cast<{type}>({0})", 0),
     "bitcast_convert_type": Operation("bit_cast<{type}>({0})", 0),
+    "reduce_precision": Operation("{0}", 0),
     # Not JAX's: simplify.py brings these in.
     "truncate": Operation("truncate<{type}>({0})", 5),
     "quick_logistic": Operation("quick_logistic({0})", 6),
@@ -102,6 +104,10 @@ def refusal(step: Step) -> str | None:
     if step.name == "bitcast_convert_type":
         alike = dtypes[0].itemsize == dtypes[1].itemsize and not any(x.name in NARROW_FLOATS for x in dtypes)
         return None if alike else "kernels reinterpret only integers and float32, at one width"
+    if step.name == "reduce_precision":  # remat puts one after each value that it saves
+        own = jnp.finfo(dtypes[0])
+        same = (step.params["exponent_bits"], step.params["mantissa_bits"]) == (own.nexp, own.nmant)
+        return None if same else "kernels round only to a dtype's own precision"
     if isinstance(step.params.get("accuracy"), lax.Tolerance):
         return "it asks for a tolerance of its own"
     if step.params.get("out_dtype") is not None:
@@ -112,6 +118,12 @@ def refusal(step: Step) -> str | None:
 def is_elementwise(step: Step) -> bool:
     """Whether a kernel can run the step, or it only moves elements."""
     return views.is_view(step) or refusal(step) is None
+
+
+def widens(step: Step) -> bool:
+    if step.name != "convert_element_type":
+        return False
+    return bool(step.outputs[0].aval.dtype.itemsize > step.inputs[0].aval.dtype.itemsize)
 
 
 def reduction_refusal(step: Step) -> str | None:

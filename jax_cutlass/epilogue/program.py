@@ -13,7 +13,7 @@ from jax.extend.core import primitives
 
 REGION = "jax_cutlass_region"  # the primitive of ops/region.py, which calls a program
 # Calls that mean no more than their body once nothing is left to differentiate.
-_DERIVATIVE_CALLS = ("custom_jvp_call", "custom_vjp_call", "remat2")
+DERIVATIVE_CALLS = ("custom_jvp_call", "custom_vjp_call", "remat2")
 _PLAIN_CALLS = ("jit", "closed_call")
 _HEAVY = (REGION, "jax_cutlass_product", "dot_general", "conv_general_dilated")
 
@@ -107,8 +107,8 @@ class Program:
         renamed: dict[Value, Value] = {}
         for step in self.steps:
             inputs = [renamed.get(value, value) for value in step.inputs]
-            if step.name in _DERIVATIVE_CALLS:
-                outputs = _flatten(_body(step.params), inputs, steps, _PLAIN_CALLS + _DERIVATIVE_CALLS)
+            if step.name in DERIVATIVE_CALLS:
+                outputs = _flatten(_body(step.params), inputs, steps, _PLAIN_CALLS + DERIVATIVE_CALLS)
                 renamed.update(zip(step.outputs, outputs))
             elif step.name == "iota" and len(step.params["shape"]) > 1 and step.params["sharding"] is None:
                 (renamed[step.outputs[0]],) = _flatten(_broadcast_iota(**step.params), [], steps, ())

@@ -10,9 +10,22 @@ _STEPS = ("floor", "ceil", "round", "rem", "sign")
 _SUMS = ("add", "add_any", "sub")
 
 
-def simplify(graph: Graph) -> Graph:
-    graph = _rewritten(graph, {})  # equal nodes must be one before GELU can be found
+def simplify(graph: Graph, loose: bool = False) -> Graph:
+    """If `loose`, 16-bit arithmetic is done in float32, as XLA may do it. Explicit roundings stay."""
+    graph = _rewritten(_widened(graph) if loose else graph, {})  # equal nodes must be one before GELU can be found
     return _rewritten(graph, gelu.find(graph.nodes, _precise(graph)))
+
+
+def _widened(graph: Graph) -> Graph:
+    def rounds(node: Node) -> bool:
+        casts = node.op == "convert_element_type" and node.step and graph.nodes[node.args[0]].dtype != node.dtype
+        return bool(casts) or node.op == "reduce_precision"
+
+    nodes = (
+        replace(node, dtype="float32") if node.args and node.dtype in NARROW_FLOATS and not rounds(node) else node
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))
 
 
 def _rewritten(graph: Graph, matches: dict[int, gelu.Match]) -> Graph:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime import environment
@@ -74,7 +75,8 @@ def takes(function: Callable[..., Any], count: int) -> bool:
         _, *later = signature.bind(*range(count)).arguments
     except TypeError:
         return False
-    return not any(isinstance(signature.parameters[name].default, int | float) for name in later)  # an option
+    options = any(isinstance(signature.parameters[name].default, int | float) for name in later)
+    return not (options and getattr(function, "__module__", "").startswith("jax."))  # such as gelu's `approximate`
 
 
 def dtype(name: str, value: Any) -> np.dtype:
@@ -102,6 +104,23 @@ def _canonical_precision(value: Any, default: str | None) -> Any:
     vector = jax.ShapeDtypeStruct((1,), jnp.float32)
     traced = jax.make_jaxpr(lambda x: lax.dot_general(x, x, (((0,), (0,)), ((), ())), value))(vector)
     return traced.eqns[0].params["precision"]
+
+
+def sharding(name: str, value: Any, rank: int) -> NamedSharding | None:
+    """With an entry for each axis."""
+    if value is None:
+        return None
+    if not isinstance(value, NamedSharding | PartitionSpec):
+        raise TypeError(f"{name}={shortened(value)} is not allowed: use a PartitionSpec or a NamedSharding")
+    mesh = value.mesh.abstract_mesh if isinstance(value, NamedSharding) else jax.sharding.get_abstract_mesh()
+    spec = value.spec if isinstance(value, NamedSharding) else value
+    names = [x for entry in spec if entry for x in (entry if isinstance(entry, tuple) else (entry,))]
+    if mesh.empty or len(spec) > rank or not {*names} <= {*mesh.explicit_axes}:
+        raise ValueError(
+            f"{name}={spec} is not allowed: it may have {rank} entries, which name Explicit axes of a mesh that "
+            f"is set, and those are {mesh.explicit_axes}"
+        )
+    return NamedSharding(mesh, spec.update(partitions=(*spec, *[None] * (rank - len(spec)))))
 
 
 def kernel_choice(implementation: Any, config: Any) -> tuple[str, Config | None]:

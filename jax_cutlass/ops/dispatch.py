@@ -4,13 +4,15 @@ import math
 
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import AbstractMesh
 
 from jax_cutlass.epilogue.program import Step, Value
 from jax_cutlass.kernels import hopper
 from jax_cutlass.ops.product import Product
 from jax_cutlass.ops.target import Target
+from jax_cutlass.plan import heuristic
 from jax_cutlass.plan.arch import HOPPER
-from jax_cutlass.runtime import environment
+from jax_cutlass.runtime import environment, jax_internals
 
 # Coordinates are 32-bit, and a tile may reach beyond the edge.
 MAX_EXTENT = 2**31 - 2**10
@@ -83,17 +85,62 @@ def _unsupported(step: Step, target: Target) -> str | None:
         return "a shape is symbolic"
     if max(_groups(step)) > MAX_EXTENT:
         return f"an extent of {max(_groups(step))} is over the limit of {MAX_EXTENT}"
-    if any(axis for value in (*step.inputs, *step.outputs) for axis in value.aval.sharding.spec):
-        return "it is sharded over explicit mesh axes, and kernels run on shards only inside shard_map"
-    return None
+    values = (*step.inputs, *step.outputs)
+    if any(value.aval.sharding.spec.unreduced or value.aval.sharding.spec.reduced for value in values):
+        return "it has an unreduced or a reduced sharding"
+    sharded = any(axis for value in values for axis in value.aval.sharding.spec)
+    return _why_whole(step, target) if sharded else None
+
+
+def mesh_of(step: Step, target: Target) -> AbstractMesh | None:
+    """The mesh on whose shards the kernel runs. None means that each device runs it on what it is given."""
+    mesh = _mesh(step, target)
+    is_split = mesh is not None and (target.partitioned or mesh.explicit_axes)
+    return mesh if is_split and _why_whole(step, target) is None else None
+
+
+def _mesh(step: Step, target: Target) -> AbstractMesh | None:
+    meshes = (value.aval.sharding.mesh for value in (*step.outputs, *step.inputs))
+    return next((mesh for mesh in meshes if not mesh.empty), target.mesh)
+
+
+def _why_whole(step: Step, target: Target) -> str | None:
+    """Why the product cannot be divided between the devices."""
+    mesh = _mesh(step, target)
+    if mesh is None:
+        return "the program is partitioned with no mesh"
+    if mesh.manual_axes:
+        return "it is partitioned inside a shard_map that is manual over only some axes"
+    if mesh.explicit_axes:
+        return "it is partitioned over both Auto and Explicit axes" if mesh.auto_axes else None
+    if target.exporting:
+        return "it is partitioned over Auto axes, and an exported function cannot hold the partitioner"
+    return jax_internals.why_no_partitioner()
 
 
 def _slower(step: Step, target: Target) -> str | None:
-    if target.partitioned:
-        return "the program is partitioned, and outside shard_map each device would compute the whole product"
+    if target.partitioned and (reason := _why_whole(step, target)):
+        return f"{reason}, so each device would compute the whole product"
     rows, columns, terms, batch = _groups(step)
     if min(rows, columns) < 128 and terms >= 4096 and batch == 1:
         return f"XLA is faster for a long sum into as few as {min(rows, columns)} rows or columns"
+    if rows * columns <= 768 * 768 and terms >= 8192 and batch == 1:
+        return f"XLA is faster for a long sum into a result as small as {rows} by {columns}"
     if rows * columns <= 1024 and batch >= 1024:
         return f"XLA is faster for many products as small as {rows} by {columns}"
     return None
+
+
+def no_gain(step: Step, kernel: hopper.Kernel) -> str | None:
+    """Why a dot in unchanged code is best left as it is, given the kernel that it would get."""
+    spec: Product = step.params["spec"]
+    graph, layout = kernel.graph, kernel.layout
+    bare = len(graph.nodes) <= 2 and [(x.dtype, x.reduction) for x in graph.outputs] == [(spec.dtype.name, None)]
+    if not (spec.loose and spec.implementation == "auto" and bare and kernel.problem.demands.work == 0):
+        return None
+    if any(placement.rearranged for placement in kernel.operands):
+        return "nothing fuses into it, and an operand would be copied"
+    unaligned = any(x.padding for x in kernel.operands) or kernel.problem.demands.direct_stores
+    if (unaligned and min(map(layout.extent, "mnk")) >= 128) or heuristic.hides_stores(kernel.problem, kernel.gpu):
+        return None
+    return "nothing fuses into it, and the cost model expects no gain over XLA"

@@ -6,17 +6,20 @@ from that kernel's results. Then no cycle can form, and one pass over the progra
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jax_cutlass.epilogue import operations, views
 from jax_cutlass.epilogue.build import build
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.program import Program, Step, Value
+from jax_cutlass.epilogue.simplify import simplify
 from jax_cutlass.kernels import hopper
 from jax_cutlass.ops import dispatch
-from jax_cutlass.ops.kernel_call import kernel_p
+from jax_cutlass.ops.dots import without_transposes
+from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.pairing import pair_up
 from jax_cutlass.ops.product import Product, product_p
+from jax_cutlass.ops.sharding import kernel_p
 from jax_cutlass.ops.target import Target
 
 
@@ -48,7 +51,7 @@ def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple
 
     Results may overwrite the inputs in `reuse`.
     """
-    program = program.undifferentiable().merged(operations.is_elementwise)
+    program = without_transposes(program.undifferentiable()).merged(operations.is_elementwise)
     fallbacks = {step: dispatch.fallback_reason(step, target) for step in program.steps if step.primitive is product_p}
     program, pairs = pair_up(program, [step for step, reason in fallbacks.items() if reason is None])
     limits: dict[Step, int] = {}
@@ -58,6 +61,14 @@ def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple
             fused = fuser.rewrite()
         except _Overflow as overflow:
             limits.update([overflow.args])
+            continue
+        idle = {
+            decision.products[0]: reason
+            for decision in fuser.decisions
+            if decision.call and (reason := dispatch.no_gain(decision.products[0], decision.call.params["call"].kernel))
+        }
+        if idle:
+            fallbacks |= idle
             continue
         _alias(fused, [program.inputs[index] for index in reuse])
         return fused, fuser.decisions
@@ -143,7 +154,8 @@ class _Fuser:
         step = stage.decision.products[0]
         spec: Product = step.params["spec"]
         absorbed = self._absorbed(stage.epilogue, computing=step not in self.limits)
-        graph, sources = build(stage.epilogue, absorbed, results, list(filter(self._is_coarse, results)))
+        traced, sources = build(stage.epilogue, absorbed, results, list(filter(self._is_coarse, results)))
+        graph = simplify(traced, spec.loose)
         lhs, rhs = (views.labels_of(views.label(*each)) for each in zip(step.inputs, (spec.lhs, spec.rhs)))
         assert self.target.gpu
         dtype = step.inputs[0].aval.dtype.name
@@ -155,10 +167,9 @@ class _Fuser:
         stage.decision.unfused[:0] = self._computed_ahead(sources)
         weights = [product.inputs[1] for product in stage.decision.products]
         params = {
-            "kernel": kernel,
-            "labels": (lhs, *[rhs] * len(weights), *(array.labels for array in graph.inputs)),
+            "call": Call(kernel, replace(spec, lhs=lhs, rhs=rhs, out=graph.labels, sharding=None), traced),
+            "mesh": dispatch.mesh_of(step, self.target),
             "results": tuple(value.aval for value in results),
-            "aliases": (),
         }
         return Step(kernel_p, params, [step.inputs[0], *weights, *sources], results)
 
@@ -179,7 +190,7 @@ class _Fuser:
                 value not in self.program.outputs and inside.issuperset(self.consumers[value]) for value in step.outputs
             ):
                 inside.add(step)
-            if step in inside or moves or _widens(step):
+            if step in inside or moves or operations.widens(step):
                 found.append(step)
         return found[::-1]
 
@@ -208,11 +219,6 @@ def _needs_xla(step: Step) -> bool:
     return not (free or operations.is_elementwise(step)) and any(value.aval.ndim for value in step.outputs)
 
 
-def _widens(step: Step) -> bool:
-    source, result = (values[0].aval.dtype for values in (step.inputs, step.outputs))
-    return step.name == "convert_element_type" and result.itemsize > source.itemsize
-
-
 def _alias(fused: Program, reusable: Sequence[Value]) -> None:
     """Lets a result overwrite an input that nothing else reads: one that was offered, or another kernel's result.
 
@@ -222,7 +228,7 @@ def _alias(fused: Program, reusable: Sequence[Value]) -> None:
     calls = [step for step in fused.steps if step.primitive is kernel_p]
     free = {value for value in (*reusable, *(x for call in calls for x in call.outputs)) if readers[value] == 1}
     for call in calls:
-        kernel: hopper.Kernel = call.params["kernel"]
+        kernel: hopper.Kernel = call.params["call"].kernel
         aliases: dict[int, int] = {}
         for position, result in enumerate(kernel.outputs):
             for index, source in enumerate(kernel.inputs, start=len(kernel.operands)):
@@ -230,4 +236,4 @@ def _alias(fused: Program, reusable: Sequence[Value]) -> None:
                 if whole and source == result and call.inputs[index] in free and index not in aliases:
                     aliases[index] = position
                     break
-        call.params = {**call.params, "aliases": tuple(aliases.items())}
+        call.params = {**call.params, "call": replace(call.params["call"], aliases=tuple(aliases.items()))}

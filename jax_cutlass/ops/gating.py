@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import jax
+from jax.sharding import NamedSharding
 
 from jax_cutlass.ops import arguments, shapes
 
@@ -71,3 +72,9 @@ def divided_labels(matmul: shapes.Matmul, split: Split) -> shapes.Matmul:
     both = (side, columns) if split == "halves" else (columns, side)
     axis = matmul.rhs.index(columns)
     return replace(matmul, rhs=(*matmul.rhs[:axis], *both, *matmul.rhs[axis + 1 :]), out=matmul.out[:-1] + both)
+
+
+def divided_sharding(sharding: NamedSharding, split: Split) -> NamedSharding:
+    *leading, columns = sharding.spec
+    last = (None, columns) if split == "halves" else (columns, None)
+    return sharding.update(spec=sharding.spec.update(partitions=(*leading, *last)))

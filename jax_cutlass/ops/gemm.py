@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.epilogue.views import labels_of
@@ -40,6 +41,7 @@ def gemm(
     trans_b: Transpose = False,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | Sequence[DTypeLike | None] | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
     config: Config | str | None = None,
     implementation: Implementation = "auto",
 ) -> Any:
@@ -73,6 +75,7 @@ def gemm(
       preferred_element_type: The result's dtype. By default that of the promoted operands, except that
         8-bit integers give int32, 8-bit floats bfloat16, and integers with a float scale float32. A reduction,
         and a result that `epilogue` cast, keep their own dtype unless this is a tuple with one for each result.
+      out_sharding: The product's sharding over Explicit mesh axes, as for `jnp.matmul`.
       config: The kernel to run, or its name. It implies `implementation="cutlass"`.
       implementation: "auto" runs a kernel unless there is none or XLA is known to be faster. "cutlass" runs
         a kernel or raises when the function is lowered. "xla" runs plain JAX. Derivatives inherit it.
@@ -99,17 +102,19 @@ def gemm(
         and all(jax.typeof(x).weak_type for x in (a, *weights))
     )
 
+    sharding = arguments.sharding("out_sharding", out_sharding, len(matmul.shape))
     if split is not None:
         gating.check_columns("b", weights[0], bool(trans_b), split)
         weights = [gating.divided(weights[0], split, axis=-2 if trans_b else -1)]
         biases = [None if each is None else gating.divided(each, split) for each in biases]
         matmul = gating.divided_labels(matmul, split)
+        sharding = sharding and gating.divided_sharding(sharding, split)
     a, *weights = vary_alike(
         shapes.squeezed(a, matmul.lhs).astype(operand_dtype),
         *(shapes.squeezed(weight, matmul.rhs).astype(operand_dtype) for weight in weights),
     )
     labels = labels_of(matmul.lhs), labels_of(matmul.rhs), matmul.out
-    spec = Product(*labels, dtype, arguments.precision(precision), implementation_, config)
+    spec = Product(*labels, dtype, arguments.precision(precision), implementation_, config, sharding=sharding)
 
     if is_constant(beta, 0):
         c = None

@@ -1,48 +1,57 @@
-"""The primitive for one planned kernel. It exists only while a program is lowered, so it needs no rules."""
+"""Launches one planned kernel on the arrays of one device."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
-from jax.interpreters import mlir
 
-from jax_cutlass.epilogue.graph import Output
+from jax_cutlass.epilogue.graph import Graph, Output
 from jax_cutlass.epilogue.operations import REDUCTIONS
 from jax_cutlass.kernels import hopper
-from jax_cutlass.ops.product import vary_alike
+from jax_cutlass.ops.product import Product, vary_alike
 from jax_cutlass.plan.layout import PARTS, Labels, Placement
 from jax_cutlass.runtime import ffi
-
-kernel_p = core.Primitive("jax_cutlass_kernel")
-kernel_p.multiple_results = True
 
 _FINISHES = {"kSum": lax.reduce_sum, "kMax": lax.reduce_max, "kMin": lax.reduce_min}
 
 
-@kernel_p.def_abstract_eval
-def _abstract_eval(*avals: Any, results: Sequence[Any], **_: Any) -> Sequence[Any]:
-    return results
+@dataclass(frozen=True, eq=False)
+class Call:
+    kernel: hopper.Kernel
+    spec: Product  # without axes of extent 1
+    traced: Graph  # the epilogue before it was simplified
+    aliases: tuple[tuple[int, int], ...] = ()  # an operand, and the result that overwrites it
 
+    @property
+    def operand_labels(self) -> tuple[Labels, ...]:
+        weights = [self.spec.rhs] * (len(self.kernel.operands) - 1)
+        return (self.spec.lhs, *weights, *(array.labels for array in self.traced.inputs))
 
-def run(
-    *operands: jax.Array,
-    kernel: hopper.Kernel,
-    labels: Sequence[Labels],
-    results: Sequence[Any],
-    aliases: Sequence[tuple[int, int]],
-) -> list[jax.Array]:
-    """`labels` are those of the operands, and `results` the types that the outputs are to have."""
-    sizes = kernel.layout.sizes
-    stored = [_stored(*each, sizes) for each in zip(operands, labels, kernel.operand_placements, strict=True)]
-    shapes = [jax.ShapeDtypeStruct(buffer.placement.shape, jnp.dtype(buffer.dtype)) for buffer in kernel.outputs]
-    written = ffi.launch(hopper.emit(kernel), hopper.recipe(kernel), vary_alike(*stored), shapes, dict(aliases))
-    return [
-        _restored(array, output, buffer.placement, sizes).reshape(result.shape)
-        for array, output, buffer, result in zip(written, kernel.graph.outputs, kernel.outputs, results)
-    ]
+    @property
+    def result_labels(self) -> tuple[Labels, ...]:
+        return tuple(output.labels for output in self.traced.outputs)
+
+    def shape(self, labels: Labels) -> tuple[int, ...]:
+        return tuple(self.kernel.layout.sizes[label] for label in labels)
+
+    def resized(self, sizes: Mapping[int, int]) -> "Call":
+        spec, kernel = self.spec, self.kernel
+        planned = hopper.plan(sizes, spec.lhs, spec.rhs, kernel.problem.dtype, kernel.graph, kernel.gpu, spec.config)
+        return replace(self, kernel=planned)
+
+    def launch(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """Each result has one axis for each of its labels."""
+        kernel, sizes = self.kernel, self.kernel.layout.sizes
+        arrays = zip(operands, self.operand_labels, kernel.operand_placements, strict=True)
+        stored = vary_alike(*(_stored(*each, sizes) for each in arrays))
+        shapes = [jax.ShapeDtypeStruct(buffer.placement.shape, jnp.dtype(buffer.dtype)) for buffer in kernel.outputs]
+        written = ffi.launch(hopper.emit(kernel), hopper.recipe(kernel), stored, shapes, dict(self.aliases))
+        return [
+            _restored(array, output, buffer.placement, sizes).reshape(self.shape(output.labels))
+            for array, output, buffer in zip(written, kernel.graph.outputs, kernel.outputs)
+        ]
 
 
 def _stored(array: jax.Array, labels: Labels, placement: Placement, sizes: Mapping[int, int]) -> jax.Array:
@@ -70,6 +79,3 @@ def _restored(array: jax.Array, output: Output, placement: Placement, sizes: Map
         array = _FINISHES[REDUCTIONS[output.reduction]](array, axes).astype(output.dtype)
     order = [label for label in placement.labels if label in output.labels]
     return array.transpose([order.index(label) for label in output.labels])
-
-
-mlir.register_lowering(kernel_p, mlir.lower_fun(run, multiple_results=True))

@@ -1,56 +1,66 @@
 """Runs the product and region primitives: lowered inside `jit`, or called eagerly."""
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jax_cutlass.epilogue.program import Program, Step, Value
+from jax_cutlass.epilogue.program import Program
+from jax_cutlass.kernels import hopper
+from jax_cutlass.ops import remat, survey  # noqa: F401  (remat has rules)
+from jax_cutlass.ops.dispatch import Unsupported
 from jax_cutlass.ops.fusion import fuse
 from jax_cutlass.ops.product import Product, product_p, reference
 from jax_cutlass.ops.region import region_p
 from jax_cutlass.ops.target import Target, find_gpu
+from jax_cutlass.runtime import compiler, jax_internals
 
-PRIMITIVES = (product_p, region_p)
-
-
-def as_program(
-    primitive: core.Primitive, inputs: Sequence[Any], outputs: Sequence[Any], params: dict[str, Any]
-) -> tuple[Program, tuple[int, ...]]:
-    """What a call of either primitive on these types computes, and the inputs that it may overwrite."""
-    if primitive is region_p:
-        return params["program"], params["reuse"]
-    step = Step(primitive, params, [Value(aval) for aval in inputs], [Value(aval) for aval in outputs])
-    return Program(step.inputs, [step], step.outputs), ()
+_WARMED: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def _cuda_target(context: mlir.LoweringRuleContext) -> Target:
-    axes: Any = context.module_context.axis_context
+def _target(context: mlir.LoweringRuleContext, cuda: bool) -> Target:
+    module = context.module_context
+    axes: Any = module.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
-        partitioned = any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
+        mesh = axes.mesh.abstract_mesh
+        partitioned = any(size > 1 for name, size in mesh.shape.items() if name not in axes.manual_axes)
     else:
-        partitioned = getattr(axes, "num_devices", 1) > 1
-    return Target(find_gpu(), partitioned=partitioned)
+        mesh, partitioned = getattr(axes, "abstract_mesh", None), getattr(axes, "num_devices", 1) > 1
+    target = Target(None, partitioned=partitioned, mesh=mesh, exporting=module.lowering_parameters.for_export)
+    if cuda:
+        return replace(target, gpu=find_gpu())
+    platforms = [name for name in context.platforms or module.platforms if name != "cuda"]
+    return replace(target, why_none=f"the platform is {' or '.join(platforms)}, not cuda")
 
 
-def _other_target(context: mlir.LoweringRuleContext) -> Target:
-    platforms = [name for name in context.platforms or context.module_context.platforms if name != "cuda"]
-    return Target(None, f"the platform is {' or '.join(platforms)}, not cuda")
+def _compile_ahead(target: Target) -> None:
+    """Compiles all the kernels of the program that is being lowered, side by side, when the first is met."""
+    whole = jax_internals.jaxpr_being_lowered()
+    if whole is None or whole in _WARMED:
+        return
+    _WARMED.add(whole)
+    sources = set()
+    with contextlib.suppress(Unsupported, ValueError):  # its own equation raises it, with a traceback
+        for decision in survey.decisions(whole.jaxpr, target):
+            if decision.call and decision.call.params["mesh"] is None:
+                sources.add(hopper.emit(decision.call.params["call"].kernel))
+    compiler.build_all(sources)
 
 
 def _lower(
-    primitive: core.Primitive,
-    find_target: Callable[[mlir.LoweringRuleContext], Target],
-    context: mlir.LoweringRuleContext,
-    *operands: Any,
-    **params: Any,
+    primitive: core.Primitive, cuda: bool, context: mlir.LoweringRuleContext, *operands: Any, **params: Any
 ) -> Any:
-    program, reuse = as_program(primitive, context.avals_in, context.avals_out, params)
-    fused, _ = fuse(program, find_target(context), reuse)
+    target = _target(context, cuda)
+    if target.gpu:
+        _compile_ahead(target)
+    program, reuse = survey.as_program(primitive, context.avals_in, context.avals_out, params)
+    fused, _ = fuse(program, target, reuse)
     return mlir.lower_fun(lambda *args: fused.run(args, {product_p: reference}))(context, *operands)
 
 
@@ -88,6 +98,6 @@ def _run_region(*args: Any, program: Program, reuse: tuple[int, ...]) -> Any:
     return _run_eagerly(_EagerCall(program.signature(), bind), args)
 
 
-for _primitive in PRIMITIVES:
-    mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, _other_target))
-    mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, _cuda_target), platform="cuda")
+for _primitive in survey.PRIMITIVES:
+    mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, False))
+    mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, True), platform="cuda")

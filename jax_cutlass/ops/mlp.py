@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.ops import activations, arguments, gating, shapes
@@ -27,6 +28,7 @@ def mlp(
     epilogue: Callable[..., Any] | None = None,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | Sequence[DTypeLike | None] | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
     config: Config | str | None = None,
     implementation: Implementation = "auto",
 ) -> Any:
@@ -47,7 +49,7 @@ def mlp(
       bias_in: Has the form of `w_in`.
       bias_out: Has a value for each column of `w_out`.
       split: "halves" or "interleaved", for a gated layer with both weights in one matrix, the gate's first.
-      epilogue, preferred_element_type: As for `gemm`, on the second product. A residual belongs here.
+      epilogue, preferred_element_type, out_sharding: As for `gemm`, on the second product. A residual belongs here.
       precision, config, implementation: As for `gemm`, on both.
     """
     x, w_out = arguments.array("x", x), arguments.array("w_out", w_out)
@@ -65,7 +67,8 @@ def mlp(
             raise TypeError(f"activation returned a {type(h).__name__}, and must return one array")
         if h.shape[-1:] != w_out.shape[-2:-1]:
             raise ValueError(f"activation returned the shape {h.shape}, and w_out needs {w_out.shape[-2]} columns")
-        y = gemm(h, w_out, bias=bias_out, epilogue=epilogue, preferred_element_type=preferred_element_type, **options)
+        last: dict[str, Any] = {"preferred_element_type": preferred_element_type, "out_sharding": out_sharding}
+        y = gemm(h, w_out, bias=bias_out, epilogue=epilogue, **last, **options)
         leaves, structure = jax.tree.flatten(y)
         structures.append(structure)
         return leaves

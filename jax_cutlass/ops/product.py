@@ -4,6 +4,7 @@ Axes carry labels, as in einsum, so each derivative and each batched form is ano
 none needs a transpose.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +35,41 @@ class Product:
     # Where the result is an accumulator that ends up narrower: the dtype that its derivatives may round to.
     narrow_dtype: np.dtype | None = None
     sharding: NamedSharding | None = None
+    # The product stands for a dot in unchanged code. Its epilogue may keep more precision than its dtypes have,
+    # and "auto" runs a kernel only for a gain.
+    loose: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The fields of Product that a dot does not settle."""
+
+    implementation: str
+    config: Config | None = None
+    loose: bool = False
+
+
+_DOT_PARAMS = {"dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
+
+
+def spec_of_dot(operands: Sequence[Any], dtype: np.dtype, params: Mapping[str, Any], choice: Choice) -> Product | None:
+    """None for a dot with an option that products lack."""
+    if any(value is not None for name, value in params.items() if name not in _DOT_PARAMS):
+        return None
+    (summed_a, summed_b), (batch_a, batch_b) = params["dimension_numbers"]
+    lhs = tuple(range(operands[0].ndim))
+    shared = dict(zip((*summed_b, *batch_b), (*summed_a, *batch_a)))
+    rhs = tuple(int(shared.get(axis, len(lhs) + axis)) for axis in range(operands[1].ndim))
+    out = (*map(int, batch_a), *(x for x in lhs if x not in rhs), *(x for x in rhs if x not in lhs))
+    return Product(lhs, rhs, out, dtype, params["precision"], sharding=params["out_sharding"], **vars(choice))
+
+
+def dimension_numbers(spec: Product) -> Any:
+    summed = [label for label in spec.lhs if label not in spec.out]
+    batch = [label for label in spec.out if label in spec.lhs and label in spec.rhs]
+    return tuple(
+        tuple(tuple(map(operand.index, labels)) for operand in (spec.lhs, spec.rhs)) for labels in (summed, batch)
+    )
 
 
 product_p = core.Primitive("jax_cutlass_product")
@@ -54,9 +90,6 @@ def reference(lhs: jax.Array, rhs: jax.Array, *, spec: Product) -> jax.Array:
     summed = [label for label in spec.lhs if label not in spec.out]
     batch = [label for label in spec.out if label in spec.lhs and label in spec.rhs]
     order = batch + [label for label in spec.lhs + spec.rhs if label not in summed + batch]
-    numbers: Any = tuple(
-        tuple(tuple(map(operand.index, labels)) for operand in (spec.lhs, spec.rhs)) for labels in (summed, batch)
-    )
     sharding = spec.sharding
     if sharding is not None:
         sharding = sharding.update(spec=PartitionSpec(*(sharding.spec[spec.out.index(x)] for x in order)))
@@ -65,7 +98,7 @@ def reference(lhs: jax.Array, rhs: jax.Array, *, spec: Product) -> jax.Array:
     if {spec.dtype.name, lhs.dtype.name, rhs.dtype.name} == {*hopper.DTYPES}:  # neither holds the other's values
         widest = jnp.dtype(jnp.float32)
         lhs, rhs = (lhs, rhs) if lhs.dtype == rhs.dtype else (lhs.astype(widest), rhs.astype(widest))
-    result = lax.dot_general(lhs, rhs, numbers, spec.precision, widest, out_sharding=sharding)
+    result = lax.dot_general(lhs, rhs, dimension_numbers(spec), spec.precision, widest, out_sharding=sharding)
     result = lax.transpose(result, [order.index(label) for label in spec.out])
     return (result if jnp.issubdtype(spec.dtype, jnp.complexfloating) else result.real).astype(spec.dtype)
 
@@ -99,7 +132,7 @@ def _transpose_rhs(cotangent: jax.Array, lhs: jax.Array, rhs: Any, *, spec: Prod
 
 
 def _batch(operands: Any, axes: Any, *, spec: Product) -> tuple[jax.Array, int]:
-    new = max(spec.lhs + spec.rhs) + 1
+    new = max(spec.lhs + spec.rhs, default=0) + 1
     lhs, rhs = (
         labels if axis is None else (*labels[:axis], new, *labels[axis:])
         for labels, axis in zip((spec.lhs, spec.rhs), axes)

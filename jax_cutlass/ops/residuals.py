@@ -5,7 +5,8 @@ array for each product whose value the derivative needs, and the operands of the
 Where the derivative needs only a mask or two, as ReLU's does, it saves those instead.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence, Set
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -40,24 +41,61 @@ def separate(joint: Program, tangent_inputs: int, primal_outputs: int) -> tuple[
     if 0 < len(masks) <= 2 and all(value.aval.dtype == bool for value in masks):
         operands += masks
         needed = joint.returning(changes, given=operands)
-    consumers, precise = needed.consumers(), _precise(joint, results)
-
-    saved, rounding, restoring = [], [], []
+    saving = Saving(replace(joint, outputs=results), needed, tangents)
     for value in (value for value in needed.inputs if value in computed):
-        narrow = None if value in operands or value in precise else products[value].params["spec"].narrow_dtype
-        if narrow is not None:
-            value = _past_affine_steps(value, consumers, computed | tangents, tangents)
-        if narrow is None or value.aval.dtype.itemsize <= narrow.itemsize or _may_overflow(value, narrow, consumers):
-            saved.append(value)
-            continue
-        saved.append(Value(value.aval.update(dtype=narrow)))
-        rounding.append(conversion(value, saved[-1]))
-        restoring.append(conversion(saved[-1], value))
+        saving.add(value, None if value in operands else products[value].params["spec"].narrow_dtype)
+    forward = Program(joint.inputs, [*joint.steps, *saving.rounding], ()).returning([*results, *saving.saved])
+    return forward, saving.restored(replace(needed, inputs=joint.inputs), changes)
 
-    forward = Program(joint.inputs, [*joint.steps, *rounding], ()).returning([*results, *saved])
-    restored = {step.outputs[0] for step in restoring}
-    steps = restoring + [step for step in needed.steps if restored.isdisjoint(step.outputs)]
-    return forward, Program(joint.inputs, steps, ()).returning(changes, given=saved)
+
+class Saving:
+    """Collects values of `forward` to save for `reader`, rounding those of products where that does no harm."""
+
+    def __init__(self, forward: Program, reader: Program | None = None, tangents: Set[Value] = frozenset()) -> None:
+        self.saved: list[Value] = []
+        self.rounding: list[Step] = []
+        self._restoring: list[Step] = []
+        self._consumers, self._tangents = (reader or forward).consumers(), tangents
+        self._returned = set((reader or forward).outputs)
+        self._precise = _precise(forward, forward.outputs)
+        self._late = forward.downstream(x.outputs[0] for x in forward.steps if x.primitive is product_p) | tangents
+
+    def add(self, value: Value, narrow: np.dtype | None) -> None:
+        """`narrow` is the dtype that it may be rounded to."""
+        if narrow is not None and value not in self._precise:
+            value = self._past_affine_steps(value)
+            if value.aval.dtype.itemsize > narrow.itemsize and not self._may_overflow(value, narrow):
+                self.saved.append(Value(value.aval.update(dtype=narrow)))
+                self.rounding.append(conversion(value, self.saved[-1]))
+                self._restoring.append(conversion(self.saved[-1], value))
+                return
+        self.saved.append(value)
+
+    def restored(self, program: Program, outputs: Sequence[Value]) -> Program:
+        """What computes the outputs from the saved values and the program's inputs."""
+        restored = {step.outputs[0] for step in self._restoring}
+        steps = self._restoring + [step for step in program.steps if restored.isdisjoint(step.outputs)]
+        return Program(program.inputs, steps, ()).returning(outputs, given=self.saved)
+
+    def _past_affine_steps(self, value: Value) -> Value:
+        """Moves on past a scale or a bias, so that what gets rounded is the nonlinear function's own argument.
+
+        A scale can bring a product back into range, and a bias can cancel most of it.
+        """
+        while len(self._consumers[value]) == 1 and value not in self._returned:
+            (step,) = self._consumers[value]
+            affine = step.name in _AFFINE or views.is_view(step) or (step.name == "div" and step.inputs[0] is value)
+            alone = [operand for operand in step.inputs if operand in self._late] == [value]
+            result = step.outputs[0]
+            if not (affine and alone) or result in self._tangents or result.aval.size != value.aval.size:
+                break
+            value = result
+        return value
+
+    def _may_overflow(self, value: Value, narrow: np.dtype) -> bool:
+        """Whether a sum that is yet to be scaled would be rounded to float16, whose range it may exceed."""
+        scalings = (step for step in self._consumers[value] if step.name in ("mul", "div"))
+        return narrow == np.float16 and any(x.aval.size < value.aval.size for step in scalings for x in step.inputs)
 
 
 def _precise(joint: Program, results: Sequence[Value]) -> set[Value]:
@@ -68,26 +106,3 @@ def _precise(joint: Program, results: Sequence[Value]) -> set[Value]:
         if wide or step.name in ("reduce_max", "reduce_min"):
             found.update(step.inputs)
     return {value for value in found if value.aval.dtype.itemsize > 2}
-
-
-def _past_affine_steps(
-    value: Value, consumers: Mapping[Value, list[Step]], late: set[Value], tangents: set[Value]
-) -> Value:
-    """Moves on past a scale or a bias, so that what gets rounded is the nonlinear function's own argument.
-
-    A scale can bring a product back into range, and a bias can cancel most of it.
-    """
-    while len(consumers[value]) == 1:
-        (step,) = consumers[value]
-        affine = step.name in _AFFINE or views.is_view(step) or (step.name == "div" and step.inputs[0] is value)
-        alone = [operand for operand in step.inputs if operand in late] == [value]
-        if not (affine and alone) or step.outputs[0] in tangents or step.outputs[0].aval.size != value.aval.size:
-            break
-        value = step.outputs[0]
-    return value
-
-
-def _may_overflow(value: Value, narrow: np.dtype, consumers: Mapping[Value, list[Step]]) -> bool:
-    """Whether a sum that is yet to be scaled would be rounded to float16, whose range it may exceed."""
-    scalings = (step for step in consumers[value] if step.name in ("mul", "div"))
-    return narrow == np.float16 and any(x.aval.size < value.aval.size for step in scalings for x in step.inputs)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import jax
+from jax.sharding import AbstractMesh
 
 from jax_cutlass.plan.arch import Gpu, parse_capability
 from jax_cutlass.runtime import environment
@@ -13,6 +14,8 @@ class Target:
     gpu: Gpu | None
     why_none: str = "there is no CUDA GPU, and JAX_CUTLASS_ARCH names none"
     partitioned: bool = False  # XLA is to split the program between several devices
+    mesh: AbstractMesh | None = None  # of those devices, if the program has one
+    exporting: bool = False
 
 
 def attached_gpu() -> Gpu | None:

@@ -60,6 +60,15 @@ def choose(problem: Problem, gpu: Gpu) -> Config:
     return replace(best, band=_band(problem, best, gpu))
 
 
+@functools.lru_cache(maxsize=4096)
+def hides_stores(problem: Problem, gpu: Gpu) -> bool:
+    """Whether ping-pong beats every cooperative kernel. Plain products gain on cuBLAS only there: on short sums."""
+    chosen = choose(problem, gpu)
+    others = (cost.cycles(problem, config, gpu) for config in candidates(problem, gpu) if not config.pingpong)
+    several_waves = problem.tiles(chosen) * chosen.cluster > 2 * gpu.multiprocessors
+    return several_waves and min(others, default=math.inf) > 1.02 * cost.cycles(problem, chosen, gpu)
+
+
 def _band(problem: Problem, config: Config, gpu: Gpu) -> int:
     """A square wave reads the least, unless a narrower band can keep its rows of A in L2."""
     height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n

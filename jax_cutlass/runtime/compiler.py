@@ -5,6 +5,8 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,6 +52,12 @@ def build(source: Source) -> Binary:
     binary = compile_source(source)
     cache.put(cache_key(source, toolchain.load_nvrtc()[1]), binary.report.encode() + b"\0" + binary.cubin)
     return binary
+
+
+def build_all(sources: Collection[Source]) -> None:
+    """Makes later calls of `build` instant. NVRTC releases the GIL."""
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "jax-cutlass") as pool:
+        list(pool.map(build, sources))
 
 
 def cache_key(source: Source, nvrtc: Path) -> str:

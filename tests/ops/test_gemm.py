@@ -164,7 +164,7 @@ def test_it_runs_with_jit_disabled():
 
 def test_a_result_in_the_other_narrow_float_has_gradients(emulated):
     a, b = np.full((8, 8), 2.0**40, BF16), np.full((8, 8), 2.0**-40, BF16)
-    loss = lambda a, b: jc.gemm(a, b, preferred_element_type=F16, implementation="cutlass").astype(F32).sum()  # noqa: E731
+    loss = lambda a, b: jc.gemm(a, b, preferred_element_type=F16, implementation="cutlass").astype(F32).sum()
     for gradient, exact in zip(jax.grad(loss, (0, 1))(a, b), (b, a)):
         assert_same(gradient, 8 * wide(exact))
 

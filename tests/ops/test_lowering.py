@@ -7,8 +7,6 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 from support import F16, F32, lower_for_cuda, output_of, spec, start_python
 
 import jax_cutlass as jc
@@ -102,16 +100,6 @@ def test_auto_runs_a_kernel_unless_xla_is_faster():
 
 def test_derivatives_inherit_the_implementation():
     assert "jax_cutlass_launch" not in operations(gradients(functools.partial(jc.gemm, implementation="xla")), X, X, X)
-
-
-def test_auto_leaves_a_partitioned_program_to_xla():
-    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto,), devices=jax.devices("cpu")[:4])
-    rows = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=NamedSharding(mesh, P("rows")))
-    assert "dot_general" in operations(jc.gemm, rows, X)
-    assert "partitioned" in jc.explain(jc.gemm, rows, X).operations[0].reason
-    manual = jax.shard_map(jc.gemm, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows"))
-    assert "jax_cutlass_launch" in operations(manual, rows, X)
-    assert jc.explain(manual, rows, X).operations[0].path == "cutlass"
 
 
 def test_disable_overrides_everything(monkeypatch):

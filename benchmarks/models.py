@@ -1,0 +1,70 @@
+"""Whole training steps, with `fuse` against the same code without it. A step is the loss and its gradients."""
+
+import argparse
+import os
+import tempfile
+import time
+from typing import Any
+
+import architectures
+import jax
+import numpy as np
+import timing
+
+import jax_cutlass as jc
+
+# A model, and its batch and length.
+MODELS: dict[str, tuple[Any, int, int]] = {
+    "gpt2": (architectures.Gpt2(), 8, 1024),
+    "qwen3": (architectures.Qwen3(), 8, 1024),
+    "llama": (architectures.LlamaBlocks(), 4, 2048),
+}
+# Two bfloat16 runs of a deep model differ by a few percent. A wrong kernel differs by far more.
+_TOLERANCE = 0.1
+
+
+def peak_bytes(compiled: Any) -> int:
+    memory = compiled.memory_analysis()
+    return memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
+
+
+def report(name: str, rounds: int) -> None:
+    model, batch, length = MODELS[name]
+    inputs = model.inputs(timing.normal, batch, length)
+    step = jax.value_and_grad(model.loss)
+    compiled, seconds = {}, {}
+    for title, function in (("ours", jc.fuse(step)), ("xla", step)):  # ours first, so it finds nothing tuned
+        start = time.perf_counter()
+        compiled[title] = jax.jit(function).lower(*inputs).compile()
+        seconds[title] = time.perf_counter() - start
+    pairs = zip(*(jax.tree.leaves(run(*inputs)) for run in compiled.values()))
+    error = float(np.max([timing.relative_error(*pair) for pair in pairs]))
+    del pairs
+    if not error < _TOLERANCE:
+        raise AssertionError(f"{name} is wrong: with fuse a result differs by {error:.3f}")
+    times = timing.medians(compiled, inputs, rounds, burst_s=0.15)
+    xla, ours = times["xla"] * 1e3, times["ours"] * 1e3
+    memory = " / ".join(f"{peak_bytes(compiled[each]) / 2**30:.2f}" for each in ("xla", "ours"))
+    print(
+        f"| {name}, {batch}×{length} tokens | {xla:.2f} | {ours:.2f} | {xla / ours:.3f}× | {memory} "
+        f"| {seconds['xla']:.0f} / {seconds['ours']:.0f} | {error:.3f} |",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--model", choices=MODELS, action="append")
+    options = parser.parse_args()
+    print(f"{timing.setting()}\n")
+    print("| Model | XLA ms | Ours ms | Speed | Peak GiB, XLA / ours | Compiling s, XLA / ours | Largest difference |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["JAX_CUTLASS_CACHE_DIR"] = folder
+        for name in options.model or MODELS:
+            report(name, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""What the NNX and Linen layers share. They run Flax's own code under the rewrite that `fuse` uses."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jax_cutlass.ops import activations, arguments
+from jax_cutlass.ops.activations import Activation
+from jax_cutlass.ops.product import Choice
+from jax_cutlass.rewrite import jaxprs
+
+if importlib.util.find_spec("flax") is None:
+    raise ImportError('the layers of jax_cutlass need Flax: install the extra "flax", or run pip install flax')
+
+
+def check(activation: Activation | None, implementation: Any, config: Any) -> None:
+    arguments.kernel_choice(implementation, config)
+    if activation is not None:
+        arguments.function("activation", activations.resolve(activation), "x")
+
+
+def on_kernels(function: Callable[[], jax.Array], implementation: Any, config: Any) -> jax.Array:
+    return jaxprs.call(function, Choice(*arguments.kernel_choice(implementation, config), loose=True))
+
+
+def activated(x: jax.Array, activation: Activation | None) -> jax.Array:
+    return x if activation is None else activations.resolve(activation)(x)
+
+
+def layer_names(names: Any, gated: bool) -> tuple[str, ...]:
+    default = ("gate", "up", "down") if gated else ("up", "down")
+    if names is None:
+        return default
+    is_list = isinstance(names, tuple | list) and all(isinstance(name, str) for name in names)
+    if not is_list or len(names) != len(default) or len(set(names)) != len(names):
+        raise ValueError(f"names={names!r} is not allowed with gated={gated}: use different names, such as {default}")
+    return tuple(names)
+
+
+def mlp(
+    layers: Sequence[Callable[..., jax.Array]],
+    x: jax.Array,
+    activation: Activation,
+    residual: jax.Array | None,
+    **output_options: Any,
+) -> jax.Array:
+    first, *up, down = layers
+    hidden = activated(first(x), activation)
+    y = down(hidden * up[0](x) if up else hidden, **output_options)
+    return y if residual is None else residual + y

@@ -1,0 +1,52 @@
+"""Computes a graph, as it was traced, in JAX. That serves where the sums are not a kernel's own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_cutlass.epilogue.graph import Graph, Node
+from jax_cutlass.plan.layout import Labels
+
+
+def evaluate(graph: Graph, sums: Sequence[jax.Array], inputs: Sequence[jax.Array]) -> list[jax.Array]:
+    """Each array has one axis for each of its labels. `sums` holds the one or two products."""
+    labels = tuple(label for label in graph.labels if label != graph.pair)
+    shape = tuple(extent for label, extent in zip(graph.labels, sums[0].shape) if label != graph.pair)
+
+    def spread(array: jax.Array, own: Labels, side: int) -> jax.Array:
+        if graph.pair in own:
+            array = lax.index_in_dim(array, side, own.index(graph.pair), keepdims=False)
+        own = tuple(label for label in own if label != graph.pair)
+        order = [label for label in labels if label in own]
+        return lax.broadcast_in_dim(array.transpose([own.index(x) for x in order]), shape, [*map(labels.index, order)])
+
+    def compute(node: Node) -> jax.Array:
+        attribute: Any = node.attribute
+        if node.op == "accumulator":
+            return spread(sums[attribute % len(sums)], graph.labels, attribute).astype(node.dtype)
+        if node.op == "input":
+            return spread(inputs[attribute[0]], graph.inputs[attribute[0]].labels, attribute[1])
+        if node.op == "constant":
+            return jnp.full(shape, np.frombuffer(attribute, jnp.dtype(node.dtype))[0])
+        if node.op == "convert_element_type":
+            return values[node.args[0]].astype(node.dtype)
+        assert node.step
+        return node.step.primitive.bind(*map(values.__getitem__, node.args), **node.step.params)
+
+    values: list[jax.Array] = []
+    for node in graph.nodes:
+        values.append(compute(node))
+
+    results = []
+    for output in graph.outputs:
+        sides = [values[index] for index in output.nodes]
+        array, own = (sides[0], labels) if len(sides) == 1 else (jnp.stack(sides), (graph.pair, *labels))
+        if output.reduction:
+            array = getattr(lax, output.reduction)(array, [i for i, x in enumerate(own) if x not in output.labels])
+        kept = [label for label in own if label in output.labels]
+        results.append(array.transpose([kept.index(label) for label in output.labels]))
+    return results

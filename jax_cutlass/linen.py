@@ -1,0 +1,120 @@
+"""Flax Linen layers on kernels. They are Flax's own with three more fields, so its checkpoints load unchanged."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax_cutlass import _layers  # first, for its message where Flax is missing
+
+# isort: split
+import jax
+import jax.numpy as jnp
+from flax import linen
+
+from jax_cutlass.ops.activations import Activation
+from jax_cutlass.ops.gemm import Implementation
+from jax_cutlass.plan.config import Config
+
+__all__ = ["MLP", "Dense", "DenseGeneral"]
+
+
+def _run(module: Any, function: Callable[[], jax.Array]) -> jax.Array:
+    """Parameters must not come from under another trace, so then the call is plain JAX."""
+    _layers.check(module.activation, module.implementation, module.config)
+    if module.is_initializing() or not module.variables.get("params"):
+        return function()
+    return _layers.on_kernels(function, module.implementation, module.config)
+
+
+def _activated(module: Any, stock: Any, *args: Any, **kwargs: Any) -> jax.Array:
+    body = inspect.unwrap(stock.__call__)  # Linen has wrapped this call already
+    return _run(module, lambda: _layers.activated(body(module, *args, **kwargs), module.activation))
+
+
+class Dense(linen.Dense):
+    """`flax.linen.Dense` with its bias and an `activation` in one kernel.
+
+    `activation`, `implementation` and `config` are as for `gemm`. The other fields are Flax's.
+
+    >>> layer, x = Dense(32, activation="gelu", dtype=jnp.bfloat16), jnp.ones((4, 8))
+    >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
+    (4, 32)
+    """
+
+    activation: Activation | None = None
+    implementation: Implementation = "auto"
+    config: Config | str | None = None
+
+    @linen.compact
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        return _activated(self, linen.Dense, *args, **kwargs)
+
+
+class DenseGeneral(linen.DenseGeneral):
+    """`flax.linen.DenseGeneral`, for attention's projections, with the added fields of `Dense`.
+
+    >>> layer, x = DenseGeneral((2, 16), dtype=jnp.bfloat16), jnp.ones((4, 8))
+    >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
+    (4, 2, 16)
+    """
+
+    activation: Activation | None = None
+    implementation: Implementation = "auto"
+    config: Config | str | None = None
+
+    @linen.compact
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        return _activated(self, linen.DenseGeneral, *args, **kwargs)
+
+
+class MLP(linen.Module):
+    """`down(activation(up(x)))`, or if gated `down(activation(gate(x)) * up(x))`, fused forward and backward.
+
+    >>> layer, x = MLP(32, gated=True, activation="silu"), jnp.ones((4, 8))
+    >>> layer.apply(layer.init(jax.random.key(0), x), x, residual=x).shape
+    (4, 8)
+
+    Attributes:
+      hidden_features: The inner width.
+      features: That of the result. By default the input's.
+      activation, implementation, config: As for `gemm`.
+      gated: Whether there is a gate.
+      names: Those of the `flax.linen.Dense` layers, to match a checkpoint. By default `("up", "down")`, or
+        `("gate", "up", "down")`.
+      use_bias, dtype, param_dtype, precision, kernel_init, bias_init: As for `flax.linen.Dense`.
+      output_options: Those of the fields above that differ for the last layer, such as a partitioned `kernel_init`.
+    """
+
+    hidden_features: int
+    features: int | None = None
+    activation: Activation = "gelu"
+    gated: bool = False
+    names: Sequence[str] | None = None
+    use_bias: bool = True
+    dtype: Any = None
+    param_dtype: Any = jnp.float32
+    precision: Any = None
+    kernel_init: Callable[..., Any] = linen.Dense.kernel_init
+    bias_init: Callable[..., Any] = linen.Dense.bias_init
+    output_options: Mapping[str, Any] | None = None
+    implementation: Implementation = "auto"
+    config: Config | str | None = None
+
+    @linen.compact
+    def __call__(self, x: jax.Array, residual: jax.Array | None = None) -> jax.Array:
+        """The last kernel adds `residual`."""
+        shared = ("use_bias", "dtype", "param_dtype", "precision", "kernel_init", "bias_init")
+        options = {field: getattr(self, field) for field in shared}
+        *first, last = _layers.layer_names(self.names, self.gated)
+        width = x.shape[-1] if self.features is None else self.features
+        layers = [_Inner(self.hidden_features, name=name, **options) for name in first]
+        layers.append(_Inner(width, name=last, **{**options, **(self.output_options or {})}))
+        return _run(self, lambda: _layers.mlp([layer.project for layer in layers], x, self.activation, residual))
+
+
+class _Inner(linen.Dense):
+    """Its results stay inside a kernel, so `capture_intermediates`, which records `__call__`, must not see them."""
+
+    @linen.compact
+    def project(self, x: jax.Array) -> jax.Array:
+        return inspect.unwrap(linen.Dense.__call__)(self, x)

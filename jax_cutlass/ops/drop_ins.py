@@ -1,0 +1,118 @@
+"""`dot_general` and `einsum`. JAX's own are traced and their dots replaced, so checks and dtypes are JAX's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import primitives
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_cutlass.epilogue.program import Program, Step, trace
+from jax_cutlass.ops import arguments, dtypes
+from jax_cutlass.ops.dots import with_products
+from jax_cutlass.ops.gemm import Implementation
+from jax_cutlass.ops.product import Choice, product_p
+from jax_cutlass.ops.region import region
+from jax_cutlass.ops.results import Preference, finish
+from jax_cutlass.plan.config import Config
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: Any = None,
+    epilogue: Callable[..., Any] | None = None,
+    config: Config | str | None = None,
+    implementation: Implementation = "auto",
+    **options: Any,
+) -> Any:
+    """`jax.lax.dot_general` on a kernel. It serves as Flax's `dot_general=`.
+
+    >>> x = jnp.ones((2, 8, 4), jnp.bfloat16)
+    >>> dot_general(x, x, (((1,), (1,)), ((0,), (0,))), epilogue=lambda acc: acc + 1).shape
+    (2, 4, 4)
+
+    `epilogue`, `config` and `implementation` are as for `gemm`. The other arguments are JAX's.
+    """
+
+    def plain() -> jax.Array:
+        return lax.dot_general(
+            lhs, rhs, dimension_numbers, precision, preferred_element_type, out_sharding=out_sharding, **options
+        )
+
+    return _on_kernels(plain, epilogue, config, implementation)
+
+
+def einsum(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    epilogue: Callable[..., Any] | None = None,
+    config: Config | str | None = None,
+    implementation: Implementation = "auto",
+    **options: Any,
+) -> Any:
+    """`jax.numpy.einsum` with its products on kernels, and with all of its options.
+
+    >>> x, w = jnp.ones((2, 16, 8), jnp.bfloat16), jnp.ones((8, 4, 32), jnp.bfloat16)
+    >>> einsum("btd,dhk->bhtk", x, w).shape
+    (2, 4, 16, 32)
+
+    `epilogue`, `config` and `implementation` are as for `gemm`. The epilogue follows the last product.
+    """
+    return _on_kernels(lambda: jnp.einsum(subscripts, *operands, **options), epilogue, config, implementation)
+
+
+def _on_kernels(plain: Callable[[], jax.Array], epilogue: Any, config: Any, implementation: Any) -> Any:
+    choice = Choice(*arguments.kernel_choice(implementation, config))
+    if epilogue is not None:
+        arguments.function("epilogue", epilogue, "acc")
+    program, arrays = trace(lambda: [plain()], [])
+    program = with_products(program, choice)
+    if choice.implementation == "cutlass" and any(x.primitive is primitives.dot_general_p for x in program.steps):
+        raise NotImplementedError('implementation="cutlass" has no kernel for a dot with these options: use "auto"')
+    if [step.primitive for step in program.steps] == [product_p] and epilogue is None:
+        return program(*arrays)[0]
+    if epilogue is None:
+        return region(lambda: program(*arrays), [])[0]
+    structures = []
+
+    def fused() -> list[jax.Array]:
+        dtype = program.outputs[0].aval.dtype
+        (sums,) = _unrounded(program)(*arrays)
+        leaves, structure = finish(epilogue, [sums.astype(dtypes.accumulator(sums.dtype, dtype))], dtype, Preference())
+        structures.append(structure)
+        return leaves
+
+    leaves = region(fused, [])
+    return jax.tree.unflatten(structures[0], leaves)
+
+
+def _unrounded(program: Program) -> Callable[..., Sequence[jax.Array]]:
+    """The program, with its last product's sums left in the accumulator's dtype if nothing else is done to them."""
+    steps = [step for step in program.steps if step.name != "convert_element_type"]
+    tail: list[Step] = []
+    while steps and steps[-1].name == "transpose":
+        tail.insert(0, steps.pop())
+    if not steps or steps[-1].primitive is not product_p:
+        return program
+    last, spec = steps[-1], steps[-1].params["spec"]
+    operands = last.inputs[0].aval.dtype
+    narrow = spec.dtype if spec.dtype == operands and operands.itemsize == 2 and dtypes.is_inexact(operands) else None
+    spec = replace(spec, dtype=dtypes.accumulator(spec.dtype, spec.dtype), narrow_dtype=narrow)
+    head = replace(program, outputs=last.inputs).pruned()
+
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        sums = product_p.bind(*head(*arrays), spec=spec)
+        for step in tail:
+            sums = step.bind(sums)
+        return [sums]
+
+    return run

@@ -1,0 +1,55 @@
+"""The primitive for one planned kernel, on one device or on a mesh. It exists only while a program is lowered."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jax_cutlass.ops.kernel_call import Call
+from jax_cutlass.ops.partitioner import partitioned_p
+from jax_cutlass.ops.shards import Axes, Division, axes_of
+from jax_cutlass.plan.layout import Labels
+
+kernel_p = core.Primitive("jax_cutlass_kernel")
+kernel_p.multiple_results = True
+
+
+@kernel_p.def_abstract_eval
+def _abstract_eval(*avals: Any, results: Sequence[Any], **_: Any) -> Sequence[Any]:
+    return results
+
+
+def _run(*operands: jax.Array, call: Call, mesh: AbstractMesh | None, results: Sequence[Any]) -> list[jax.Array]:
+    """`results` are the types that the outputs are to have."""
+    if mesh is not None and mesh.explicit_axes:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return _on_explicit_axes(operands, call, mesh, results)
+    shaped = [array.reshape(call.shape(labels)) for array, labels in zip(operands, call.operand_labels)]
+    written = call.launch(shaped) if mesh is None else partitioned_p.bind(*shaped, call=call, mesh=mesh)
+    return [array.reshape(result.shape) for array, result in zip(written, results)]
+
+
+def _on_explicit_axes(
+    operands: Sequence[jax.Array], call: Call, mesh: AbstractMesh, results: Sequence[Any]
+) -> list[jax.Array]:
+    def axes(labels: Labels, aval: Any) -> Axes:
+        return axes_of(labels, PartitionSpec(*(x for x, size in zip(aval.sharding.spec, aval.shape) if size != 1)))
+
+    def placed(array: jax.Array, shape: Sequence[int], spec: PartitionSpec) -> jax.Array:
+        """With other axes of extent 1, and another sharding."""
+        array = jax.lax.squeeze(array, [axis for axis, size in enumerate(array.shape) if size == 1])
+        array = jax.lax.expand_dims(array, [axis for axis, size in enumerate(shape) if size == 1])
+        return jax.sharding.reshard(array, NamedSharding(mesh, spec))
+
+    given = list(map(axes, call.operand_labels, map(jax.typeof, operands)))
+    division = Division.of(call, mesh, given, list(map(axes, call.result_labels, results)))
+    in_specs, out_specs = (tuple(map(division.spec, each)) for each in (call.operand_labels, call.result_labels))
+    run = jax.shard_map(division.run, mesh=mesh, in_specs=in_specs, out_specs=list(out_specs), check_vma=False)
+    written = run(*map(placed, operands, map(call.shape, call.operand_labels), in_specs))
+    return [placed(array, result.shape, result.sharding.spec) for array, result in zip(written, results)]
+
+
+mlir.register_lowering(kernel_p, mlir.lower_fun(_run, multiple_results=True))

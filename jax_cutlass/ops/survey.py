@@ -1,0 +1,64 @@
+"""Finds what lowering will make of each product in a jaxpr."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jax.extend import core
+
+from jax_cutlass.epilogue.program import Program, Step, Value
+from jax_cutlass.ops.effects import why_outside
+from jax_cutlass.ops.fusion import Decision, fuse
+from jax_cutlass.ops.product import product_p
+from jax_cutlass.ops.region import region_p
+from jax_cutlass.ops.target import Target
+
+PRIMITIVES = (product_p, region_p)
+
+
+def as_program(
+    primitive: core.Primitive, inputs: Sequence[Any], outputs: Sequence[Any], params: dict[str, Any]
+) -> tuple[Program, tuple[int, ...]]:
+    """What a call of either primitive on these types computes, and the inputs that it may overwrite."""
+    if primitive is region_p:
+        return params["program"], params["reuse"]
+    step = Step(primitive, params, [Value(aval) for aval in inputs], [Value(aval) for aval in outputs])
+    return Program(step.inputs, [step], step.outputs), ()
+
+
+def decisions(jaxpr: core.Jaxpr, target: Target) -> Iterator[Decision]:
+    """In the order of the program, with those inside control flow and calls."""
+    outsiders = _outsiders(jaxpr)
+    for equation in jaxpr.eqns:
+        if equation.primitive not in PRIMITIVES:
+            yield from _nested(equation.primitive, equation.params, target)
+            continue
+        inputs, outputs = ([atom.aval for atom in atoms] for atoms in (equation.invars, equation.outvars))
+        program, reuse = as_program(equation.primitive, inputs, outputs, equation.params)
+        fused, found = fuse(program, target, reuse)
+        if equation.primitive is region_p and found and not found[-1].products[0].params["spec"].loose:
+            found[-1].unfused += dict.fromkeys(outsiders[x] for x in equation.outvars if x in outsiders)
+        yield from found
+        for step in fused.steps:
+            yield from _nested(step.primitive, step.params, target)
+
+
+def _outsiders(jaxpr: core.Jaxpr) -> dict[core.Var, tuple[Step, str]]:
+    """For each variable, a step that reads it and that no region can hold."""
+    steps = (Step(equation.primitive, equation.params, (), (), equation) for equation in jaxpr.eqns)
+    return {
+        atom: (step, reason)
+        for equation, step in zip(jaxpr.eqns, steps)
+        if (reason := why_outside(step))
+        for atom in equation.invars
+        if isinstance(atom, core.Var)
+    }
+
+
+def _nested(primitive: core.Primitive, params: Any, target: Target) -> Iterator[Decision]:
+    if primitive.name == "shard_map":
+        manual = params.get("manual_axes") or params["newly_manual_axes"]
+        automatic = any(size > 1 for name, size in params["mesh"].shape.items() if name not in manual)
+        target = replace(target, partitioned=automatic)
+    for inner in core.jaxprs_in_params(params):
+        yield from decisions(inner, target)

@@ -1,0 +1,107 @@
+"""`fuse` on the modules of Flax and Equinox."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+from support import BF16, F32, assert_close, normal, plan_of
+
+import jax_cutlass as jc
+
+X = normal(np.random.default_rng(0), 32, 16)
+
+
+class Stateful(nnx.Module):
+    def __init__(self, rngs):
+        self.up = nnx.Linear(16, 64, use_bias=False, dtype=BF16, rngs=rngs)
+        self.norm, self.drop = nnx.BatchNorm(64, dtype=BF16, rngs=rngs), nnx.Dropout(0.25, rngs=rngs)
+        self.down = nnx.Linear(64, 16, dtype=BF16, rngs=rngs)
+
+    def __call__(self, x):
+        return x + self.down(self.drop(nnx.gelu(self.norm(self.up(x)))))
+
+
+def numbers(*objects):
+    return [x for x in jax.tree.leaves(nnx.state(objects)) if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]
+
+
+def loss(model, x):
+    return jnp.square(model(x).astype(F32)).mean()
+
+
+def step(model, optimizer, x, loss=loss):
+    value, gradients = nnx.value_and_grad(loss)(model, x)
+    optimizer.update(model, gradients)
+    return value
+
+
+STEPS = {
+    "around the step": nnx.jit(jc.fuse(step)),
+    "around jit": jc.fuse(nnx.jit(step)),
+    "inside grad": nnx.jit(functools.partial(step, loss=jc.fuse(loss))),
+    "the module": nnx.jit(functools.partial(step, loss=lambda model, x: loss(jc.fuse(model), x))),
+    "its method": nnx.jit(functools.partial(step, loss=lambda model, x: loss(jc.fuse(model.__call__), x))),
+    "by keyword": nnx.jit(
+        lambda model, optimizer, x: jc.fuse(functools.partial(step, model))(x=x, optimizer=optimizer)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_three_steps_drop_no_update(name, emulated):
+    def train(step):
+        model = Stateful(nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.sgd(0.1, momentum=0.9), wrt=nnx.Param)
+        losses = [step(model, optimizer, X) for _ in range(3)]
+        assert optimizer.step[...] == 3 and model.drop.rngs.count[...] == 3 and model.norm.mean[...].any()
+        return losses, numbers(model, optimizer)
+
+    assert_close(train(STEPS[name]), train(nnx.jit(step)), 3e-2)
+    assert emulated
+
+
+def test_new_variables_and_shared_modules_survive():
+    def function(first, second):
+        assert first is second
+        first.seen = nnx.Intermediate(first(X))
+        return first
+
+    layer = nnx.Linear(16, 4, rngs=nnx.Rngs(0))
+    assert jc.fuse(function)(layer, layer) is layer
+    np.testing.assert_allclose(layer.seen[...], layer(X), rtol=1e-5)
+
+
+def test_a_bare_variable_is_updated():
+    def add(total, x):
+        total[...] += (x @ x.T).sum()
+
+    total = nnx.Variable(jnp.zeros(()))
+    jc.fuse(add)(total, jnp.ones((2, 2)))
+    assert total[...] == 8
+
+
+def test_linen_apply(on_kernels):
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x, train):
+            h = linen.BatchNorm(not train, dtype=BF16)(linen.gelu(linen.Dense(64, dtype=BF16)(x)))
+            return linen.Dense(8, dtype=BF16)(linen.Dropout(0.5, deterministic=not train)(h))
+
+    variables = Model().init(jax.random.key(0), X, False)
+    options = {"train": True, "mutable": ["batch_stats"], "rngs": {"dropout": jax.random.key(1)}}
+    ours, plain = (jax.jit(functools.partial(f, **options)) for f in (jc.fuse(Model().apply), Model().apply))
+    assert_close(ours(variables, X), plain(variables, X), 3e-2)
+    assert [each.path for each in plan_of(ours, variables, X)] == ["cutlass"] * 2
+
+
+def test_equinox(on_kernels):
+    model = eqx.nn.MLP(16, 16, 64, 2, activation=jax.nn.gelu, dtype=BF16, key=jax.random.key(0))
+    step = eqx.filter_value_and_grad(lambda model, x: loss(jax.vmap(model), x))
+    assert_close(eqx.filter_jit(jc.fuse(step))(model, X), eqx.filter_jit(step)(model, X), 3e-2)
+    operations = plan_of(jax.vmap(jc.fuse(model)), X)
+    assert [(each.path, each.copies, each.unfused) for each in operations] == [("cutlass", (), ())] * 3
