@@ -63,11 +63,6 @@ def test_docstrings(name):
     assert sum(result.attempted for result in results) and not any(result.failed for result in results)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
-def test_examples(path):
-    assert "cutlass: hopper_" in run_python(path.read_text())
-
-
 @pytest.mark.parametrize(
     "path", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
 )

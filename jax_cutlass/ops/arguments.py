@@ -120,6 +120,8 @@ def sharding(name: str, value: Any, rank: int) -> NamedSharding | None:
             f"{name}={spec} is not allowed: it may have {rank} entries, which name Explicit axes of a mesh that "
             f"is set, and those are {mesh.explicit_axes}"
         )
+    if spec.unreduced or spec.reduced:
+        raise ValueError(f"{name}={spec} is not allowed: use a sharding with no unreduced or reduced axes")
     return NamedSharding(mesh, spec.update(partitions=(*spec, *[None] * (rank - len(spec)))))
 
 

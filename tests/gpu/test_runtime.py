@@ -162,3 +162,32 @@ def test_an_exported_function_runs_in_a_process_with_an_empty_cache(tmp_path):
     """
     assert run_python(code, tmp_path / "exported", JAX_CUTLASS_CACHE_DIR=tmp_path / "cache").split() == ["40", "40"]
     assert not (tmp_path / "cache").exists()
+
+
+def test_explicit_axes_run_the_kernel_in_a_shard_map():
+    rng = np.random.default_rng(0)
+    x, w = integers(rng, 136, 64), integers(rng, 64, 200)
+    mesh = jax.make_mesh((1, 1), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+    with jax.set_mesh(mesh):
+        args = jax.device_put(x, jax.P("data")), jax.device_put(w, jax.P(None, "model"))
+        result = jax.jit(functools.partial(gemm, activation="relu"))(*args)
+    assert result.sharding.spec == jax.P("data", "model")
+    assert_same(result, np.maximum(wide(x) @ wide(w), 0))
+
+
+def test_an_exported_training_step_runs_in_a_new_process(tmp_path):
+    rng = np.random.default_rng(0)
+    x, w = integers(rng, 136, 64), integers(rng, 64, 64)
+    step = jax.grad(lambda w, x: (jax.nn.relu(x @ w + 1) @ w).astype(jnp.float32).sum())
+    fused = jax.jit(jc.fuse(step, implementation="cutlass"))
+    checks = [jax.export.DisabledSafetyCheck.custom_call(ffi.TARGET)]
+    (tmp_path / "step").write_bytes(jax.export.export(fused, disabled_checks=checks)(w, x).serialize())
+    np.savez(tmp_path / "arrays", w=wide(w), x=wide(x), gradient=wide(fused(w, x)))
+    code = """if True:
+        import pathlib, sys, jax, numpy as np, jax_cutlass
+        folder = pathlib.Path(sys.argv[1])
+        step, arrays = jax.export.deserialize(bytearray((folder / "step").read_bytes())), np.load(folder / "arrays.npz")
+        print((step.call(*(arrays[name].astype("bfloat16") for name in "wx")) == arrays["gradient"]).all())
+    """
+    assert run_python(code, tmp_path, JAX_CUTLASS_CACHE_DIR=tmp_path / "empty").strip() == "True"
+    assert not (tmp_path / "empty").exists()

@@ -1,0 +1,51 @@
+"""Each example runs, and shows what it says it does."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+FOLDER = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda,cpu", marks=pytest.mark.gpu, id="gpu")])
+def run(request):
+    """On the CPU in the small mode, and on the GPU at full size with no network."""
+
+    def example(name):
+        args = ["--small"] * (request.param == "cpu")
+        output = run_python((FOLDER / name).read_text(), *args, JAX_PLATFORMS=request.param, HF_HUB_OFFLINE=1)
+        assert "cutlass: hopper_" in output
+        return output
+
+    return example
+
+
+@pytest.mark.parametrize("name", ["quickstart.py", "custom_epilogue.py"])
+def test_the_short_ones(name):
+    assert "cutlass: hopper_" in run_python((FOLDER / name).read_text())
+
+
+def test_the_loss_falls_as_with_stock_layers(run):
+    stock, ours = ([*map(float, line.split())] for line in re.findall(r"loss (.*)", run("train_flax.py")))
+    assert ours[0] == pytest.approx(stock[0], rel=0.01) and ours[-1] == pytest.approx(stock[-1], rel=0.1)
+    assert ours[-1] < ours[0] / 4
+
+
+def test_unchanged_models_learn_the_same(run):
+    losses = [float(loss) for loss in re.findall(r"loss (\S+),", run("fuse_models.py"))]
+    assert len(losses) == 4 and losses[1::2] == pytest.approx(losses[::2], rel=0.05)
+
+
+def test_gpt2_with_random_weights(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    output = run("gpt2.py")
+    assert "seeded random weights" in output and float(re.search(r"differ by (\S+)", output)[1]) < 0.03
+
+
+def test_gpt2_writes_english():
+    output = run_python((FOLDER / "gpt2.py").read_text(), "Monday, Tuesday, Wednesday,", "--tokens", 3)
+    if "random weights" in output:
+        pytest.skip("needs the network")
+    assert "Wednesday, Thursday, Friday" in output
