@@ -38,8 +38,10 @@ def logits(params: Params, tokens: jax.Array) -> jax.Array:
     return jnp.matmul(norm(x, "ln_f"), params["wte.weight"].T, preferred_element_type=jnp.float32)
 
 
-def download() -> tuple[dict[str, Any], tokenizers.Tokenizer]:
-    tokenizer = tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(REPOSITORY, "tokenizer.json"))
+def download() -> tuple[dict[str, Any], Any]:
+    tokenizer: Any = tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(REPOSITORY, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # from version 1.0
+        tokenizer = tokenizer.compile()
     weights = safetensors.numpy.load_file(huggingface_hub.hf_hub_download(REPOSITORY, "model.safetensors"))
     return {name: array for name, array in weights.items() if not name.endswith(".attn.bias")}, tokenizer
 
@@ -96,7 +98,7 @@ def main() -> None:
     if tokenizer is None:
         compare(params)
         return
-    prompt = tokenizer.encode(options.prompt).ids
+    prompt = list(tokenizer.encode(options.prompt).ids)
     if not prompt or not 0 <= options.tokens <= POSITIONS - len(prompt):
         parser.error(f"the prompt has {len(prompt)} tokens and --tokens={options.tokens}: use 1 to {POSITIONS} in all")
     print(tokenizer.decode(generate(params, prompt, options.tokens)))

@@ -9,7 +9,7 @@ import jax
 from jax_cutlass.ops import activations, arguments
 from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.product import Choice
-from jax_cutlass.rewrite import jaxprs
+from jax_cutlass.rewrite import modules
 
 if importlib.util.find_spec("flax") is None:
     raise ImportError('the layers of jax_cutlass need Flax: install the extra "flax", or run pip install flax')
@@ -21,8 +21,10 @@ def check(activation: Activation | None, implementation: Any, config: Any) -> No
         arguments.function("activation", activations.resolve(activation), "x")
 
 
-def on_kernels(function: Callable[[], jax.Array], implementation: Any, config: Any) -> jax.Array:
-    return jaxprs.call(function, Choice(*arguments.kernel_choice(implementation, config), loose=True))
+def on_kernels(layer: Any, function: Callable[[Any], jax.Array]) -> jax.Array:
+    """Calls `function(layer)`."""
+    choice = Choice(*arguments.kernel_choice(layer.implementation, layer.config), loose=True)
+    return modules.call(function, [layer], {}, choice)
 
 
 def activated(x: jax.Array, activation: Activation | None) -> jax.Array:

@@ -23,7 +23,7 @@ def _run(module: Any, function: Callable[[], jax.Array]) -> jax.Array:
     _layers.check(module.activation, module.implementation, module.config)
     if module.is_initializing() or not module.variables.get("params"):
         return function()
-    return _layers.on_kernels(function, module.implementation, module.config)
+    return _layers.on_kernels(module, lambda _: function())
 
 
 def _activated(module: Any, stock: Any, *args: Any, **kwargs: Any) -> jax.Array:

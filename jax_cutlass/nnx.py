@@ -30,10 +30,11 @@ class _Fused(nnx.Module):
         self.activation, self.implementation, self.config = activation, implementation, config
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-        stock = super().__call__  # type: ignore[misc]
-        return _layers.on_kernels(
-            lambda: _layers.activated(stock(*args, **kwargs), self.activation), self.implementation, self.config
-        )
+        def run(layer: Any) -> jax.Array:
+            stock: Any = super()
+            return _layers.activated(stock.__call__(*args, **kwargs), layer.activation)
+
+        return _layers.on_kernels(self, run)
 
 
 class Linear(_Fused, nnx.Linear):
@@ -98,8 +99,9 @@ class MLP(nnx.Module):
 
     def __call__(self, x: jax.Array, residual: jax.Array | None = None, *, out_sharding: Any = None) -> jax.Array:
         """The last kernel adds `residual`."""
-        layers = [getattr(self, name) for name in self.names]
         options = {} if out_sharding is None else {"out_sharding": out_sharding}
-        return _layers.on_kernels(
-            lambda: _layers.mlp(layers, x, self.activation, residual, **options), self.implementation, self.config
-        )
+
+        def run(mlp: MLP) -> jax.Array:
+            return _layers.mlp([getattr(mlp, name) for name in mlp.names], x, mlp.activation, residual, **options)
+
+        return _layers.on_kernels(self, run)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_cutlass.epilogue.evaluate import evaluate
 from jax_cutlass.ops import lowering
 from jax_cutlass.ops.kernel_call import Call
-from jax_cutlass.ops.product import reference
+from jax_cutlass.ops.product import reference, vary_alike
 from jax_cutlass.plan.arch import Gpu
 
 
@@ -20,6 +20,7 @@ def install(monkeypatch):
 
     def launch(call, operands):
         problems.append(call.kernel.problem)
+        operands = vary_alike(*operands)
         count, spec = len(call.kernel.operands), replace(call.spec, dtype=jnp.dtype(jnp.float32))
         return evaluate(
             call.traced, [reference(operands[0], x, spec=spec) for x in operands[1:count]], operands[count:]

@@ -139,3 +139,8 @@ def test_flax_is_optional():
     """
     value, message = run_python(code).splitlines()
     assert value == "2.0" and "need Flax" in message
+
+
+def test_an_activation_may_have_state():
+    layer = jc.nnx.MLP(16, 8, activation=nnx.Dropout(0.5, rngs=nnx.Rngs(1)), rngs=nnx.Rngs(0))
+    assert (layer(X) != layer(X)).any() and layer.activation.rngs.count[...] == 2

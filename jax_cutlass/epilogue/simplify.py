@@ -17,15 +17,25 @@ def simplify(graph: Graph, loose: bool = False) -> Graph:
 
 
 def _widened(graph: Graph) -> Graph:
-    def rounds(node: Node) -> bool:
-        casts = node.op == "convert_element_type" and node.step and graph.nodes[node.args[0]].dtype != node.dtype
-        return bool(casts) or node.op == "reduce_precision"
+    """A test of a value still sees it rounded, or it would miss an overflow and disagree with what is stored."""
+    rewriter = _Rewriter()
+    moved: list[int] = []
 
-    nodes = (
-        replace(node, dtype="float32") if node.args and node.dtype in NARROW_FLOATS and not rounds(node) else node
-        for node in graph.nodes
-    )
-    return replace(graph, nodes=tuple(nodes))
+    def rounded(index: int) -> int:
+        return rewriter.add(Node("convert_element_type", graph.nodes[index].dtype, (moved[index],)))
+
+    for node in graph.nodes:
+        casts = node.op == "convert_element_type" and node.step and graph.nodes[node.args[0]].dtype != node.dtype
+        widens = node.args and node.dtype in NARROW_FLOATS and not casts and node.op != "reduce_precision"
+        args = tuple(map(rounded if _jumps(node) else moved.__getitem__, node.args))
+        moved.append(rewriter.add(replace(node, args=args, dtype="float32" if widens else node.dtype)))
+    outputs = tuple(replace(output, nodes=tuple(moved[i] for i in output.nodes)) for output in graph.outputs)
+    return replace(graph, nodes=tuple(rewriter.nodes), outputs=outputs)
+
+
+def _jumps(node: Node) -> bool:
+    """Whether the least change of an argument can change it by much."""
+    return node.op in _STEPS or VALUE_TYPES[node.dtype] != "float"
 
 
 def _rewritten(graph: Graph, matches: dict[int, gelu.Match]) -> Graph:
@@ -64,7 +74,7 @@ def _precise(graph: Graph) -> set[int]:
     for index, node in reversed(list(enumerate(graph.nodes))):
         if node.dtype in NARROW_FLOATS:
             found.discard(index)
-        elif index in found or node.op in _STEPS or VALUE_TYPES[node.dtype] != "float":
+        elif index in found or _jumps(node):
             found.update(node.args)
     terms = (arg for node in graph.nodes if node.op in _SUMS for arg in node.args)
     found.update(arg for arg in terms if graph.nodes[arg].op == "erfc")

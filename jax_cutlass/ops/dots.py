@@ -14,7 +14,7 @@ def with_products(program: Program, choice: Choice) -> Program:
 
 
 def _converted(step: Step, choice: Choice) -> Step:
-    if step.primitive is not primitives.dot_general_p:
+    if step.primitive is not primitives.dot_general_p or step.outputs[0].aval.weak_type:
         return step
     spec = spec_of_dot([value.aval for value in step.inputs], step.outputs[0].aval.dtype, step.params, choice)
     return step if spec is None else replace(step, primitive=product_p, params={"spec": spec})

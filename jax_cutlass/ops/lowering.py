@@ -17,7 +17,7 @@ from jax_cutlass.ops import remat, survey  # noqa: F401  (remat has rules)
 from jax_cutlass.ops.dispatch import Unsupported
 from jax_cutlass.ops.fusion import fuse
 from jax_cutlass.ops.product import Product, product_p, reference
-from jax_cutlass.ops.region import region_p
+from jax_cutlass.ops.region import as_program, region_p
 from jax_cutlass.ops.target import Target, find_gpu
 from jax_cutlass.runtime import compiler, jax_internals
 
@@ -59,7 +59,7 @@ def _lower(
     target = _target(context, cuda)
     if target.gpu:
         _compile_ahead(target)
-    program, reuse = survey.as_program(primitive, context.avals_in, context.avals_out, params)
+    program, reuse = as_program(primitive, context.avals_in, context.avals_out, params)
     fused, _ = fuse(program, target, reuse)
     return mlir.lower_fun(lambda *args: fused.run(args, {product_p: reference}))(context, *operands)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, partial_eval
 
-from jax_cutlass.epilogue.program import REGION, Program, Value, trace
+from jax_cutlass.epilogue.program import REGION, Program, Step, Value, trace
 from jax_cutlass.ops.effects import phases
 from jax_cutlass.ops.residuals import separate
 from jax_cutlass.ops.scales import hoist_scales
@@ -39,6 +39,16 @@ def region(function: Callable[..., Sequence[Any]], args: Sequence[Any], reuse: C
     """Calls a function of arrays as a region."""
     program, captured = trace(function, [jax.typeof(arg) for arg in args])
     return call(program, [*captured, *args], [program.inputs[len(captured) + index] for index in reuse])
+
+
+def as_program(
+    primitive: core.Primitive, inputs: Sequence[Any], outputs: Sequence[Any], params: dict[str, Any]
+) -> tuple[Program, tuple[int, ...]]:
+    """What a call of a region or a product on these types computes, and the inputs that it may overwrite."""
+    if primitive is region_p:
+        return params["program"], params["reuse"]
+    step = Step(primitive, params, [Value(aval) for aval in inputs], [Value(aval) for aval in outputs])
+    return Program(step.inputs, [step], step.outputs), ()
 
 
 @region_p.def_abstract_eval

@@ -1,24 +1,26 @@
 """Lets the policies of `jax.checkpoint` see a product as a dot, inside a region too."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 from jax import ad_checkpoint
 from jax.extend import core
 from jax.extend.core import primitives
 from jax.interpreters import partial_eval
 
-from jax_cutlass.epilogue.program import Program, Step, Value
+from jax_cutlass.epilogue.program import Program, Step, Value, trace
 from jax_cutlass.ops import residuals
 from jax_cutlass.ops.product import dimension_numbers, product_p
-from jax_cutlass.ops.region import region_p
+from jax_cutlass.ops.region import as_program, region_p
 
 Policy = Callable[..., Any]
 
 
-def _saves(policy: Policy, primitive: core.Primitive, avals: Sequence[Any], params: Any) -> bool:
-    """What a policy would offload stays on the device."""
+def _ask(policy: Policy, step: Step) -> Any:
+    """Something false to compute it again, an Offloadable to move it, or else something true."""
+    primitive, params = step.primitive, step.params
     if primitive is product_p:
         spec, primitive = params["spec"], primitives.dot_general_p
         params = {
@@ -27,8 +29,8 @@ def _saves(policy: Policy, primitive: core.Primitive, avals: Sequence[Any], para
             "preferred_element_type": spec.dtype,
             "out_sharding": spec.sharding,
         }
-    answer = policy(primitive, *avals, **params)
-    return bool(answer) and answer is not ad_checkpoint.Recompute
+    answer = policy(primitive, *(value.aval for value in step.inputs), **params)
+    return answer is not ad_checkpoint.Recompute and answer
 
 
 def _unstaged(atoms: Sequence[Any], staged: Sequence[bool]) -> list[core.Var]:
@@ -40,42 +42,53 @@ def _split(policy: Policy, unknown: Sequence[bool], staged: Sequence[bool], equa
     count, everything = len(equation.outvars), _unstaged(equation.invars, staged)
     if any(unknown):
         return None, equation, [True] * count, [True] * count, everything
-    if equation.primitive is product_p:
-        if _saves(policy, product_p, [atom.aval for atom in equation.invars], equation.params):
-            return equation, None, [False], [False], []
-    elif chosen := _chosen(policy, equation.params["program"]):
-        return _split_region(chosen, staged, equation)
-    return equation, equation, [False] * count, [True] * count, everything
+    inputs, outputs = ([atom.aval for atom in atoms] for atoms in (equation.invars, equation.outvars))
+    program, _ = as_program(equation.primitive, inputs, outputs, equation.params)
+    answers = {step: answer for step in program.steps if (answer := _ask(policy, step))}
+    if not answers:
+        return equation, equation, [False] * count, [True] * count, everything
+    if len(answers) == len(program.steps) and not any(map(_offloads, answers.values())):
+        return equation, None, [False] * count, [False] * count, []
 
-
-def _chosen(policy: Policy, program: Program) -> list[Step]:
-    return [x for x in program.steps if _saves(policy, x.primitive, [value.aval for value in x.inputs], x.params)]
-
-
-def _split_region(chosen: Sequence[Step], staged: Sequence[bool], equation: core.JaxprEqn) -> Any:
-    """The forward region also returns what is to be saved, and the backward one starts from there."""
-    program: Program = equation.params["program"]
-    saving = residuals.Saving(program)
-    for step in chosen:
-        for value in step.outputs:
-            saving.add(value, step.params["spec"].narrow_dtype if step.primitive is product_p else None)
-    again = saving.restored(program, program.outputs)
-    saved = [value for value in again.inputs if value in saving.saved]
-    forward = replace(program, steps=[*program.steps, *saving.rounding], outputs=[*program.outputs, *saved])
-
+    forward, again = _around_saved_values(program, answers)
+    saved = forward.outputs[count:]
     atoms: dict[Value, Any] = dict(zip(program.inputs, equation.invars)) | {x: core.Var(x.aval) for x in saved}
-    is_staged = dict(zip(program.inputs, staged))
-    read = [atoms[value] for value in again.inputs]
+    read, is_staged = [atoms[value] for value in again.inputs], dict(zip(program.inputs, staged))
+    written = [*equation.outvars, *(atoms[value] for value in saved)]
     return (
-        equation.replace(
-            outvars=[*equation.outvars, *map(atoms.__getitem__, saved)],
-            params={"program": forward.pruned(), "reuse": ()},
-        ),
-        equation.replace(invars=read, params={"program": again, "reuse": ()}),
-        [False] * len(equation.outvars),
-        [True] * len(equation.outvars),
+        equation.replace(outvars=written, primitive=region_p, params={"program": forward, "reuse": ()}),
+        equation.replace(invars=read, primitive=region_p, params={"program": again, "reuse": ()}),
+        [False] * count,
+        [True] * count,
         _unstaged(read, [is_staged.get(value, False) for value in again.inputs]),
     )
+
+
+def _around_saved_values(program: Program, answers: Mapping[Step, Any]) -> tuple[Program, Program]:
+    """One program that also returns what is to be saved, and one that starts from there."""
+    saving = residuals.Saving(program)
+    fates = {
+        saving.add(value, step.params["spec"].narrow_dtype if step.primitive is product_p else None): answer
+        for step, answer in answers.items()
+        for value in step.outputs
+    }
+    again = saving.restored(program, program.outputs)
+    away = {x: _move(x, fates[x].dst) for x in again.inputs if _offloads(fates.get(x))}
+    back = [replace(_move(step.outputs[0], fates[x].src), outputs=[x]) for x, step in away.items()]
+    stored = {x: away[x].outputs[0] if x in away else x for x in again.inputs if x in fates}
+    steps = [*program.steps, *saving.rounding, *away.values()]
+    forward = Program(program.inputs, steps, [*program.outputs, *stored.values()]).pruned()
+    return forward, Program([stored.get(x, x) for x in again.inputs], [*back, *again.steps], again.outputs)
+
+
+def _offloads(answer: Any) -> bool:
+    return isinstance(answer, ad_checkpoint.Offloadable)
+
+
+def _move(value: Value, kind: str) -> Step:
+    space = jax.memory.Space.Device if kind == "device" else jax.memory.Space.Host
+    (step,) = trace(lambda array: [jax.device_put(array, space)], [value.aval])[0].steps
+    return replace(step, inputs=[value])
 
 
 for _primitive in (product_p, region_p):

@@ -60,16 +60,17 @@ class Saving:
         self._precise = _precise(forward, forward.outputs)
         self._late = forward.downstream(x.outputs[0] for x in forward.steps if x.primitive is product_p) | tangents
 
-    def add(self, value: Value, narrow: np.dtype | None) -> None:
-        """`narrow` is the dtype that it may be rounded to."""
+    def add(self, value: Value, narrow: np.dtype | None) -> Value:
+        """Returns what is saved for it. `narrow` is the dtype that it may be rounded to."""
         if narrow is not None and value not in self._precise:
             value = self._past_affine_steps(value)
             if value.aval.dtype.itemsize > narrow.itemsize and not self._may_overflow(value, narrow):
                 self.saved.append(Value(value.aval.update(dtype=narrow)))
                 self.rounding.append(conversion(value, self.saved[-1]))
                 self._restoring.append(conversion(self.saved[-1], value))
-                return
+                return self.saved[-1]
         self.saved.append(value)
+        return value
 
     def restored(self, program: Program, outputs: Sequence[Value]) -> Program:
         """What computes the outputs from the saved values and the program's inputs."""

@@ -1,29 +1,19 @@
 """Finds what lowering will make of each product in a jaxpr."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from jax.extend import core
 
-from jax_cutlass.epilogue.program import Program, Step, Value
+from jax_cutlass.epilogue.program import Step
 from jax_cutlass.ops.effects import why_outside
 from jax_cutlass.ops.fusion import Decision, fuse
 from jax_cutlass.ops.product import product_p
-from jax_cutlass.ops.region import region_p
+from jax_cutlass.ops.region import as_program, region_p
 from jax_cutlass.ops.target import Target
 
 PRIMITIVES = (product_p, region_p)
-
-
-def as_program(
-    primitive: core.Primitive, inputs: Sequence[Any], outputs: Sequence[Any], params: dict[str, Any]
-) -> tuple[Program, tuple[int, ...]]:
-    """What a call of either primitive on these types computes, and the inputs that it may overwrite."""
-    if primitive is region_p:
-        return params["program"], params["reuse"]
-    step = Step(primitive, params, [Value(aval) for aval in inputs], [Value(aval) for aval in outputs])
-    return Program(step.inputs, [step], step.outputs), ()
 
 
 def decisions(jaxpr: core.Jaxpr, target: Target) -> Iterator[Decision]:

@@ -61,7 +61,7 @@ class _Rewriter:
         atoms: dict[Value, Any] = {Value(var.aval): var for var in (*jaxpr.constvars, *jaxpr.invars)}
         inputs, steps = list(atoms), list[Step]()
         outputs = self._flatten(jaxpr, inputs, steps, atoms, caller=None)
-        program = with_products(Program(inputs, steps, outputs).merged(_is_cast), self.choice)
+        program = with_products(Program(inputs, steps, outputs), self.choice)
         if all(x.primitive is not product_p and x.origin and x.params is x.origin.params for x in program.steps):
             return None
         program = with_regions(program, program.downstream(inputs[len(inputs) - tangents :]))
@@ -136,11 +136,6 @@ class _Rewriter:
 
     def _backward_rule(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: call(lambda: rule(*args), self.choice)
-
-
-def _is_cast(step: Step) -> bool:
-    """Two layers cast their one input apart, and a gate must see that it is one."""
-    return step.name == "convert_element_type"
 
 
 def _is_plain_jit(equation: core.JaxprEqn) -> bool:

@@ -18,6 +18,7 @@ from jax_cutlass.ops.region import region_p
 from jax_cutlass.rewrite import stages
 from jax_cutlass.rewrite.stages import Stage
 
+_CAST = "convert_element_type"
 _MAX_EXTRA_RESULTS = 2  # beyond the waist
 _MAX_PRODUCTS = 8  # of one region, whose lowering is not linear in them
 
@@ -149,6 +150,8 @@ class _Chooser:
     def _program(self, products: Sequence[Step], inside: Collection[Step], results: Sequence[Value]) -> Program:
         """The steps that lead to the results, with those from outside that are free or that repeat earlier work."""
         steps, pending = set(products), list(results)
+        if len(shared := {step.inputs[0] for step in products}) == 2:  # casts of one array, which lowering merges
+            steps.update(self.makers[x] for x in shared if x in self.makers and self.makers[x].name == _CAST)
         while pending:
             value = pending.pop()
             step = self.makers.get(value)

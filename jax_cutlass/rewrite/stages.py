@@ -115,6 +115,8 @@ def _gates(program: Program, elementwise: Collection[Step], tangents: Collection
     order, paired = _Order(), set[Step]()
     numbers: dict[Step, int] = {}
     origins: dict[Value, list[Step]] = {}
+    # Two layers cast their one input apart. The casts stay apart too, or their gradients would sum in 16 bits.
+    sources = {step.outputs[0]: step.inputs[0] for step in program.steps if step.name == "convert_element_type"}
     for step in program.steps:
         if _may_be_kernel(step):
             numbers[step] = order.latest[step.outputs[0]] = len(numbers)
@@ -127,19 +129,13 @@ def _gates(program: Program, elementwise: Collection[Step], tangents: Collection
         recent = sorted(met, key=numbers.__getitem__)[-_REMEMBERED:]
         origins.update(dict.fromkeys(step.outputs, recent))
         for first, second in itertools.pairwise(recent):
-            if paired.isdisjoint((first, second)) and _can_pair(first, second, numbers, order.latest, tangents):
+            side = _shared_side(first, second, sources) if paired.isdisjoint((first, second)) else None
+            ready = all(order.latest.get(value, -1) < numbers[first] for value in second.inputs)
+            if side is not None and ready and (first.outputs[0] in tangents) == (second.outputs[0] in tangents):
                 paired.update((first, second))
-                if _shared_side(first, second) == 1:
+                if side == 1:
                     _exchange_operands((first, second))
                 yield first, second
-
-
-def _can_pair(
-    first: Step, second: Step, numbers: Mapping[Step, int], latest: Mapping[Value, int], tangents: Collection[Value]
-) -> bool:
-    ready = all(latest.get(value, -1) < numbers[first] for value in second.inputs)
-    alike = (first.outputs[0] in tangents) == (second.outputs[0] in tangents)
-    return ready and alike and _shared_side(first, second) is not None
 
 
 def _exchange_operands(products: Sequence[Step]) -> None:
@@ -148,8 +144,9 @@ def _exchange_operands(products: Sequence[Step]) -> None:
         step.params, step.inputs = {"spec": replace(spec, lhs=spec.rhs, rhs=spec.lhs)}, step.inputs[::-1]
 
 
-def _shared_side(first: Step, second: Step) -> int | None:
+def _shared_side(first: Step, second: Step, sources: Mapping[Value, Value]) -> int | None:
     """Which operand two products of one form have in common."""
     if first.params != second.params or [x.aval for x in first.inputs] != [x.aval for x in second.inputs]:
         return None
-    return next((side for side in range(2) if first.inputs[side] is second.inputs[side]), None)
+    pairs = enumerate(zip(first.inputs, second.inputs))
+    return next((side for side, (x, y) in pairs if sources.get(x, x) is sources.get(y, y)), None)

@@ -96,3 +96,7 @@ def test_errors_are_jaxs():
         jc.dot_general(np.ones((2, 3)), np.ones((2, 3)), (((1,), (0,)), ((), ())))
     with pytest.raises(TypeError, match="epilogue=3 is not allowed"):
         jc.einsum("i,i", np.ones(2), np.ones(2), epilogue=3)
+
+
+def test_weak_types_stay_weak():
+    assert jax.typeof(jc.einsum(",->", 2.0, 3.0)) == jax.typeof(jnp.einsum(",->", 2.0, 3.0))

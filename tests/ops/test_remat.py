@@ -77,3 +77,10 @@ def test_names_are_seen_inside_an_epilogue_and_under_fuse():
 def test_fuse_around_a_step_that_saves_dots_still_fuses():
     forward = plan_of(jc.fuse(step(plain, policies.dots_saveable)), *ARGS)[0]
     assert "quick_falling" in str(forward)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_what_a_policy_offloads_goes_to_the_host(name, emulated):
+    ours = step(LAYERS[name], policies.offload_dot_with_no_batch_dims("device", "pinned_host"))
+    assert "bf16<host>[72,64]" in str(jax.make_jaxpr(ours)(*ARGS)) and len(plan_of(ours, *ARGS)) == 6
+    assert_close(jax.jit(ours)(*ARGS), on_cpu(step(plain, None), *map(wide, ARGS)), 3e-2)

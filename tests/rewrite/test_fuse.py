@@ -224,3 +224,19 @@ def test_bad_arguments():
         jc.fuse(3)
     with pytest.raises(ValueError, match="implementation='fast' is not allowed"):
         jc.fuse(layer, implementation="fast")
+
+
+def test_the_gradients_of_each_use_of_a_weight_sum_in_its_own_dtype(emulated):
+    x = np.full((8, 8), 5000, np.float16)
+    twice = lambda w: (x @ w.astype(x.dtype)).astype(F32).sum() + (-x @ w.astype(x.dtype)).astype(F32).sum() * -1
+    gate = lambda w: (w.astype(x.dtype) @ x + w.astype(x.dtype) @ x.T).astype(F32).sum()
+    for function in (twice, gate):
+        assert (jax.grad(fuse(function))(np.zeros((8, 8), F32)) == 80000).all()
+
+
+def test_a_test_of_a_value_sees_what_is_stored(on_kernels):
+    large = np.full((D, D), 100, np.float16)
+    guarded, finite = jax.jit(fuse(lambda x: (jnp.nan_to_num(x @ x), jnp.isfinite(x @ x))))(large)
+    assert (guarded == 65504).all() and not finite.any()
+    h, mask = jax.jit(fuse(lambda x, w: (h := nn.gelu(x @ w), h > 0.5)))(*arrays((512, D), (D, D)))
+    np.testing.assert_array_equal(mask, h > 0.5)

@@ -3,6 +3,7 @@
 import functools
 
 import equinox as eqx
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,3 +106,35 @@ def test_equinox(on_kernels):
     assert_close(eqx.filter_jit(jc.fuse(step))(model, X), eqx.filter_jit(step)(model, X), 3e-2)
     operations = plan_of(jax.vmap(jc.fuse(model)), X)
     assert [(each.path, each.copies, each.unfused) for each in operations] == [("cutlass", (), ())] * 3
+
+
+def test_a_module_from_outside_the_trace_is_only_read():
+    layer, counter = nnx.Linear(16, 16, rngs=nnx.Rngs(0)), nnx.Variable(0)
+    wanted = layer(X)
+    for transform in (jax.jit, nnx.jit, jax.vmap):
+        assert_close(transform(jc.fuse(layer))(X), wanted, 1e-5)
+
+    def count(layer, counter):
+        counter[...] += 1
+        return layer(X)
+
+    assert_close(nnx.jit(lambda counter: jc.fuse(count)(layer, counter))(counter), wanted, 1e-5)
+    assert counter[...] == 1
+
+
+def test_a_change_that_nnx_forbids_raises_and_harms_nothing():
+    layer = nnx.Linear(16, 16, rngs=nnx.Rngs(0))
+    kernel = layer.kernel[...]
+
+    def record(layer):
+        layer.seen = nnx.Intermediate(layer(X))
+
+    for forbidden in (jax.jit(lambda: jc.fuse(record)(layer)), jc.fuse(lambda: record(layer))):
+        with pytest.raises(flax.errors.TraceContextError) as raised:
+            forbidden()
+        assert "must be an argument" in str(raised.value.__notes__) and layer.kernel[...] is kernel
+
+
+def test_a_linen_module_itself_is_refused():
+    with pytest.raises(TypeError, match=r"fn is the Linen module Dense.*pass its apply"):
+        jc.fuse(linen.Dense(4))
