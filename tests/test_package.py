@@ -70,3 +70,14 @@ def test_the_snippets_of_each_page_run_and_its_links_lead_somewhere(path):
     text = path.read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
     assert all((path.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
+
+
+def test_it_compiles_where_something_else_has_loaded_nvrtc(tmp_path):
+    code = """if True:
+        import ctypes, jax_cutlass as jc
+        from jax_cutlass.runtime import toolchain
+        from support import spec
+        ctypes.CDLL(str(toolchain.expected_nvrtc()))
+        print(jc.explain(jc.gemm, spec(8, 8), spec(8, 8), arch="sm90", compile=True))
+    """
+    assert "compiled:" in run_python(code, JAX_CUTLASS_CACHE_DIR=tmp_path)

@@ -1,14 +1,17 @@
 """Finds NVRTC and the headers that kernels include."""
 
+import ctypes
 import functools
 import hashlib
 import importlib.util
+import threading
 from pathlib import Path
 from typing import Any
 
 from jax_cutlass.runtime import environment
 
 _INSTALL = "Install the `compile13` extra of jax-cutlass, or `cuda13` to get JAX's CUDA plugin with it."
+_LOADING = threading.Lock()
 
 
 class ToolchainError(RuntimeError):
@@ -45,11 +48,17 @@ def cuda_headers() -> tuple[Path, Path]:
 def load_nvrtc() -> tuple[Any, Path]:
     """NVRTC's bindings, and the library behind them."""
     try:
-        from cuda import pathfinder
-        from cuda.bindings import nvrtc
+        with _LOADING:
+            from cuda import pathfinder
+            from cuda.bindings import nvrtc
 
-        return nvrtc, Path(str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path))
-    except (ImportError, RuntimeError) as error:
+            library = Path(str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path))
+            # NVRTC 13.0 opens this by name alone. pathfinder skips it where JAX's plugin has loaded NVRTC already.
+            _, major, minor = nvrtc.nvrtcVersion()
+            if (builtins := library.with_name(f"libnvrtc-builtins.so.{major}.{minor}")).is_file():
+                ctypes.CDLL(str(builtins))
+        return nvrtc, library
+    except (ImportError, OSError, RuntimeError) as error:
         raise ToolchainError(f"NVRTC could not be loaded: {error}\n{_INSTALL}") from error
 
 
