@@ -134,13 +134,17 @@ def _slower(step: Step, target: Target) -> str | None:
 def no_gain(step: Step, kernel: hopper.Kernel) -> str | None:
     """Why a dot in unchanged code is best left as it is, given the kernel that it would get."""
     spec: Product = step.params["spec"]
-    graph, layout = kernel.graph, kernel.layout
+    graph = kernel.graph
     bare = len(graph.nodes) <= 2 and [(x.dtype, x.reduction) for x in graph.outputs] == [(spec.dtype.name, None)]
     if not (spec.loose and spec.implementation == "auto" and bare and kernel.problem.demands.work == 0):
         return None
     if any(placement.rearranged for placement in kernel.operands):
         return "nothing fuses into it, and an operand would be copied"
-    unaligned = any(x.padding for x in kernel.operands) or kernel.problem.demands.direct_stores
-    if (unaligned and min(map(layout.extent, "mnk")) >= 128) or heuristic.hides_stores(kernel.problem, kernel.gpu):
+    problem = kernel.problem
+    unaligned = any(x.padding for x in kernel.operands) or problem.demands.direct_stores
+    # Those of layers with one input, XLA merges by copying their cotangents side by side.
+    weight_gradient = not (problem.k_major_a or problem.k_major_b) and problem.m * problem.n >= 2**20
+    large = min(problem.m, problem.n, problem.k) >= 128
+    if (large and (unaligned or weight_gradient)) or heuristic.hides_stores(problem, kernel.gpu):
         return None
     return "nothing fuses into it, and the cost model expects no gain over XLA"

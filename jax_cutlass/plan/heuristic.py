@@ -62,7 +62,7 @@ def choose(problem: Problem, gpu: Gpu) -> Config:
 
 @functools.lru_cache(maxsize=4096)
 def hides_stores(problem: Problem, gpu: Gpu) -> bool:
-    """Whether ping-pong beats every cooperative kernel. Plain products gain on cuBLAS only there: on short sums."""
+    """Whether ping-pong beats every cooperative kernel. That is so for short sums, where it beats cuBLAS too."""
     chosen = choose(problem, gpu)
     others = (cost.cycles(problem, config, gpu) for config in candidates(problem, gpu) if not config.pingpong)
     several_waves = problem.tiles(chosen) * chosen.cluster > 2 * gpu.multiprocessors

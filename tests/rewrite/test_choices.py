@@ -81,6 +81,12 @@ def test_explain_says_why_a_product_is_left_alone():
     assert plan_of(forced, *args[:2])[0].path == "cutlass"
 
 
+def test_large_weight_gradients_run_on_kernels():
+    step = jc.fuse(jax.grad(lambda w, x: jnp.sin(x @ w).sum()))
+    assert plan_of(step, W, X)[-1].path == "cutlass"
+    assert plan_of(step, spec(1024, 256), X)[-1].path == "xla"
+
+
 def test_distinct_kernels_compile_side_by_side_and_once(sm90, monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_CUTLASS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler.os, "sched_getaffinity", lambda _: range(4))
