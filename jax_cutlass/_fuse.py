@@ -1,6 +1,7 @@
 """Puts an unchanged function on kernels."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -42,4 +43,4 @@ def fuse(fn: Callable[P, T], *, implementation: Implementation = "auto") -> Call
         choice = Choice(*arguments.kernel_choice(implementation, None), loose=True)
         return modules.call(fn, args, kwargs, choice)
 
-    return functools.wraps(fn, updated=())(fused)
+    return functools.wraps(fn, updated=())(fused) if inspect.isfunction(fn) else fused

@@ -24,7 +24,10 @@ def separate(joint: Program, tangent_inputs: int, primal_outputs: int) -> tuple[
     The forward one returns the primal outputs and then what it saves. The linear one takes some of that and
     some of the joint inputs. None means that one step, such as a loop, computes both primals and tangents.
     """
-    joint = joint.merged(operations.is_elementwise)
+    return _separate(joint.merged(operations.is_elementwise), tangent_inputs, primal_outputs)
+
+
+def _separate(joint: Program, tangent_inputs: int, primal_outputs: int) -> tuple[Program, Program] | None:
     tangents = joint.downstream(joint.inputs[-tangent_inputs:])
     results, changes = joint.outputs[:primal_outputs], joint.outputs[primal_outputs:]
     if not tangents.isdisjoint(results):
@@ -41,11 +44,30 @@ def separate(joint: Program, tangent_inputs: int, primal_outputs: int) -> tuple[
     if 0 < len(masks) <= 2 and all(value.aval.dtype == bool for value in masks):
         operands += masks
         needed = joint.returning(changes, given=operands)
+    # A derivative may compare a function's argument with its result, as that of `maximum` does. If the argument
+    # is computed again from rounded sums, then so must the result be.
+    shared = [x for step in needed.steps if step.primitive is not product_p for x in step.inputs if x in operands]
+    shared = [value for value in shared if value not in masks and value not in products]
+    if shared and any(value in products for value in needed.inputs):
+        return _separate(_with_own_operands(joint, shared), tangent_inputs, primal_outputs)
+
     saving = Saving(replace(joint, outputs=results), needed, tangents)
     for value in (value for value in needed.inputs if value in computed):
         saving.add(value, None if value in operands else products[value].params["spec"].narrow_dtype)
     forward = Program(joint.inputs, [*joint.steps, *saving.rounding], ()).returning([*results, *saving.saved])
     return forward, saving.restored(replace(needed, inputs=joint.inputs), changes)
+
+
+def _with_own_operands(program: Program, values: Sequence[Value]) -> Program:
+    """Products read copies of the values."""
+    copies = {value: Value(value.aval) for value in values}
+    steps: list[Step] = []
+    for step in program.steps:
+        steps.append(
+            replace(step, inputs=[copies.get(x, x) for x in step.inputs]) if step.primitive is product_p else step
+        )
+        steps += [conversion(value, copies[value]) for value in step.outputs if value in copies]
+    return replace(program, steps=steps)
 
 
 class Saving:

@@ -5,10 +5,13 @@ be written to memory anyway. It goes on for as long as everything passes through
 product: the last of those are its waist. Beyond that it computes only what a product, a call or the caller
 needs. Whoever wants anything else, such as the intermediates of an activation for its derivative, computes
 it again from the waist.
+
+What is computed again differs from the kernel's own value by a rounding, and derivatives such as those of
+`maximum` and `softplus` compare a function's argument with its result. So the two must come from one place.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from jax_cutlass.epilogue import operations, views
@@ -29,9 +32,7 @@ def with_regions(program: Program, tangents: Collection[Value]) -> Program:
     steps, staged = stages.divide(program, elementwise, tangents)
     chooser = _Chooser(program, elementwise)
     for stage in staged:
-        region = chooser.region(stage)
-        inside = set(region.outputs)
-        steps += [region, *(step for step in stage.steps if inside.isdisjoint(step.outputs))]
+        steps += chooser.rewrite(stage)
     program = _joined(_trimmed(replace(program, steps=steps)), tangents)
     _offer_buffers(program)
     return program
@@ -46,7 +47,7 @@ def _is_free(step: Step) -> bool:
 
 
 class _Chooser:
-    def __init__(self, program: Program, elementwise: Collection[Step]) -> None:
+    def __init__(self, program: Program, elementwise: set[Step]) -> None:
         self.elementwise, self.consumers = elementwise, program.consumers()
         self.makers = {value: step for step in program.steps for value in step.outputs}
         self.positions = {step: index for index, step in enumerate(program.steps)}
@@ -54,7 +55,8 @@ class _Chooser:
         self.written: set[Value] = set()  # by kernels
         self.repeatable: set[Value] = set()  # what follows from one kernel's results and small arrays alone
 
-    def region(self, stage: Stage) -> Step:
+    def rewrite(self, stage: Stage) -> list[Step]:
+        """The region, and the steps after it."""
         products = list(stage.epilogue.products)
         steps, reductions = self._affordable(stage)
         waist, done = self._waist(products, steps)
@@ -68,15 +70,34 @@ class _Chooser:
         results += [step.outputs[0] for step in reductions if self._is_worth_reducing(step, results)]
         # A call gives all of its results at once.
         results = list(dict.fromkeys(x for value in results for x in self.makers[value].outputs))
-        program = self._program(stage.products, inside, results)
-
+        region = _region(self._program(stage, inside, results), stage.products[0])
         self.written.update(results)
-        known = set(results)
-        for step in steps[done:]:
-            if all(value in known or self._is_small(value, products[0]) for value in step.inputs):
+
+        repeats = any(value not in results for value in read)
+        after = list(self._after(stage, results, doubled=set(results) & set(later) if repeats else ()))
+        known, beyond = set(results), {self.positions[step] for step in steps[done:]}
+        for step in after:
+            small = all(value in known or self._is_small(value, products[0]) for value in step.inputs)
+            if small and self.positions[step] in beyond:
                 known.update(step.outputs)
         self.repeatable |= known - self.written
-        return _region(program, stage.products[0])
+        return [region, *after]
+
+    def _after(self, stage: Stage, results: Collection[Value], doubled: Collection[Value]) -> Iterator[Step]:
+        """The stage's steps for XLA. Their elementwise work has its own copy of each result in `doubled`."""
+        copies: dict[Value, Value] = {}
+        for step in stage.steps:
+            doubles = any(value in doubled for value in step.outputs)
+            if not doubles and any(value in results for value in step.outputs):
+                continue
+            if doubles or (step in self.elementwise and any(value in copies for value in step.inputs)):
+                copies.update({value: Value(value.aval) for value in step.outputs if doubles})
+                inputs, outputs = ([copies.get(x, x) for x in each] for each in (step.inputs, step.outputs))
+                original, step = step, replace(step, inputs=inputs, outputs=outputs)
+                self.positions[step] = self.positions[original]
+                self.makers.update(dict.fromkeys(outputs, step))
+                self.elementwise.add(step)
+            yield step
 
     def _affordable(self, stage: Stage) -> tuple[list[Step], list[Step]]:
         """The elementwise steps and the reductions that make XLA write no large input for the kernel."""
@@ -147,19 +168,27 @@ class _Chooser:
         over_rows = {*reduction.params["axes"]} >= {*range(reduction.inputs[0].aval.ndim - 1)}
         return over_rows and all(each is step or each not in self.elementwise for each in self.consumers[value])
 
-    def _program(self, products: Sequence[Step], inside: Collection[Step], results: Sequence[Value]) -> Program:
+    def _program(self, stage: Stage, inside: Collection[Step], results: Sequence[Value]) -> Program:
         """The steps that lead to the results, with those from outside that are free or that repeat earlier work."""
-        steps, pending = set(products), list(results)
-        if len(shared := {step.inputs[0] for step in products}) == 2:  # casts of one array, which lowering merges
+
+        def gather(repeatable: Collection[Value]) -> set[Step]:
+            steps, pending = set(stage.products), list(results)
+            while pending:
+                value = pending.pop()
+                step = self.makers.get(value)
+                if step is None or step in steps or value in self.written:
+                    continue
+                if step in inside or value in repeatable or (step in self.elementwise and _is_free(step)):
+                    steps.add(step)
+                    pending += step.inputs
+            return steps
+
+        steps = gather(self.repeatable)
+        repeated = {value for step in steps for value in step.outputs if value in self.repeatable}
+        if any(step not in steps and not repeated.isdisjoint(step.inputs) for step in stage.steps):
+            steps = gather(())
+        if len(shared := {step.inputs[0] for step in stage.products}) == 2:  # casts of one array, which lowering merges
             steps.update(self.makers[x] for x in shared if x in self.makers and self.makers[x].name == _CAST)
-        while pending:
-            value = pending.pop()
-            step = self.makers.get(value)
-            if step is None or step in steps or value in self.written:
-                continue
-            if step in inside or value in self.repeatable or (step in self.elementwise and _is_free(step)):
-                steps.add(step)
-                pending += step.inputs
         return _closed(sorted(steps, key=self.positions.__getitem__), results)
 
 

@@ -204,3 +204,11 @@ def test_derivatives_that_rounding_the_sums_would_spoil(name):
     }[name]
     found = jax.jit(jax.grad(lambda w: gemm(x, w, epilogue=epilogue).sum()))(w)
     assert_close(found, on_cpu(jax.grad(lambda w: epilogue(product(x, w)).sum()), w), 1e-2)
+
+
+def test_a_derivative_that_compares_a_rounded_argument_with_the_hidden_layer():
+    x, u, v = arrays((M, K), (K, K), (K, K))
+    activation = lambda gate, up: nn.softplus((40 * gate * up).astype(x.dtype))
+    found = jax.jit(jax.grad(lambda x, w: mlp(x, (u, v), w, activation=activation).sum(), (0, 1)))(x, u)
+    exact = on_cpu(jax.grad(lambda x, w: (nn.softplus(40 * (x @ u) * (x @ v)) @ w).sum(), (0, 1)), wide(x), wide(u))
+    assert_close(found, exact, 2e-2)

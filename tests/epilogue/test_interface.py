@@ -204,7 +204,7 @@ def test_named_axes(emulated, mapping):
     def loss(layer, a, b, bias):
         if mapping == "vmap":
             return jax.vmap(layer, (0, None, None), axis_name="i")(a, b, bias).astype(F32).sum()
-        mesh = jax.sharding.Mesh(jax.devices("cpu"), "i")
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], "i")
         mapped = jax.shard_map(layer, mesh=mesh, in_specs=(jax.P("i"), jax.P(), jax.P()), out_specs=jax.P("i"))
         return mapped(a, b, bias).astype(F32).sum()
 

@@ -240,3 +240,22 @@ def test_a_test_of_a_value_sees_what_is_stored(on_kernels):
     assert (guarded == 65504).all() and not finite.any()
     h, mask = jax.jit(fuse(lambda x, w: (h := nn.gelu(x @ w), h > 0.5)))(*arrays((512, D), (D, D)))
     np.testing.assert_array_equal(mask, h > 0.5)
+
+
+SELF_COMPARING = {
+    "softplus": lambda x, u, v: nn.softplus(40 * (x @ u) * (x @ v)) @ u,
+    "maximum": lambda x, u, v: jnp.maximum(1.3 * (x @ u) * (x @ v), -99) @ u,
+    "clip of a function": lambda x, u, v: jnp.clip(nn.silu(x @ u) * 1.7, -99, 99) @ v,
+    "between two stages": lambda x, u, v: jnp.maximum(nn.silu(x @ u) * 1.7, lax.stop_gradient(-x @ v) - 99) @ v,
+    "with a matrix": lambda x, u, v: jnp.maximum(nn.silu(x @ u) * 1.7, x - 99) @ v,
+    "returned too": lambda x, u, v: (h := jnp.maximum(nn.gelu(x @ u) * 1.7, -99)) @ v + jnp.flip(h),
+}
+
+
+@pytest.mark.parametrize("name", SELF_COMPARING)
+def test_derivatives_that_compare_an_argument_with_a_result(name, emulated):
+    args, step = arrays((72, D), (D, D), (D, D)), functools.partial(jax.grad, argnums=(0, 1, 2))
+    loss = energy(SELF_COMPARING[name])
+    wanted = exact(step(loss), *args)
+    for fused in (fuse(step(loss)), step(fuse(loss)), jc.fuse(step(loss)), step(jc.fuse(loss))):
+        assert_close(jax.jit(fused)(*args), wanted, 3e-2)
