@@ -49,7 +49,7 @@ def test_doctor_reports_everything():
 def test_doctor_says_how_to_get_missing_headers(monkeypatch):
     monkeypatch.setattr(toolchain, "_wheel_roots", lambda: [])
     monkeypatch.setattr(toolchain.environment, "toolkits", lambda: [Path("/nowhere")])
-    compiler.build.cache_clear()
+    compiler._build.cache_clear()
     result = CliRunner().invoke(app, ["doctor"])
     assert result.exit_code == 1
     assert re.search("FAIL +CUDA .*/nowhere.*compile13", result.output)

@@ -9,7 +9,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_cutlass.ops.kernel_call import Call
-from jax_cutlass.ops.partitioner import partitioned_p
+from jax_cutlass.ops.partitioner import on_auto_axes
 from jax_cutlass.ops.shards import Axes, Division, axes_of
 from jax_cutlass.plan.layout import Labels
 
@@ -28,7 +28,7 @@ def _run(*operands: jax.Array, call: Call, mesh: AbstractMesh | None, results: S
         with jax.sharding.use_abstract_mesh(mesh):
             return _on_explicit_axes(operands, call, mesh, results)
     shaped = [array.reshape(call.shape(labels)) for array, labels in zip(operands, call.operand_labels)]
-    written = call.launch(shaped) if mesh is None else partitioned_p.bind(*shaped, call=call, mesh=mesh)
+    written = call.launch(shaped) if mesh is None else on_auto_axes(shaped, call, mesh)
     return [array.reshape(result.shape) for array, result in zip(written, results)]
 
 
@@ -46,8 +46,8 @@ def _on_explicit_axes(
 
     given = list(map(axes, call.operand_labels, map(jax.typeof, operands)))
     division = Division.of(call, mesh, given, list(map(axes, call.result_labels, results)))
-    in_specs, out_specs = (tuple(map(division.spec, each)) for each in (call.operand_labels, call.result_labels))
-    run = jax.shard_map(division.run, mesh=mesh, in_specs=in_specs, out_specs=list(out_specs), check_vma=False)
+    in_specs = tuple(division.operand_specs)
+    run = jax.shard_map(division.run, mesh=mesh, in_specs=in_specs, out_specs=division.result_specs, check_vma=False)
     written = run(*map(placed, operands, map(call.shape, call.operand_labels), in_specs))
     return [placed(array, result.shape, result.sharding.spec) for array, result in zip(written, results)]
 

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_cutlass.epilogue.evaluate import evaluate
 from jax_cutlass.epilogue.operations import REDUCTIONS
@@ -29,7 +30,8 @@ def axes_of(labels: Iterable[int | None], spec: PartitionSpec) -> Axes:
 class Division:
     call: Call
     mesh: AbstractMesh
-    axes: Axes
+    axes: Axes  # of the product
+    scattered: Axes  # those of `axes` that divide the sum, where they go on to divide the epilogue
 
     @classmethod
     def of(cls, call: Call, mesh: AbstractMesh, operands: Sequence[Axes], results: Sequence[Axes]) -> "Division":
@@ -38,26 +40,50 @@ class Division:
         agreed = {
             label: names for label, names in lhs.items() if label not in call.spec.out and rhs.get(label) == names
         }
+        results = sorted(results, key=len, reverse=True)
+
+        def divides(label: int, names: Iterable[Any]) -> bool:
+            return label != call.traced.pair and call.shape((label,))[0] % math.prod(mesh.shape[x] for x in names) == 0
+
         chosen: dict[int, tuple[Any, ...]] = {}
-        for wanted in (agreed, *sorted(results, key=len, reverse=True), lhs, rhs):
+        for wanted in (agreed, *results, lhs, rhs):
             for label, names in wanted.items():
                 free = tuple(name for name in names if not any(name in taken for taken in chosen.values()))
-                divides = call.shape((label,))[0] % math.prod(mesh.shape[name] for name in free) == 0
-                if free and divides and label != call.traced.pair:
+                if free and divides(label, free):
                     chosen.setdefault(label, free)
-        return cls(call, mesh, chosen)
 
-    def spec(self, labels: Labels) -> PartitionSpec:
-        return PartitionSpec(*map(self.axes.get, labels))
+        summed = {name for label, names in chosen.items() if label not in call.spec.out for name in names}
+        scattered: dict[int, tuple[Any, ...]] = {}
+        for label, names in (each for wanted in results for each in wanted.items()):
+            own = chosen.get(label, ())
+            rest = names[len(own) :]
+            if rest and own + rest == names and summed >= {*rest} and label not in scattered and divides(label, names):
+                scattered[label] = rest
+                summed -= {*rest}
+        return cls(call, mesh, chosen, scattered)
+
+    @property
+    def operand_specs(self) -> list[PartitionSpec]:
+        labels, count = self.call.operand_labels, len(self.call.kernel.operands)
+        return [*(PartitionSpec(*map(self.axes.get, x)) for x in labels[:count]), *map(self._spec, labels[count:])]
+
+    @property
+    def result_specs(self) -> list[PartitionSpec]:
+        return list(map(self._spec, self.call.result_labels))
+
+    @property
+    def operand_types(self) -> list[ShapedArray]:
+        call = self.call
+        dtypes = [call.kernel.problem.dtype] * len(call.kernel.operands) + [x.dtype for x in call.traced.inputs]
+        shardings = (NamedSharding(self.mesh, spec) for spec in self.operand_specs)
+        shapes = (each.shard_shape(call.shape(labels)) for each, labels in zip(shardings, call.operand_labels))
+        return [ShapedArray(shape, jnp.dtype(dtype)) for shape, dtype in zip(shapes, dtypes)]
 
     def run(self, *operands: jax.Array) -> list[jax.Array]:
         """One device's part. Each array has one axis for each of its labels."""
         call, count = self.call, len(self.call.kernel.operands)
-        if summed := self._names(label for label in call.spec.lhs if label not in call.spec.out):
-            # The parts travel in bfloat16 where a dot's would. They could be out of float16's range.
-            dtype = call.spec.narrow_dtype if call.spec.narrow_dtype == jnp.bfloat16 else call.spec.dtype
-            spec = replace(call.spec, dtype=dtype)
-            sums = [lax.psum(product(operands[0], weight, spec), summed) for weight in operands[1:count]]
+        if self._names(label for label in call.spec.lhs if label not in call.spec.out):
+            sums = [self._summed(operands[0], weight) for weight in operands[1:count]]
             results = evaluate(call.traced, sums, operands[count:])
         else:
             sizes = {x: size for each in zip(call.operand_labels, operands) for x, size in zip(each[0], each[1].shape)}
@@ -67,5 +93,20 @@ class Division:
                 results[index] = _COLLECTIVES[REDUCTIONS[output.reduction]](results[index], names)
         return results
 
+    def _summed(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        """The parts travel in bfloat16 where a dot's would. They could be out of float16's range."""
+        spec = self.call.spec
+        sums = product(lhs, rhs, replace(spec, dtype=spec.narrow_dtype) if spec.narrow_dtype == jnp.bfloat16 else spec)
+        remaining = self._names(label for label in spec.lhs if label not in spec.out)
+        for label, names in self.scattered.items():
+            sums = lax.psum_scatter(sums, names, scatter_dimension=spec.out.index(label), tiled=True)
+            remaining = tuple(name for name in remaining if name not in names)
+        return lax.psum(sums, remaining)
+
+    def _spec(self, labels: Labels) -> PartitionSpec:
+        """Of one of the epilogue's arrays."""
+        return PartitionSpec(*(self.axes.get(x, ()) + self.scattered.get(x, ()) or None for x in labels))
+
     def _names(self, labels: Iterable[int]) -> tuple[Any, ...]:
-        return tuple(name for label in labels for name in self.axes.get(label, ()) if self.mesh.shape[name] > 1)
+        names = (name for x in labels for name in self.axes.get(x, ()) + self.scattered.get(x, ()))
+        return tuple(name for name in names if self.mesh.shape[name] > 1)

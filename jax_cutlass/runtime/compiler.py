@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import threading
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -42,9 +43,17 @@ class Binary:
         return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.report)))
 
 
-@functools.cache
+_LOCKS: dict[Source, threading.Lock] = {}
+
+
 def build(source: Source) -> Binary:
     """The compiled kernel: from this process, from the cache on disk, or else from NVRTC."""
+    with _LOCKS.setdefault(source, threading.Lock()):
+        return _build(source)
+
+
+@functools.cache
+def _build(source: Source) -> Binary:
     cache = Cache.default()
     if entry := cache.get(cache_key(source, toolchain.expected_nvrtc())):
         report, _, cubin = entry.partition(b"\0")
@@ -54,9 +63,14 @@ def build(source: Source) -> Binary:
     return binary
 
 
+def threads() -> ThreadPoolExecutor:
+    """One for each core. NVRTC releases the GIL."""
+    return ThreadPoolExecutor(len(os.sched_getaffinity(0)), "jax-cutlass")
+
+
 def build_all(sources: Collection[Source]) -> None:
-    """Makes later calls of `build` instant. NVRTC releases the GIL."""
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "jax-cutlass") as pool:
+    """Makes later calls of `build` instant."""
+    with threads() as pool:
         list(pool.map(build, sources))
 
 

@@ -1,11 +1,14 @@
 """Every use of JAX's private parts. Where one is missing, the library does without, and stays correct."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -19,6 +22,9 @@ try:
     _MISSING = None
 except ImportError as error:
     _MISSING = f"it is partitioned over Auto axes, which needs a part that jax {jax.__version__} lacks ({error.name})"
+
+
+Specs = tuple[PartitionSpec, ...]
 
 
 def why_no_partitioner() -> str | None:
@@ -62,6 +68,40 @@ def lower_on_shards(
             axis_context=mlir.SPMDAxisContext(mesh, frozenset(mesh.axis_names)),
         )
     return mlir.module_to_bytecode(module)
+
+
+def propagated_shardings(module: ir.Module, target: str) -> list[tuple[bytes, Specs, Specs]]:
+    """Each custom call's configuration, with the shardings that Shardy would give its operands and results."""
+    calls = []
+
+    def visit(operation: Any) -> ir.WalkResult:
+        if operation.name == "stablehlo.custom_call" and operation.attributes["call_target_name"].value == target:
+            operands, results = (tuple(map(_spec_of_value, each)) for each in (operation.operands, operation.results))
+            calls.append((operation.attributes["backend_config"].value.encode(), operands, results))
+        return ir.WalkResult.ADVANCE
+
+    with module.context, contextlib.suppress(ValueError, KeyError, AttributeError, ir.MLIRError):
+        copy: Any = module.operation.clone()
+        passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(copy)
+        copy.walk(visit)
+    return calls
+
+
+def _spec_of_value(value: Any) -> PartitionSpec:
+    is_argument = isinstance(value.owner, ir.Block)
+    owner = value.owner.owner if is_argument else value.owner
+    index = ir.BlockArgument(value).arg_number if is_argument else ir.OpResult(value).result_number
+    attributes = owner.attributes
+    if "arg_attrs" in attributes and is_argument:
+        attributes = attributes["arg_attrs"][index]
+    name = next((name for name in ("sdy.sharding", "sharding") if name in attributes), None)
+    if name is None:
+        return PartitionSpec()
+    sharding: Any = attributes[name]
+    if sdy.TensorShardingPerValueAttr.isinstance(sharding):
+        sharding = sdy.TensorShardingPerValueAttr(sharding).shardings[index]
+    axes = (sdy.DimensionShardingAttr(each).axes for each in sdy.TensorShardingAttr(sharding).dimension_shardings)
+    return PartitionSpec(*(tuple(sdy.AxisRefAttr(axis).name for axis in each) or None for each in axes))
 
 
 def jaxpr_being_lowered() -> Any:

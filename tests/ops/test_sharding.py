@@ -2,6 +2,7 @@
 
 import functools
 import re
+import threading
 from collections import Counter
 
 import jax
@@ -27,6 +28,8 @@ from support import (
 )
 
 import jax_cutlass as jc
+from jax_cutlass.ops.kernel_call import Call
+from jax_cutlass.runtime import compiler
 
 ROWS, D, HIDDEN = 256, 128, 512
 # Of x, the two first weights, their bias, and the last weight.
@@ -34,6 +37,7 @@ STRATEGIES = {
     "data": (P(("data", "model")), P(), P(), P()),
     "tensor": (P(), P(None, ("data", "model")), P(("data", "model")), P(("data", "model"))),
     "fsdp": (P("data"), P("data"), P(), P(None, "data")),
+    "sequence": (P(("data", "model")), P(None, "model"), P("model"), P("model")),
     "fsdp and tensor": (P("data"), P("data", "model"), P("model"), P("model", "data")),
 }
 KINDS = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
@@ -57,12 +61,13 @@ def placed(mesh, shapes, specs):
 
 
 def collectives(compiled):
-    """The elements that each kind moves. XLA may combine several into one operation."""
+    """The elements that each kind moves. XLA may combine several into one, or split an all-reduce."""
     found = Counter()
     kinds = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
     for types, kind in re.findall(rf" = (\(.*?\)|\S+) ({kinds})(?:-start)?\(", compiled.as_text()):
         for shape in re.findall(r"\[([\d,]*)\]", types):
-            found[kind] += np.prod([int(x) for x in shape.split(",") if x], dtype=int)
+            elements = np.prod([int(x) for x in shape.split(",") if x], dtype=int)
+            found["all-reduce" if kind == "reduce-scatter" else kind] += elements
     return found
 
 
@@ -76,8 +81,9 @@ def with_mlp(x, gate, up, bias, down, out_sharding=None):
 
 
 @pytest.mark.parametrize("way", ["mlp", "fuse_of_grad", "grad_of_fuse"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "strategy"), [(x, y) for x in KINDS for y in STRATEGIES if (x, y) != ("explicit", "sequence")]
+)
 def test_forward_and_backward_with_the_collectives_of_matmul(kind, strategy, way, launched):
     mesh, (rows, first, bias, last) = mesh_of(KINDS[kind]), STRATEGIES[strategy]
     specs, shapes = (rows, first, first, bias, last), [(ROWS, D), (D, HIDDEN), (D, HIDDEN), (HIDDEN,), (HIDDEN, D)]
@@ -96,6 +102,48 @@ def test_forward_and_backward_with_the_collectives_of_matmul(kind, strategy, way
     assert not collectives(ours) - collectives(stock)
     devices = 4 if strategy == "fsdp" else 8
     assert launched and {x.m * x.n * x.k // x.demands.sides for x in launched} == {ROWS * D * HIDDEN // devices}
+
+
+def test_shardings_that_contradict_each_other_are_settled_as_for_a_dot(launched):
+    specs = [P("data", None, "model"), P("model"), P("model")]
+    arrays, args = placed(mesh_of(AxisType.Auto), [(8, 32, 64), (64, 128), (128,)], specs)
+    step = jax.grad(lambda x, w, bias: jnp.square(nn.relu(x @ w + bias)).mean(), range(3))
+    ours, stock = (jax.jit(each).lower(*args).compile() for each in (jc.fuse(step, implementation="cutlass"), step))
+    assert_close(ours(*args), on_cpu(step, *map(wide, arrays)), 3e-2)
+    assert launched and ours.output_shardings == stock.output_shardings
+    assert not collectives(ours) - collectives(stock)
+
+
+@pytest.mark.parametrize("out", [P(("data", "model")), P("data", "model")])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_residual_stays_sharded_over_the_axis_that_divided_k(kind, out, launched):
+    mesh = mesh_of(KINDS[kind])
+    arrays, args = placed(mesh, [(64, 64), (64, 32), (64, 32)], [P("data", "model"), P("model"), out])
+
+    def layer(x, w, residual, **options):
+        return jc.gemm(x, w, epilogue=lambda y: (y + residual, (y * residual).sum()), **options)
+
+    with jax.set_mesh(mesh):
+        ours = functools.partial(layer, implementation="cutlass", out_sharding=out if kind == "explicit" else None)
+        compiled = jax.jit(ours).lower(*args).compile()
+    assert_close(compiled(*args), on_cpu(functools.partial(layer, implementation="xla"), *map(wide, arrays)), 2e-2)
+    assert launched and set(collectives(compiled)) == {"all-reduce"}
+
+
+def test_the_kernels_of_auto_shards_compile_side_by_side(launched, monkeypatch):
+    monkeypatch.setattr(compiler.os, "sched_getaffinity", lambda _: range(4))
+    together, met, launch = threading.Barrier(3, timeout=60), [], Call.launch
+
+    def launch_together(call, operands):
+        if len(met) < 3:
+            together.wait()
+            met.append(call.kernel.problem)
+        return launch(call, operands)
+
+    monkeypatch.setattr(Call, "launch", launch_together)
+    model = jc.fuse(lambda x, w: jnp.tanh(nn.silu(nn.relu(x @ w) @ w) @ w))
+    jax.jit(model).lower(*placed(mesh_of(AxisType.Auto), [(1024, 256), (256, 256)], [P("data"), P()])[1]).compile()
+    assert len(met) == 3 and set(met) == set(launched)
 
 
 @pytest.mark.parametrize("split", [None, "halves", "interleaved"])

@@ -44,7 +44,7 @@ def source(tmp_path, folder):
 
 def compiles(source):
     """Whether a new process would have to compile it."""
-    compiler.build.cache_clear()
+    compiler._build.cache_clear()
     compiler._hash_headers.cache_clear()
     with mock.patch.object(compiler, "compile_source", wraps=compiler.compile_source) as spy:
         assert compiler.build(source).cubin.startswith(b"\x7fELF")
