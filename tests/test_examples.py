@@ -10,12 +10,14 @@ FOLDER = Path(__file__).parent.parent / "examples"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda,cpu", marks=pytest.mark.gpu, id="gpu")])
-def run(request):
+def run(request, tmp_path):
     """On the CPU in the small mode, and on the GPU at full size with no network."""
 
     def example(name):
         args = ["--small"] * (request.param == "cpu")
-        output = run_python((FOLDER / name).read_text(), *args, JAX_PLATFORMS=request.param, HF_HUB_OFFLINE=1)
+        settings = {"JAX_PLATFORMS": request.param, "HF_HUB_OFFLINE": 1, "JAX_CUTLASS_CACHE_DIR": tmp_path / "kernels"}
+        output = run_python((FOLDER / name).read_text(), *args, **settings)
+        assert any((tmp_path / "kernels").rglob("*")) == (request.param != "cpu")  # only lowering compiles them
         assert "cutlass: hopper_" in output
         return output
 

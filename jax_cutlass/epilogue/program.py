@@ -1,6 +1,6 @@
 """A traced function as a flat list of steps, which is easier to cut and rejoin than a jaxpr."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -98,6 +98,13 @@ class Program:
                 found[value].append(step)
         return found
 
+    def readers(self) -> Counter[Value]:
+        """How many times each value is read or returned."""
+        return Counter([*(value for step in self.steps for value in step.inputs), *self.outputs])
+
+    def makers(self) -> dict[Value, Step]:
+        return {value: step for step in self.steps for value in step.outputs}
+
     def undifferentiable(self) -> "Program":
         """The same values, with each function that has a custom derivative replaced by its body.
 
@@ -146,6 +153,13 @@ class Program:
             for step in self.steps
         )
         return inputs, steps, tuple(map(describe, self.outputs))
+
+
+def enclose(steps: Sequence[Step], outputs: Sequence[Value]) -> Program:
+    """The steps, with whatever they read as inputs."""
+    made = {value for step in steps for value in step.outputs}
+    read = (value for step in steps for value in step.inputs if value not in made and value.constant is None)
+    return Program(list(dict.fromkeys(read)), steps, outputs)
 
 
 def has_effects(step: Step) -> bool:

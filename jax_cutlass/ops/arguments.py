@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_cutlass.ops.product import padded
 from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime import environment
 
@@ -122,7 +123,7 @@ def sharding(name: str, value: Any, rank: int) -> NamedSharding | None:
         )
     if spec.unreduced or spec.reduced:
         raise ValueError(f"{name}={spec} is not allowed: use a sharding with no unreduced or reduced axes")
-    return NamedSharding(mesh, spec.update(partitions=(*spec, *[None] * (rank - len(spec)))))
+    return padded(NamedSharding(mesh, spec), rank)
 
 
 def kernel_choice(implementation: Any, config: Any) -> tuple[str, Config | None]:

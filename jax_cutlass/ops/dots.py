@@ -1,23 +1,46 @@
 """Turns JAX's dot_general steps into products."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+from jax.extend import core
 from jax.extend.core import primitives
 
 from jax_cutlass.epilogue.program import Program, Step, Value
 from jax_cutlass.ops.product import Choice, product_p, spec_of_dot
+
+_PARAMS = {"dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
+# The scope that `fuse` puts round what holds a dot that it leaves as it is, so that `explain` finds that.
+LEFT_ALONE = "jax_cutlass_left_alone"
+
+
+def holds_dot(primitive: core.Primitive, params: Mapping[str, Any]) -> bool:
+    inner = (equation for jaxpr in core.jaxprs_in_params(params) for equation in jaxpr.eqns)
+    return primitive is primitives.dot_general_p or any(holds_dot(x.primitive, x.params) for x in inner)
 
 
 def with_products(program: Program, choice: Choice) -> Program:
     return without_transposes(replace(program, steps=[_converted(step, choice) for step in program.steps]))
 
 
+def refusal(operands: Sequence[Any], result: Any, params: Mapping[str, Any]) -> str | None:
+    """Why no product can stand for a dot of these types."""
+    if unknown := [name for name, value in params.items() if name not in _PARAMS and value is not None]:
+        return f"it has the option {unknown[0]}, which kernels lack"
+    shardings = (params["out_sharding"], *(aval.sharding for aval in operands))
+    if any(each is not None and (each.spec.unreduced or each.spec.reduced) for each in shardings):
+        return "it has an unreduced or a reduced sharding"
+    return "its result is weakly typed" if result.weak_type else None
+
+
 def _converted(step: Step, choice: Choice) -> Step:
-    if step.primitive is not primitives.dot_general_p or step.outputs[0].aval.weak_type:
+    if step.primitive is not primitives.dot_general_p:
         return step
-    spec = spec_of_dot([value.aval for value in step.inputs], step.outputs[0].aval.dtype, step.params, choice)
-    return step if spec is None else replace(step, primitive=product_p, params={"spec": spec})
+    operands, result = [value.aval for value in step.inputs], step.outputs[0].aval
+    if refusal(operands, result, step.params):
+        return step
+    return replace(step, primitive=product_p, params={"spec": spec_of_dot(operands, result.dtype, step.params, choice)})
 
 
 def without_transposes(program: Program) -> Program:

@@ -82,17 +82,13 @@ def _on_kernels(plain: Callable[[], jax.Array], epilogue: Any, config: Any, impl
         return program(*arrays)[0]
     if epilogue is None:
         return region(lambda: program(*arrays), [])[0]
-    structures = []
 
-    def fused() -> list[jax.Array]:
+    def fused() -> Any:
         dtype = program.outputs[0].aval.dtype
         (sums,) = _unrounded(program)(*arrays)
-        leaves, structure = finish(epilogue, [sums.astype(dtypes.accumulator(sums.dtype, dtype))], dtype, Preference())
-        structures.append(structure)
-        return leaves
+        return finish(epilogue, [sums.astype(dtypes.accumulator(sums.dtype, dtype))], dtype, Preference())
 
-    leaves = region(fused, [])
-    return jax.tree.unflatten(structures[0], leaves)
+    return region(fused, [])
 
 
 def _unrounded(program: Program) -> Callable[..., Sequence[jax.Array]]:
@@ -104,8 +100,7 @@ def _unrounded(program: Program) -> Callable[..., Sequence[jax.Array]]:
     if not steps or steps[-1].primitive is not product_p:
         return program
     last, spec = steps[-1], steps[-1].params["spec"]
-    operands = last.inputs[0].aval.dtype
-    narrow = spec.dtype if spec.dtype == operands and operands.itemsize == 2 and dtypes.is_inexact(operands) else None
+    narrow = dtypes.narrow(last.inputs[0].aval.dtype, spec.dtype)
     spec = replace(spec, dtype=dtypes.accumulator(spec.dtype, spec.dtype), narrow_dtype=narrow)
     head = replace(program, outputs=last.inputs).pruned()
 

@@ -49,6 +49,11 @@ def accumulator(operands: np.dtype, output: np.dtype) -> np.dtype:
         return jnp.result_type(jnp.float32, *wide)
 
 
+def narrow(operands: np.dtype, result: np.dtype) -> np.dtype | None:
+    """The dtype that derivatives may round the sums and their cotangents to."""
+    return operands if operands.itemsize == 2 and is_inexact(operands) and result == operands else None
+
+
 def weakened(array: jax.Array) -> jax.Array:
     """With a weak type, which jnp.matmul gives the product of two such arrays."""
     return primitives.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)

@@ -5,7 +5,7 @@ Those are prints, callbacks and uses of a named axis; and control flow, whose de
 
 from collections.abc import Iterator, Sequence
 
-from jax_cutlass.epilogue.program import Program, Step, has_effects
+from jax_cutlass.epilogue.program import Program, Step, enclose, has_effects
 from jax_cutlass.ops.product import product_p
 
 _CONTROL_FLOW = ("cond", "while", "scan", "remat2")
@@ -23,10 +23,8 @@ def phases(program: Program) -> Iterator[tuple[Program, bool]]:
     while steps:
         chosen = _before_any_product(steps) or _before_any_outsider(steps)
         steps = [step for step in steps if step not in chosen]
-        made = [value for step in chosen for value in step.outputs]
-        read = dict.fromkeys(value for step in chosen for value in step.inputs if value.constant is None)
         wanted = {*program.outputs, *(value for step in steps for value in step.inputs)}
-        phase = Program([x for x in read if x not in made], chosen, [x for x in made if x in wanted])
+        phase = enclose(chosen, [value for step in chosen for value in step.outputs if value in wanted])
         yield phase, any(step.primitive is product_p for step in chosen)
 
 

@@ -4,7 +4,6 @@ A step can join only the latest kernel that it depends on, and only if it needs 
 from that kernel's results. Then no cycle can form, and one pass over the program finds every epilogue.
 """
 
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -224,7 +223,7 @@ def _alias(fused: Program, reusable: Sequence[Value]) -> None:
 
     Each warp reads its part of an input before it writes that part of a result.
     """
-    readers = Counter([*(value for step in fused.steps for value in step.inputs), *fused.outputs])
+    readers = fused.readers()
     calls = [step for step in fused.steps if step.primitive is kernel_p]
     free = {value for value in (*reusable, *(x for call in calls for x in call.outputs)) if readers[value] == 1}
     for call in calls:

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
@@ -126,20 +125,19 @@ def gemm(
 
     asked = [dtype if each is None else each for each in preference.each or [None]]
     widest = max(asked, key=lambda each: each.itemsize)
-    spec = replace(spec, dtype=dtypes.accumulator(operand_dtype, widest), narrow_dtype=_narrow(operand_dtype, asked))
-    structures = []
+    spec = replace(
+        spec, dtype=dtypes.accumulator(operand_dtype, widest), narrow_dtype=dtypes.narrow(operand_dtype, asked[0])
+    )
 
-    def fused(*addend: jax.Array) -> list[jax.Array]:
+    def fused(*addend: jax.Array) -> Any:
         totals = [scale_and_add(product(a, weight, spec), alpha, beta, *addend) for weight in weights]
         totals = [scale_and_add(total, 1, 1, each) for total, each in zip(totals, biases)]
         if split is not None:
             totals = list(unstack(totals[0], totals[0].ndim + gating.side_axis(split)))
-        leaves, structure = finish(function or (lambda total: total), totals, dtype, preference)
-        structures.append(structure)
-        return leaves
+        return finish(function or (lambda total: total), totals, dtype, preference)
 
-    leaves = region(fused, []) if c is None else region(fused, [c], reuse=[0])
-    return jax.tree.unflatten(structures[0], map(dtypes.weakened, leaves) if weak and function is None else leaves)
+    results = region(fused, []) if c is None else region(fused, [c], reuse=[0])
+    return dtypes.weakened(results) if weak and function is None else results
 
 
 def _conjugated(name: str, transpose: Any, arrays: list[jax.Array]) -> list[jax.Array]:
@@ -169,9 +167,3 @@ def _function(activation: Any, epilogue: Any, c: Any, gated: bool) -> Callable[.
         return last
     first = arguments.function("activation", activations.resolve(activation), "acc")
     return first if last is None else lambda total: last(first(total))
-
-
-def _narrow(operands: np.dtype, results: Sequence[np.dtype]) -> np.dtype | None:
-    """The dtype that derivatives may round the sums and their cotangents to."""
-    narrow = operands.itemsize == 2 and dtypes.is_inexact(operands)
-    return operands if narrow and results[0] == operands else None

@@ -59,22 +59,17 @@ def mlp(
     gating.biases("bias_out", bias_out, 1, (*hidden[:-1], w_out.shape[-1]))
     function = _hidden_function(activations.resolve(activation), gated=len(weights) == 2 or split is not None)
     options: dict[str, Any] = {"precision": precision, "config": config, "implementation": implementation}
-    structures = []
 
-    def layer() -> list[jax.Array]:
+    def layer() -> Any:
         h = gemm(x, w_in, bias=bias_in, epilogue=function, split=split, **options)
         if not isinstance(h, jax.Array):
             raise TypeError(f"activation returned a {type(h).__name__}, and must return one array")
         if h.shape[-1:] != w_out.shape[-2:-1]:
             raise ValueError(f"activation returned the shape {h.shape}, and w_out needs {w_out.shape[-2]} columns")
         last: dict[str, Any] = {"preferred_element_type": preferred_element_type, "out_sharding": out_sharding}
-        y = gemm(h, w_out, bias=bias_out, epilogue=epilogue, **last, **options)
-        leaves, structure = jax.tree.flatten(y)
-        structures.append(structure)
-        return leaves
+        return gemm(h, w_out, bias=bias_out, epilogue=epilogue, **last, **options)
 
-    leaves = region(layer, [])
-    return jax.tree.unflatten(structures[0], leaves)
+    return region(layer, [])
 
 
 def _hidden_function(activation: Callable[..., Any], gated: bool) -> Callable[..., Any]:

@@ -49,24 +49,20 @@ class Choice:
     loose: bool = False
 
 
-_DOT_PARAMS = {"dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
-
-
-def spec_of_dot(operands: Sequence[Any], dtype: np.dtype, params: Mapping[str, Any], choice: Choice) -> Product | None:
-    """None for a dot with an option that products lack."""
+def spec_of_dot(operands: Sequence[Any], dtype: np.dtype, params: Mapping[str, Any], choice: Choice) -> Product:
     sharding = params["out_sharding"]
-    specs = [each.spec for each in (sharding, *(aval.sharding for aval in operands)) if each is not None]
-    unknown = any(value is not None for name, value in params.items() if name not in _DOT_PARAMS)
-    if unknown or any(spec.unreduced or spec.reduced for spec in specs):
-        return None
     (summed_a, summed_b), (batch_a, batch_b) = params["dimension_numbers"]
     lhs = tuple(range(operands[0].ndim))
     shared = dict(zip((*summed_b, *batch_b), (*summed_a, *batch_a)))
     rhs = tuple(int(shared.get(axis, len(lhs) + axis)) for axis in range(operands[1].ndim))
     out = (*map(int, batch_a), *(x for x in lhs if x not in rhs), *(x for x in rhs if x not in lhs))
-    if sharding is not None:
-        sharding = sharding.update(spec=PartitionSpec(*sharding.spec, *[None] * (len(out) - len(sharding.spec))))
+    sharding = sharding and padded(sharding, len(out))
     return Product(lhs, rhs, out, dtype, params["precision"], sharding=sharding, **vars(choice))
+
+
+def padded(sharding: NamedSharding, rank: int) -> NamedSharding:
+    """With an entry for each axis."""
+    return sharding.update(spec=PartitionSpec(*sharding.spec, *[None] * (rank - len(sharding.spec))))
 
 
 def dimension_numbers(spec: Product) -> Any:

@@ -35,10 +35,18 @@ def call(program: Program, args: Sequence[Any], reuse: Collection[Value] = ()) -
     ]
 
 
-def region(function: Callable[..., Sequence[Any]], args: Sequence[Any], reuse: Collection[int] = ()) -> list[Any]:
-    """Calls a function of arrays as a region."""
-    program, captured = trace(function, [jax.typeof(arg) for arg in args])
-    return call(program, [*captured, *args], [program.inputs[len(captured) + index] for index in reuse])
+def region(function: Callable[..., Any], args: Sequence[Any], reuse: Collection[int] = ()) -> Any:
+    """Calls a function of arrays, which returns a pytree of them, as a region."""
+    structures = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(function(*arrays))
+        structures.append(structure)
+        return leaves
+
+    program, captured = trace(flat, [jax.typeof(arg) for arg in args])
+    leaves = call(program, [*captured, *args], [program.inputs[len(captured) + index] for index in reuse])
+    return jax.tree.unflatten(structures[0], leaves)
 
 
 def as_program(

@@ -29,8 +29,8 @@ class Preference:
 
 def finish(
     epilogue: Callable[..., Any], accumulators: Sequence[jax.Array], dtype: np.dtype, preference: Preference
-) -> tuple[list[jax.Array], Any]:
-    """The leaves and the structure of the epilogue's results.
+) -> Any:
+    """The epilogue's results.
 
     A result that is left in the accumulators' dtype gets `dtype`, unless it is a reduction.
     """
@@ -55,9 +55,8 @@ def finish(
     wide = {accumulator.dtype for accumulator in accumulators}
     full = _full_size(program.undifferentiable(), len(accumulators))
     defaults = [dtype if is_full and result.dtype in wide else result.dtype for result, is_full in zip(results, full)]
-    return [
-        x.astype(default if own is None else own) for x, own, default in zip(results, chosen, defaults)
-    ], structures[0]
+    leaves = [x.astype(default if own is None else own) for x, own, default in zip(results, chosen, defaults)]
+    return jax.tree.unflatten(structures[0], leaves)
 
 
 def _full_size(program: Program, accumulators: int) -> list[bool]:

@@ -14,7 +14,7 @@ from jax_cutlass.ops.product import product_p
 
 
 def hoist_scales(program: Program) -> Program:
-    makers = {value: step for step in program.steps for value in step.outputs}
+    makers = program.makers()
     rounded: dict[Value, Value] = {}
     steps: list[Step] = []
     for step in program.steps:

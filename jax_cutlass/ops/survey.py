@@ -6,7 +6,8 @@ from typing import Any
 
 from jax.extend import core
 
-from jax_cutlass.epilogue.program import Step
+from jax_cutlass.epilogue.program import Step, Value
+from jax_cutlass.ops import dots
 from jax_cutlass.ops.effects import why_outside
 from jax_cutlass.ops.fusion import Decision, fuse
 from jax_cutlass.ops.product import product_p
@@ -20,6 +21,8 @@ def decisions(jaxpr: core.Jaxpr, target: Target) -> Iterator[Decision]:
     """In the order of the program, with those inside control flow and calls."""
     outsiders = _outsiders(jaxpr)
     for equation in jaxpr.eqns:
+        if dots.LEFT_ALONE in str(equation.source_info.name_stack):
+            yield from _left_alone(equation, None)
         if equation.primitive not in PRIMITIVES:
             yield from _nested(equation.primitive, equation.params, target)
             continue
@@ -31,6 +34,17 @@ def decisions(jaxpr: core.Jaxpr, target: Target) -> Iterator[Decision]:
         yield from found
         for step in fused.steps:
             yield from _nested(step.primitive, step.params, target)
+
+
+def _left_alone(equation: core.JaxprEqn, reason: str | None) -> Iterator[Decision]:
+    if equation.primitive is core.primitives.dot_general_p:
+        operands, results = ([Value(atom.aval) for atom in atoms] for atoms in (equation.invars, equation.outvars))
+        reason = reason or dots.refusal([x.aval for x in operands], results[0].aval, equation.params)
+        step = Step(equation.primitive, equation.params, operands, results)
+        yield Decision([step], reason or "it is a derivative of a dot that fuse left as it was")
+    for inner in core.jaxprs_in_params(equation.params):
+        for each in inner.eqns:
+            yield from _left_alone(each, reason or f"it is inside {equation.primitive.name}, which fuse does not enter")
 
 
 def _outsiders(jaxpr: core.Jaxpr) -> dict[core.Var, tuple[Step, str]]:

@@ -7,8 +7,8 @@ import jax
 from jax.extend import core, linear_util
 
 from jax_cutlass.epilogue.program import Program, Step, Value
-from jax_cutlass.ops.dots import with_products
-from jax_cutlass.ops.product import Choice, product_p
+from jax_cutlass.ops.dots import LEFT_ALONE, holds_dot, with_products
+from jax_cutlass.ops.product import Choice
 from jax_cutlass.ops.region import region_p
 from jax_cutlass.rewrite.regions import with_regions
 
@@ -40,9 +40,12 @@ def call(function: Callable[[], Any], choice: Choice) -> Any:
 
 
 class _Rewriter:
-    def __init__(self, choice: Choice, nested: bool = True) -> None:
-        self.choice, self.nested = choice, nested
+    def __init__(self, choice: Choice, groups: bool = True, groups_inside: bool = True) -> None:
+        """Without `groups` each dot becomes a product and nothing more. `groups_inside` is that for inner jaxprs."""
+        self.choice, self.groups = choice, groups
+        self.inner = self if groups == groups_inside else _Rewriter(choice, groups_inside, groups_inside)
         self.done: dict[Any, Any] = {}
+        self.rules: dict[int, Any] = {}  # each with its rewritten form, so that equal calls stay equal
         self.programs: dict[Hashable, Program] = {}  # equal regions are one object, which JAX lowers once
 
     def rewrite(self, jaxpr: Any, tangents: int = 0) -> Any:
@@ -62,9 +65,10 @@ class _Rewriter:
         inputs, steps = list(atoms), list[Step]()
         outputs = self._flatten(jaxpr, inputs, steps, atoms, caller=None)
         program = with_products(Program(inputs, steps, outputs), self.choice)
-        if all(x.primitive is not product_p and x.origin and x.params is x.origin.params for x in program.steps):
+        if not any(map(_changes, program.steps)):
             return None
-        program = with_regions(program, program.downstream(inputs[len(inputs) - tangents :]))
+        if self.groups:
+            program = with_regions(program, program.downstream(inputs[len(inputs) - tangents :]))
 
         def atom(value: Value) -> Any:
             return atoms[value] if value in atoms else atoms.setdefault(value, core.Var(value.aval))
@@ -72,7 +76,10 @@ class _Rewriter:
         def equation(step: Step) -> core.JaxprEqn:
             assert step.origin
             invars, outvars = list(map(atom, step.inputs)), list(map(atom, step.outputs))
-            return step.origin.replace(invars, outvars, step.primitive, self._shared(step))
+            source = step.origin.source_info
+            if _hides_dot(step):
+                source = source.replace(name_stack=source.name_stack.extend(LEFT_ALONE))
+            return step.origin.replace(invars, outvars, step.primitive, self._shared(step), source_info=source)
 
         return list(map(equation, program.steps)), list(map(atom, program.outputs))
 
@@ -110,32 +117,52 @@ class _Rewriter:
 
     def _params(self, equation: core.JaxprEqn) -> dict[str, Any]:
         old = equation.params
-        bodies = {name: self.rewrite(old[name]) for name in _BODIES.get(equation.primitive.name, ()) if self.nested}
-        if all(body is old[name] for name, body in bodies.items()):
-            return old
+        bodies = {name: self.inner.rewrite(old[name]) for name in _BODIES.get(equation.primitive.name, ())}
+        changed = {name: body for name, body in bodies.items() if body is not old[name]}
         rules = {"jvp_jaxpr_fun": self._jvp_rule, "fwd_jaxpr_thunk": self._forward_rule, "bwd": self._backward_rule}
-        for name, wrap in rules.items():
-            if name in old:
-                bodies[name] = linear_util.wrap_init(wrap(old[name].call_wrapped), debug_info=old[name].debug_info)
-        return old | bodies
+        for name in rules.keys() & old.keys() if bodies else ():
+            rule = old[name]
+            if id(rule) not in self.rules:
+                self.rules[id(rule)] = (
+                    rule,
+                    linear_util.wrap_init(rules[name](rule.call_wrapped), debug_info=rule.debug_info),
+                )
+            changed[name] = self.rules[id(rule)][1]
+        return old | changed if changed else old
 
     def _jvp_rule(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         def rewritten(*zeros: bool) -> Any:
             jaxpr, *rest = rule(*zeros)
-            # What is a tangent inside a loop is not known here, so loops stay as they are.
-            return _Rewriter(self.choice, nested=False).rewrite(jaxpr, tangents=zeros.count(False)), *rest
+            # What is a tangent inside a loop is not known here, and no region may mix those with other values.
+            return _Rewriter(self.choice, self.inner.groups, groups_inside=False).rewrite(
+                jaxpr, tangents=zeros.count(False)
+            ), *rest
 
         return rewritten
 
     def _forward_rule(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         def rewritten(*perturbed: bool) -> Any:
             jaxpr, *rest = rule(*perturbed)
-            return self.rewrite(jaxpr), *rest
+            return self.inner.rewrite(jaxpr), *rest
 
         return rewritten
 
     def _backward_rule(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args: call(lambda: rule(*args), self.choice)
+        def rewritten(*args: Any) -> Any:
+            try:
+                return call(lambda: rule(*args), self.choice)
+            except jax.errors.JAXTypeError:  # outside `jit`, a rule may look at its values
+                return rule(*args)
+
+        return rewritten
+
+
+def _changes(step: Step) -> bool:
+    return not step.origin or step.params is not step.origin.params or _hides_dot(step)
+
+
+def _hides_dot(step: Step) -> bool:
+    return step.name not in _BODIES and holds_dot(step.primitive, step.params)
 
 
 def _is_plain_jit(equation: core.JaxprEqn) -> bool:

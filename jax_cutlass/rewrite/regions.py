@@ -10,12 +10,11 @@ What is computed again differs from the kernel's own value by a rounding, and de
 `maximum` and `softplus` compare a function's argument with its result. So the two must come from one place.
 """
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from jax_cutlass.epilogue import operations, views
-from jax_cutlass.epilogue.program import Program, Step, Value, has_effects
+from jax_cutlass.epilogue.program import Program, Step, Value, enclose, has_effects
 from jax_cutlass.ops.product import product_p
 from jax_cutlass.ops.region import region_p
 from jax_cutlass.rewrite import stages
@@ -49,7 +48,7 @@ def _is_free(step: Step) -> bool:
 class _Chooser:
     def __init__(self, program: Program, elementwise: set[Step]) -> None:
         self.elementwise, self.consumers = elementwise, program.consumers()
-        self.makers = {value: step for step in program.steps for value in step.outputs}
+        self.makers = program.makers()
         self.positions = {step: index for index, step in enumerate(program.steps)}
         self.returned = set(program.outputs)
         self.written: set[Value] = set()  # by kernels
@@ -194,10 +193,7 @@ class _Chooser:
 
 def _closed(steps: Sequence[Step], outputs: Sequence[Value]) -> Program:
     """The steps that lead to the outputs, with whatever they read as inputs."""
-    steps = Program((), steps, ()).returning(outputs).steps
-    made = {value for step in steps for value in step.outputs}
-    read = (value for step in steps for value in step.inputs if value not in made and value.constant is None)
-    return Program(list(dict.fromkeys(read)), steps, outputs)
+    return enclose(Program((), steps, ()).returning(outputs).steps, outputs)
 
 
 class _Region(Step):
@@ -225,7 +221,7 @@ def _joined(program: Program, tangents: Collection[Value]) -> Program:
 
     Then the derivative of its epilogue fuses into the backward product before it.
     """
-    readers = _readers(program)
+    readers = program.readers()
     lone: dict[Value, Step] = {}
     steps: dict[Step, None] = {}
     for step in program.steps:
@@ -246,16 +242,12 @@ def _joined(program: Program, tangents: Collection[Value]) -> Program:
 
 def _offer_buffers(program: Program) -> None:
     """A region may overwrite what another wrote for it alone."""
-    readers, written = _readers(program), set[Value]()
+    readers, written = program.readers(), set[Value]()
     for step in program.steps:
         if isinstance(step, _Region):
             reuse = tuple(index for index, x in enumerate(step.inputs) if x in written and readers[x] == 1)
             step.params = {**step.params, "reuse": reuse}
             written.update(step.outputs)
-
-
-def _readers(program: Program) -> Counter[Value]:
-    return Counter([*(value for step in program.steps for value in step.inputs), *program.outputs])
 
 
 def _products(steps: Iterable[Step]) -> list[Step]:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import nn
+from jax.experimental import pallas
 from support import BF16, F32, lower_for_cuda, plan_of, spec
 
 import jax_cutlass as jc
@@ -81,6 +82,25 @@ def test_explain_says_why_a_product_is_left_alone():
     assert plan_of(forced, *args[:2])[0].path == "cutlass"
 
 
+def test_explain_lists_the_dots_that_fuse_cannot_reach():
+    def solve(a, b):
+        return jax.lax.custom_linear_solve(lambda x: a @ x, b, lambda _, y: y, symmetric=True)
+
+    def kernel(x, y):
+        y[...] = jnp.dot(x[...], x[...], preferred_element_type=F32)
+
+    cases = {
+        "inside custom_linear_solve": lambda w: solve(w, w),
+        "inside pallas_call": pallas.pallas_call(kernel, spec(*W.shape, dtype=F32)),
+        "weakly typed": lambda w: jax.lax.dot(jax.lax.full((8, 8), 1.0), jax.lax.full((8, 8), 2.0)),
+    }
+    for reason, function in cases.items():
+        assert not plan_of(function, W)
+        for fused in (jc.fuse(function), jc.fuse(jax.checkpoint(function)), jax.jit(jc.fuse(jax.jit(function)))):
+            operations = plan_of(fused, W)
+            assert operations and all(each.path == "xla" and reason in each.reason for each in operations)
+
+
 def test_large_weight_gradients_run_on_kernels():
     step = jc.fuse(jax.grad(lambda w, x: jnp.sin(x @ w).sum()))
     assert plan_of(step, W, X)[-1].path == "cutlass"
@@ -103,9 +123,9 @@ def test_distinct_kernels_compile_side_by_side_and_once(sm90, monkeypatch, tmp_p
         return x
 
     monkeypatch.setattr(compiler, "compile_source", compile_source)
-    compiler.build.cache_clear()
+    compiler._build.cache_clear()
     try:
         assert lower_for_cuda(jc.fuse(model), X, W).as_text().count("@jax_cutlass_launch") == 9
     finally:
-        compiler.build.cache_clear()
+        compiler._build.cache_clear()
     assert len(compiled) == 3

@@ -53,6 +53,25 @@ def with_vjp(x, w):
 
 with_vjp.defvjp(lambda x, w: (jnp.tanh(x @ w), (x, w)), lambda saved, g: (2 * g @ saved[1].T, jnp.sin(saved[0].T @ g)))
 
+
+@jax.custom_jvp
+def with_loop_in_jvp(x, w):
+    return x * 2
+
+
+@with_loop_in_jvp.defjvp
+def _(primals, tangents):
+    x, w = primals
+    return x * 2, lax.scan(lambda dx, w: (dx @ w * jnp.tanh(x @ w), None), tangents[0], w[None])[0]
+
+
+@jax.custom_vjp
+def with_dot_only_backward(x, w):
+    return x * 2
+
+
+with_dot_only_backward.defvjp(lambda x, w: (x * 2, (x, w)), lambda saved, g: (g @ saved[1], saved[0].T @ g))
+
 PLACES = {
     "jit": jax.jit(layer),
     "scan": lambda x, w: lax.scan(lambda x, w: (layer(x, w), None), x, jnp.stack([w, -w]))[0],
@@ -61,6 +80,8 @@ PLACES = {
     "vmap": lambda x, w: jax.vmap(lambda row: row + w @ nn.silu(w @ row + 1))(x),
     "custom_jvp": with_jvp,
     "custom_vjp": with_vjp,
+    "loop_in_jvp": lambda x, w: with_loop_in_jvp(x @ w, w),
+    "only_backward": lambda x, w: with_dot_only_backward(x @ w, w),
 }
 
 
@@ -76,6 +97,12 @@ def test_inside_calls_and_on_either_side_of_grad(place, outside, on_kernels):
     fused = step(fuse(loss)) if outside else fuse(step(loss))
     assert_close(jax.jit(fused)(*args), exact(step(loss), *args), 2e-2)
     assert not dots_left(fused, *args)
+
+
+def test_a_backward_rule_may_look_at_its_values_outside_jit():
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (g / 2 if g.max() > 1 else g,))
+    assert jax.grad(jc.fuse(lambda x: 4 * clipped(x)))(1.0) == 2
 
 
 def test_inside_while(on_kernels):

@@ -14,6 +14,7 @@ from support import BF16, F32, assert_close, normal, plan_of
 
 import jax_cutlass as jc
 
+forced = functools.partial(jc.fuse, implementation="cutlass")
 X = normal(np.random.default_rng(0), 32, 16)
 
 
@@ -95,7 +96,7 @@ def test_linen_apply(on_kernels):
 
     variables = Model().init(jax.random.key(0), X, False)
     options = {"train": True, "mutable": ["batch_stats"], "rngs": {"dropout": jax.random.key(1)}}
-    ours, plain = (jax.jit(functools.partial(f, **options)) for f in (jc.fuse(Model().apply), Model().apply))
+    ours, plain = (jax.jit(functools.partial(f, **options)) for f in (forced(Model().apply), Model().apply))
     assert_close(ours(variables, X), plain(variables, X), 3e-2)
     assert [each.path for each in plan_of(ours, variables, X)] == ["cutlass"] * 2
 
@@ -103,7 +104,7 @@ def test_linen_apply(on_kernels):
 def test_equinox(on_kernels):
     model = eqx.nn.MLP(16, 16, 64, 2, activation=jax.nn.gelu, dtype=BF16, key=jax.random.key(0))
     step = eqx.filter_value_and_grad(lambda model, x: loss(jax.vmap(model), x))
-    assert_close(eqx.filter_jit(jc.fuse(step))(model, X), eqx.filter_jit(step)(model, X), 3e-2)
+    assert_close(eqx.filter_jit(forced(step))(model, X), eqx.filter_jit(step)(model, X), 3e-2)
     operations = plan_of(jax.vmap(jc.fuse(model)), X)
     assert [(each.path, each.copies, each.unfused) for each in operations] == [("cutlass", (), ())] * 3
 
