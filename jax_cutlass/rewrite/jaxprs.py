@@ -1,5 +1,6 @@
 """Applies the rewrite to a function's jaxpr, and to those inside its control flow, calls and custom derivatives."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -149,10 +150,11 @@ class _Rewriter:
 
     def _backward_rule(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         def rewritten(*args: Any) -> Any:
-            try:
-                return call(lambda: rule(*args), self.choice)
-            except jax.errors.JAXTypeError:  # outside `jit`, a rule may look at its values
-                return rule(*args)
+            # Outside `jit` a rule may look at its values. If it is at fault itself, it raises again.
+            if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
+                with contextlib.suppress(TypeError, IndexError):
+                    return call(lambda: rule(*args), self.choice)
+            return rule(*args)
 
         return rewritten
 

@@ -103,6 +103,10 @@ def test_a_backward_rule_may_look_at_its_values_outside_jit():
     clipped = jax.custom_vjp(lambda x: x)
     clipped.defvjp(lambda x: (x, None), lambda _, g: (g / 2 if g.max() > 1 else g,))
     assert jax.grad(jc.fuse(lambda x: 4 * clipped(x)))(1.0) == 2
+    assert jax.grad(jax.grad(jc.fuse(lambda x: 2 * clipped(x) ** 2)))(1.0) == 2
+    shared = jax.custom_vjp(lambda x: x)
+    shared.defvjp(lambda x: (x, None), lambda _, g: (g / g[g != 0].size,))
+    assert (jax.grad(jc.fuse(lambda x: shared(x).sum()))(jnp.ones(4)) == 0.25).all()
 
 
 def test_inside_while(on_kernels):
