@@ -1,13 +1,8 @@
 """Plain bf16 products of real models, forward and in both gradient layouts, against XLA."""
 
 import argparse
-import functools
-import statistics
 
-import jax
 import timing
-
-import jax_cutlass as jc
 
 # Rows, K and N.
 SHAPES = {
@@ -42,28 +37,14 @@ UNALIGNED = (8192, 768, 50257)
 LAYOUTS = ("forward", "input gradient", "weight gradient")
 
 
-def measure(rows: int, k: int, n: int, layout: str, rounds: int) -> tuple[float, float]:
-    """The microseconds of XLA and of this library."""
-    x, w, g = (rows, k), (k, n), (rows, n)
-    left, right = {"forward": (x, w), "input gradient": (g, w), "weight gradient": (x, g)}[layout]
-    trans_a, trans_b = layout == "weight gradient", layout == "input gradient"
-
-    def xla(a: jax.Array, b: jax.Array) -> jax.Array:
-        return (a.T if trans_a else a) @ (b.T if trans_b else b)
-
-    ours = functools.partial(jc.gemm, trans_a=trans_a, trans_b=trans_b, implementation="cutlass")
-    sets = timing.input_sets(lambda: (timing.normal(*left), timing.normal(*right, scale=k**-0.5)), 2 * rows * k * n)
-    results = timing.race({"xla": xla, "ours": ours}, sets, rounds)
-    return results["xla"].microseconds, results["ours"].microseconds
-
-
-def row(model: str, shape: tuple[int, int, int], layouts: tuple[str, ...], rounds: int) -> list[float]:
-    rows, k, n = shape
+def cells(rows: int, k: int, n: int) -> list[tuple[timing.Race, float]]:
     floor = timing.floor_us(2 * rows * k * n, 2 * (rows * k + k * n + rows * n))
-    times = [measure(*shape, layout, rounds) for layout in layouts]
-    cells = [f"{ours:.1f} µs, {xla / ours:.2f}×, {floor / ours:.0%}" for xla, ours in times]
-    print(f"| {model} | {rows}×{k}→{n} | {' | '.join(cells)} |", flush=True)
-    return [xla / ours for xla, ours in times]
+    races = (
+        timing.product(rows, k, n),
+        timing.product(rows, n, k, trans_b=True),
+        timing.product(k, rows, n, trans_a=True),
+    )
+    return [(race, floor) for race in races]
 
 
 def main() -> None:
@@ -80,16 +61,9 @@ def main() -> None:
     options = parser.parse_args()
     print(f"{timing.setting()}\nEach cell: time, speed over XLA's, and the floor's share of the time.\n")
     print(f"| Model | Rows×K→N | {' | '.join(map(str.capitalize, LAYOUTS))} |\n|---|---|--:|--:|--:|")
-    ratios = []
-    for model, shapes in ({"": options.shape} if options.shape else SHAPES).items():
-        for shape in shapes:
-            ratios += row(model, shape, LAYOUTS, options.rounds)
-    if not options.shape:
-        row("GPT-2 head, unaligned", UNALIGNED, LAYOUTS, options.rounds)
-    print(
-        f"\n{len(ratios)} cases: geometric mean {statistics.geometric_mean(ratios):.3f}×, "
-        f"from {min(ratios):.2f}× to {max(ratios):.2f}×"
-    )
+    suite = {"": options.shape} if options.shape else SHAPES | {"GPT-2 head, unaligned": [UNALIGNED]}
+    lines = [(f"{model} | {m}×{k}→{n}", cells(m, k, n)) for model, shapes in suite.items() for m, k, n in shapes]
+    timing.print_summary(timing.print_table(lines, options.rounds)[: None if options.shape else -1])
 
 
 if __name__ == "__main__":

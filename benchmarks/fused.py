@@ -117,25 +117,26 @@ def cases(rows: int) -> Iterator[Case]:
     yield swiglu_layer(rows, 4096, 14336)
 
 
-def report(case: Case, rounds: int) -> None:
-    sets = timing.input_sets(case.inputs, case.flops)
-    results = timing.race({"xla": case.xla, "ours": case.ours}, sets, rounds)
+def report(case: Case, results: dict[str, timing.Result]) -> None:
     xla, ours = (result.microseconds for result in results.values())
     memory = ""
     if case.has_memory:
-        memory = " / ".join(f"{timing.temporary_bytes(each, sets[0]) / 2**20:.0f}" for each in (case.xla, case.ours))
+        inputs = jax.eval_shape(case.inputs)
+        memory = " / ".join(f"{timing.temporary_bytes(each, inputs) / 2**20:.0f}" for each in (case.xla, case.ours))
     share = timing.floor_us(case.flops, 0) / ours
     print(f"| {case.title} | {xla:.1f} | {ours:.1f} | {xla / ours:.2f}× | {share:.0%} | {memory} |", flush=True)
 
 
 def report_residual(rows: int, k: int, n: int, rounds: int) -> None:
-    sets = timing.input_sets(lambda: (normal(rows, k), weight(k, n), normal(rows, n)), 2 * rows * k * n)
     contenders = {
         "xla": lambda x, w, r: x @ w + r,
         "fused": lambda x, w, r: gemm(x, w, epilogue=lambda acc: acc + r),
         "plain": lambda x, w, r: gemm(x, w),
     }
-    xla, fused, plain = (x.microseconds for x in timing.race(contenders, sets, rounds, unchecked=["plain"]).values())
+    race = timing.Race(
+        contenders, lambda: (normal(rows, k), weight(k, n), normal(rows, n)), 2 * rows * k * n, ["plain"]
+    )
+    xla, fused, plain = (x.microseconds for x in next(timing.run([race], rounds)).values())
     print(
         f"\n{rows}×{k}→{n}: {plain:.1f} µs plain, {fused:.1f} with a residual ({fused / plain - 1:+.1%}), XLA {xla:.1f}"
     )
@@ -148,8 +149,10 @@ def main() -> None:
     options = parser.parse_args()
     print(f"{timing.setting()}\nAn MLP has a residual, and runs forward and backward.\n")
     print("| Case | XLA µs | Ours µs | Speed | Floor's share | Temporary MiB, XLA / ours |\n|---|--:|--:|--:|--:|--:|")
-    for case in cases(options.rows):
-        report(case, options.rounds)
+    suite = list(cases(options.rows))
+    races = [timing.Race({"xla": case.xla, "ours": case.ours}, case.inputs, case.flops) for case in suite]
+    for case, results in zip(suite, timing.run(races, options.rounds)):
+        report(case, results)
     report_residual(options.rows, 4096, 4096, options.rounds)
 
 

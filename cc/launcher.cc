@@ -7,8 +7,8 @@
 namespace jax_cutlass {
 namespace {
 
-// The address of a span, once it is known to lie inside its buffer and to be aligned.
-void* Resolve(const Span& span, std::vector<Buffer>& buffers, Staging& staging) {
+// Makes sure that a span lies inside its buffer, and is aligned.
+void Admit(const Span& span, std::vector<Buffer>& buffers, Staging& staging) {
   const auto refuse = [&](const std::string& cause) {
     return std::runtime_error("buffer " + std::to_string(span.buffer) + " " + cause);
   };
@@ -20,7 +20,10 @@ void* Resolve(const Span& span, std::vector<Buffer>& buffers, Staging& staging) 
                  " from offset " + std::to_string(span.offset));
   if (span.offset % span.alignment) throw refuse("is read at an offset that breaks its alignment");
   if (buffer.address % span.alignment) staging.Replace(buffer);
-  return reinterpret_cast<void*>(buffer.address + span.offset);
+}
+
+void* Address(const Span& span, const std::vector<Buffer>& buffers) {
+  return reinterpret_cast<void*>(buffers[span.buffer].address + span.offset);
 }
 
 CUtensorMapDataType ItemType(uint32_t size) {
@@ -67,58 +70,81 @@ CUlaunchAttribute OverlapAttribute() {
 
 }  // namespace
 
-void Launcher::Prepare(CUstream stream, const Call& call) {
-  Find(ScopedContext(driver_, stream), call, Decode(call.recipe));
-}
+void Launcher::Prepare(CUstream stream, const Call& call) { Find(ScopedContext(driver_, stream), call); }
 
 void Launcher::Launch(CUstream stream, const Call& call, std::vector<Buffer> buffers) {
-  const Recipe recipe = Decode(call.recipe);
   const ScopedContext context(driver_, stream);
-  const Kernel kernel = Find(context, call, recipe);
-
+  const Ready& ready = Find(context, call);
+  const std::vector<Step>& steps = ready.recipe.steps;
   Staging staging(driver_, stream, context);
+  for (const Step& step : steps) {
+    for (const Argument& argument : step.arguments) {
+      if (const auto* span = std::get_if<Span>(&argument)) Admit(*span, buffers, staging);
+      if (const auto* map = std::get_if<TensorMap>(&argument)) Admit(map->span, buffers, staging);
+    }
+  }
+  for (size_t i = 0; i < steps.size(); ++i) Start(stream, ready.kernels[i], steps[i], buffers);
+  staging.Finish();
+}
+
+void Launcher::Start(CUstream stream, const Kernel& kernel, const Step& step,
+                     const std::vector<Buffer>& buffers) const {
   union alignas(64) Slot {
     void* pointer;
     CUtensorMap map;
   };
-  std::vector<Slot> slots(recipe.arguments.size());
+  std::vector<Slot> slots(step.arguments.size());
   std::vector<void*> arguments(slots.size());
   for (size_t i = 0; i < slots.size(); ++i) {
-    const Argument& argument = recipe.arguments[i];
+    const Argument& argument = step.arguments[i];
     arguments[i] = &slots[i];
     if (const auto* span = std::get_if<Span>(&argument))
-      slots[i].pointer = Resolve(*span, buffers, staging);
+      slots[i].pointer = Address(*span, buffers);
     else if (const auto* map = std::get_if<TensorMap>(&argument))
-      slots[i].map = Encode(*map, Resolve(map->span, buffers, staging));
+      slots[i].map = Encode(*map, Address(map->span, buffers));
     else
       arguments[i] = const_cast<char*>(std::get<Bytes>(argument).data());
   }
 
   CUlaunchAttribute attributes[2];
   unsigned count = 0;
-  if (recipe.cluster > 1) attributes[count++] = ClusterAttribute(recipe.cluster);
-  if (recipe.overlaps) attributes[count++] = OverlapAttribute();
+  if (step.cluster > 1) attributes[count++] = ClusterAttribute(step.cluster);
+  if (step.overlaps) attributes[count++] = OverlapAttribute();
   // A persistent block that had to wait for a free multiprocessor would double the kernel's time.
-  const uint32_t blocks = recipe.persistent ? std::min(recipe.blocks, kernel.resident_blocks) : recipe.blocks;
-  const CUlaunchConfig config{blocks, 1, 1, recipe.threads, 1, 1, recipe.shared_bytes, stream, attributes, count};
+  const uint32_t blocks = step.persistent ? std::min(step.blocks, kernel.resident_blocks) : step.blocks;
+  const CUlaunchConfig config{blocks, 1, 1, step.threads, 1, 1, step.shared_bytes, stream, attributes, count};
   driver_.Check(driver_.cuLaunchKernelEx(&config, kernel.function, arguments.data(), nullptr), "the launch");
-  staging.Finish();
 }
 
-Launcher::Kernel Launcher::Find(const ScopedContext& context, const Call& call, const Recipe& recipe) {
-  const Key key{context.id(), recipe.cubin_digest, recipe.threads, recipe.cluster, recipe.shared_bytes};
+const Launcher::Ready& Launcher::Find(const ScopedContext& context, const Call& call) {
+  {
+    std::shared_lock lock(mutex_);
+    if (auto found = calls_.find({context.id(), call.recipe, call.kernel}); found != calls_.end())
+      return *found->second;
+  }
+  auto ready = std::make_unique<Ready>();
+  ready->kernel = call.kernel, ready->encoded = call.recipe, ready->recipe = Decode(ready->encoded);
+  for (const Step& step : ready->recipe.steps) ready->kernels.push_back(Find(context, call, ready->recipe, step));
+  const CallKey key{context.id(), ready->encoded, ready->kernel};
+  std::unique_lock lock(mutex_);
+  return *calls_.try_emplace(key, std::move(ready)).first->second;
+}
+
+Launcher::Kernel Launcher::Find(const ScopedContext& context, const Call& call, const Recipe& recipe,
+                                const Step& step) {
+  const Key key{context.id(), recipe.cubin_digest, step.suffix, step.threads, step.cluster, step.shared_bytes};
   {
     std::shared_lock lock(mutex_);
     if (auto found = kernels_.find(key); found != kernels_.end()) return found->second;
   }
   // No lock is held while loading. A load can wait for its GPU, whose collective can wait for a launch
   // that another thread has yet to make on another GPU.
-  const Kernel kernel = Load(call, recipe);
+  const Kernel kernel = Load(call, recipe, step);
   std::unique_lock lock(mutex_);
   return kernels_.emplace(key, kernel).first->second;
 }
 
-Launcher::Kernel Launcher::Load(const Call& call, const Recipe& recipe) const {
+Launcher::Kernel Launcher::Load(const Call& call, const Recipe& recipe, const Step& step) const {
   if (Checksum(call.cubin) != recipe.cubin_checksum)
     throw std::runtime_error("the cubin is damaged: its checksum does not match");
   const std::string image(call.cubin);  // the attribute's bytes need not be aligned
@@ -126,19 +152,19 @@ Launcher::Kernel Launcher::Load(const Call& call, const Recipe& recipe) const {
   driver_.Check(driver_.cuModuleLoadData(&module, image.data()), "loading the cubin");
   try {
     Kernel kernel{nullptr, UINT32_MAX};
-    driver_.Check(driver_.cuModuleGetFunction(&kernel.function, module, std::string(call.kernel).c_str()),
-                  "finding the kernel in its cubin");
-    driver_.Check(driver_.cuFuncSetAttribute(kernel.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                             recipe.shared_bytes),
-                  "reserving shared memory");
-    if (recipe.persistent) {
-      CUlaunchAttribute cluster = ClusterAttribute(recipe.cluster);
-      const CUlaunchConfig config{recipe.cluster, 1,        1, recipe.threads, 1, 1, recipe.shared_bytes,
-                                  nullptr,        &cluster, 1};
+    driver_.Check(
+        driver_.cuModuleGetFunction(&kernel.function, module, std::string(call.kernel).append(step.suffix).c_str()),
+        "finding the kernel in its cubin");
+    driver_.Check(
+        driver_.cuFuncSetAttribute(kernel.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, step.shared_bytes),
+        "reserving shared memory");
+    if (step.persistent) {
+      CUlaunchAttribute cluster = ClusterAttribute(step.cluster);
+      const CUlaunchConfig config{step.cluster, 1, 1, step.threads, 1, 1, step.shared_bytes, nullptr, &cluster, 1};
       int clusters = 0;
       driver_.Check(driver_.cuOccupancyMaxActiveClusters(&clusters, kernel.function, &config),
                     "counting the clusters that fit");
-      kernel.resident_blocks = std::max(clusters, 1) * recipe.cluster;
+      kernel.resident_blocks = std::max(clusters, 1) * step.cluster;
     }
     return kernel;
   } catch (...) {
@@ -150,10 +176,10 @@ Launcher::Kernel Launcher::Load(const Call& call, const Recipe& recipe) const {
 CUtensorMap Launcher::Encode(const TensorMap& map, void* address) const {
   static constexpr cuuint32_t kDense[TensorMap::kMaxRank] = {1, 1, 1, 1, 1};
   CUtensorMap encoded;
-  driver_.Check(driver_.cuTensorMapEncodeTiled(&encoded, ItemType(map.item_size), map.rank, address, map.extents.data(),
-                                               map.strides.data() + 1, map.box.data(), kDense,
-                                               CU_TENSOR_MAP_INTERLEAVE_NONE, Swizzle(map.swizzle),
-                                               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  driver_.Check(driver_.cuTensorMapEncodeTiled(
+                    &encoded, map.tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : ItemType(map.item_size), map.rank, address,
+                    map.extents.data(), map.strides.data() + 1, map.box.data(), kDense, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    Swizzle(map.swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                 "encoding a tensor map");
   return encoded;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <shared_mutex>
 #include <string>
 #include <string_view>
@@ -34,16 +35,28 @@ class Launcher {
     CUfunction function;
     uint32_t resident_blocks;  // how many fit on the GPU at once, in whole clusters
   };
-  // Context, cubin digest, threads, cluster size and shared memory.
-  using Key = std::tuple<unsigned long long, std::array<uint64_t, 2>, uint32_t, uint32_t, uint32_t>;
+  // Context, cubin digest, entry, threads, cluster size and shared memory.
+  using Key = std::tuple<unsigned long long, std::array<uint64_t, 2>, std::string, uint32_t, uint32_t, uint32_t>;
 
-  Kernel Find(const ScopedContext& context, const Call& call, const Recipe& recipe);
-  Kernel Load(const Call& call, const Recipe& recipe) const;
+  // A call that is ready to launch. XLA prepares each call each time that it runs, so finding one must be quick.
+  struct Ready {
+    std::string kernel, encoded;
+    Recipe recipe;  // points into `encoded`
+    std::vector<Kernel> kernels;
+  };
+  // Context, recipe and kernel name. The views point into the Ready.
+  using CallKey = std::tuple<unsigned long long, std::string_view, std::string_view>;
+
+  const Ready& Find(const ScopedContext& context, const Call& call);
+  Kernel Find(const ScopedContext& context, const Call& call, const Recipe& recipe, const Step& step);
+  Kernel Load(const Call& call, const Recipe& recipe, const Step& step) const;
+  void Start(CUstream stream, const Kernel& kernel, const Step& step, const std::vector<Buffer>& buffers) const;
   CUtensorMap Encode(const TensorMap& map, void* address) const;
 
   const Driver driver_;
   std::shared_mutex mutex_;
   std::map<Key, Kernel> kernels_;  // never unloaded: a CUDA graph may outlive any sign of its use
+  std::map<CallKey, std::unique_ptr<Ready>> calls_;
 };
 
 }  // namespace jax_cutlass

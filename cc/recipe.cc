@@ -8,8 +8,8 @@
 namespace jax_cutlass {
 namespace {
 
-constexpr uint64_t kVersion = 1;
-enum Kind : uint64_t { kBytes, kPointer, kTensorMap };
+constexpr uint64_t kVersion = 2;
+enum Kind : uint64_t { kBytes, kPointer, kTensorMap, kTf32Map };
 
 [[noreturn]] void Damaged(const char* cause) {
   throw std::runtime_error(std::string("the launch recipe is damaged: ") + cause);
@@ -46,13 +46,15 @@ Span ReadSpan(Reader& reader) {
   return span;
 }
 
-TensorMap ReadTensorMap(Reader& reader) {
+TensorMap ReadTensorMap(Reader& reader, bool tf32) {
   TensorMap map{};
+  map.tf32 = tf32;
   map.span = {reader.Word(), reader.Word(), 0, 16};
   map.item_size = reader.Word<uint8_t>();
   map.swizzle = reader.Word<uint8_t>();
   map.rank = reader.Word<uint8_t>();
   if (map.rank < 1 || map.rank > TensorMap::kMaxRank) Damaged("a tensor map's rank is not 1 to 5");
+  if (tf32 && map.item_size != 4) Damaged("a tensor map of TF32 has items of another size");
   // The span is derived here, so that the bounds check holds for what the hardware is told.
   map.span.size = map.item_size;
   for (uint32_t i = 0; i < map.rank; ++i) {
@@ -75,9 +77,28 @@ Argument ReadArgument(Reader& reader) {
     case kPointer:
       return ReadSpan(reader);
     case kTensorMap:
-      return ReadTensorMap(reader);
+      return ReadTensorMap(reader, false);
+    case kTf32Map:
+      return ReadTensorMap(reader, true);
   }
   Damaged("an argument is of an unknown kind");
+}
+
+Step ReadStep(Reader& reader, uint64_t version) {
+  Step step;
+  for (uint32_t* field : {&step.blocks, &step.threads, &step.cluster, &step.shared_bytes})
+    *field = reader.Word<uint32_t>();
+  step.persistent = reader.Word<bool>();
+  step.overlaps = reader.Word<bool>();
+  if (step.cluster == 0 || step.blocks == 0 || step.blocks % step.cluster)
+    Damaged("the grid is not a whole number of clusters");
+  if (version == 1) {  // it has one step, whose arguments are all the rest
+    while (!reader.rest().empty()) step.arguments.push_back(ReadArgument(reader));
+    return step;
+  }
+  step.suffix = reader.Take(reader.Word());
+  for (uint64_t count = reader.Word(); count > 0; --count) step.arguments.push_back(ReadArgument(reader));
+  return step;
 }
 
 }  // namespace
@@ -98,23 +119,19 @@ uint32_t Checksum(std::string_view bytes) {
 
 Recipe Decode(std::string_view encoded) {
   Reader reader(encoded);
-  if (const uint64_t version = reader.Word(); version != kVersion)
+  const uint64_t version = reader.Word();
+  if (version < 1 || version > kVersion)
     throw std::runtime_error("the launch recipe has version " + std::to_string(version) +
-                             ", and this jax-cutlass reads version " + std::to_string(kVersion) +
+                             ", and this jax-cutlass reads versions 1 to " + std::to_string(kVersion) +
                              ": upgrade jax-cutlass");
   if (const uint64_t expected = reader.Word(); expected != Checksum(reader.rest()))
     Damaged("its checksum does not match");
 
   Recipe recipe;
   recipe.cubin_digest = {reader.Word(), reader.Word()};
-  for (uint32_t* field :
-       {&recipe.cubin_checksum, &recipe.blocks, &recipe.threads, &recipe.cluster, &recipe.shared_bytes})
-    *field = reader.Word<uint32_t>();
-  recipe.persistent = reader.Word<bool>();
-  recipe.overlaps = reader.Word<bool>();
-  if (recipe.cluster == 0 || recipe.blocks == 0 || recipe.blocks % recipe.cluster)
-    Damaged("the grid is not a whole number of clusters");
-  while (!reader.rest().empty()) recipe.arguments.push_back(ReadArgument(reader));
+  recipe.cubin_checksum = reader.Word<uint32_t>();
+  do recipe.steps.push_back(ReadStep(reader, version));
+  while (!reader.rest().empty());
   return recipe;
 }
 

@@ -1,4 +1,4 @@
-// A recipe says how to launch one kernel on a custom call's buffers.
+// A recipe says how to launch the entries of one cubin on a custom call's buffers.
 // jax_cutlass/runtime/recipe.py writes it, and docs/architecture.md gives the format.
 #pragma once
 
@@ -22,18 +22,25 @@ struct TensorMap {
   static constexpr int kMaxRank = 5;
   Span span;
   uint32_t item_size, swizzle, rank;
+  bool tf32;                                        // floats are rounded to TF32 as they arrive
   std::array<uint64_t, kMaxRank> extents, strides;  // innermost first; strides in bytes
   std::array<uint32_t, kMaxRank> box;
 };
 
 using Argument = std::variant<Bytes, Span, TensorMap>;
 
+struct Step {
+  uint32_t blocks, threads, cluster, shared_bytes;
+  bool persistent;          // the kernel covers its work with any number of clusters
+  bool overlaps;            // the kernel waits for its predecessor itself, so it may start early
+  std::string_view suffix;  // follows the call's kernel in the name of the entry
+  std::vector<Argument> arguments;
+};
+
 struct Recipe {
   std::array<uint64_t, 2> cubin_digest;
-  uint32_t cubin_checksum, blocks, threads, cluster, shared_bytes;
-  bool persistent;  // the kernel covers its work with any number of clusters
-  bool overlaps;    // the kernel waits for its predecessor itself, so it may start early
-  std::vector<Argument> arguments;
+  uint32_t cubin_checksum;
+  std::vector<Step> steps;  // launched in turn
 };
 
 // Throws if the recipe is damaged or of an unknown version.

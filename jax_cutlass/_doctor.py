@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax_cutlass._explain import explain
 from jax_cutlass.ops.gemm import gemm
 from jax_cutlass.ops.target import attached_gpu, find_gpu
-from jax_cutlass.plan.arch import HOPPER
+from jax_cutlass.plan.arch import ARCHITECTURES, HOPPER, NAMES
 from jax_cutlass.runtime import environment, toolchain
 from jax_cutlass.runtime.cache import Cache
 
@@ -60,8 +60,10 @@ def _gpu() -> Finding:
         fix = "If this machine has one, install the `cuda13` extra, and check JAX_PLATFORMS and CUDA_VISIBLE_DEVICES."
         return Finding("note", f"JAX sees no CUDA GPU, so XLA computes on the {jax.default_backend()}", fix)
     text = f"{jax.local_devices(backend='cuda')[0].device_kind}, {gpu}"
+    if gpu.capability not in ARCHITECTURES:
+        return Finding("note", f"{text}. Kernels exist for {NAMES}, so XLA computes here")
     if gpu.capability != HOPPER:
-        return Finding("note", f"{text}. Kernels exist for sm{HOPPER}, so XLA computes here")
+        return Finding("note", f"{text}. Its kernels have been compiled for it, but run only on an H100")
     return Finding("ok", text)
 
 
@@ -95,10 +97,12 @@ def _kernel() -> Finding:
         return gemm(x, x, implementation="cutlass")
 
     x, start = jnp.ones((256, 256), jnp.bfloat16), time.perf_counter()
-    explain(square, x, arch=f"sm{HOPPER}", compile=True)
-    built = f"built for sm{HOPPER} in {time.perf_counter() - start:.1f} s"
+    gpu = find_gpu()
+    capability = gpu.capability if gpu and gpu.capability in ARCHITECTURES else HOPPER
+    explain(square, x, arch=f"sm{capability}", compile=True)
+    built = f"built for sm{capability} in {time.perf_counter() - start:.1f} s"
     gpu = attached_gpu()
-    if gpu is None or gpu.capability != HOPPER:
+    if gpu is None or gpu.capability != capability:
         return Finding("ok", f"{built}, and not run")
     if not (square(jax.device_put(x, jax.local_devices(backend="cuda")[0])) == len(x)).all():
         return Finding("FAIL", f"{built}, and gave a wrong result", "Set JAX_CUTLASS_DISABLE=1, and report this.")

@@ -9,8 +9,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from jax_cutlass import kernels
 from jax_cutlass.epilogue.program import Step
-from jax_cutlass.kernels import hopper
 from jax_cutlass.ops import dispatch, survey
 from jax_cutlass.ops.fusion import Decision
 from jax_cutlass.ops.target import Target, find_gpu
@@ -54,8 +54,8 @@ class Explanation:
     operations: tuple[Operation, ...]
 
     def __repr__(self) -> str:
-        kernels = sum(operation.path == "cutlass" for operation in self.operations)
-        head = f"Target: {self.target}. Operations on kernels: {kernels} of {len(self.operations)}."
+        count = sum(operation.path == "cutlass" for operation in self.operations)
+        head = f"Target: {self.target}. Operations on kernels: {count} of {len(self.operations)}."
         return "\n".join([head, *(f"{i}. {operation}" for i, operation in enumerate(self.operations, 1))])
 
 
@@ -110,7 +110,7 @@ def _shardings(jaxpr: core.Jaxpr) -> Iterator[Any]:
 def _operation(decision: Decision, compile: bool) -> Operation:
     if decision.call is None:
         return Operation(description=dispatch.describe(decision.products[0]), path="xla", reason=decision.fallback)
-    kernel: hopper.Kernel = decision.call.params["call"].kernel
+    kernel: kernels.Kernel = decision.call.params["call"].kernel
     results = ", ".join(dispatch.type_of(value) for value in decision.call.outputs)
     lhs, rhs = map(dispatch.type_of, decision.products[0].inputs)
     return Operation(
@@ -136,28 +136,34 @@ def _name(step: Step) -> str:
     return f"{step.name} in {called}" if called.isidentifier() and called != step.name else step.name
 
 
-def _copies(call: Any, kernel: hopper.Kernel) -> Iterator[str]:
+def _copies(call: Any, kernel: kernels.Kernel) -> Iterator[str]:
     names = ["the left operand", *["the right operand"] * (len(kernel.operands) - 1)]
     names += ["an input"] * len(kernel.inputs) + ["a result"] * len(kernel.outputs)
     placements = [*kernel.operand_placements, *(buffer.placement for buffer in kernel.outputs)]
-    for name, value, placement in zip(names, [*call.inputs, *call.outputs], placements, strict=True):
+    for index, (name, value, placement) in enumerate(
+        zip(names, [*call.inputs, *call.outputs], placements, strict=True)
+    ):
         if placement.padding or placement.rearranged:
             size = f"{list(placement.shape)} ({placement.size_bytes} bytes)"
-            how = "padded" if placement.padding else "rearranged"
-            why = (
-                "TMA needs rows that start at multiples of 16 bytes"
-                if placement.padding
-                else "strides cannot express its axes"
-            )
+            how, why = "rearranged", "strides cannot express its axes"
+            if not placement.rearranged:
+                how, why = "padded", "the kernel copies rows that start at multiples of 16 bytes"
+            elif index < len(kernel.operands) and any(needs.k_major for needs in kernel.problem.needs(kernel.config)):
+                why = f"the kernel reads {kernel.problem.math.dtype} only with the summed axis contiguous"
             yield f"{name} {dispatch.type_of(value)} is {how} to {size}, since {why}"
 
 
-def _details(call: Any, kernel: hopper.Kernel, compile: bool) -> Iterator[str]:
+def _details(call: Any, kernel: kernels.Kernel, compile: bool) -> Iterator[str]:
     problem, resources = kernel.problem, kernel.resources
     yield (
         f"m={problem.m} n={problem.n} k={problem.k * problem.k_repeats} batch={problem.batch}, "
         f"{resources.stages} stages, {resources.shared_bytes // 1024} KiB of shared memory"
     )
+    if problem.math.dtype in ("float32", "complex64"):
+        is_tf32 = problem.math.unit == "tf32" and kernel.config.schedule != "gemv"
+        yield "multiplies in TF32" if is_tf32 else "multiplies at full precision"
+    if size := kernel.workspace_bytes:
+        yield f"{kernel.division.split_tiles} tiles are summed in parts, through a workspace of {size // 1024} KiB"
     fused = [node.op for node in kernel.graph.nodes if node.args and node.op != "convert_element_type"]
     if fused := fused + [output.reduction for output in kernel.graph.outputs if output.reduction]:
         yield f"fused: {' '.join(fused)}"
@@ -166,6 +172,6 @@ def _details(call: Any, kernel: hopper.Kernel, compile: bool) -> Iterator[str]:
     if call.params["call"].aliases:
         yield "a result overwrites an input"
     if compile:
-        source = hopper.emit(kernel)
+        source = kernels.emit(kernel)
         binary = build(source)
         yield f"compiled: {source.name}, {len(binary.cubin)} bytes, {binary.spilled_bytes} bytes spilled"

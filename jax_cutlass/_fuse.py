@@ -40,7 +40,7 @@ def fuse(fn: Callable[P, T], *, implementation: Implementation = "auto") -> Call
     arguments.choice("implementation", implementation, arguments.IMPLEMENTATIONS)
 
     def fused(*args: P.args, **kwargs: P.kwargs) -> T:
-        choice = Choice(*arguments.kernel_choice(implementation, None), loose=True)
+        choice = Choice(*arguments.kernel_choice(implementation, None), loose=True, for_gain=True)
         return modules.call(fn, args, kwargs, choice)
 
     return functools.wraps(fn, updated=())(fused) if inspect.isfunction(fn) else fused

@@ -39,6 +39,14 @@ def sm90(monkeypatch):
 
 
 @pytest.fixture
+def x64():
+    """For every thread, since the emulator runs in one of XLA's."""
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
 def emulated(monkeypatch):
     """Kernels run on the emulator. The list holds each one that has been lowered."""
     jax.clear_caches()

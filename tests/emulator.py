@@ -11,25 +11,29 @@ import jax
 import numpy as np
 from host import run_function
 
+import jax_cutlass.kernels as families
 from jax_cutlass.epilogue.operations import REDUCTIONS
-from jax_cutlass.kernels import hopper
 from jax_cutlass.ops import lowering
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.runtime import ffi
+from jax_cutlass.ops.target import find_gpu
+from jax_cutlass.runtime import environment, ffi
 from jax_cutlass.runtime.recipe import TensorMap
 
 
 def install(monkeypatch):
-    """Lowers for the CPU as for an H100. Returns a list that collects the kernels."""
-    kernels, fuse, emit = [], lowering.fuse, hopper.emit
+    """Lowers for the CPU as for an H100, or JAX_CUTLASS_ARCH. Returns a list that collects the kernels."""
+    kernels, fuse, emit = [], lowering.fuse, families.emit
 
     def launch(source, recipe, operands, results, aliases):
         return jax.pure_callback(functools.partial(_run, kernels[-1], recipe, results), results, *operands)
 
     monkeypatch.setattr(
-        lowering, "fuse", lambda program, target, reuse: fuse(program, replace(target, gpu=Gpu(90)), reuse)
+        lowering,
+        "fuse",
+        lambda program, target, reuse: fuse(
+            program, replace(target, gpu=find_gpu(environment.arch() or "sm90")), reuse
+        ),
     )
-    monkeypatch.setattr(hopper, "emit", lambda kernel: kernels.append(kernel) or emit(kernel))
+    monkeypatch.setattr(families, "emit", lambda kernel: kernels.append(kernel) or emit(kernel))
     monkeypatch.setattr(ffi, "launch", launch)
     return kernels
 
@@ -49,7 +53,8 @@ def _mapped(buffers, map):
 
 def _sides(buffers, arguments, port, shape):
     """A view for each member of the port."""
-    first, size = next(arguments), buffers[0].itemsize
+    first = next(arguments)
+    size = buffers[first.buffer].itemsize
     offsets = [first.offset + side * size for side in range(len(port.members))]
     if isinstance(first, TensorMap):
         _mapped(buffers, first)
@@ -57,8 +62,8 @@ def _sides(buffers, arguments, port, shape):
         assert first.extents[:2] == shape[:-3:-1]
     else:
         row, column, z0, z1, z2 = struct.unpack("<5q", next(arguments))
-        strides = [stride * first.alignment for stride in (z2, z1, z0, row, column)]
-        assert first.offset + first.size == buffers[first.buffer].nbytes
+        strides = [stride * port.placement.item_size for stride in (z2, z1, z0, row, column)]
+        assert first.offset % first.alignment == 0 and first.offset + first.size == buffers[first.buffer].nbytes
     return {
         name: _strided(buffers[first.buffer], offset, shape, strides) for name, offset in zip(port.members, offsets)
     }
@@ -67,44 +72,70 @@ def _sides(buffers, arguments, port, shape):
 def _reduce_in_parts(values, port, kernel):
     """As reductions.cuh divides the rows between warps and the columns between tiles."""
     combine = {"kSum": np.add, "kMax": np.maximum, "kMin": np.minimum}[REDUCTIONS[port.reduction]]
-    limits = (-np.inf, np.inf) if port.dtype == "float32" else (np.iinfo(port.dtype).min, np.iinfo(port.dtype).max)
+    limits = (np.iinfo(port.dtype).min, np.iinfo(port.dtype).max) if "int" in port.dtype else (-np.inf, np.inf)
     initial = {np.add: 0, np.maximum: limits[0], np.minimum: limits[1]}[combine]
     values = values.astype(port.dtype)
     for role in port.reduced:
         axis = {"m": 3, "n": 4}[role]
         index = np.arange(values.shape[axis])
-        group, width = 64 * kernel.config.row_blocks, kernel.config.tile_n // kernel.graph.accumulators
-        owner = index // group * 4 + index // 16 % 4 if role == "m" else index // width
-        parts = (
-            values.compress(owner == part, axis)
-            for part in range(owner[-1] + 1 if role == "n" else (owner[-1] | 3) + 1)
-        )
+        owner = index // (kernel.parts.rows if role == "m" else kernel.parts.columns)
+        if role == "m" and not kernel.parts.sliced:
+            owner = owner * 4 + index // 16 % 4
+        parts = (values.compress(owner == part, axis) for part in range(kernel.parts.count(role, len(index))))
         values = np.stack([combine.reduce(part, axis, port.dtype, initial=initial) for part in parts], axis)
     return values
 
 
-def _accumulators(kernel, buffers, arguments, k_repeats):
-    parts = 1 if kernel.interleaved else kernel.graph.accumulators
-    a, *bs = (_mapped(buffers, next(arguments)).astype(np.float32) for _ in range(1 + parts))
-    products = [(a if kernel.problem.k_major_a else a.mT) @ (b.mT if kernel.problem.k_major_b else b) for b in bs]
+def _matrix(kernel, buffers, arguments, outer, free, k_major, alignment):
+    """An operand of the warp family, as a tensor map would give it."""
+    pointer, (line, *pitches, offset, size) = next(arguments), struct.unpack("<6q", next(arguments))
+    buffer, extents = buffers[pointer.buffer], (free, kernel.problem.k)[:: 1 if k_major else -1]
+    assert size == pointer.size == buffer.nbytes and not any(x % alignment for x in (line, *pitches, offset))
+    return _strided(buffer, offset, (*outer, *extents), (*pitches[::-1], line, buffer.itemsize))
+
+
+def _accumulators(kernel, buffers, arguments, k_repeats, outer):
+    problem, interleaved = kernel.problem, kernel.problem.demands.interleaved
+    parts = 1 if interleaved else kernel.graph.accumulators
+    if kernel.config.family == "hopper":
+        operands = [_mapped(buffers, next(arguments)) for _ in range(1 + parts)]
+    else:
+        sides = [(problem.m, problem.k_major_a, problem.alignment_a)]
+        sides += [(problem.n // parts, problem.k_major_b, problem.alignment_b)] * parts
+        operands = [_matrix(kernel, buffers, arguments, outer, *side) for side in sides]
+    first, second = kernel.operation.conjugates[:: -1 if kernel.layout.swapped else 1]
+    a, *bs = (
+        (x.conj() if conjugate else x).astype(problem.math.accumulator)
+        for x, conjugate in zip(operands, (first, second, second))
+    )
+    products = [(a if problem.k_major_a else a.mT) @ (b.mT if problem.k_major_b else b) for b in bs]
     products = [product.sum(2, keepdims=True) if k_repeats > 1 else product for product in products]
-    return [products[0][..., 0::2], products[0][..., 1::2]] if kernel.interleaved else products
+    return [products[0][..., 0::2], products[0][..., 1::2]] if interleaved else products
 
 
 @np.errstate(all="ignore")
 def _run(kernel, recipe, results, *operands):
     written = [np.full(result.shape, -77).astype(result.dtype) for result in results]
     buffers = [np.array(operand, order="C") for operand in operands] + written
-    arguments = iter(recipe.arguments)
+    arguments = iter(recipe.launches[0].arguments)
     m, n, _, k_repeats, z0, z1, z2 = struct.unpack_from("<7i", next(arguments))
-    given = {f"acc{side}": x for side, x in enumerate(_accumulators(kernel, buffers, arguments, k_repeats))}
+    given = {
+        f"acc{side}": x
+        for side, x in enumerate(_accumulators(kernel, buffers, arguments, k_repeats, (z2, z1, z0 * k_repeats)))
+    }
     assert given["acc0"].shape == (z2, z1, z0, m, n)
+    ports = kernel.ports
+    if len(recipe.launches) > 1:
+        ports, arguments = kernel.finish_ports, iter(recipe.launches[1].arguments[1:])
+        assert next(arguments).size == written[-1].nbytes
+    elif kernel.finish_ports:
+        next(arguments)  # for a workspace
     next(arguments)  # the function's constants
-    for port in kernel.ports:
+    for port in ports:
         if port.buffer < len(kernel.inputs):
             given |= _sides(buffers, arguments, port, given["acc0"].shape)
     computed = run_function(kernel.graph, given)
-    for port in kernel.ports:
+    for port in ports:
         if port.buffer >= len(kernel.inputs):
             values = {name: computed[name] for name in port.members}
             if port.reduction:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from jax_cutlass.epilogue.codegen import generate, members
+from jax_cutlass.epilogue.operations import VALUE_TYPES
 from jax_cutlass.kernels.headers import FOLDER
 
 
@@ -31,7 +32,7 @@ def library(code, *flags):
 
 
 def _dtype(kind):
-    return np.dtype("float32" if kind == "float" else kind.removesuffix("_t"))
+    return np.dtype(next(name for name, each in reversed(VALUE_TYPES.items()) if each == kind))
 
 
 def run_function(graph, given):
@@ -40,7 +41,7 @@ def run_function(graph, given):
     Results are not yet rounded or reduced.
     """
     function = generate(graph)
-    inputs = {f"acc{side}": "float" for side in range(graph.accumulators)} | members(graph, "in")
+    inputs = {f"acc{side}": VALUE_TYPES[graph.accumulator] for side in range(graph.accumulators)} | members(graph, "in")
     outputs = members(graph, "out")
     slots = {name: f"(({kind}*)arrays[{i}])[e]" for i, (name, kind) in enumerate((inputs | outputs).items())}
     code = f"""

@@ -1,4 +1,7 @@
-"""Makes each result of a kernel start out as NaN, or as the integer -77, so an element that is not written shows."""
+"""Makes each result of a kernel start out as NaN, or as the integer -77, so an element that is not written shows.
+
+A workspace starts out as bytes that make NaNs.
+"""
 
 from dataclasses import replace
 
@@ -13,14 +16,19 @@ def install(monkeypatch):
     def launch_on_poison(source, recipe, operands, results, aliases):
         fresh = [index for index in range(len(results)) if index not in aliases.values()]
         poison = [
-            jnp.full(each.shape, jnp.nan if jnp.issubdtype(each.dtype, jnp.floating) else -77).astype(each.dtype)
+            jnp.full(
+                each.shape,
+                jnp.nan if jnp.issubdtype(each.dtype, jnp.inexact) else -1 if each.dtype == jnp.uint8 else -77,
+            ).astype(each.dtype)
             for each in map(results.__getitem__, fresh)
         ]
-        arguments = tuple(
-            replace(x, buffer=x.buffer + len(poison)) if getattr(x, "buffer", 0) >= len(operands) else x
-            for x in recipe.arguments
-        )
+
+        def moved(argument):
+            is_result = getattr(argument, "buffer", 0) >= len(operands)
+            return replace(argument, buffer=argument.buffer + len(poison)) if is_result else argument
+
+        launches = tuple(replace(each, arguments=tuple(map(moved, each.arguments))) for each in recipe.launches)
         aliases = aliases | dict(enumerate(fresh, start=len(operands)))
-        return launch(source, replace(recipe, arguments=arguments), [*operands, *poison], results, aliases)
+        return launch(source, replace(recipe, launches=launches), [*operands, *poison], results, aliases)
 
     monkeypatch.setattr(ffi, "launch", launch_on_poison)

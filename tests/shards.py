@@ -27,7 +27,7 @@ def install(monkeypatch):
         )
 
     monkeypatch.setattr(
-        lowering, "fuse", lambda program, target, reuse: fuse(program, replace(target, gpu=Gpu(90)), reuse)
+        lowering, "fuse", lambda program, target, reuse: fuse(program, replace(target, gpu=Gpu.typical(90)), reuse)
     )
     monkeypatch.setattr(Call, "launch", launch)
     return problems

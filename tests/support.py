@@ -1,5 +1,6 @@
 """Helpers that tests in several folders share."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -30,7 +31,8 @@ def normal(rng, *shape, dtype=BF16, scale=1.0):
 
 
 def wide(array):
-    return np.asarray(array).astype(np.float32)
+    array = np.asarray(array)
+    return array if array.dtype.itemsize > 4 else array.astype(np.float32)
 
 
 def assert_same(result, exact):
@@ -64,33 +66,34 @@ def lower_for_cuda(function, *args, **options):
     return jax.jit(function, **options).trace(*args).lower(lowering_platforms=("cuda",))
 
 
-def compiled_kernels(function, *args):
-    """The source and the binary of each kernel that the function has on an H100."""
+def compiled_kernels(function, *args, arch="sm90"):
+    """The source and the binary of each kernel that the function has."""
     with (
-        mock.patch.dict(os.environ, JAX_CUTLASS_ARCH="sm90"),
+        mock.patch.dict(os.environ, JAX_CUTLASS_ARCH=arch),
         mock.patch.object(ffi, "build", wraps=build) as spy,
     ):
         lower_for_cuda(lambda *args: function(*args), *args)
     return [(call.args[0], build(call.args[0])) for call in spy.call_args_list]
 
 
-def random_config(rng, width=32):
+def random_config(rng, width=32, schedules=("cooperative", "pingpong")):
+    """`width` is 64 for one that a gated product can have."""
+    schedule = str(rng.choice(schedules))
     while True:
-        schedule = str(rng.choice(["cooperative", "pingpong"]))
-        try:
-            return Config(
-                schedule=schedule,
-                tile_m=int(rng.choice([64, 128, 192, 256])),
-                tile_n=width * int(rng.integers(1, 256 // width + 1)),
-                cluster_m=int(rng.integers(1, 3)),
-                cluster_n=int(rng.integers(1, 3)),
-                split_k=int(rng.choice([1, 1, 1, rng.integers(2, 9)])) if schedule == "cooperative" else 1,
-                stages=[None, None, 2, 3][rng.integers(4)],
-                raster=str(rng.choice(["m", "n"])),
-                band=int(rng.integers(1, 6)),
-            )
-        except ValueError:
-            continue
+        pick = lambda *options: options[rng.integers(len(options))]
+        fields = {"tile_m": pick(64, 128, 192, 256), "tile_n": width * int(rng.integers(1, 256 // width + 1))}
+        if schedule == "swapped":
+            fields = {"tile_m": pick(4 * width, 256), "tile_n": 16 * int(rng.integers(1, 256 // width + 1))}
+        elif schedule == "gemv":
+            fields["tile_m"] = pick(1, 2, 4)
+        elif schedule == "multistage":
+            fields |= {"tile_m": pick(16, 32, 64, 128, 256), "warp_m": pick(16, 32, 64), "warp_n": pick(width, 64, 128)}
+        if schedule not in ("multistage", "gemv"):
+            fields |= {"cluster_m": pick(1, 2), "cluster_n": pick(1, 2)}
+        fields |= pick({}, {}, {"cluster_k": rng.integers(2, 9)}, {"split_k": pick(2, 3, 7, 40)}, {"stream_k": True})
+        order = {"raster": pick("m", "n"), "band": rng.integers(1, 6)}
+        with contextlib.suppress(ValueError):
+            return Config(schedule=schedule, stages=pick(None, None, 2, 3), **fields, **order)
 
 
 def start_python(code, *args, **environment):

@@ -22,17 +22,17 @@ class _Element(NamedTuple):
 
 
 def build(
-    epilogue: Epilogue, absorbed: Sequence[Step], results: Sequence[Value], coarse: Collection[Value]
+    epilogue: Epilogue, absorbed: Sequence[Step], results: Sequence[Value], coarse: Collection[Value], accumulator: str
 ) -> tuple[Graph, list[Value]]:
     """The graph that computes `results`, and the values that are its inputs.
 
     `absorbed` are steps from outside, in program order, that the kernel is to run too where it needs them.
-    The results in `coarse` are only ever seen in a 16-bit float.
+    The results in `coarse` are only ever seen in a 16-bit float. `accumulator` is the dtype of the sums.
     """
     steps = [*absorbed, *dict.fromkeys(epilogue.steps.values())]
     if any(step.name == operations.UNSTACK for step in absorbed):
         epilogue.pair_label()
-    builder = _Builder(epilogue)
+    builder = _Builder(epilogue, accumulator)
     roots = {result: builder.roots(result) for result in results}
     builder.add_steps(steps, [root for each in roots.values() for root in each])
 
@@ -47,13 +47,13 @@ def build(
     inputs = tuple(Input(value.aval.dtype.name, labels) for value, labels in builder.inputs)
     labels = views.labels_of(epilogue.axes[epilogue.products[0]])
     accumulators = 2 if len(epilogue.products) == 2 or epilogue.pair in labels else 1
-    graph = Graph(tuple(builder.nodes), inputs, tuple(outputs), labels, accumulators, epilogue.pair)
+    graph = Graph(tuple(builder.nodes), inputs, tuple(outputs), labels, accumulators, epilogue.pair, accumulator)
     return graph, [value for value, _ in builder.inputs]
 
 
 class _Builder:
-    def __init__(self, epilogue: Epilogue) -> None:
-        self.epilogue = epilogue
+    def __init__(self, epilogue: Epilogue, accumulator: str) -> None:
+        self.epilogue, self.accumulator = epilogue, accumulator
         self.nodes: list[Node] = []
         self.inputs: dict[tuple[Value, tuple[int, ...]], int] = {}
         self.built: dict[_Element, int] = {}
@@ -106,7 +106,8 @@ class _Builder:
         dtype = element.value.aval.dtype.name
         if step.name not in operations.OPERATIONS:
             return self.node(sources[0])
-        if step.name == "convert_element_type" and dtype == "float32" and sources[0].value in self.epilogue.products:
+        widened = step.name == "convert_element_type" and dtype == self.accumulator == "float32"
+        if widened and sources[0].value in self.epilogue.products:
             return self._accumulator(sources[0])  # a 16-bit product is not rounded only to be widened again
         return self._add(Node(step.name, dtype, tuple(map(self.node, sources)), operations.attribute(step), step))
 
@@ -122,7 +123,7 @@ class _Builder:
 
     def _accumulator(self, element: _Element) -> int:
         side = self.epilogue.products.index(element.value) + element.side * (len(self.epilogue.products) == 1)
-        return self._add(Node("accumulator", "float32", attribute=side))
+        return self._add(Node("accumulator", self.accumulator, attribute=side))
 
     def _add(self, node: Node) -> int:
         self.nodes.append(node)

@@ -1,12 +1,14 @@
 """Writes a graph as a C++ function object, for the GPU or the host."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from jax_cutlass.epilogue.graph import Graph, Input, Node, Output, constant_of
-from jax_cutlass.epilogue.operations import NARROW_FLOATS, OPERATIONS, VALUE_TYPES
+from jax_cutlass.epilogue.operations import COMPLEX, NARROW_FLOATS, OPERATIONS, VALUE_TYPES
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ def generate(graph: Graph) -> Function:
             storing_rounds = _is_rounded(graph.nodes[result]) and not output.reduction
             body.append(f"v.{member('out', index, side)} = {'exact' if storing_rounds else 'x'}{result};")
 
-    declared = {"acc0": "float", "acc1": "float"} | members(graph, "in") | members(graph, "out")
+    declared = (
+        dict.fromkeys(("acc0", "acc1"), VALUE_TYPES[graph.accumulator]) | members(graph, "in") | members(graph, "out")
+    )
     packed = b"".join(constants) or bytes(4)
     lines = [
         "struct Function {",
@@ -71,10 +75,26 @@ def _expression(node: Node, constants: list[bytes]) -> str:
         assert isinstance(node.attribute, tuple)
         return f"v.{member('in', *node.attribute)}"
     if node.op == "constant" and kind != "bool":
-        constants.append(np.array(constant_of(node), "<f4" if kind == "float" else "<i8").tobytes()[:4])
-        word = f"constants[{len(constants) - 1}]"
-        return f"bit_cast<float>({word})" if kind == "float" else word
+        return _constant(constant_of(node), node.dtype, constants)
     if node.op == "constant":
         return str(int(constant_of(node)))
     args = [f"x{arg}" for arg in node.args]
-    return OPERATIONS[node.op].expression.format(*args, all=", ".join(args), type=kind, attribute=node.attribute)
+    return OPERATIONS[node.op].expression.format(
+        *args, all=", ".join(args), type=kind, attribute=node.attribute, f="f" * (kind == "float")
+    )
+
+
+def _constant(value: Any, dtype: str, constants: list[bytes]) -> str:
+    """Appends its words to `constants`."""
+    kind, first = VALUE_TYPES[dtype], len(constants)
+    if dtype in COMPLEX:
+        parts = (
+            _constant(x, "float32" if dtype == "complex64" else "float64", constants) for x in (value.real, value.imag)
+        )
+        return f"{kind}({', '.join(parts)})"
+    if kind == "double":
+        packed = struct.pack("<d", value)
+        constants += packed[:4], packed[4:]
+        return f"join_words(constants[{first}], constants[{first + 1}])"
+    constants.append(np.array(value, "<f4" if kind == "float" else "<i8").tobytes()[:4])
+    return f"bit_cast<float>(constants[{first}])" if kind == "float" else f"constants[{first}]"

@@ -58,6 +58,7 @@ class Graph:
     labels: Labels  # of the product
     accumulators: int = 1
     pair: int | None = None
+    accumulator: str = "float32"  # their dtype
 
     def sides(self, array: Input | Output) -> int:
         return len(array.nodes) if isinstance(array, Output) else 1 + (self.pair in array.labels)

@@ -2,11 +2,7 @@
 // tests compare it with JAX.
 #pragma once
 
-#ifdef __CUDACC__
-#define JC_MATH __device__ __forceinline__
-#else
-#define JC_MATH inline
-#endif
+#include "epilogue/complex.cuh"
 
 namespace jc::math {
 
@@ -61,15 +57,18 @@ JC_MATH float minimum(float x, float y) { return x != x || x < y || (x == y && s
 JC_MATH float quick_exp2(float x) { return exp2f(x); }
 JC_MATH float quick_reciprocal(float x) { return 1 / x; }
 JC_MATH float rsqrtf(float x) { return 1 / sqrtf(x); }
+JC_MATH double rsqrt(double x) { return 1 / sqrt(x); }
 
 // The C library has none. Newton's method on erfc, from a start that is beyond the root.
-JC_MATH float erfinvf(float x) {
-  const double tail = 1 - fabs(double(x));
+JC_MATH double erfinv(double x) {
+  const double tail = 1 - fabs(x);
   double y = sqrt(-log(tail));
   for (int step = 0; step < 8 && tail > 0; ++step)
-    y += (tail > 0.5 ? fabs(double(x)) - erf(y) : log(erfc(y) / tail) * erfc(y)) * exp(y * y) * sqrt(M_PI) / 2;
+    y += (tail > 0.5 ? fabs(x) - erf(y) : log(erfc(y) / tail) * erfc(y)) * exp(y * y) * sqrt(M_PI) / 2;
   return copysign(y, x);
 }
+
+JC_MATH float erfinvf(float x) { return erfinv(x); }
 #endif
 
 // The quick functions err by a few millionths of their value, and may flush results under 2^-126 to zero.
@@ -103,6 +102,23 @@ JC_MATH float negate(float x) { return -x; }
 JC_MATH float absolute(float x) { return fabsf(x); }
 JC_MATH float sign(float x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
 JC_MATH bool invert(bool x) { return !x; }
+
+JC_MATH double add(double x, double y) { return x + y; }
+JC_MATH double subtract(double x, double y) { return x - y; }
+JC_MATH double multiply(double x, double y) { return x * y; }
+JC_MATH double divide(double x, double y) { return x / y; }
+JC_MATH double modulo(double x, double y) { return fmod(x, y); }
+JC_MATH double negate(double x) { return -x; }
+JC_MATH double absolute(double x) { return fabs(x); }
+JC_MATH double sign(double x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
+JC_MATH double maximum(double x, double y) { return x != x || x > y || (x == y && signbit(y)) ? x : y; }
+JC_MATH double minimum(double x, double y) { return x != x || x < y || (x == y && signbit(x)) ? x : y; }
+JC_MATH double logistic(double x) { return 1 / (1 + exp(-x)); }
+JC_MATH bool is_finite(double x) { return fabs(x) <= 1.7976931348623157e308; }
+
+JC_MATH double join_words(unsigned low, unsigned high) {
+  return bit_cast<double>(static_cast<unsigned long long>(high) << 32 | low);
+}
 
 template <class T>
 constexpr bool kSigned = T(-1) < T(0);
@@ -156,10 +172,10 @@ JC_MATH T polynomial(T x, T constant, Higher... higher) {
 }
 
 // A float as an integer: it saturates, and NaN gives 0.
-template <class T>
-JC_MATH T truncate(float x) {
+template <class T, class Float>
+JC_MATH T truncate(Float x) {
   constexpr T kMost = ~0u >> (32 - kBits<T> + kSigned<T>), kLeast = ~kMost;
-  return x != x ? 0 : x >= float(kMost) ? kMost : x <= float(kLeast) ? kLeast : T(x);
+  return x != x ? 0 : x >= Float(kMost) ? kMost : x <= Float(kLeast) ? kLeast : T(x);
 }
 
 }  // namespace jc::math

@@ -14,10 +14,14 @@ VALUE_TYPES = {
     "bfloat16": "float",
     "float16": "float",
     "float32": "float",
+    "float64": "double",
+    "complex64": "jc::math::Complex<float>",
+    "complex128": "jc::math::Complex<double>",
     "bool": "bool",
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32)},
 }
 NARROW_FLOATS = ("bfloat16", "float16")
+COMPLEX = ("complex64", "complex128")
 
 # The attribute of a function that no quick one may replace.
 HIGHEST = "highest"
@@ -36,7 +40,8 @@ REDUCTIONS = {
 
 
 class Operation(NamedTuple):
-    expression: str  # of the arguments {0}, {1}, ... or {all}, the result's {type} and the node's {attribute}
+    # Of the arguments {0}, {1}, ... or {all}, the result's {type}, the node's {attribute}, and C's suffix {f}.
+    expression: str
     work: int = 1  # about how many instructions it takes
 
 
@@ -49,7 +54,7 @@ _LIBRARY = {
 _OPERATORS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "&", "or": "|", "xor": "^"}
 
 OPERATIONS = {
-    **{name: Operation(f"{name}f({{0}})", work) for name, work in _LIBRARY.items()},
+    **{name: Operation(f"{name}{{f}}({{0}})", work) for name, work in _LIBRARY.items()},
     **{name: Operation(f"{{0}} {operator} {{1}}") for name, operator in _OPERATORS.items()},
     "add": Operation("add({0}, {1})"),
     "add_any": Operation("add({0}, {1})"),
@@ -62,16 +67,16 @@ OPERATIONS = {
     "sign": Operation("sign({0})", 3),
     "square": Operation("multiply({0}, {0})"),
     "one_minus_square": Operation("(1 + {0}) * (1 - {0})", 3),
-    "fma": Operation("fmaf({0}, {1}, {2})"),
+    "fma": Operation("fma{f}({0}, {1}, {2})"),
     "fmuladd": Operation("add(multiply({0}, {1}), {2})"),
     "polynomial": Operation("polynomial({all})", 8),
     "integer_pow": Operation("integer_pow<{attribute}>({0})", 2),
-    "pow": Operation("powf({0}, {1})", 70),
-    "atan2": Operation("atan2f({0}, {1})", 50),
-    "log2": Operation("log2f({0})", 24),
-    "erf_inv": Operation("erfinvf({0})", 40),
+    "pow": Operation("pow{f}({0}, {1})", 70),
+    "atan2": Operation("atan2{f}({0}, {1})", 50),
+    "log2": Operation("log2{f}({0})", 24),
+    "erf_inv": Operation("erfinv{f}({0})", 40),
     "logistic": Operation("logistic({0})", 15),
-    "round": Operation("{attribute}({0})", 3),
+    "round": Operation("{attribute}{f}({0})", 3),
     "max": Operation("maximum({0}, {1})"),
     "min": Operation("minimum({0}, {1})"),
     "clamp": Operation("minimum(maximum({0}, {1}), {2})", 2),
@@ -84,12 +89,19 @@ OPERATIONS = {
     "convert_element_type": Operation("static_cast<{type}>({0})", 0),
     "bitcast_convert_type": Operation("bit_cast<{type}>({0})", 0),
     "reduce_precision": Operation("{0}", 0),
+    "conj": Operation("conjugate({0})", 0),
+    "real": Operation("{0}.re", 0),
+    "imag": Operation("{0}.im", 0),
+    "complex": Operation("{type}({0}, {1})", 0),
     # Not JAX's: simplify.py brings these in.
     "truncate": Operation("truncate<{type}>({0})", 5),
     "quick_logistic": Operation("quick_logistic({0})", 6),
     "quick_falling": Operation("quick_falling({0})", 5),
     "quick_erfc": Operation("quick_erfc({0})", 18),
 }
+# What is exact, or rounds as XLA's does, for complex numbers too.
+_ON_COMPLEX = {"add", "add_any", "sub", "mul", "neg", "abs", "square", "eq", "ne", "select_n", "convert_element_type"}
+_ON_COMPLEX |= {"conj", "real", "imag", "complex", "reduce_sum"}
 
 
 def refusal(step: Step) -> str | None:
@@ -99,10 +111,12 @@ def refusal(step: Step) -> str | None:
     if reason := dtype_refusal(step):
         return reason
     dtypes = [value.aval.dtype for value in (*step.inputs, *step.outputs)]
+    if reason := _complex_refusal(step):
+        return reason
     if step.name == "select_n" and (len(step.inputs) != 3 or dtypes[0].name != "bool"):
         return "kernels select only between two values, by a bool"
     if step.name == "bitcast_convert_type":
-        alike = dtypes[0].itemsize == dtypes[1].itemsize and not any(x.name in NARROW_FLOATS for x in dtypes)
+        alike = dtypes[0].itemsize == dtypes[1].itemsize <= 4 and not any(x.name in NARROW_FLOATS for x in dtypes)
         return None if alike else "kernels reinterpret only integers and float32, at one width"
     if step.name == "reduce_precision":  # remat puts one after each value that it saves
         own = jnp.finfo(dtypes[0])
@@ -129,7 +143,16 @@ def widens(step: Step) -> bool:
 def reduction_refusal(step: Step) -> str | None:
     if step.name in ("reduce_or", "reduce_and") and step.inputs[0].aval.dtype.name != "bool":
         return "kernels have it only for bools"
-    return dtype_refusal(step)
+    return dtype_refusal(step) or _complex_refusal(step)
+
+
+def _complex_refusal(step: Step) -> str | None:
+    source, result = (values[0].aval.dtype.name in COMPLEX for values in (step.inputs[-1:], step.outputs))
+    has_complex = result or any(value.aval.dtype.name in COMPLEX for value in step.inputs)
+    drops_part = step.name == "convert_element_type" and source and not result
+    needs_complex = step.name == "conj" and not source
+    lacking = drops_part or needs_complex or (has_complex and step.name not in _ON_COMPLEX)
+    return "kernels lack it for complex numbers" if lacking else None
 
 
 def dtype_refusal(step: Step) -> str | None:
@@ -141,7 +164,7 @@ def dtype_refusal(step: Step) -> str | None:
 
 def attribute(step: Step) -> Hashable:
     if step.name == "round":
-        return "rintf" if step.params["rounding_method"].name == "TO_NEAREST_EVEN" else "roundf"
+        return "rint" if step.params["rounding_method"].name == "TO_NEAREST_EVEN" else "round"
     if step.params.get("accuracy") is lax.AccuracyMode.HIGHEST:
         return HIGHEST
     return int(step.params["y"]) if step.name == "integer_pow" else None

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jax_cutlass.epilogue import gelu
 from jax_cutlass.epilogue.graph import Graph, Node
-from jax_cutlass.epilogue.operations import HIGHEST, NARROW_FLOATS, OPERATIONS, VALUE_TYPES
+from jax_cutlass.epilogue.operations import COMPLEX, HIGHEST, NARROW_FLOATS, OPERATIONS, VALUE_TYPES
 
 _STEPS = ("floor", "ceil", "round", "rem", "sign")
 _SUMS = ("add", "add_any", "sub")
@@ -34,8 +34,12 @@ def _widened(graph: Graph) -> Graph:
 
 
 def _jumps(node: Node) -> bool:
-    """Whether the least change of an argument can change it by much."""
+    """Whether the least change of an argument can show in it: it has steps, or it is wider than float32."""
     return node.op in _STEPS or VALUE_TYPES[node.dtype] != "float"
+
+
+def _is_wide(node: Node) -> bool:
+    return node.dtype in ("float64", *COMPLEX)
 
 
 def _rewritten(graph: Graph, matches: dict[int, gelu.Match]) -> Graph:
@@ -78,7 +82,7 @@ def _precise(graph: Graph) -> set[int]:
             found.update(node.args)
     terms = (arg for node in graph.nodes if node.op in _SUMS for arg in node.args)
     found.update(arg for arg in terms if graph.nodes[arg].op == "erfc")
-    return found | {index for index, node in enumerate(graph.nodes) if node.attribute == HIGHEST}
+    return found | {index for index, node in enumerate(graph.nodes) if node.attribute == HIGHEST or _is_wide(node)}
 
 
 class _Rewriter:
@@ -96,7 +100,7 @@ class _Rewriter:
             source = self.nodes[node.args[0]].dtype
             if source == node.dtype:
                 return node.args[0]
-            if VALUE_TYPES[source] == "float" and "int" in node.dtype:
+            if VALUE_TYPES[source] in ("float", "double") and "int" in node.dtype:
                 return self.add(replace(node, op="truncate"))
         if quick and node.op in ("logistic", "erfc"):
             return self.add(replace(node, op=f"quick_{node.op}"))

@@ -1,1 +1,7 @@
 """Each kernel family: its CUDA headers, the lines that instantiate them, and its launch recipe."""
+
+from jax_cutlass.kernels.kernel import Kernel, Operation, TooLarge, plan
+from jax_cutlass.kernels.launch import recipe
+from jax_cutlass.kernels.source import emit
+
+__all__ = ["Kernel", "Operation", "TooLarge", "emit", "plan", "recipe"]

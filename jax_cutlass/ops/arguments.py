@@ -80,9 +80,10 @@ def takes(function: Callable[..., Any], count: int) -> bool:
     return not (options and getattr(function, "__module__", "").startswith("jax."))  # such as gelu's `approximate`
 
 
-def dtype(name: str, value: Any) -> np.dtype:
+def dtype(name: str, value: Any, canonical: bool = True) -> np.dtype:
+    """If `canonical`, one of 64 bits is narrowed unless JAX has those switched on."""
     try:
-        result = jax.dtypes.canonicalize_dtype(jnp.dtype(value))
+        result = jax.dtypes.canonicalize_dtype(jnp.dtype(value)) if canonical else jnp.dtype(value)
     except TypeError:
         result = None
     if result is None or not (jnp.issubdtype(result, jnp.number) or result == np.bool_):

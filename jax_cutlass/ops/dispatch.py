@@ -2,22 +2,27 @@
 
 import math
 
-import jax.numpy as jnp
-from jax import lax
 from jax.sharding import AbstractMesh
 
+from jax_cutlass import kernels
 from jax_cutlass.epilogue.program import Step, Value
-from jax_cutlass.kernels import hopper
+from jax_cutlass.ops import precisions
 from jax_cutlass.ops.product import Product
 from jax_cutlass.ops.target import Target
-from jax_cutlass.plan import heuristic
-from jax_cutlass.plan.arch import HOPPER
+from jax_cutlass.plan import arch, heuristic, maths
 from jax_cutlass.runtime import environment, jax_internals
 
 # Coordinates are 32-bit, and a tile may reach beyond the edge.
 MAX_EXTENT = 2**31 - 2**10
-_RESULT_DTYPES = (*hopper.DTYPES, "float32")
-_ALGORITHMS = {"bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32, "float16": lax.DotAlgorithmPreset.F16_F16_F32}
+_FLOATS = ("bfloat16", "float16", "float32")
+# What each kind of accumulator is rounded to.
+_RESULT_DTYPES = {
+    "float32": _FLOATS,
+    "float64": (*_FLOATS, "float64"),
+    "complex64": ("complex64",),
+    "complex128": ("complex64", "complex128"),
+    "int32": tuple(f"{sign}int{bits}" for bits in (8, 16, 32) for sign in ("", "u")),
+}
 
 
 class Unsupported(NotImplementedError):
@@ -36,6 +41,11 @@ def type_of(value: Value) -> str:
 def describe(step: Step) -> str:
     lhs, rhs, out = map(type_of, (*step.inputs, *step.outputs))
     return f"{lhs} @ {rhs} -> {out}"
+
+
+def math_of(step: Step, gpu: arch.Gpu) -> maths.Math:
+    is_full = precisions.is_full(step.params["spec"].precision)
+    return maths.math_of(step.inputs[0].aval.dtype.name, is_full, gpu.architecture)
 
 
 def fallback_reason(step: Step, target: Target) -> str | None:
@@ -70,17 +80,14 @@ def _unsupported(step: Step, target: Target) -> str | None:
     lhs, rhs = (value.aval.dtype.name for value in step.inputs)
     if target.gpu is None:
         return target.why_none
-    if target.gpu.capability != HOPPER:
-        return f"the GPU is sm{target.gpu.capability}, and kernels exist for sm{HOPPER}"
-    if lhs != rhs or lhs not in hopper.DTYPES:
-        return f"the operands are {lhs} and {rhs}, and kernels take two of bfloat16 or two of float16"
-    if spec.dtype.name not in _RESULT_DTYPES:
-        return f"the result is {spec.dtype.name}, and kernels give {', '.join(_RESULT_DTYPES)}"
-    # Products of 16-bit numbers are exact in float32, so every level of lax.Precision means the same.
-    names_algorithm = isinstance(spec.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    spelled_out = lax.DotAlgorithm(jnp.dtype(lhs), jnp.dtype(lhs), jnp.dtype(jnp.float32))
-    if names_algorithm and spec.precision not in (lax.DotAlgorithmPreset.DEFAULT, _ALGORITHMS[lhs], spelled_out):
-        return f"precision={spec.precision} is another algorithm than the kernels' {_ALGORITHMS[lhs]}"
+    if target.gpu.capability not in arch.ARCHITECTURES:
+        return f"the GPU is sm{target.gpu.capability}, and kernels exist for {arch.NAMES}"
+    if lhs != rhs or lhs not in maths.DTYPES:
+        return f"the operands are {lhs} and {rhs}, and kernels take two of one of {', '.join(maths.DTYPES)}"
+    if reason := precisions.refusal(lhs, spec.precision):
+        return reason
+    if spec.dtype.name not in (results := _RESULT_DTYPES[math_of(step, target.gpu).accumulator]):
+        return f"the result is {spec.dtype.name}, and kernels for {lhs} give {', '.join(results)}"
     if not all(isinstance(extent, int) for extent in sizes_of(step).values()):
         return "a shape is symbolic"
     if max(_groups(step)) > MAX_EXTENT:
@@ -121,22 +128,20 @@ def _why_whole(step: Step, target: Target) -> str | None:
 def _slower(step: Step, target: Target) -> str | None:
     if target.partitioned and (reason := _why_whole(step, target)):
         return f"{reason}, so each device would compute the whole product"
-    rows, columns, terms, batch = _groups(step)
-    if min(rows, columns) < 128 and terms >= 4096 and batch == 1:
-        return f"XLA is faster for a long sum into as few as {min(rows, columns)} rows or columns"
-    if rows * columns <= 768 * 768 and terms >= 8192 and batch == 1:
-        return f"XLA is faster for a long sum into a result as small as {rows} by {columns}"
-    if rows * columns <= 1024 and batch >= 1024:
+    rows, columns, _, batch = _groups(step)
+    if rows * columns <= 1024 and batch >= 1024 and not environment.batch_invariant():
         return f"XLA is faster for many products as small as {rows} by {columns}"
     return None
 
 
-def no_gain(step: Step, kernel: hopper.Kernel) -> str | None:
+def no_gain(step: Step, kernel: kernels.Kernel) -> str | None:
     """Why a dot in unchanged code is best left as it is, given the kernel that it would get."""
     spec: Product = step.params["spec"]
     graph = kernel.graph
     bare = len(graph.nodes) <= 2 and [(x.dtype, x.reduction) for x in graph.outputs] == [(spec.dtype.name, None)]
-    if not (spec.loose and spec.implementation == "auto" and bare and kernel.problem.demands.work == 0):
+    if not (spec.for_gain and spec.implementation == "auto" and bare and kernel.problem.demands.work == 0):
+        return None
+    if kernel.problem.invariant:
         return None
     if any(placement.rearranged for placement in kernel.operands):
         return "nothing fuses into it, and an operand would be copied"

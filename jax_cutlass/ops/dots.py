@@ -58,3 +58,20 @@ def _folded(step: Step, transposes: Mapping[Value, Step]) -> Step:
             operands[side] = transpose.inputs[0]
             labels[side] = tuple(label for _, label in sorted(zip(transpose.params["permutation"], labels[side])))
     return replace(step, params={"spec": replace(spec, lhs=labels[0], rhs=labels[1])}, inputs=operands)
+
+
+def without_conjugates(program: Program) -> Program:
+    """Each product conjugates its operands itself. It can then no longer be differentiated."""
+    sources = {
+        x.outputs[0]: x.inputs[0] for x in program.steps if x.name == "conj" and x.inputs[0].aval.dtype.kind == "c"
+    }
+
+    def folded(step: Step) -> Step:
+        spec = step.params["spec"]
+        conjugates = tuple(done != (x in sources) for x, done in zip(step.inputs, spec.conjugates))
+        return replace(
+            step, params={"spec": replace(spec, conjugates=conjugates)}, inputs=[sources.get(x, x) for x in step.inputs]
+        )
+
+    steps = [folded(step) if step.primitive is product_p else step for step in program.steps]
+    return without_transposes(replace(program, steps=steps))

@@ -7,19 +7,20 @@ from that kernel's results. Then no cycle can form, and one pass over the progra
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from jax_cutlass import kernels
 from jax_cutlass.epilogue import operations, views
 from jax_cutlass.epilogue.build import build
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.program import Program, Step, Value
 from jax_cutlass.epilogue.simplify import simplify
-from jax_cutlass.kernels import hopper
 from jax_cutlass.ops import dispatch
-from jax_cutlass.ops.dots import without_transposes
+from jax_cutlass.ops.dots import without_conjugates, without_transposes
 from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.pairing import pair_up
 from jax_cutlass.ops.product import Product, product_p
 from jax_cutlass.ops.sharding import kernel_p
 from jax_cutlass.ops.target import Target
+from jax_cutlass.runtime import environment
 
 
 @dataclass(eq=False)
@@ -50,7 +51,7 @@ def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple
 
     Results may overwrite the inputs in `reuse`.
     """
-    program = without_transposes(program.undifferentiable()).merged(operations.is_elementwise)
+    program = without_conjugates(without_transposes(program.undifferentiable())).merged(operations.is_elementwise)
     fallbacks = {step: dispatch.fallback_reason(step, target) for step in program.steps if step.primitive is product_p}
     program, pairs = pair_up(program, [step for step, reason in fallbacks.items() if reason is None])
     limits: dict[Step, int] = {}
@@ -153,14 +154,17 @@ class _Fuser:
         step = stage.decision.products[0]
         spec: Product = step.params["spec"]
         absorbed = self._absorbed(stage.epilogue, computing=step not in self.limits)
-        traced, sources = build(stage.epilogue, absorbed, results, list(filter(self._is_coarse, results)))
+        assert self.target.gpu
+        math = dispatch.math_of(step, self.target.gpu)
+        traced, sources = build(
+            stage.epilogue, absorbed, results, list(filter(self._is_coarse, results)), math.accumulator
+        )
         graph = simplify(traced, spec.loose)
         lhs, rhs = (views.labels_of(views.label(*each)) for each in zip(step.inputs, (spec.lhs, spec.rhs)))
-        assert self.target.gpu
-        dtype = step.inputs[0].aval.dtype.name
+        operation = kernels.Operation(lhs, rhs, math, graph, spec.conjugates, environment.batch_invariant())
         try:
-            kernel = hopper.plan(dispatch.sizes_of(step), lhs, rhs, dtype, graph, self.target.gpu, spec.config)
-        except hopper.TooLarge:
+            kernel = kernels.plan(dispatch.sizes_of(step), operation, self.target.gpu, spec.config)
+        except kernels.TooLarge:
             taken = len(stage.epilogue.steps)
             raise _Overflow(step, min(taken, self.limits[step]) * 7 // 8 if step in self.limits else taken) from None
         stage.decision.unfused[:0] = self._computed_ahead(sources)
@@ -227,7 +231,7 @@ def _alias(fused: Program, reusable: Sequence[Value]) -> None:
     calls = [step for step in fused.steps if step.primitive is kernel_p]
     free = {value for value in (*reusable, *(x for call in calls for x in call.outputs)) if readers[value] == 1}
     for call in calls:
-        kernel: hopper.Kernel = call.params["call"].kernel
+        kernel: kernels.Kernel = call.params["call"].kernel
         aliases: dict[int, int] = {}
         for position, result in enumerate(kernel.outputs):
             for index, source in enumerate(kernel.inputs, start=len(kernel.operands)):

@@ -80,8 +80,9 @@ def gemm(
         a kernel or raises when the function is lowered. "xla" runs plain JAX. Derivatives inherit it.
     """
     implementation_, config = arguments.kernel_choice(implementation, config)
-    (a,) = _conjugated("trans_a", trans_a, [arguments.array("a", a)])
-    weights = _conjugated("trans_b", trans_b, gating.weights("b", b, split))
+    for name, transpose in (("trans_a", trans_a), ("trans_b", trans_b)):
+        arguments.choice(name, transpose, (False, True, "conj"))
+    a, weights = arguments.array("a", a), gating.weights("b", b, split)
     matmul = shapes.matmul(a.shape, weights[0].shape, bool(trans_a), bool(trans_b))
     alpha, beta = (_scale(name, value, a) for name, value in (("alpha", alpha), ("beta", beta)))
     function = _function(activation, epilogue, c, gated=len(weights) == 2 or split is not None)
@@ -119,7 +120,8 @@ def gemm(
         c = None
     bare = c is None and bias is None and function is None and is_constant(alpha, 1) and preference.each is None
     same_kind = dtypes.is_inexact(dtype) == dtypes.is_inexact(operand_dtype) and dtype.itemsize > 1
-    if bare and (same_kind or dtype == operand_dtype):
+    conjugates = operand_dtype.kind == "c" and "conj" in (trans_a, trans_b)
+    if bare and not conjugates and (same_kind or dtype == operand_dtype):
         result = product(a, weights[0], spec)
         return dtypes.weakened(result) if weak else result
 
@@ -130,7 +132,8 @@ def gemm(
     )
 
     def fused(*addend: jax.Array) -> Any:
-        totals = [scale_and_add(product(a, weight, spec), alpha, beta, *addend) for weight in weights]
+        totals = [product(_conjugated(a, trans_a), _conjugated(weight, trans_b), spec) for weight in weights]
+        totals = [scale_and_add(total, alpha, beta, *addend) for total in totals]
         totals = [scale_and_add(total, 1, 1, each) for total, each in zip(totals, biases)]
         if split is not None:
             totals = list(unstack(totals[0], totals[0].ndim + gating.side_axis(split)))
@@ -140,9 +143,8 @@ def gemm(
     return dtypes.weakened(results) if weak and function is None else results
 
 
-def _conjugated(name: str, transpose: Any, arrays: list[jax.Array]) -> list[jax.Array]:
-    arguments.choice(name, transpose, (False, True, "conj"))
-    return [jnp.conj(array) for array in arrays] if transpose == "conj" else arrays
+def _conjugated(array: jax.Array, transpose: Transpose) -> jax.Array:
+    return jnp.conj(array) if transpose == "conj" else array
 
 
 def _scale(name: str, value: Any, operand: jax.Array) -> Any:

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_cutlass import kernels
 from jax_cutlass.epilogue.graph import Graph, Output
 from jax_cutlass.epilogue.operations import REDUCTIONS
-from jax_cutlass.kernels import hopper
 from jax_cutlass.ops.product import Product, vary_alike
 from jax_cutlass.plan.layout import PARTS, Labels, Placement
 from jax_cutlass.runtime import ffi
@@ -19,7 +19,7 @@ _FINISHES = {"kSum": lax.reduce_sum, "kMax": lax.reduce_max, "kMin": lax.reduce_
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    kernel: hopper.Kernel
+    kernel: kernels.Kernel
     spec: Product  # without axes of extent 1
     traced: Graph  # the epilogue before it was simplified
     aliases: tuple[tuple[int, int], ...] = ()  # an operand, and the result that overwrites it
@@ -37,9 +37,7 @@ class Call:
         return tuple(self.kernel.layout.sizes[label] for label in labels)
 
     def resized(self, sizes: Mapping[int, int]) -> "Call":
-        spec, kernel = self.spec, self.kernel
-        planned = hopper.plan(sizes, spec.lhs, spec.rhs, kernel.problem.dtype, kernel.graph, kernel.gpu, spec.config)
-        return replace(self, kernel=planned)
+        return replace(self, kernel=kernels.plan(sizes, self.kernel.operation, self.kernel.gpu, self.spec.config))
 
     def launch(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """Each result has one axis for each of its labels."""
@@ -47,7 +45,9 @@ class Call:
         arrays = zip(operands, self.operand_labels, kernel.operand_placements, strict=True)
         stored = vary_alike(*(_stored(*each, sizes) for each in arrays))
         shapes = [jax.ShapeDtypeStruct(buffer.placement.shape, jnp.dtype(buffer.dtype)) for buffer in kernel.outputs]
-        written = ffi.launch(hopper.emit(kernel), hopper.recipe(kernel), stored, shapes, dict(self.aliases))
+        if size := kernel.workspace_bytes:
+            shapes.append(jax.ShapeDtypeStruct((size,), jnp.uint8))
+        written = ffi.launch(kernels.emit(kernel), kernels.recipe(kernel), stored, shapes, dict(self.aliases))
         return [
             _restored(array, output, buffer.placement, sizes).reshape(self.shape(output.labels))
             for array, output, buffer in zip(written, kernel.graph.outputs, kernel.outputs)

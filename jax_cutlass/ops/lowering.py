@@ -11,8 +11,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
+from jax_cutlass import kernels
 from jax_cutlass.epilogue.program import Program
-from jax_cutlass.kernels import hopper
 from jax_cutlass.ops import remat, survey  # noqa: F401  (remat has rules)
 from jax_cutlass.ops.dispatch import Unsupported
 from jax_cutlass.ops.fusion import fuse
@@ -49,7 +49,7 @@ def _compile_ahead(target: Target) -> None:
     with contextlib.suppress(Unsupported, ValueError):  # its own equation raises it, with a traceback
         for decision in survey.decisions(whole.jaxpr, target):
             if decision.call and decision.call.params["mesh"] is None:
-                sources.add(hopper.emit(decision.call.params["call"].kernel))
+                sources.add(kernels.emit(decision.call.params["call"].kernel))
     compiler.build_all(sources)
 
 

@@ -21,7 +21,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jax_cutlass.kernels import hopper
+from jax_cutlass import kernels
 from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.shards import Division, axes_of
 from jax_cutlass.plan.layout import Labels
@@ -109,8 +109,17 @@ def _sharding_rule(call: Call) -> Any:
 def _digest(work: _Work) -> str:
     """Of everything that decides the code on the shards."""
     call = work.call
-    toolkit = compiler.cache_key(hopper.emit(call.kernel), toolchain.expected_nvrtc())
-    parts = (call.spec, call.traced, call.aliases, call.kernel.layout, call.kernel.gpu, work.mesh, work.platforms)
+    toolkit = compiler.cache_key(kernels.emit(call.kernel), toolchain.expected_nvrtc())
+    parts = (
+        call.spec,
+        call.traced,
+        call.kernel.operation.invariant,
+        call.aliases,
+        call.kernel.layout,
+        call.kernel.gpu,
+        work.mesh,
+        work.platforms,
+    )
     return hashlib.sha256(f"{_package_digest()} {toolkit} {parts!r}".encode()).hexdigest()
 
 

@@ -16,9 +16,10 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cutlass.kernels import hopper
+from jax_cutlass.epilogue.operations import NARROW_FLOATS
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.layout import Labels
+from jax_cutlass.plan.maths import DTYPES
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,10 @@ class Product:
     # Where the result is an accumulator that ends up narrower: the dtype that its derivatives may round to.
     narrow_dtype: np.dtype | None = None
     sharding: NamedSharding | None = None
-    # The product stands for a dot in unchanged code. Its epilogue may keep more precision than its dtypes have,
-    # and "auto" runs a kernel only for a gain.
+    # The product stands for a dot in unchanged code. Its epilogue may keep more precision than its dtypes have.
     loose: bool = False
+    for_gain: bool = False  # "auto" runs a kernel only where it expects one
+    conjugates: tuple[bool, bool] = (False, False)  # of the operands. Only lowering sets it, so no rule knows it.
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Choice:
     implementation: str
     config: Config | None = None
     loose: bool = False
+    for_gain: bool = False
 
 
 def spec_of_dot(operands: Sequence[Any], dtype: np.dtype, params: Mapping[str, Any], choice: Choice) -> Product:
@@ -91,12 +94,13 @@ def reference(lhs: jax.Array, rhs: jax.Array, *, spec: Product) -> jax.Array:
     summed = [label for label in spec.lhs if label not in spec.out]
     batch = [label for label in spec.out if label in spec.lhs and label in spec.rhs]
     order = batch + [label for label in spec.lhs + spec.rhs if label not in summed + batch]
+    lhs, rhs = (lax.conj(x) if conjugate else x for x, conjugate in zip((lhs, rhs), spec.conjugates))
     sharding = spec.sharding
     if sharding is not None:
         sharding = sharding.update(spec=PartitionSpec(*(sharding.spec[spec.out.index(x)] for x in order)))
     # lax.dot_general refuses a result narrower than its operands.
     widest = max((spec.dtype, lhs.dtype, rhs.dtype), key=lambda dtype: dtype.itemsize)
-    if {spec.dtype.name, lhs.dtype.name, rhs.dtype.name} == {*hopper.DTYPES}:  # neither holds the other's values
+    if {spec.dtype.name, lhs.dtype.name, rhs.dtype.name} == {*NARROW_FLOATS}:  # neither holds the other's values
         widest = jnp.dtype(jnp.float32)
         lhs, rhs = (lhs, rhs) if lhs.dtype == rhs.dtype else (lhs.astype(widest), rhs.astype(widest))
     result = lax.dot_general(lhs, rhs, dimension_numbers(spec), spec.precision, widest, out_sharding=sharding)
@@ -111,7 +115,7 @@ def _abstract_eval(lhs: Any, rhs: Any, *, spec: Product) -> Any:
 
 def _gradient(lhs: jax.Array, rhs: jax.Array, spec: Product, wanted: Any) -> jax.Array:
     # A cotangent in another dtype is not the caller's choice of operand, so it is no reason to raise.
-    on_kernel = lhs.dtype == rhs.dtype and lhs.dtype.name in hopper.DTYPES
+    on_kernel = lhs.dtype == rhs.dtype and lhs.dtype.name in DTYPES
     implementation = "auto" if spec.implementation == "cutlass" and not on_kernel else spec.implementation
     sharding = wanted.sharding if wanted.sharding.mesh.explicit_axes else None
     spec = replace(

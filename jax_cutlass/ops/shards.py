@@ -74,7 +74,7 @@ class Division:
     @property
     def operand_types(self) -> list[ShapedArray]:
         call = self.call
-        dtypes = [call.kernel.problem.dtype] * len(call.kernel.operands) + [x.dtype for x in call.traced.inputs]
+        dtypes = [call.kernel.problem.math.dtype] * len(call.kernel.operands) + [x.dtype for x in call.traced.inputs]
         shardings = (NamedSharding(self.mesh, spec) for spec in self.operand_specs)
         shapes = (each.shard_shape(call.shape(labels)) for each, labels in zip(shardings, call.operand_labels))
         return [ShapedArray(shape, jnp.dtype(dtype)) for shape, dtype in zip(shapes, dtypes)]

@@ -38,4 +38,4 @@ def find_gpu(arch: str | None = None) -> Gpu | None:
         capability = parse_capability(name, "JAX_CUTLASS_ARCH")
     else:
         return attached
-    return attached if attached and attached.capability == capability else Gpu(capability)
+    return attached if attached and attached.capability == capability else Gpu.typical(capability)

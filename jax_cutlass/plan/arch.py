@@ -1,20 +1,57 @@
-"""What planning knows about a GPU."""
+"""What planning knows about a GPU: one row for each architecture that has kernels."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 HOPPER = 90
-HOPPER_SHARED_BYTES = 227 * 1024  # for one block
-_H100_MULTIPROCESSORS = 132
+_KIB = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    shared_bytes: int  # for one block
+    multiprocessors: int  # of a typical GPU. It stands in where the architecture is only named.
+    # The multiply-adds that one multiprocessor's warps do in a cycle, for each unit of plan/maths.py that it has.
+    units: Mapping[str, int]
+    memory_rate: float  # bytes of device memory in a cycle, for each multiprocessor
+    families: tuple[str, ...] = ("warp",)
+    max_cluster: int = 1
+    overlaps: bool = False  # whether a kernel can start while its predecessor runs
+    tall_doubles: bool = False  # whether it has the float64 MMA of 16 rows
+
+
+def _units(half: int, double: int, simt: int) -> dict[str, int]:
+    return {"half": half, "tf32": half // 2, "int8": half * 2, "double": double, "simt": simt}
+
+
+# Rates are the makers' peaks or estimates, except those of sm90, which are measured.
+ARCHITECTURES = {
+    80: Architecture(163 * _KIB, 108, _units(1024, 64, 64), 12),
+    86: Architecture(99 * _KIB, 84, _units(512, 2, 128), 5),
+    89: Architecture(99 * _KIB, 128, _units(512, 2, 128), 3),
+    90: Architecture(227 * _KIB, 132, _units(1280, 128, 128), 12.5, ("hopper", "warp"), 8, True, True),
+    100: Architecture(227 * _KIB, 148, _units(1024, 64, 128), 26, overlaps=True),
+    120: Architecture(99 * _KIB, 170, _units(512, 2, 128), 4, overlaps=True),
+}
+NAMES = ", ".join(f"sm{capability}" for capability in ARCHITECTURES)
 
 
 @dataclass(frozen=True)
 class Gpu:
     capability: int  # 90 for compute capability 9.0
-    multiprocessors: int = _H100_MULTIPROCESSORS  # stands in where the GPU is only named
+    multiprocessors: int
+
+    @classmethod
+    def typical(cls, capability: int) -> "Gpu":
+        return cls(capability, ARCHITECTURES[capability].multiprocessors if capability in ARCHITECTURES else 0)
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.capability]
 
     def __str__(self) -> str:
-        return f"sm{self.capability} with {self.multiprocessors} multiprocessors"
+        return f"sm{self.capability}" + f" with {self.multiprocessors} multiprocessors" * (self.multiprocessors > 0)
 
 
 def parse_capability(name: object, argument: str) -> int:

@@ -5,106 +5,84 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
 
-from jax_cutlass.plan.arch import HOPPER_SHARED_BYTES
+from jax_cutlass.plan import limits
 
-TILE_K = 64
-MAX_STAGES = 16
-# The least that the epilogue and the barriers need beside the stages.
-_MIN_OTHER_BYTES = 13 * 1024
+Schedule = Literal["cooperative", "pingpong", "swapped", "multistage", "gemv"]
 
 _NAME = re.compile(
-    r"hopper_(?P<schedule>[a-z]+)_(?P<tile_m>\d+)x(?P<tile_n>\d+)_c(?P<cluster_m>\d+)x(?P<cluster_n>\d+)"
-    r"(?:_k(?P<split_k>\d+))?(?:_s(?P<stages>\d+))?_(?P<raster>[mn])(?P<band>\d+)"
+    r"(?:hopper|warp)_(?P<schedule>[a-z]+)_(?P<tile_m>\d+)x(?P<tile_n>\d+)"
+    r"(?:_c(?P<cluster_m>\d+)x(?P<cluster_n>\d+))?(?:_w(?P<warp_m>\d+)x(?P<warp_n>\d+))?(?:_k(?P<cluster_k>\d+))?"
+    r"(?:_split(?P<split_k>\d+))?(?P<stream_k>_stream)?(?:_s(?P<stages>\d+))?_(?P<raster>[mn])(?P<band>\d+)"
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """How a Hopper kernel divides a product. Creating an illegal one raises with the limit it breaks.
+    """How a kernel divides a product. Creating an illegal one raises with the limit it breaks.
 
     >>> config = Config(tile_m=128, tile_n=192, schedule="pingpong", cluster_m=2)
     >>> config.name
     'hopper_pingpong_128x192_c2x1_m8'
     >>> Config.parse(config.name) == config
     True
+    >>> Config(schedule="multistage", split_k=4).name
+    'warp_multistage_128x128_w64x64_split4_m8'
 
     Attributes:
       tile_m, tile_n: The rows and columns of accumulators that one block works on at a time.
-      schedule: With "cooperative", two or three warpgroups share each tile. With "pingpong" two take tiles
-        in turn, which hides the epilogue.
-      cluster_m, cluster_n: How many blocks, along each axis, share their loads.
-      split_k: How many blocks of a cluster share the sum over K. For products with few tiles.
-      stages: The depth of the pipeline. None takes as many as fit.
-      raster, band: Tiles are visited in bands that are `band` clusters across, along the axis `raster`.
+      schedule: Three are of the Hopper family. With "cooperative", up to three warpgroups share each tile. With
+        "pingpong" two take tiles in turn, which hides the epilogue. "swapped" computes the transposed product, so
+        that `tile_n` and `cluster_n` span the result's rows. Two are of the warp family, which runs on every
+        architecture: "multistage", and "gemv" for up to four rows at a time.
+      warp_m, warp_n: One warp's part of a multistage tile. None takes up to 64.
+      cluster_m, cluster_n: How many Hopper blocks, along each axis, share their loads.
+      cluster_k: How many blocks of a Hopper cluster share the sum over K, through their shared memory.
+      split_k: Into how many parts the sum over K is cut. A second kernel adds them, and runs the epilogue.
+      stream_k: Whether the tiles of a last, partial wave are cut along K so that they fill the GPU.
+      stages: The depth of the pipeline. None takes as many as are useful and fit.
+      raster, band: Tiles are visited in bands that are `band` clusters across, along the result's axis `raster`.
     """
 
     tile_m: int = 128
     tile_n: int = 128
-    schedule: Literal["cooperative", "pingpong"] = "cooperative"
+    schedule: Schedule = "cooperative"
+    warp_m: int | None = None
+    warp_n: int | None = None
     cluster_m: int = 1
     cluster_n: int = 1
+    cluster_k: int = 1
     split_k: int = 1
+    stream_k: bool = False
     stages: int | None = None
     raster: Literal["m", "n"] = "m"
     band: int = 8
 
     def __post_init__(self) -> None:
-        self._require("schedule", ("cooperative", "pingpong"))
-        self._require(
-            "tile_m",
-            (64, 128, 192) if self.pingpong else (128, 192, 256),
-            f" with schedule={self.schedule!r}",
-        )
-        self._require("tile_n", tuple(range(32, 257, 32)))
-        self._require("cluster_m", (1, 2))
-        self._require("cluster_n", (1, 2))
-        self._require("split_k", (1,) if self.pingpong else range(1, 9), f" with schedule={self.schedule!r}")
-        self._require("raster", ("m", "n"))
-        self._require("band", range(1, 1025))
-        if self.stages is not None:
-            self._require("stages", range(2, MAX_STAGES + 1))
-        if self.accumulators > self.max_accumulators:
-            raise ValueError(
-                f"a {self.schedule} tile of tile_m={self.tile_m} by tile_n={self.tile_n} needs "
-                f"{self.accumulators} registers a thread for accumulators, and the limit is "
-                f"{self.max_accumulators}: use tile_n={self.max_accumulators // self.row_blocks // 16 * 32} or less"
-            )
-        if self.cluster > 8:
-            raise ValueError(
-                f"cluster_m={self.cluster_m}, cluster_n={self.cluster_n} and split_k={self.split_k} make a "
-                f"cluster of {self.cluster} blocks, and the limit is 8"
-            )
-        most = (HOPPER_SHARED_BYTES - _MIN_OTHER_BYTES) // self.stage_bytes
-        if (self.stages or 2) > most:
-            raise ValueError(
-                f"stages={self.stages} of {self.stage_bytes // 1024} KiB each and the epilogue exceed the "
-                f"{HOPPER_SHARED_BYTES // 1024} KiB of shared memory: use {most} or fewer"
-            )
-        if self.min_stages > (self.stages or most):
-            raise ValueError(
-                f"split_k={self.split_k} sums in the shared memory of {self.min_stages} stages, and there are "
-                f"{self.stages or most}: use a smaller tile, fewer splits or more stages"
-            )
+        for field, value in vars(self).items():
+            if isinstance(value, Integral) and not isinstance(value, bool):  # NumPy's too
+                object.__setattr__(self, field, int(value))
+        for field, tile in (("warp_m", self.tile_m), ("warp_n", self.tile_n)):
+            if self.schedule == "multistage" and getattr(self, field) is None and isinstance(tile, int):
+                object.__setattr__(self, field, min(tile, 64))
+        limits.check(self)
 
-    def _require(self, field: str, allowed: tuple[Any, ...] | range, condition: str = "") -> None:
-        value = getattr(self, field)
-        if isinstance(value, Integral) and not isinstance(value, bool):  # NumPy's too
-            value = int(value)
-            object.__setattr__(self, field, value)
-        if type(value) is not type(allowed[0]) or value not in allowed:
-            listed = (
-                f"an int from {allowed[0]} to {allowed[-1]}"
-                if isinstance(allowed, range)
-                else " or ".join(map(repr, allowed))
-            )
-            raise ValueError(f"{field}={value!r} is not allowed{condition}: use {listed}")
+    @property
+    def family(self) -> Literal["hopper", "warp"]:
+        return "warp" if self.schedule in ("multistage", "gemv") else "hopper"
 
     @property
     def name(self) -> str:
-        split = f"_k{self.split_k}" if self.split_k > 1 else ""
-        stages = f"_s{self.stages}" if self.stages else ""
-        shape = f"{self.tile_m}x{self.tile_n}_c{self.cluster_m}x{self.cluster_n}"
-        return f"hopper_{self.schedule}_{shape}{split}{stages}_{self.raster}{self.band}"
+        parts = (
+            f"{self.family}_{self.schedule}_{self.tile_m}x{self.tile_n}",
+            self.family == "hopper" and f"c{self.cluster_m}x{self.cluster_n}",
+            self.warp_m and f"w{self.warp_m}x{self.warp_n}",
+            self.cluster_k > 1 and f"k{self.cluster_k}",
+            self.split_k > 1 and f"split{self.split_k}",
+            self.stream_k and "stream",
+            self.stages and f"s{self.stages}",
+            f"{self.raster}{self.band}",
+        )
+        return "_".join(part for part in parts if isinstance(part, str))
 
     def __str__(self) -> str:
         return self.name
@@ -113,49 +91,11 @@ class Config:
     def parse(cls, name: str) -> "Config":
         """The config of that name."""
         match = _NAME.fullmatch(name) if isinstance(name, str) else None
-        if not match:
-            raise ValueError(f"config={name!r} is not a config's name, such as {cls().name!r}")
-        given = {key: text for key, text in match.groupdict().items() if text}
-        fields: dict[str, Any] = {key: int(text) if text.isdigit() else text for key, text in given.items()}
-        return cls(**fields)
-
-    @property
-    def pingpong(self) -> bool:
-        return self.schedule == "pingpong"
-
-    @property
-    def cluster(self) -> int:
-        return self.cluster_m * self.cluster_n * self.split_k
-
-    @property
-    def groups(self) -> int:
-        """How many warpgroups multiply."""
-        return 3 if self.tile_m == 192 and not self.pingpong else 2
-
-    @property
-    def threads(self) -> int:
-        return 128 * (self.groups + 1)
-
-    @property
-    def max_accumulators(self) -> int:
-        """What leaves room for the epilogue. A wgmma must also fit the registers that a thread starts with."""
-        return 192 if self.groups == 2 else 96
-
-    @property
-    def row_blocks(self) -> int:
-        """How many blocks of 64 rows one warpgroup multiplies."""
-        return self.tile_m // (64 if self.pingpong else 64 * self.groups)
-
-    @property
-    def accumulators(self) -> int:
-        return self.row_blocks * self.tile_n // 2
-
-    @property
-    def stage_bytes(self) -> int:
-        return (self.tile_m + self.tile_n) * TILE_K * 2
-
-    @property
-    def min_stages(self) -> int:
-        """Split-K collects partial sums where the stages were: see split_k.cuh."""
-        warps = -(-4 * self.groups // self.split_k) * (self.split_k - 1)
-        return max(2, -(-warps * 32 * self.accumulators * 4 // self.stage_bytes))
+        if match:
+            given = {key: text for key, text in match.groupdict().items() if text}
+            fields: dict[str, Any] = {key: int(text) if text.isdigit() else text for key, text in given.items()}
+            fields["stream_k"] = "stream_k" in given
+            config = cls(**fields)
+            if name.startswith(config.family):
+                return config
+        raise ValueError(f"config={name!r} is not a config's name, such as {cls().name!r}")

@@ -2,78 +2,100 @@
 
 import contextlib
 import functools
-import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
-from jax_cutlass.plan import cost
+from jax_cutlass.plan import catalog, cost
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.geometry import geometry
 from jax_cutlass.plan.problem import Problem, ceil_div
-from jax_cutlass.plan.resources import allocate, spare_registers
+from jax_cutlass.plan.resources import Resources, allocate
 
-# The tiles that were fastest for some measured problem: widths, by schedule and height.
-_TILES = {
-    ("pingpong", 64): (32, 64, 128, 192, 256),
-    ("pingpong", 128): (64, 128, 160, 192),
-    ("pingpong", 192): (96, 128),
-    ("cooperative", 128): (64, 128, 192, 256),
-    ("cooperative", 192): (64, 96, 128, 192),
-    ("cooperative", 256): (128, 160),
-}
-_CLUSTERS = ((1, 1), (2, 1), (1, 2))
 # How much of a band's operand survives in L2 from one wave to the next.
 _RESIDENT_BYTES = 16 * 2**20
+# A few rows count as the next of these, so that a decoder whose batch changes compiles few kernels.
+_ROW_COUNTS = (1, 2, 4, 16, 32, 64, 128, 192, 256, 384)
 
 
-@functools.cache
-def _all_candidates() -> tuple[Config, ...]:
-    found = []
-    for (schedule, tile_m), widths in _TILES.items():
-        for tile_n, (cluster_m, cluster_n), split_k in itertools.product(widths, _CLUSTERS, range(1, 9)):
-            fields = {"tile_m": tile_m, "tile_n": tile_n, "cluster_m": cluster_m, "cluster_n": cluster_n}
-            if split_k == 1 or (tile_n % 64 == 0 and tile_m < 256):
-                with contextlib.suppress(ValueError):
-                    found.append(Config(schedule=schedule, split_k=split_k, **fields))  # type: ignore[arg-type]
-    return tuple(found)
-
-
-def candidates(problem: Problem, gpu: Gpu) -> list[Config]:
+def candidates(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
     """The configs worth comparing."""
+    found = {}
+    for tile in catalog.tiles(gpu.architecture, problem.math):
+        resources = allocate(tile, problem.math, problem.demands, gpu.architecture)
+        if isinstance(resources, Resources) and _is_sensible(problem, tile, gpu):
+            found[tile] = resources
+            for config in () if problem.invariant else _splits(problem, tile, resources.wave(gpu), gpu):
+                split = allocate(config, problem.math, problem.demands, gpu.architecture)
+                if isinstance(split, Resources):
+                    found[config] = split
+    # Splitting K lifts the epilogue out of the kernel, but is no reason to drop all the others.
+    enough = min(0, max(each.spare_registers for config, each in found.items() if config.split_k == 1))
+    return {config: each for config, each in found.items() if each.spare_registers >= enough}
 
-    def sensible(config: Config) -> bool:
-        if config.split_k > 1 and problem.tiles(config) * config.cluster > 2 * gpu.multiprocessors:
-            return False
-        idle_rows = config.cluster_m > 1 and problem.m <= config.tile_m
-        idle_columns = config.cluster_n > 1 and problem.n <= config.tile_n
-        whole_sides = config.tile_n % (32 * problem.demands.sides) == 0
-        return whole_sides and not (idle_rows or idle_columns) and allocate(config, problem.demands) is not None
 
-    spare = {config: spare_registers(config, problem.demands) for config in _all_candidates() if sensible(config)}
-    enough = min(0, max(spare.values()))
-    return [config for config in spare if spare[config] >= enough]
+def _is_sensible(problem: Problem, config: Config, gpu: Gpu) -> bool:
+    shape = geometry(config)
+    has_hopper = "hopper" in gpu.architecture.families and problem.math.on_wgmma
+    if problem.invariant and (config.schedule == "gemv" or (has_hopper and config.family == "warp")):
+        return False  # every tile of one family adds a row's terms in the same order
+    if config.schedule == "gemv":
+        return problem.m <= shape.rows
+    idle_rows = shape.cluster_rows > 1 and problem.m <= shape.rows
+    idle_columns = shape.cluster_columns > 1 and problem.n <= shape.columns
+    return not (idle_rows or idle_columns or shape.cluster == 4)
+
+
+def _splits(problem: Problem, tile: Config, wave: int, gpu: Gpu) -> Iterator[Config]:
+    """The ways to divide K that give idle multiprocessors work."""
+    tiles = problem.tiles(tile)
+    if tile.schedule == "pingpong":
+        return
+    if wave < 2 * tiles < 8 * wave and tiles % wave and tile.schedule != "gemv":
+        yield _varied(tile, "stream_k", True)
+    most = min(wave // tiles, problem.steps // 2, 1024)
+    yield from (_varied(tile, "split_k", parts) for parts in {most, most // 2} if parts > 1)
+    if tile.family == "hopper" and tile.tile_n % 64 in (0, tile.tile_n):
+        for parts in range(2, min(gpu.multiprocessors // geometry(tile).cluster // tiles, problem.steps, 8) + 1):
+            with contextlib.suppress(ValueError):
+                yield _varied(tile, "cluster_k", parts)
+
+
+@functools.lru_cache(maxsize=8192)
+def _varied(config: Config, field: str, value: int) -> Config:
+    return replace(config, **{field: value})  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=4096)
+def _ranked(problem: Problem, gpu: Gpu) -> list[tuple[float, Config]]:
+    """The best config of each schedule, the fastest first."""
+    costs = [(cost.cycles(problem, config, gpu, each), config) for config, each in candidates(problem, gpu).items()]
+    best: dict[str, tuple[float, Config]] = {}
+    for entry in sorted(costs, key=lambda entry: entry[0]):
+        best.setdefault(entry[1].schedule, entry)
+    return list(best.values())
+
+
 def choose(problem: Problem, gpu: Gpu) -> Config:
-    best = min(candidates(problem, gpu), key=lambda config: cost.cycles(problem, config, gpu))
+    rows = next((count for count in _ROW_COUNTS if count >= problem.m), problem.m)
+    best = _ranked(replace(problem, m=rows), gpu)[0][1]
     return replace(best, band=_band(problem, best, gpu))
 
 
-@functools.lru_cache(maxsize=4096)
 def hides_stores(problem: Problem, gpu: Gpu) -> bool:
-    """Whether ping-pong beats every cooperative kernel. That is so for short sums, where it beats cuBLAS too."""
-    chosen = choose(problem, gpu)
-    others = (cost.cycles(problem, config, gpu) for config in candidates(problem, gpu) if not config.pingpong)
-    several_waves = problem.tiles(chosen) * chosen.cluster > 2 * gpu.multiprocessors
-    return several_waves and min(others, default=math.inf) > 1.02 * cost.cycles(problem, chosen, gpu)
+    """Whether ping-pong beats every other kernel. That is so for short sums, where it beats cuBLAS too."""
+    (least, chosen), *others = _ranked(problem, gpu)
+    several_waves = problem.tiles(chosen) * geometry(chosen).cluster > 2 * gpu.multiprocessors
+    return chosen.schedule == "pingpong" and several_waves and all(cycles > 1.02 * least for cycles, _ in others)
 
 
 def _band(problem: Problem, config: Config, gpu: Gpu) -> int:
     """A square wave reads the least, unless a narrower band can keep its rows of A in L2."""
-    height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
-    square = max(1, round(math.sqrt(gpu.multiprocessors / config.cluster * width / height)))
-    resident = _RESIDENT_BYTES // (2 * height * problem.k * problem.k_repeats)
+    shape = geometry(config)
+    height, width = shape.rows * shape.cluster_rows, shape.columns * shape.cluster_columns
+    square = max(1, round(math.sqrt(gpu.multiprocessors / shape.cluster * width / height)))
+    resident = _RESIDENT_BYTES // (problem.math.item_size * height * problem.k * problem.k_repeats)
     band = min(square, resident) if 2 * resident >= square else square
     rows = problem.tile_grid(config)[0]
     return ceil_div(rows, ceil_div(rows, band))  # the last band is as wide as the others

@@ -2,7 +2,7 @@
 
 Axes carry labels, as in einsum. Labels that are neighbours in every array merge into one role. Each array
 is then a stride for each role, so transposes and broadcasts cost nothing. An array is copied only where
-strides cannot describe it, or where TMA cannot take them.
+strides cannot describe it, or where the kernel cannot take them.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from jax_cutlass.plan.problem import ceil_div
+from jax_cutlass.plan.problem import Needs, ceil_div
 
 Labels = tuple[int, ...]
 OUTER = ("z0", "z1", "z2")  # as kOuterRank in scheduler.cuh
@@ -71,13 +71,13 @@ class Layout:
         role_of = {label: role for role, labels in self.groups.items() for label in labels}
         return self._arrange(array, tuple(dict.fromkeys(role_of[label] for label in array.labels)))
 
-    def place_operand(self, array: Array, free: str) -> tuple[Placement, bool]:
-        """A placement that TMA can fetch, and whether K is contiguous in it. `free` is "m" or "n"."""
+    def place_operand(self, array: Array, free: str, needs: Needs) -> tuple[Placement, bool]:
+        """A placement that meets a kernel's needs, and whether K is contiguous in it. `free` is "m" or "n"."""
         placement = self.place(array)
-        for role in ("k", free):
-            if self.mappable(placement, role):
+        for role in ("k", free)[: 2 - needs.k_major]:
+            if self.mappable(placement, role) if needs.aligned else self._is_contiguous(placement, role):
                 return placement, role == "k"
-        inner = free if placement.roles[-1] == free else "k"
+        inner = free if placement.roles[-1] == free and not needs.k_major else "k"
         # Whole cache lines are faster to fetch, and cost little where rows are long.
         unit = (128 if self.extent(inner) > 512 else TMA_ALIGNMENT) // array.item_size
         needs_padding = self.extent(inner) * array.item_size % TMA_ALIGNMENT
@@ -88,8 +88,15 @@ class Layout:
     def mappable(self, placement: Placement, inner: str) -> bool:
         """Whether a tensor map with that contiguous role can describe the array."""
         pitches = (placement.stride(role) * placement.item_size for role in placement.roles if role != inner)
-        contiguous = placement.stride(inner) == 1 or self.extent(inner) == 1
-        return contiguous and all(pitch % TMA_ALIGNMENT == 0 for pitch in pitches)
+        return self._is_contiguous(placement, inner) and all(pitch % TMA_ALIGNMENT == 0 for pitch in pitches)
+
+    def alignment(self, placement: Placement, inner: str) -> int:
+        """In bytes, of the start and the end of each line along that contiguous role."""
+        pitches = (placement.stride(role) for role in placement.roles if role != inner)
+        return math.gcd(math.gcd(self.extent(inner) + placement.padding, *pitches) * placement.item_size, TMA_ALIGNMENT)
+
+    def _is_contiguous(self, placement: Placement, role: str) -> bool:
+        return placement.stride(role) == 1 or self.extent(role) == 1
 
     def _arrange(self, array: Array, roles: tuple[str, ...], padding: int = 0) -> Placement:
         labels = tuple(label for role in roles for label in self.groups[role])

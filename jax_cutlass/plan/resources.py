@@ -1,110 +1,92 @@
-"""Divides a block's shared memory and registers between the pipeline and the epilogue."""
+"""What a config takes of a GPU for one problem, or why it cannot run there."""
 
 import functools
 from dataclasses import dataclass
 
-from jax_cutlass.plan.arch import HOPPER_SHARED_BYTES
+from jax_cutlass.plan import hopper_resources
+from jax_cutlass.plan.arch import Architecture, Gpu
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.problem import Demands, ceil_div
+from jax_cutlass.plan.geometry import Geometry, geometry
+from jax_cutlass.plan.hopper_resources import Staging
+from jax_cutlass.plan.limits import MAX_WARP_REGISTERS
+from jax_cutlass.plan.maths import Math
+from jax_cutlass.plan.problem import Demands
 
-_BARRIER_BYTES = 1024
-_ENOUGH_STAGES = 8
-_MAX_STAGING_BYTES = 16 * 1024  # of a warp. It leaves a tile of 128 by 128 three stages.
-_MAX_UNROLLED_WORK = 8192  # of a thread for one tile
-
-
-def box_bytes(width: int, item_size: int) -> int:
-    """Staging memory for 16 rows. The widest swizzle repeats every 1024 bytes, and boxes start there."""
-    return ceil_div(16 * width * item_size, 1024) * 1024
-
-
-def can_stage(loads: tuple[int, ...], stores: tuple[int, ...]) -> bool:
-    """Whether the least staging for matrices of these item sizes leaves room for a useful pipeline."""
-    return sum(box_bytes(32, size) for size in 2 * loads + stores) <= _MAX_STAGING_BYTES
-
-
-def registers(config: Config, batched: bool) -> tuple[int, int]:
-    """Of a thread that multiplies, and of one that loads. Only the simplest producer can do with 24."""
-    if config.groups == 3:
-        return 160, 32
-    return (240, 24) if config.accumulators == 192 and config.split_k == 1 and not batched else (232, 40)
-
-
-def spare_registers(config: Config, demands: Demands) -> int:
-    """An estimate of what a thread has left as its epilogue starts. Below 0, expect spills."""
-    vectors = demands.row_vectors * 2 * ceil_div(config.tile_n // demands.sides, 64)
-    vectors += demands.column_vectors * 2 * config.row_blocks
-    moving = 2 * sum(demands.loads) + 24 * demands.direct_loads + 2 * max(sum(demands.stores) - 2, 0)
-    computing = 8 * demands.reductions + min(demands.work // 4, 32) + 16 * (not _unrolled(config, demands))
-    computing += 10 * demands.interleaved
-    return config.max_accumulators + 22 - config.accumulators - vectors - moving - computing
-
-
-def _unrolled(config: Config, demands: Demands) -> bool:
-    return config.accumulators // demands.sides * demands.work <= _MAX_UNROLLED_WORK
+_DIRECT_STAGING_BYTES = 2048  # of a warp: see kernels/common/epilogue.cuh
+_REGISTERS, _RESERVED_BYTES = 65536, 1024  # of a multiprocessor; and for each block, beside its shared memory
+# The share of an H100's multiprocessors that clusters of each size can fill.
+_FILL = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 5: 110 / 132, 6: 102 / 132, 7: 105 / 132, 8: 120 / 132}
 
 
 @dataclass(frozen=True)
 class Resources:
+    shape: Geometry
     stages: int
-    box_n: int  # how many columns move at a time
-    load_buffers: int
-    load_buffer_bytes: int
-    store_buffers: int
-    store_buffer_bytes: int
-    defer_stores: bool
-    clears: bool  # whether the accumulators are set to 0 first, which lends their registers to the epilogue
-    unrolled: bool  # whether the function has a copy for each slice
-    stage_bytes: int
-    warps: int  # that multiply, each with staging memory of its own
+    shared_bytes: int
+    spare_registers: int  # an estimate. Below 0, expect spills.
+    resident: int = 1  # how many blocks share a multiprocessor
+    staging: Staging | None = None  # of a Hopper kernel
 
-    @property
-    def staging_bytes(self) -> int:
-        used = self.load_buffers * self.load_buffer_bytes + self.store_buffers * self.store_buffer_bytes
-        return max(used, 1024)  # C++ has no empty arrays
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.warps * self.staging_bytes + _BARRIER_BYTES
+    def wave(self, gpu: Gpu) -> int:
+        """How many clusters run at once."""
+        cluster = self.shape.cluster
+        return max(1, int(gpu.multiprocessors * _FILL[cluster] + 0.5) // cluster) * self.resident
 
 
-@functools.lru_cache(maxsize=4096)
-def allocate(config: Config, demands: Demands) -> Resources | None:
-    """The deepest pipeline that fits, then the best staging beside it. None if nothing fits."""
-    held = config.accumulators // demands.sides * sum(max(size, 2) for size in demands.stores) // 4
-    spare = spare_registers(config, demands)
-    fits = 0 < held <= config.max_accumulators - config.accumulators and (held <= spare or _unrolled(config, demands))
-    defer = not config.pingpong and config.split_k == 1 and fits
-    # Given registers, ptxas computes all of a gated tile before it stores any, and spills if there are several results.
-    clears = demands.work > 2 and (demands.sides == 1 or len(demands.stores) == 1)
-    # A swizzled row has 128 bytes at most.
-    can_widen = config.tile_n // demands.sides % 64 == 0 and max(demands.loads + demands.stores, default=2) <= 2
+@functools.lru_cache(maxsize=16384)
+def allocate(config: Config, math: Math, demands: Demands, architecture: Architecture) -> Resources | str:
+    """The reason, if there is one, goes on from the config's name."""
+    if config.family not in architecture.families:
+        return "is of the Hopper family, which runs only on sm90: use one of jax_cutlass.configs(arch)"
+    if (config.family == "hopper" and not math.on_wgmma) or (config.schedule == "gemv" and not math.on_gemv):
+        precision = " at full precision" * (math.dtype == "float32")
+        return f"does not multiply {math.dtype}{precision}: use one with schedule='multistage'"
+    field, unit = {"multistage": ("warp_n", 32), "swapped": ("tile_m", 128)}.get(config.schedule, ("tile_n", 32))
+    if getattr(config, field) % (unit * demands.sides):
+        return (
+            f"has {field}={getattr(config, field)}, and a gated product gives half of that to each side: "
+            f"use a multiple of {2 * unit}"
+        )
+    shape = geometry(config, demands.sides)
+    if config.schedule == "gemv":
+        sums = (shape.threads // 32 + 1) * shape.rows * shape.columns * 4
+        return Resources(shape, 0, sums + shape.warps * _DIRECT_STAGING_BYTES, 0)
+    if config.schedule == "multistage":
+        return _multistage(config, shape, math, demands, architecture)
+    return _hopper(config, shape, demands, architecture)
 
-    def fit(width: int, buffers: tuple[tuple[int, int], ...]) -> Resources | None:
-        deepest = max(_ENOUGH_STAGES, config.min_stages)
-        for stages in [config.stages] if config.stages else range(deepest, config.min_stages - 1, -1):
-            for load_buffers, store_buffers in buffers:
-                resources = Resources(
-                    stages=stages,
-                    box_n=width,
-                    load_buffers=load_buffers,
-                    load_buffer_bytes=sum(box_bytes(width, size) for size in demands.loads),
-                    store_buffers=store_buffers,
-                    store_buffer_bytes=sum(box_bytes(width, size) for size in demands.stores),
-                    defer_stores=defer,
-                    clears=clears,
-                    unrolled=_unrolled(config, demands),
-                    stage_bytes=config.stage_bytes,
-                    warps=4 * config.groups,
-                )
-                if resources.shared_bytes <= HOPPER_SHARED_BYTES:
-                    return resources
-        return None
 
-    # Counts of load buffers and store buffers, the best first.
-    narrow = fit(32, ((4, 2), (3, 1), (2, 1)) if demands.loads else ((0, 4), (0, 2), (0, 1)))
-    wide = fit(64, ((2, 1), (1, 1)) if demands.loads else ((0, 2), (0, 1))) if can_widen else None
-    if narrow is None or wide is None:
-        return narrow
-    # Half as many requests for the inputs are worth a stage.
-    return wide if wide.stages >= narrow.stages or (demands.loads and wide.stages >= 4) else narrow
+def _hopper(config: Config, shape: Geometry, demands: Demands, architecture: Architecture) -> Resources | str:
+    if config.schedule == "swapped" and shape.accumulators > 128:
+        return f"has tile_n={config.tile_n}, and a gated product leaves it registers for 64: use that or less"
+    staging = hopper_resources.allocate(config, demands)
+    if staging is None:
+        return (
+            f"leaves too little of the {architecture.shared_bytes // 1024} KiB of shared memory for an epilogue with "
+            f"{len(demands.loads)} matrices in and {len(demands.stores)} out: use a smaller tile or fewer stages"
+        )
+    spare = hopper_resources.spare_registers(config, demands)
+    return Resources(shape, staging.stages, staging.shared_bytes, spare, staging=staging)
+
+
+def _multistage(
+    config: Config, shape: Geometry, math: Math, demands: Demands, architecture: Architecture
+) -> Resources | str:
+    registers = shape.accumulators * math.sum_registers
+    if registers > MAX_WARP_REGISTERS:
+        return (
+            f"needs {registers} registers a thread for the accumulators of {math.dtype}, and the limit is "
+            f"{MAX_WARP_REGISTERS}: use a smaller warp_m or warp_n"
+        )
+    most = architecture.shared_bytes // shape.stage_bytes
+    stages = config.stages or max(2, min(most, max(3, min(8, 96 * 1024 // shape.stage_bytes))))
+    if stages > most:
+        return (
+            f"needs {stages} stages of {shape.stage_bytes // 1024} KiB, and the GPU has "
+            f"{architecture.shared_bytes // 1024} KiB of shared memory: use {most} or fewer"
+        )
+    shared = max(stages * shape.stage_bytes, shape.warps * _DIRECT_STAGING_BYTES)
+    by_registers = _REGISTERS // (shape.threads * min(256, registers * 3 // 2 + 80))
+    resident = min(by_registers, (architecture.shared_bytes + _RESERVED_BYTES) // (shared + _RESERVED_BYTES))
+    spare = 210 - registers - (0 if config.split_k > 1 else demands.registers(shape))
+    return Resources(shape, stages, shared, spare, resident)

@@ -188,6 +188,8 @@ class _Chooser:
             steps = gather(())
         if len(shared := {step.inputs[0] for step in stage.products}) == 2:  # casts of one array, which lowering merges
             steps.update(self.makers[x] for x in shared if x in self.makers and self.makers[x].name == _CAST)
+        operands = (self.makers.get(x) for step in stage.products for x in step.inputs)
+        steps.update(step for step in operands if step and step.name == "conj")  # a kernel does that as it loads
         return _closed(sorted(steps, key=self.positions.__getitem__), results)
 
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from jax_cutlass.epilogue import operations, views
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.program import DERIVATIVE_CALLS, Program, Step, Value, has_effects
-from jax_cutlass.kernels import hopper
 from jax_cutlass.ops.product import product_p
+from jax_cutlass.plan.maths import DTYPES
 
 _REMEMBERED = 4  # how many products a value's elementwise origins are followed to
 
@@ -92,7 +92,7 @@ def _may_be_kernel(step: Step) -> bool:
         return False
     lhs, rhs = (value.aval for value in step.inputs)
     known = all(isinstance(extent, int) and extent for extent in lhs.shape + rhs.shape)
-    return known and lhs.dtype == rhs.dtype and lhs.dtype.name in hopper.DTYPES
+    return known and lhs.dtype == rhs.dtype and lhs.dtype.name in DTYPES
 
 
 def _stage(products: list[Step]) -> Stage:

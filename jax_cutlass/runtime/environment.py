@@ -11,12 +11,21 @@ def _read(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
+def _switch(name: str) -> bool:
+    value = _read(name)
+    if value.lower() not in _TRUE + _FALSE:
+        raise ValueError(f"{name}={value!r} is not allowed: use 1 or 0")
+    return value.lower() in _TRUE
+
+
 def disabled() -> bool:
     """Whether every operation is to run its plain JAX reference."""
-    value = _read("JAX_CUTLASS_DISABLE")
-    if value.lower() not in _TRUE + _FALSE:
-        raise ValueError(f"JAX_CUTLASS_DISABLE={value!r} is not allowed: use 1 or 0")
-    return value.lower() in _TRUE
+    return _switch("JAX_CUTLASS_DISABLE")
+
+
+def batch_invariant() -> bool:
+    """Whether a row's bits must not depend on how many rows come with it."""
+    return _switch("JAX_CUTLASS_BATCH_INVARIANT")
 
 
 def arch() -> str | None:

@@ -8,7 +8,7 @@ import struct
 import zlib
 from dataclasses import dataclass
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -31,25 +31,36 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int
     offset: int = 0
+    tf32: bool = False  # whether floats are rounded to TF32 as they arrive
 
 
 Argument = bytes | Pointer | TensorMap
 
 
-@dataclass(frozen=True)
-class Recipe:
+@dataclass(frozen=True, kw_only=True)
+class Launch:
     blocks: int
     threads: int
-    cluster: int
-    shared_bytes: int
-    persistent: bool  # the kernel covers its work with any number of clusters, so fewer may be launched
-    overlaps: bool  # the kernel waits for its predecessor itself
+    cluster: int = 1
+    shared_bytes: int = 0
+    persistent: bool = False  # the kernel covers its work with any number of clusters, so fewer may be launched
+    overlaps: bool = False  # the kernel waits for its predecessor itself
     arguments: tuple[Argument, ...]
+    suffix: str = ""  # follows the custom call's `kernel` in the name of the entry
+
+    def encode(self) -> bytes:
+        head = _words(self.blocks, self.threads, self.cluster, self.shared_bytes, self.persistent, self.overlaps)
+        head += _words(len(self.suffix)) + self.suffix.encode() + _words(len(self.arguments))
+        return head + b"".join(map(_encode_argument, self.arguments))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    launches: tuple[Launch, ...]  # in turn, of entries of one cubin
 
     def encode(self, cubin: bytes) -> bytes:
         body = hashlib.sha256(cubin).digest()[:16] + _words(zlib.crc32(cubin))
-        body += _words(self.blocks, self.threads, self.cluster, self.shared_bytes, self.persistent, self.overlaps)
-        body += b"".join(map(_encode_argument, self.arguments))
+        body += b"".join(launch.encode() for launch in self.launches)
         return _words(VERSION, zlib.crc32(body)) + body
 
 
@@ -62,6 +73,8 @@ def _encode_argument(argument: Argument) -> bytes:
         return _words(0, len(argument)) + argument
     if isinstance(argument, Pointer):
         return _words(1, argument.buffer, argument.offset, argument.size, argument.alignment)
-    head = _words(2, argument.buffer, argument.offset, argument.strides[0], argument.swizzle, len(argument.box))
+    head = _words(
+        2 + argument.tf32, argument.buffer, argument.offset, argument.strides[0], argument.swizzle, len(argument.box)
+    )
     dimensions = zip(argument.extents, argument.strides, argument.box, strict=True)
     return head + b"".join(_words(*dimension) for dimension in dimensions)

@@ -7,18 +7,55 @@ import numpy as np
 import pytest
 from host import library
 
+from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.division import divide
+from jax_cutlass.plan.problem import Problem
+
 CODE = """
 #include "kernels/common/scheduler.cuh"
 extern "C" void walk(const jc::Extents* extents, jc::Tile* tiles) {
   for (int index = 0; index < extents->tiles; ++index) tiles[index] = jc::locate<true>(*extents, index);
+}
+extern "C" int segments(const jc::Extents* extents, unsigned clusters, jc::Segment* found, int (*slots)[2]) {
+  int count = 0;
+  for (unsigned cluster = 0; cluster < clusters; ++cluster)
+    for (jc::Walk<true> walk{*extents, cluster, clusters}; !walk.done();) found[count++] = walk.take();
+  for (int tile = extents->whole_tiles; tile < extents->tiles; ++tile)
+    jc::Spans{*extents}.slots(tile, slots[tile][0], slots[tile][1]);
+  return count;
 }"""
 
 
 def walk(rows, columns, batch, band, bands_of_rows):
     tiles = np.zeros((rows * columns * np.prod(batch), 5), np.int32)
-    extents = np.array([0, 0, 0, 1, *batch, rows, columns, len(tiles), band, bands_of_rows], np.int32)
+    extents = np.array([0, 0, 0, 1, *batch, rows, columns, len(tiles), band, bands_of_rows, *[0] * 10], np.int32)
     ctypes.CDLL(library(CODE)).walk(extents.ctypes, tiles.ctypes)
     return tiles
+
+
+def segments(tiles, steps, division, clusters):
+    """Each one's tile, first step, steps and slot; and each tile's first slot and count of them."""
+    spans = (division.whole_tiles, division.span_tiles, division.span_parts, division.items)
+    parts = divmod(division.span_tiles * steps, division.span_parts)
+    extents = np.array([*[0] * 9, tiles, 0, 0, 0, 0, steps, steps, *spans, *parts], np.int32)
+    found, slots = np.zeros((2 * division.items, 4), np.int32), np.zeros((tiles, 2), np.int32)
+    count = ctypes.CDLL(library(CODE)).segments(extents.ctypes, int(clusters), found.ctypes, slots.ctypes)
+    return sorted(found[:count].tolist()), slots.tolist()
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_each_step_is_summed_once_and_found_again_however_many_clusters_run(seed):
+    rng = np.random.default_rng(seed)
+    tiles, steps, wave = (int(rng.integers(1, limit)) for limit in (300, 70, 140))
+    config = Config(stream_k=True) if seed % 4 else Config(split_k=rng.integers(2, 20))
+    division = divide(Problem(128 * tiles, 128, 64 * steps), config, wave)
+    found, slots = segments(tiles, steps, division, wave)
+    assert found == segments(tiles, steps, division, rng.integers(1, 200))[0]
+    covered = [(tile, step) for tile, first, count, _ in found for step in range(first, first + count)]
+    assert covered == list(itertools.product(range(tiles), range(steps))) and all(each[2] > 0 for each in found)
+    used = [(tile, slot) for tile, _, _, slot in found if slot >= 0]
+    assert used == [(tile, first + i) for tile, (first, count) in enumerate(slots) for i in range(count)]
+    assert len({slot for _, slot in used if slot < division.slots}) == len(used)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -10,7 +10,7 @@ import pytest
 from support import F16, F32, lower_for_cuda, output_of, spec, start_python
 
 import jax_cutlass as jc
-from jax_cutlass.kernels import hopper
+from jax_cutlass import kernels
 from jax_cutlass.runtime.compiler import CompileError
 
 pytestmark = pytest.mark.usefixtures("sm90")
@@ -108,7 +108,10 @@ def test_disable_overrides_everything(monkeypatch):
     assert "JAX_CUTLASS_DISABLE" in jc.explain(gemm, X, X).operations[0].reason
 
 
-@pytest.mark.parametrize("name, value", [("JAX_CUTLASS_DISABLE", "maybe"), ("JAX_CUTLASS_ARCH", "hopper")])
+@pytest.mark.parametrize(
+    "name, value",
+    [("JAX_CUTLASS_DISABLE", "maybe"), ("JAX_CUTLASS_BATCH_INVARIANT", "2"), ("JAX_CUTLASS_ARCH", "hopper")],
+)
 def test_a_bad_variable_is_named(name, value, monkeypatch):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"{name}='{value}'"):
@@ -116,8 +119,8 @@ def test_a_bad_variable_is_named(name, value, monkeypatch):
 
 
 def test_a_failed_compile_raises_with_the_compilers_message(monkeypatch):
-    emit = hopper.emit
-    monkeypatch.setattr(hopper, "emit", lambda kernel: replace(emit(kernel), text="int x = nowhere;"))
+    emit = kernels.emit
+    monkeypatch.setattr(kernels, "emit", lambda kernel: replace(emit(kernel), text="int x = nowhere;"))
     with pytest.raises(CompileError, match='"nowhere" is undefined'):
         operations(jc.gemm, X, X)
 

@@ -3,8 +3,10 @@ import pytest
 from support import lower_for_cuda, spec
 
 import jax_cutlass as jc
-from jax_cutlass.plan.arch import Gpu
+from jax_cutlass.plan.arch import ARCHITECTURES, Gpu
+from jax_cutlass.plan.geometry import geometry
 from jax_cutlass.plan.heuristic import choose
+from jax_cutlass.plan.maths import MATHS
 from jax_cutlass.plan.problem import Demands, Problem
 from jax_cutlass.plan.resources import allocate
 from jax_cutlass.runtime import ffi
@@ -15,19 +17,21 @@ H100 = Gpu(90, 132)
 
 def test_every_problem_gets_a_config_that_fits():
     rng = np.random.default_rng(0)
-    for _ in range(200):
+    for _ in range(300):
         m, n, k = (int(2 ** rng.uniform(0, 17)) for _ in range(3))
-        demands = Demands(loads=(4,) * rng.integers(3), stores=(4,) * rng.integers(1, 3))
-        gpu = Gpu(90, int(rng.choice([1, 16, 78, 114, 132])))
-        assert allocate(choose(Problem(m, n, k, demands=demands), gpu), demands)
+        math, sides = MATHS[rng.choice(list(MATHS))], int(rng.integers(1, 3))
+        demands = Demands(loads=(4,) * rng.integers(3), stores=(4,) * rng.integers(1, 3), sides=sides)
+        gpu = Gpu(int(rng.choice(list(ARCHITECTURES))), int(rng.choice([1, 16, 78, 114, 132])))
+        config = choose(Problem(m, n * sides, k, math=math, demands=demands, invariant=rng.random() < 0.2), gpu)
+        assert allocate(config, math, demands, gpu.architecture).shared_bytes <= gpu.architecture.shared_bytes
 
 
 @pytest.mark.parametrize("multiprocessors", [78, 114, 132])
 def test_waves_are_well_filled_on_any_number_of_multiprocessors(multiprocessors):
     for problem in (Problem(8192, 768, 3072), Problem(3072, 1024, 8192), Problem(2048, 2048, 2048)):
         config = choose(problem, Gpu(90, multiprocessors))
-        waves = problem.tiles(config) * config.cluster / multiprocessors
-        assert waves / np.ceil(waves) > 0.75
+        waves = problem.tiles(config) * geometry(config).cluster / multiprocessors
+        assert config.stream_k or waves / np.ceil(waves) > 0.75
 
 
 def test_the_number_of_multiprocessors_changes_the_choice():
@@ -37,8 +41,14 @@ def test_the_number_of_multiprocessors_changes_the_choice():
 
 
 def test_few_tiles_with_a_long_sum_split_it():
-    assert choose(Problem(256, 256, 32768), H100).split_k > 1
-    assert choose(Problem(8192, 8192, 8192), H100).split_k == 1
+    assert choose(Problem(64, 64, 65536), H100).split_k > 16
+    assert choose(Problem(128, 128, 65536), Gpu.typical(80)).split_k > 4
+    large = choose(Problem(8192, 8192, 8192), H100)
+    assert large.split_k == large.cluster_k == 1
+
+
+def test_a_last_wave_that_is_nearly_empty_is_streamed():
+    assert choose(Problem(128 * 109, 256, 16384), Gpu.typical(80)).stream_k
 
 
 @pytest.mark.parametrize("k, n", [(768, 3072), (4096, 4096), (14336, 4096), (1024, 1024)])

@@ -57,7 +57,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void*) {
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   *function = CUfunction(module);
-  return std::strcmp(name, "copy") ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;
+  return std::strcmp(name, "copy") && std::strcmp(name, "copy_again") ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;
 }
 
 CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction, const CUlaunchConfig*) {

@@ -11,7 +11,7 @@ from _jax_cutlass_launcher import Launcher
 from host import library
 
 from jax_cutlass.runtime import toolchain
-from jax_cutlass.runtime.recipe import Pointer, Recipe, TensorMap
+from jax_cutlass.runtime.recipe import Launch, Pointer, Recipe, TensorMap
 
 CUBIN = b"a cubin\0with a zero"
 COUNT, MAP, POINTER = (
@@ -19,7 +19,8 @@ COUNT, MAP, POINTER = (
     TensorMap(0, (32, 4), (2, 64), (32, 2), 64),
     Pointer(1, 256, 16),
 )
-RECIPE = Recipe(132, 384, 4, 1000, persistent=False, overlaps=True, arguments=(COUNT, MAP, POINTER))
+LAUNCH = Launch(blocks=132, threads=384, cluster=4, shared_bytes=1000, overlaps=True, arguments=(COUNT, MAP, POINTER))
+RECIPE = Recipe((LAUNCH,))
 # RECIPE as version 1 wrote it. Exported functions hold such bytes, so every later launcher must take them.
 STORED = bytes.fromhex(
     "0100000000000000efe78ce7000000006bd88d82ee00d55649af12f8f70b5d53bffea291000000008400000000000000"
@@ -29,6 +30,10 @@ STORED = bytes.fromhex(
     "000000000200000000000000010000000000000001000000000000000000000000000000000100000000000010000000"
     "00000000"
 )
+
+
+def changed(**fields):
+    return Recipe((replace(LAUNCH, **fields),))
 
 
 class Device:
@@ -64,8 +69,16 @@ def test_the_recipe_reaches_the_driver(recipe, device):
     assert device.log() == ["load 1", "map 1 2 32 4 64 32 2 2", "launch 132 384 1000 2"]
 
 
+def test_launches_run_in_turn_on_the_same_aligned_buffers(device):
+    rounding = TensorMap(0, (16, 4), (4, 64), (16, 2), 64, tf32=True)
+    first = replace(LAUNCH, arguments=(COUNT, rounding, replace(POINTER, alignment=1)))
+    device.copy(Recipe((first, Launch(blocks=3, threads=128, arguments=LAUNCH.arguments, suffix="_again"))), offset=2)
+    steps = [line for line in device.log() if line.startswith(("map", "launch"))]
+    assert steps == ["map 11 2 16 4 64 16 2 2", "launch 132 384 1000 2", "map 1 2 32 4 64 32 2 2", "launch 3 128 0 0"]
+
+
 def test_a_persistent_grid_shrinks_to_the_clusters_that_fit(device):
-    device.copy(replace(RECIPE, persistent=True))
+    device.copy(changed(persistent=True))
     assert device.log("launch") == ["launch 120 384 1000 2"]
 
 
@@ -106,7 +119,7 @@ def test_a_graph_keeps_its_aligned_buffers_until_it_is_destroyed(device):
 )
 def test_a_recipe_that_exceeds_its_buffers_is_refused(arguments, message, device):
     with pytest.raises(RuntimeError, match=message):
-        device.copy(replace(RECIPE, arguments=arguments))
+        device.copy(changed(arguments=arguments))
     assert not device.log("launch")
 
 
@@ -126,7 +139,7 @@ def test_the_drivers_errors_are_passed_on(device):
         device.copy(kernel="other")
     assert device.log() == ["load 1", "unload"]
     with pytest.raises(RuntimeError, match="the launch failed with FAKE_ERROR: the driver's words"):
-        device.copy(replace(RECIPE, threads=2048))
+        device.copy(changed(threads=2048))
     device.copy()
 
 

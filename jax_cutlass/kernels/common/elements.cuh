@@ -42,6 +42,25 @@ struct Float32 {
   static JC_INLINE float most() { return __uint_as_float(0x7f800000); }
 };
 
+// Those of more than 32 bits are stored as they are computed with.
+template <class T>
+struct Wide {
+  using Bits = T;
+  using Value = T;
+  static JC_INLINE T decode(T bits) { return bits; }
+  static JC_INLINE T encode(T value) { return value; }
+  static JC_INLINE T least() { return Float32::least(); }
+  static JC_INLINE T most() { return Float32::most(); }
+};
+
+using Float64 = Wide<double>;
+using Complex64 = Wide<math::Complex<float>>;
+using Complex128 = Wide<math::Complex<double>>;
+
+// What holds an item in registers.
+template <class Bits>
+using Word = Either<sizeof(Bits) <= 4, uint32_t, Bits>;
+
 template <class Computed, class Stored>
 struct Integer {
   using Bits = Stored;

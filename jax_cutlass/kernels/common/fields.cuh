@@ -12,7 +12,7 @@ struct Field {
 
   // Bits above the item's own are ignored.
   template <class Values>
-  static JC_INLINE void set(Values& values, uint32_t bits) {
+  static JC_INLINE void set(Values& values, Word<Bits> bits) {
     values.*Member = T::decode(bits);
   }
   template <class Values>
@@ -20,7 +20,7 @@ struct Field {
     return values.*Member;
   }
   template <class Values>
-  static JC_INLINE uint32_t encode(const Values& values) {
+  static JC_INLINE Word<Bits> encode(const Values& values) {
     return T::encode(values.*Member);
   }
   template <class Values>

@@ -28,6 +28,25 @@ constexpr auto indices() {
     return indices<Count - 1, Count - 1, I...>();
 }
 
+template <bool First, class A, class B>
+struct Choose {
+  using Type = A;
+};
+template <class A, class B>
+struct Choose<false, A, B> {
+  using Type = B;
+};
+template <bool First, class A, class B>
+using Either = typename Choose<First, A, B>::Type;
+
+// Neighbours that move as one.
+template <class T, int Count>
+struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Vector {
+  T items[Count];
+
+  JC_INLINE const T& operator[](int index) const { return items[index]; }
+};
+
 constexpr int least(int x, int y) { return x < y ? x : y; }
 constexpr int most(int x, int y) { return x < y ? y : x; }
 constexpr int ceil_div(int x, int y) { return (x + y - 1) / y; }

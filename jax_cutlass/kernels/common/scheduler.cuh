@@ -1,4 +1,4 @@
-// The order in which a kernel visits its tiles. This file also compiles for the host.
+// The order in which a kernel visits its tiles, and who sums which part of each. This file also compiles for the host.
 #pragma once
 
 #include "kernels/common/meta.cuh"
@@ -8,7 +8,7 @@ namespace jc {
 // Every array is indexed by a row, a column and up to three outer coordinates.
 constexpr int kOuterRank = 3;
 
-// Written by _extents in kernels/hopper/launch.py.
+// Written by _extents in kernels/launch.py.
 struct Extents {
   int m, n, k;
   int k_repeats;                       // where this exceeds 1, the first outer coordinate is summed over too
@@ -16,6 +16,11 @@ struct Extents {
   int tile_rows, tile_columns, tiles;  // counted in clusters' tiles
   int band;                            // how many tiles a band spans across its width
   int bands_of_rows;                   // whether a band is a few rows of tiles, or a few columns
+  int tile_height, tile_width;         // of a cluster's results
+  int steps_per_repeat, steps;         // of one tile's sum
+  // As Division in plan/division.py.
+  int whole_tiles, span_tiles, span_parts, items;
+  int part_steps, longer_parts;  // the first few parts of a span have one step more
 };
 
 struct Tile {
@@ -47,5 +52,67 @@ JC_INLINE Tile locate(const Extents& extents, unsigned index) {
   tile.column = extents.bands_of_rows ? along : across;
   return tile;
 }
+
+// Steps of one tile that one cluster sums.
+struct Segment {
+  unsigned tile;
+  int first, steps;
+  int slot;  // where its sums wait for the other segments', or -1 if it is a whole tile
+};
+
+// The tiles after the whole ones form spans. The steps of a span are laid end to end, and cut evenly into parts.
+struct Spans {
+  const Extents& extents;
+
+  JC_INLINE unsigned start(unsigned part) const {
+    return part * extents.part_steps + least(part, extents.longer_parts);
+  }
+
+  JC_INLINE unsigned owner(unsigned step) const {
+    const unsigned longer = extents.longer_parts, steps = extents.part_steps;
+    return step < longer * (steps + 1) ? step / (steps + 1) : (step - longer) / steps;
+  }
+
+  // Each next segment is in the next part, the next tile or both, so no two have the same slot.
+  JC_INLINE int slot(unsigned span, unsigned part, unsigned tile) const {
+    return span * (extents.span_parts + extents.span_tiles - 1) + part + tile;
+  }
+
+  // The slots of a tile that is not whole are `count` from `first` on.
+  JC_INLINE void slots(unsigned tile, int& first, int& count) const {
+    const unsigned span = (tile - extents.whole_tiles) / extents.span_tiles;
+    const unsigned within = (tile - extents.whole_tiles) % extents.span_tiles, part = owner(within * extents.steps);
+    first = slot(span, part, within), count = owner((within + 1) * extents.steps - 1) - part + 1;
+  }
+};
+
+// Hands a cluster its segments. An item is a whole tile, or a part, which reaches into two tiles at most.
+// What is summed together does not depend on how many clusters there are.
+template <bool Splits>
+struct Walk {
+  const Extents& extents;
+  unsigned item, stride;
+  bool second = false;
+
+  JC_INLINE bool done() const { return item >= extents.items; }
+
+  JC_INLINE Segment take() {
+    Segment segment{item, 0, extents.steps, -1};
+    if (Splits && item >= extents.whole_tiles) {
+      const Spans spans{extents};
+      const unsigned span = (item - extents.whole_tiles) / extents.span_parts;
+      const unsigned part = (item - extents.whole_tiles) % extents.span_parts;
+      const unsigned start = spans.start(part), tile = start / extents.steps + second;
+      const int left = spans.start(part + 1) - tile * extents.steps;
+      segment.tile = extents.whole_tiles + span * extents.span_tiles + tile;
+      segment.first = second ? 0 : start - tile * extents.steps;
+      segment.steps = least(left, extents.steps) - segment.first;
+      segment.slot = spans.slot(span, part, tile);
+      second = left > extents.steps;
+    }
+    if (!second) item += stride;
+    return segment;
+  }
+};
 
 }  // namespace jc

@@ -1,10 +1,9 @@
-// Runs a generated function over a warp's accumulators, slice by slice, between its ports.
+// The epilogue of a Hopper kernel, whose matrices TMA moves while the warp computes.
 #pragma once
 
-#include "kernels/hopper/inputs.cuh"
-#include "kernels/hopper/outputs.cuh"
+#include "kernels/common/epilogue.cuh"
+#include "kernels/hopper/mapped.cuh"
 #include "kernels/hopper/pipeline.cuh"
-#include "kernels/hopper/reductions.cuh"
 
 namespace jc::hopper {
 
@@ -16,10 +15,11 @@ template <class C, class Function, class... Ports>
 struct Epilogue : Ports... {
   using S = Slices<C>;
   using Values = typename Function::Values[S::kPerThread];
-  static constexpr int kLoadBytes = (Ports::kLoadBytes + ...);
+  static constexpr int kLoadBytes = (Ports::kLoadBytes + ... + 0);
 
   const Function& function;
   const Warp warp;
+  FullBarrier* const loaded;  // one for each load buffer
   Tile tile, held_tile;
   int unsent = 0;  // boxes of held_tile
   int storing = 0;
@@ -43,17 +43,17 @@ struct Epilogue : Ports... {
 #pragma unroll(C::kUnrolled ? S::kCount : 1)
     for (int slice = 0; slice < S::kCount; ++slice) {
       Values values;
-      if (kLoadBytes > 0 && S::place(slice) == 0) warp.loaded[loading.slot].wait(loading.phase);
-      as_constant(slice, [&](int slice) {
+      if (kLoadBytes > 0 && S::place(slice) == 0) loaded[loading.slot].wait(loading.phase);
+      S::as_constant(slice, [&](int slice) {
         (Ports::read(warp, tile, slice, load_buffer(loading.slot), values), ...);
-        take(acc[S::block(slice)], S::left(slice), values);
+        S::take(acc, slice, warp.lane, values);
       });
       // Asking early means holding all of a slice's inputs at once. The first slice frees the registers for that.
       const bool early = C::kUnrolled && slice > 0;
       if (early) refill(slice);
 #pragma unroll
       for (auto& element : values) function(element);
-      as_constant(slice, [&](int slice) {
+      S::as_constant(slice, [&](int slice) {
         (Ports::write(warp, tile, slice, values), ...);
         if (!early) refill(slice);
         if constexpr (!C::kDeferStores && C::kStoreBufferBytes > 0) {
@@ -64,45 +64,6 @@ struct Epilogue : Ports... {
       });
     }
     if constexpr (C::kDeferStores) held_tile = tile, unsent = S::kBoxes;
-  }
-
-  // Registers take only constant indices.
-  template <class Body>
-  static JC_INLINE void as_constant(int slice, Body body) {
-    if constexpr (C::kUnrolled) {
-      body(slice);
-    } else {
-#pragma unroll
-      for (int each = 0; each < S::kCount; ++each)
-        if (each == slice) body(each);
-    }
-  }
-
-  // A gated tile has its two sides in its two halves, or in alternate columns.
-  JC_INLINE void take(const float (&acc)[C::kTileN / 2], int left, Values& values) const {
-    if constexpr (C::kInterleaved) {
-#pragma unroll
-      for (int e = 0; e < S::kPerThread; e += 2) {
-        const float* first = acc + left + e / 4 * 8 + e % 4;
-        regroup(first[0], first[4], values[e].acc0, values[e + 1].acc0);
-        regroup(first[1], first[5], values[e].acc1, values[e + 1].acc1);
-      }
-    } else {
-#pragma unroll
-      for (int e = 0; e < S::kPerThread; ++e) {
-        values[e].acc0 = acc[left / 2 + e];
-        if constexpr (C::kSides == 2) values[e].acc1 = acc[(S::kColumns + left) / 2 + e];
-      }
-    }
-  }
-
-  // Of eight columns, lane q of four has q and q + 4, and is to have 2q and 2q + 1.
-  JC_INLINE void regroup(float low, float high, float& even, float& odd) const {
-    const bool odd_lane = warp.lane & 1, upper_lane = warp.lane & 2;
-    const int source = odd_lane * 2 + upper_lane;
-    const float x = __shfl_sync(~0u, odd_lane ? high : low, source, 4);
-    const float y = __shfl_sync(~0u, odd_lane ? low : high, source ^ 1, 4);
-    even = upper_lane ? y : x, odd = upper_lane ? x : y;
   }
 
   JC_INLINE void store_some() {
@@ -130,8 +91,8 @@ struct Epilogue : Ports... {
 
   JC_INLINE void request(int box, int index) {
     if (warp.lane != 0) return;
-    warp.loaded[index].arrive_and_expect_tx(kLoadBytes);
-    (Ports::request(tile, box, load_buffer(index), warp.loaded[index]), ...);
+    loaded[index].arrive_and_expect_tx(kLoadBytes);
+    (Ports::request(tile, box, load_buffer(index), loaded[index]), ...);
   }
 
   // Hands on the buffer that `slice` was read from, if that was the last of its box.

@@ -5,19 +5,16 @@
 
 namespace jc::hopper {
 
-constexpr int kTileK = 64;  // 128 bytes of 16-bit items: one row of the widest swizzle
-constexpr int kStepK = 16;  // of one wgmma
-
-// `Extent` rows of A or columns of B, by kTileK. The `Sharers` blocks that need the same tile each fetch
-// a part for all. _operand_map in kernels/hopper/launch.py gives the maps the same boxes.
+// `Extent` rows of A or columns of B, by 128 bytes of K: one row of the widest swizzle. The `Sharers` blocks that
+// need the same tile each fetch a part for all. _operand_map in kernels/hopper/launch.py gives the maps the same boxes.
 //
 // With K contiguous the tile is one box of 128-byte rows. Otherwise it is several boxes side by side, each
 // kTileK rows of kWidth items.
-template <int Extent, bool KMajor, int Sharers>
+template <int ItemBytes, int Extent, bool KMajor, int Sharers>
 struct Operand {
-  static constexpr int kBytes = Extent * kTileK * 2;
-  static constexpr int kWidth = KMajor || Extent % 64 == 0 ? 64 : 32;
-  static constexpr int kRowBytes = kWidth * 2, kBoxBytes = kRowBytes * kTileK;
+  static constexpr int kTileK = 128 / ItemBytes, kBytes = Extent * 128;
+  static constexpr int kWidth = KMajor || Extent % kTileK == 0 ? kTileK : kTileK / 2;
+  static constexpr int kRowBytes = kWidth * ItemBytes, kBoxBytes = kRowBytes * kTileK;
   static constexpr auto kMajor = KMajor ? cute::SM90::GMMA::Major::K : cute::SM90::GMMA::Major::MN;
 
   template <bool Batched>
@@ -46,9 +43,9 @@ struct Operand {
     return (address & 0x3ffff) >> 4 | kBetweenBoxes >> 4 << 16 | kBetweenEightRows >> 4 << 32 | kSwizzle << 62;
   }
 
-  // What to add to a descriptor to move on by `step` times kStepK, and by `block` times 64 rows or columns.
+  // What to add to a descriptor to move on by `step` quarters of the stage, and by `block` times 64 rows or columns.
   static constexpr int offset(int step, int block = 0) {
-    return (step * kStepK * (KMajor ? 2 : kRowBytes) + block * 64 * kTileK * 2) >> 4;
+    return (step * (KMajor ? 32 : kTileK / 4 * kRowBytes) + block * 64 * 128) >> 4;
   }
 };
 

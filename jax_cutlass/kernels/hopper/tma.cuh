@@ -1,8 +1,8 @@
 // Copies between global and shared memory by the Tensor Memory Accelerator.
 #pragma once
 
-#include "kernels/common/atoms.cuh"
 #include "kernels/common/scheduler.cuh"
+#include "kernels/hopper/atoms.cuh"
 
 namespace jc::hopper {
 

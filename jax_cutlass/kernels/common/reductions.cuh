@@ -3,34 +3,42 @@
 #pragma once
 
 #include "epilogue/math.cuh"
-#include "kernels/hopper/port.cuh"
+#include "kernels/common/port.cuh"
 
-namespace jc::hopper {
+namespace jc {
 
 enum class Combine { kSum, kMax, kMin };
 
-// Along an axis that is reduced, the view's coordinate counts parts: see _partial_results in ports.py.
+// Along an axis that is reduced, the view's coordinate counts parts: see Parts in ports.py. With
+// kSliceParts each slice is a part. Otherwise a part is all that a warp has of a tile.
 template <class C, class F, Combine How, bool OverRows, bool OverColumns>
 struct Reduction : Port<F> {
   using S = Slices<C>;
   using T = typename F::Element;
   using Value = typename T::Value;
-  static constexpr int kParts = !OverRows ? 2 * C::kRowBlocks : OverColumns ? 1 : S::kPerThread / 2;
+  static constexpr int kBlocks = C::kSliceParts ? 1 : C::kRowBlocks, kColumns = C::kSliceParts ? 32 : S::kColumns;
+  static constexpr int kParts = !OverRows ? 2 * kBlocks : OverColumns ? 1 : S::kPerThread / 2;
 
   View<typename T::Bits> view;
   using Parts = Value[kParts];  // one for each of the thread's rows or columns that stays apart
   Parts held[OverColumns ? 1 : S::kPerBox];
 
   static JC_INLINE Value combine(Value x, Value y) {
-    return How == Combine::kSum ? math::add(x, y) : How == Combine::kMax ? math::maximum(x, y) : math::minimum(x, y);
+    if constexpr (How == Combine::kSum)
+      return math::add(x, y);
+    else
+      return How == Combine::kMax ? math::maximum(x, y) : math::minimum(x, y);
   }
 
-  static JC_INLINE Value identity() { return How == Combine::kSum ? 0 : How == Combine::kMax ? T::least() : T::most(); }
+  static JC_INLINE Value identity() {
+    return How == Combine::kSum ? Value() : How == Combine::kMax ? T::least() : T::most();
+  }
 
   template <class Values>
   JC_INLINE void write(const Warp& warp, const Tile& tile, int slice, const Values& values) {
     Parts& parts = held[OverColumns ? 0 : S::place(slice)];
-    if (OverColumns ? slice == 0 : S::block(slice) == 0) {
+    const int block = S::block(slice) % kBlocks;
+    if (C::kSliceParts || (OverColumns ? slice == 0 : block == 0)) {
 #pragma unroll
       for (Value& part : parts) part = identity();
     }
@@ -38,23 +46,28 @@ struct Reduction : Port<F> {
     const int columns = warp.extents.n - tile.column - S::column(0, warp.lane);
 #pragma unroll
     for (int e = 0; e < S::kPerThread; ++e) {
-      Value& part = parts[!OverRows ? 2 * S::block(slice) + e / 2 % 2 : OverColumns ? 0 : e / 4 * 2 + e % 2];
+      Value& part = parts[!OverRows ? 2 * block + e / 2 % 2 : OverColumns ? 0 : e / 4 * 2 + e % 2];
       const bool row_inside = !OverRows || S::top(slice) + S::row(e, 0) < rows;
       const bool column_inside = !OverColumns || S::left(slice) + S::column(e, 0) < columns;
       part = combine(part, row_inside && column_inside ? F::get(values[e]) : identity());
     }
+    Tile part = tile;
+    if (C::kSliceParts) part.row += S::top(slice), part.column += S::left(slice);
     if constexpr (OverColumns) {
-      if (slice == S::kCount - 1) finish_rows(warp, tile, parts);
+      if (C::kSliceParts || slice == S::kCount - 1) finish_rows(warp, part, parts);
     } else {
-      if (S::block(slice) == C::kRowBlocks - 1) finish_columns(warp, tile, tile.column + S::left(slice), parts);
+      if (block == kBlocks - 1) finish_columns(warp, part, tile.column + S::left(slice), parts);
     }
   }
 
-  // The four warps of a group share 64 * kRowBlocks rows.
+  // Without kSliceParts, the four warps of a group share kPartRows rows.
   static JC_INLINE int part_of_rows(const Tile& tile) {
-    return unsigned(tile.row) / (64 * C::kRowBlocks) * 4 + tile.row / 16 % 4;
+    return C::kSliceParts ? unsigned(tile.row) / C::kPartRows
+                          : unsigned(tile.row) / C::kPartRows * 4 + tile.row / 16 % 4;
   }
-  static JC_INLINE bool group_has_rows(const Warp& warp, const Tile& tile) { return (tile.row & ~63) < warp.extents.m; }
+  static JC_INLINE bool group_has_rows(const Warp& warp, const Tile& tile) {
+    return (C::kSliceParts ? tile.row : tile.row & ~63) < warp.extents.m;
+  }
 
   // Four lanes share a row.
   JC_INLINE void finish_rows(const Warp& warp, const Tile& tile, Parts& parts) {
@@ -62,11 +75,11 @@ struct Reduction : Port<F> {
 #pragma unroll
     for (int i = 0; i < kParts; ++i) {
 #pragma unroll
-      for (int bit = 1; bit < kLanes; bit *= 2) parts[i] = combine(parts[i], __shfl_xor_sync(~0u, parts[i], bit));
+      for (int bit = 1; bit < kLanes; bit *= 2) parts[i] = combine(parts[i], shuffle_xor(parts[i], bit));
       const int row = OverRows ? part_of_rows(tile) : tile.row + i / 2 * 64 + S::row(2 * i, warp.lane);
       const bool inside = OverRows ? group_has_rows(warp, tile) : row < warp.extents.m;
       if (warp.lane % kLanes == 0 && inside && tile.column < warp.extents.n)
-        *view.at(row, unsigned(tile.column) / S::kColumns, tile.outer) = T::encode(parts[i]);
+        *view.at(row, unsigned(tile.column) / kColumns, tile.outer) = T::encode(parts[i]);
     }
   }
 
@@ -79,7 +92,7 @@ struct Reduction : Port<F> {
 #pragma unroll
       for (int i = 0; i < half; ++i) {
         const Value kept = upper ? parts[half + i] : parts[i], given = upper ? parts[i] : parts[half + i];
-        parts[i] = combine(kept, __shfl_xor_sync(~0u, given, bit));
+        parts[i] = combine(kept, shuffle_xor(given, bit));
       }
     }
 #pragma unroll
@@ -91,4 +104,4 @@ struct Reduction : Port<F> {
   }
 };
 
-}  // namespace jc::hopper
+}  // namespace jc

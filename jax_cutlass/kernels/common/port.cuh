@@ -2,21 +2,23 @@
 #pragma once
 
 #include "kernels/common/fields.cuh"
+#include "kernels/common/slice.cuh"
 #include "kernels/common/view.cuh"
-#include "kernels/hopper/slice.cuh"
 
-namespace jc::hopper {
+namespace jc {
 
 // The hooks that Epilogue calls on every port, in this order. A port hides those that it needs.
 // The field `F` also makes each port a distinct base class.
 template <class F>
 struct Port {
-  static constexpr int kLoadBytes = 0;  // what request() fetches
+  static constexpr int kLoadBytes = 0;    // what request() fetches
+  static constexpr bool kStaged = false;  // whether stage() and send() do anything
 
   // During the main loop, for the whole tile.
   JC_INLINE void begin(const Warp&, const Tile&) {}
   // By one thread, some boxes ahead.
-  JC_INLINE void request(const Tile&, int box, char* buffer, FullBarrier&) {}
+  template <class Barrier>
+  JC_INLINE void request(const Tile&, int box, char* buffer, Barrier&) {}
   // Before and after the function runs on a slice.
   template <class Values>
   JC_INLINE void read(const Warp&, const Tile&, int slice, char* buffer, Values&) {}
@@ -27,4 +29,4 @@ struct Port {
   JC_INLINE void send(const Warp&, const Tile&, int box, char* buffer) {}
 };
 
-}  // namespace jc::hopper
+}  // namespace jc

@@ -2,6 +2,7 @@
 // workspace, and adds in a fixed order.
 #pragma once
 
+#include "epilogue/math.cuh"
 #include "kernels/hopper/pipeline.cuh"
 
 namespace jc::hopper {
@@ -14,12 +15,11 @@ JC_INLINE bool finishes(int warp, int split) {
 
 // Every thread of the cluster must match the meet_cluster call here. `scratch` is the stages' memory,
 // and blocks of neighbouring splits are `RankStep` apart.
-template <int Splits, int RankStep, int Blocks, int Count>
-JC_INLINE void sum_splits(float (&acc)[Blocks][Count], char* scratch, FullBarrier& arrived, int warp, int lane,
-                          int rank) {
+template <int Splits, int RankStep, class T, int Blocks, int Count>
+JC_INLINE void sum_splits(T (&acc)[Blocks][Count], char* scratch, FullBarrier& arrived, int warp, int lane, int rank) {
   constexpr int kQuads = Count / 4;
   const int split = rank / RankStep, owner = warp % Splits;
-  float4* slots = reinterpret_cast<float4*>(scratch) + warp / Splits * (Splits - 1) * Blocks * kQuads * 32 + lane;
+  auto* slots = reinterpret_cast<Vector<T, 4>*>(scratch) + warp / Splits * (Splits - 1) * Blocks * kQuads * 32 + lane;
 
   meet_cluster();  // no block reads its stages any more
   if (split != owner) {
@@ -29,11 +29,11 @@ JC_INLINE void sum_splits(float (&acc)[Blocks][Count], char* scratch, FullBarrie
     const uint32_t slot = at_owner(slots + (split - (split > owner)) * Blocks * kQuads * 32), done = at_owner(&arrived);
 #pragma unroll
     for (int quad = 0; quad < Blocks * kQuads; ++quad) {
-      const float* x = acc[quad / kQuads] + quad % kQuads * 4;
+      const auto word = [&](int i) { return math::bit_cast<uint32_t>(acc[quad / kQuads][quad % kQuads * 4 + i]); };
       asm volatile(
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
               slot + quad * 512),
-          "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(done)
+          "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)), "r"(done)
           : "memory");
     }
     return;
@@ -44,9 +44,9 @@ JC_INLINE void sum_splits(float (&acc)[Blocks][Count], char* scratch, FullBarrie
   for (int other = 0; other < Splits - 1; ++other) {
 #pragma unroll
     for (int quad = 0; quad < Blocks * kQuads; ++quad) {
-      const float4 part = slots[(other * Blocks * kQuads + quad) * 32];
-      float* x = acc[quad / kQuads] + quad % kQuads * 4;
-      x[0] += part.x, x[1] += part.y, x[2] += part.z, x[3] += part.w;
+      const Vector<T, 4> part = slots[(other * Blocks * kQuads + quad) * 32];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) acc[quad / kQuads][quad % kQuads * 4 + i] += part.items[i];
     }
   }
 }

@@ -9,13 +9,14 @@ from jax_cutlass.epilogue.codegen import member
 from jax_cutlass.epilogue.graph import Graph, Output
 from jax_cutlass.epilogue.operations import VALUE_TYPES
 from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.geometry import Geometry
+from jax_cutlass.plan.hopper_resources import can_stage
 from jax_cutlass.plan.layout import OUTER, PAIR, PARTS, TMA_ALIGNMENT, Array, Layout, Placement
 from jax_cutlass.plan.problem import ceil_div
-from jax_cutlass.plan.resources import can_stage
 
 
 class Kind(enum.Enum):
-    """The port templates of inputs.cuh, outputs.cuh and reductions.cuh."""
+    """The port templates of inputs.cuh, outputs.cuh, reductions.cuh and hopper/mapped.cuh."""
 
     SCALAR = "ScalarInput"
     ROW_VECTOR = "RowVectorInput"
@@ -23,11 +24,33 @@ class Kind(enum.Enum):
     MAPPED_INPUT = "MappedInput"
     DIRECT_INPUT = "DirectInput"
     MAPPED_OUTPUT = "MappedOutput"
+    VECTOR_OUTPUT = "VectorOutput"
+    WIDE_OUTPUT = "WideOutput"
     DIRECT_OUTPUT = "DirectOutput"
     REDUCTION = "Reduction"
 
 
-STORES = (Kind.MAPPED_OUTPUT, Kind.DIRECT_OUTPUT)
+STORES = (Kind.MAPPED_OUTPUT, Kind.VECTOR_OUTPUT, Kind.DIRECT_OUTPUT)  # those that pass through shared memory
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What one partial result of a reduction covers: a slice, or else all that a warp has of a tile."""
+
+    rows: int = 16  # if not `sliced`, those that the four warps of a group share
+    columns: int = 32
+    sliced: bool = True
+
+    @classmethod
+    def of(cls, config: Config, shape: Geometry, sides: int) -> "Parts":
+        if config.schedule in ("cooperative", "pingpong") and config.split_k == 1 and not config.stream_k:
+            return cls(64 * shape.row_blocks, shape.columns // sides, sliced=False)
+        return cls(min(16, shape.rows))
+
+    def count(self, role: str, extent: int) -> int:
+        return (
+            ceil_div(extent, self.columns) if role == "n" else ceil_div(extent, self.rows) * (1 if self.sliced else 4)
+        )
 
 
 @dataclass(frozen=True)
@@ -52,8 +75,8 @@ class Port:
         return self.kind in (Kind.MAPPED_INPUT, Kind.MAPPED_OUTPUT)
 
 
-def connect(graph: Graph, layout: Layout, config: Config) -> tuple[list[Buffer], list[Port]]:
-    """The buffers of the inputs and the outputs, and their ports. Only reductions' sizes depend on `config`."""
+def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[list[Buffer], list[Port]]:
+    """The buffers of the inputs and the outputs, and their ports. Only reductions' sizes depend on `parts`."""
     buffers: list[Buffer] = []
     ports: list[Port] = []
     for index, array in enumerate(graph.inputs):
@@ -61,7 +84,7 @@ def connect(graph: Graph, layout: Layout, config: Config) -> tuple[list[Buffer],
         ports += _ports(layout, buffers, "in", index)
     for index, output in enumerate(graph.outputs):
         if output.reduction:
-            buffer, reduced = _partial_results(layout, output, config)
+            buffer, reduced = _partial_results(layout, output, parts)
         else:
             buffer, reduced = (
                 Buffer(output.dtype, layout.place(Array(output.labels, jnp.dtype(output.dtype).itemsize))),
@@ -72,6 +95,10 @@ def connect(graph: Graph, layout: Layout, config: Config) -> tuple[list[Buffer],
         if reduced:
             found = [replace(port, kind=Kind.REDUCTION, reduction=output.reduction, reduced=reduced) for port in found]
         ports += found
+
+    if not tma:
+        by_threads = {Kind.MAPPED_INPUT: Kind.DIRECT_INPUT, Kind.MAPPED_OUTPUT: Kind.VECTOR_OUTPUT}
+        return buffers, [replace(port, kind=by_threads.get(port.kind, port.kind)) for port in ports]
 
     # Threads read the matrices that find no room in shared memory themselves.
     stores = item_sizes(ports, *STORES)
@@ -102,9 +129,10 @@ def _ports(layout: Layout, buffers: list[Buffer], direction: str, index: int) ->
 
 def _kind(layout: Layout, placement: Placement, direction: str) -> Kind:
     whole_rows = layout.extent("n") * placement.item_size % TMA_ALIGNMENT == 0
-    mappable = whole_rows and layout.mappable(placement, "n")
+    wide = placement.item_size > 4
+    mappable = whole_rows and layout.mappable(placement, "n") and not wide
     if direction == "out":
-        return Kind.MAPPED_OUTPUT if mappable else Kind.DIRECT_OUTPUT
+        return Kind.WIDE_OUTPUT if wide else Kind.MAPPED_OUTPUT if mappable else Kind.DIRECT_OUTPUT
     if "m" not in placement.roles:
         return Kind.ROW_VECTOR if "n" in placement.roles else Kind.SCALAR
     if "n" not in placement.roles:
@@ -112,17 +140,14 @@ def _kind(layout: Layout, placement: Placement, direction: str) -> Kind:
     return Kind.MAPPED_INPUT if mappable else Kind.DIRECT_INPUT
 
 
-def _partial_results(layout: Layout, output: Output, config: Config) -> tuple[Buffer, tuple[str, ...]]:
+def _partial_results(layout: Layout, output: Output, parts: Parts) -> tuple[Buffer, tuple[str, ...]]:
     """What the kernel writes for a reduction, and the roles that it reduces. XLA reduces the rest."""
     reduced = tuple(role for role in "mn" if layout.groups[role] and {*layout.groups[role]}.isdisjoint(output.labels))
-    sides = 1 + layout.gated
-    parts = {
-        "m": 4 * ceil_div(layout.extent("m"), 64 * config.row_blocks),  # one for each warp
-        "n": ceil_div(layout.extent("n"), config.tile_n // sides),
-    }
     outer = [role for role in OUTER[layout.sums_outer :][::-1] if layout.groups[role]]
     roles = (*reduced, *outer, *[PAIR] * (len(output.nodes) == 2), *(role for role in "mn" if role not in reduced))
     labels = tuple(label for role in roles for label in ((PARTS[role],) if role in reduced else layout.groups[role]))
-    shape = tuple(parts[role] if role in reduced else layout.extent(role) for role in roles)
-    dtype = "float32" if VALUE_TYPES[output.dtype] == "float" else "uint32" if output.dtype == "uint32" else "int32"
-    return Buffer(dtype, Placement(labels, shape, roles, item_size=4)), reduced
+    shape = tuple(parts.count(role, layout.extent(role)) if role in reduced else layout.extent(role) for role in roles)
+    dtype = output.dtype
+    if jnp.dtype(dtype).itemsize < 4:
+        dtype = "float32" if VALUE_TYPES[dtype] == "float" else "int32"
+    return Buffer(dtype, Placement(labels, shape, roles, jnp.dtype(dtype).itemsize)), reduced

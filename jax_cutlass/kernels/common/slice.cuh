@@ -1,24 +1,25 @@
-// The unit of an epilogue's work is a slice: 16 rows by 32 columns, which one warp holds in wgmma's layout.
+// The unit of an epilogue's work is a slice: 16 rows by 32 columns, which one warp holds as tensor cores leave them.
 // The unit that moves is a box, of one slice or of two side by side. TMA takes as long for a short row as for a long
 // one.
 #pragma once
 
 #include "kernels/common/elements.cuh"
-#include "kernels/hopper/tma.cuh"
+#include "kernels/common/scheduler.cuh"
+#include "kernels/common/threads.cuh"
 
-namespace jc::hopper {
+namespace jc {
 
 // What a multiplying warp has for its epilogue. Its memory is its own, so no barrier spans warps.
 struct Warp {
   const Extents& extents;
   char* staging;
-  FullBarrier* loaded;
   int lane;
 };
 
+// A warp has kRowBlocks blocks of 16 rows, which are kBlockPitch rows apart, by kWarpN accumulators.
 template <class C>
 struct Slices {
-  static constexpr int kColumns = C::kTileN / C::kSides;  // of a tile's results
+  static constexpr int kColumns = C::kWarpN / C::kSides;  // of a warp's results
   static constexpr int kCount = C::kRowBlocks * kColumns / 32, kPerThread = 16;
   static constexpr int kPerBox = C::kBoxN / 32, kBoxes = kCount / kPerBox;
 
@@ -26,16 +27,55 @@ struct Slices {
   static constexpr int box(int slice) { return slice / kPerBox; }
   static constexpr int place(int slice) { return slice % kPerBox; }  // in its box
   static constexpr int block(int slice) { return box(slice) % C::kRowBlocks; }
-  static constexpr int top(int slice) { return block(slice) * 64; }
+  static constexpr int top(int slice) { return block(slice) * C::kBlockPitch; }
   static constexpr int left(int slice) { return box(slice) / C::kRowBlocks * C::kBoxN + place(slice) * 32; }
-
-  static JC_INLINE Corner<C::kBatched> corner(const Tile& tile, int box) {
-    return {tile.column + left(box * kPerBox), tile.row + top(box * kPerBox), tile.outer};
-  }
 
   // Where a thread's element lies in a slice: it has two neighbours in two rows of every eight columns.
   static constexpr int row(int element, int lane) { return lane / 4 + element / 2 % 2 * 8; }
   static constexpr int column(int element, int lane) { return element / 4 * 8 + lane % 4 * 2 + element % 2; }
+
+  using Accumulators = typename C::Sum[C::kRowBlocks][C::kWarpN / 2];
+
+  // A gated tile has its two sides in its two halves, or in alternate columns.
+  template <class Blocks, class Values>
+  static JC_INLINE void take(const Blocks& all, int slice, int lane, Values& values) {
+    const auto& acc = all[block(slice)];
+    if constexpr (C::kInterleaved) {
+#pragma unroll
+      for (int e = 0; e < kPerThread; e += 2) {
+        const auto* first = &acc[left(slice) + e / 4 * 8 + e % 4];
+        regroup(first[0], first[4], lane, values[e].acc0, values[e + 1].acc0);
+        regroup(first[1], first[5], lane, values[e].acc1, values[e + 1].acc1);
+      }
+    } else {
+#pragma unroll
+      for (int e = 0; e < kPerThread; ++e) {
+        values[e].acc0 = acc[left(slice) / 2 + e];
+        if constexpr (C::kSides == 2) values[e].acc1 = acc[(kColumns + left(slice)) / 2 + e];
+      }
+    }
+  }
+
+  // Of eight columns, lane q of four has q and q + 4, and is to have 2q and 2q + 1.
+  template <class T, class U>
+  static JC_INLINE void regroup(T low, T high, int lane, U& even, U& odd) {
+    const bool odd_lane = lane & 1, upper_lane = lane & 2;
+    const int source = odd_lane * 2 + upper_lane;
+    const T x = shuffle(odd_lane ? high : low, source, 4), y = shuffle(odd_lane ? low : high, source ^ 1, 4);
+    even = upper_lane ? y : x, odd = upper_lane ? x : y;
+  }
+
+  // A long function has one copy in a loop over slices, but registers take only constant indices.
+  template <class Body>
+  static JC_INLINE void as_constant(int slice, Body body) {
+    if constexpr (C::kUnrolled) {
+      body(slice);
+    } else {
+#pragma unroll
+      for (int each = 0; each < kCount; ++each)
+        if (each == slice) body(each);
+    }
+  }
 };
 
 // A box in shared memory, swizzled as TMA does it, which also spares the warp any bank conflict.
@@ -60,14 +100,14 @@ struct StagedBox {
   JC_INLINE void put(const uint32_t (&words)[kWords], int slice, int lane) const {
     const int left = S::place(slice) * 32;
 #pragma unroll
-    for (int w = 0; w < kWords; w += kWordsAtOnce) {
-      if constexpr (kItem == 1)
-        at<uint16_t>(S::row(2 * w, lane), left + S::column(2 * w, lane)) = words[w];
-      else if constexpr (kItem == 2)
-        cute::SM90_U32x4_STSM_N::copy(words[w], words[w + 1], words[w + 2], words[w + 3],
-                                      at<cute::uint128_t>(lane % 16, left + w * 4 + lane / 16 * 8));
-      else
+    for (int w = 0; w < kWords; w += kItem == 2 && !C::kHopper ? 1 : kWordsAtOnce) {
+      if constexpr (kItem == 4)
         at<uint2>(S::row(w, lane), left + S::column(w, lane)) = {words[w], words[w + 1]};
+      else if constexpr (kItem == 2 && C::kHopper)
+        C::StoreMatrices::copy(words[w], words[w + 1], words[w + 2], words[w + 3],
+                               at<cute::uint128_t>(lane % 16, left + w * 4 + lane / 16 * 8));
+      else
+        at<Either<kItem == 1, uint16_t, uint32_t>>(S::row(2 * w, lane), left + S::column(2 * w, lane)) = words[w];
     }
   }
 
@@ -103,4 +143,4 @@ struct StagedBox {
   }
 };
 
-}  // namespace jc::hopper
+}  // namespace jc

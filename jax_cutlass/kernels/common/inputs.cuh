@@ -1,15 +1,15 @@
 // The ports for what an epilogue closes over.
 #pragma once
 
-#include "kernels/hopper/port.cuh"
+#include "kernels/common/port.cuh"
 
-namespace jc::hopper {
+namespace jc {
 
 // One value for the whole tile.
 template <class C, class F>
 struct ScalarInput : Port<F> {
   View<typename F::Bits> view;
-  uint32_t bits;
+  Word<typename F::Bits> bits;
 
   JC_INLINE void begin(const Warp&, const Tile& tile) { bits = *view.at(0, 0, tile.outer); }
 
@@ -25,7 +25,7 @@ template <class C, class F>
 struct RowVectorInput : Port<F> {
   using S = Slices<C>;
   View<typename F::Bits> view;
-  uint32_t held[ceil_div(S::kColumns, 64)][2];
+  Word<typename F::Bits> held[ceil_div(S::kColumns, 64)][2];
 
   JC_INLINE void begin(const Warp& warp, const Tile& tile) {
 #pragma unroll
@@ -41,9 +41,11 @@ struct RowVectorInput : Port<F> {
     for (int e = 0; e < S::kPerThread; e += 4) {
       const int left = S::left(slice) + S::column(e, 0), holder = left % 64 / 2 + warp.lane % 4;
       const auto& pair = held[left / 64];
-      constexpr bool kNarrow = sizeof(typename F::Bits) < 4;
-      const uint32_t first = __shfl_sync(~0u, kNarrow ? pair[0] | pair[1] << 16 : pair[0], holder);
-      const uint32_t second = kNarrow ? first >> 16 : __shfl_sync(~0u, pair[1], holder);
+      Word<typename F::Bits> first, second;
+      if constexpr (sizeof(typename F::Bits) < 4)
+        first = shuffle(pair[0] | pair[1] << 16, holder), second = first >> 16;
+      else
+        first = shuffle(pair[0], holder), second = shuffle(pair[1], holder);
 #pragma unroll
       for (int i = 0; i < 4; ++i) F::set(values[e + i], i % 2 ? second : first);
     }
@@ -55,12 +57,12 @@ template <class C, class F>
 struct ColumnVectorInput : Port<F> {
   using S = Slices<C>;
   View<typename F::Bits> view;
-  uint32_t held[C::kRowBlocks][2];
+  Word<typename F::Bits> held[C::kRowBlocks][2];
 
   JC_INLINE void begin(const Warp& warp, const Tile& tile) {
 #pragma unroll
     for (int i = 0; i < C::kRowBlocks * 2; ++i) {
-      const int row = tile.row + i / 2 * 64 + S::row(2 * i, warp.lane);
+      const int row = tile.row + i / 2 * C::kBlockPitch + S::row(2 * i, warp.lane);
       held[i / 2][i % 2] = *view.at(least(row, warp.extents.m - 1), 0, tile.outer);
     }
   }
@@ -72,28 +74,7 @@ struct ColumnVectorInput : Port<F> {
   }
 };
 
-// A matrix that TMA can fetch. It lies `Offset` bytes into each load buffer.
-template <class C, class F, int Offset>
-struct MappedInput : Port<F> {
-  using S = Slices<C>;
-  using Staged = StagedBox<C, F>;
-  static constexpr int kLoadBytes = Staged::kBytes;
-  const TensorMap& map;
-
-  JC_INLINE void request(const Tile& tile, int box, char* buffer, FullBarrier& done) {
-    load(map, S::corner(tile, box), buffer + Offset, done);
-  }
-
-  template <class Values>
-  JC_INLINE void read(const Warp& warp, const Tile&, int slice, char* buffer, Values& values) {
-    uint32_t words[Staged::kWords];
-    Staged{buffer + Offset}.get(words, slice, warp.lane);
-#pragma unroll
-    for (int e = 0; e < S::kPerThread; ++e) F::set(values[e], Staged::item(words, e));
-  }
-};
-
-// A matrix whose strides TMA does not take: each thread reads its own elements.
+// A matrix of which each thread reads its own elements.
 template <class C, class F>
 struct DirectInput : Port<F> {
   using S = Slices<C>;
@@ -108,9 +89,9 @@ struct DirectInput : Port<F> {
     for (int e = 0; e < S::kPerThread; ++e) {
       const int down = S::row(e, 0), along = S::column(e, 0);
       const bool inside = top + down < warp.extents.m && left + along < warp.extents.n;
-      F::set(values[e], inside ? first[down * view.strides.row + along * view.strides.column] : 0);
+      F::set(values[e], inside ? first[down * view.strides.row + along * view.strides.column] : typename F::Bits{});
     }
   }
 };
 
-}  // namespace jc::hopper
+}  // namespace jc

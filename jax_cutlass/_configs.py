@@ -1,0 +1,67 @@
+"""Lists the kernels of an architecture."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jax_cutlass.ops import arguments, precisions
+from jax_cutlass.plan import catalog, maths
+from jax_cutlass.plan.arch import ARCHITECTURES, parse_capability
+from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.problem import Demands
+from jax_cutlass.plan.resources import Resources, allocate
+
+_SPLITS: tuple[dict[str, Any], ...] = ({"cluster_k": 2}, {"cluster_k": 4}, {"split_k": 4}, {"stream_k": True})
+
+
+def configs(
+    arch: str,
+    dtype: DTypeLike = jnp.bfloat16,
+    *,
+    precision: lax.PrecisionLike = None,
+    family: Literal["hopper", "warp"] | None = None,
+    gated: bool = False,
+) -> tuple[Config, ...]:
+    """The tiles that an architecture is offered, each also with the ways to divide K. It needs no GPU.
+
+    Each is legal for a product with one result. `dataclasses.replace` gives other splits, stages and bands.
+
+    >>> {config.schedule for config in configs("sm86", jnp.float64)}
+    {'multistage'}
+
+    Args:
+      arch: A name such as "sm90". An architecture without kernels has no configs.
+      dtype, precision: The operands' dtype, and as for `gemm`.
+      family: Only those of this family.
+      gated: Only those that a gated product can have.
+    """
+    architecture = ARCHITECTURES.get(parse_capability(arch, "arch"))
+    arguments.choice("family", family, ("hopper", "warp", None))
+    arguments.choice("gated", gated, (False, True))
+    name, level = arguments.dtype("dtype", dtype, canonical=False).name, arguments.precision(precision)
+    if name not in maths.DTYPES:
+        raise ValueError(f"dtype={name} has no kernels: use one of {', '.join(maths.DTYPES)}")
+    if reason := precisions.refusal(name, level):
+        raise ValueError(reason)
+    if architecture is None:
+        return ()
+    math = maths.math_of(name, precisions.is_full(level), architecture)
+    demands = Demands(stores=(4 if math.item_size != 2 else 2,), sides=1 + gated)
+    return tuple(
+        config
+        for tile in catalog.tiles(architecture, math)
+        for config in _with_splits(tile)
+        if family in (None, config.family) and isinstance(allocate(config, math, demands, architecture), Resources)
+    )
+
+
+def _with_splits(tile: Config) -> Iterator[Config]:
+    yield tile
+    for fields in _SPLITS:
+        with contextlib.suppress(ValueError):
+            yield replace(tile, **fields)

@@ -1,0 +1,24 @@
+"""What a family tells source.py and launch.py about its part of a kernel."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from jax_cutlass.runtime.recipe import Argument
+
+
+@dataclass(frozen=True)
+class Instance:
+    header: str
+    template: str  # whose `run` takes the extents, `operands`, the partial sums, the function and the ports
+    constants: Mapping[str, int | bool]  # members of its argument `C`,
+    aliases: Sequence[str]  # which has these declarations too
+    parameters: Sequence[str]  # of the kernel, for the operands
+    operands: str
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Grid:
+    clusters: int
+    persistent: bool
+    arguments: Sequence[Argument]  # for Instance.parameters

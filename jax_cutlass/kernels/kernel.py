@@ -1,0 +1,158 @@
+"""Everything that is decided about one kernel before it is compiled."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+
+from jax_cutlass.epilogue.graph import Graph
+from jax_cutlass.epilogue.simplify import work
+from jax_cutlass.kernels.ports import STORES, Buffer, Kind, Parts, Port, connect, item_sizes
+from jax_cutlass.plan import heuristic
+from jax_cutlass.plan.arch import Gpu
+from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.division import Division, divide, workspace_bytes
+from jax_cutlass.plan.hopper_resources import can_stage
+from jax_cutlass.plan.layout import OUTER, PAIR, Array, Labels, Layout, Placement, fold
+from jax_cutlass.plan.maths import Math
+from jax_cutlass.plan.problem import Demands, Needs, Problem
+from jax_cutlass.plan.resources import Resources, allocate
+
+MAX_PORTS, MAX_WORK = 24, 1024
+
+
+class TooLarge(Exception):
+    """The epilogue is more than one kernel can hold."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A product of operands with these labels, followed by a graph. It holds no extents."""
+
+    lhs: Labels
+    rhs: Labels
+    math: Math
+    graph: Graph
+    conjugates: tuple[bool, bool] = (False, False)
+    invariant: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Its buffers are the left operand, one or two right ones, the graph's inputs, its outputs and any workspace."""
+
+    gpu: Gpu
+    operation: Operation
+    layout: Layout
+    operands: tuple[Placement, ...]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    ports: tuple[Port, ...]  # for whole tiles
+    finish_ports: tuple[Port, ...]  # for those that are summed in parts
+    parts: Parts
+    problem: Problem  # with the operands as the kernel gets them
+    config: Config
+    resources: Resources
+    division: Division
+
+    @property
+    def graph(self) -> Graph:
+        return self.operation.graph
+
+    @property
+    def operand_placements(self) -> tuple[Placement, ...]:
+        return (*self.operands, *(buffer.placement for buffer in self.inputs))
+
+    @property
+    def sides(self) -> list[tuple[int, Placement, int]]:
+        """A, and each part of B: its buffer, its placement, and how many bytes into the buffer it starts."""
+        operands = [(buffer, placement, 0) for buffer, placement in enumerate(self.operands)]
+        *_, (buffer, last, _) = operands = operands[::-1] if self.layout.swapped else operands
+        return operands + [(buffer, last, last.stride(PAIR) * last.item_size)] * (PAIR in last.roles)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return workspace_bytes(self.problem, self.config, self.division)
+
+
+def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Config | None) -> Kernel:
+    graph, size = operation.graph, operation.math.item_size
+    gated = graph.accumulators == 2
+    whole = [output.labels for output in graph.outputs if not output.reduction]
+    others = [array.labels for array in graph.inputs] + [array.labels for array in graph.outputs]
+    layout = fold(sizes, operation.lhs, operation.rhs, whole[0] if whole else graph.labels, others, graph.pair, gated)
+    interleaved = layout.place(Array(operation.rhs, size)).roles[-2:] == ("n", PAIR)
+    a, b = (operation.rhs, operation.lhs) if layout.swapped else (operation.lhs, operation.rhs)
+    k_repeats = layout.extent(OUTER[0]) if layout.sums_outer else 1
+    bare = Problem(
+        m=layout.extent("m"),
+        n=layout.extent("n") * graph.accumulators,
+        k=layout.extent("k"),
+        batch=math.prod(map(layout.extent, OUTER)) // k_repeats,
+        k_repeats=k_repeats,
+        math=operation.math,
+        demands=_demands(graph, connect(graph, layout, Parts(), tma=True)[1], interleaved),
+        invariant=operation.invariant,
+    )
+
+    def placed(needs_a: Needs, needs_b: Needs) -> tuple[Problem, Placement, Placement]:
+        layout_b = layout.interleaved() if interleaved else layout
+        first, k_major_a = layout.place_operand(Array(a, size), "m", needs_a)
+        second, k_major_b = layout_b.place_operand(Array(b, size), "n", needs_b)
+        problem = replace(
+            bare,
+            k_major_a=k_major_a,
+            k_major_b=k_major_b,
+            alignment_a=layout.alignment(first, "k" if k_major_a else "m"),
+            alignment_b=layout_b.alignment(second, "k" if k_major_b else "n"),
+        )
+        return problem, first, second
+
+    config = config or heuristic.choose(placed(Needs(False, False), Needs(False, False))[0], gpu)
+    resources = allocate(config, operation.math, bare.demands, gpu.architecture)
+    if isinstance(resources, str):
+        raise ValueError(f"config={config.name!r} {resources}")
+    problem, first, second = placed(*bare.needs(config))
+    operands = (second, first) if layout.swapped else (first, second)
+    parts = Parts.of(config, resources.shape, graph.accumulators)
+    buffers, ports = connect(graph, layout, parts, tma=config.family == "hopper")
+    return Kernel(
+        gpu=gpu,
+        operation=operation,
+        layout=layout,
+        operands=(*operands, second) if gated and graph.pair not in operation.rhs else operands,
+        inputs=tuple(buffers[: len(graph.inputs)]),
+        outputs=tuple(buffers[len(graph.inputs) :]),
+        ports=tuple(ports if config.split_k == 1 else ()),
+        finish_ports=tuple(
+            connect(graph, layout, parts, tma=False)[1] if config.split_k > 1 or config.stream_k else ()
+        ),
+        parts=parts,
+        problem=problem,
+        config=config,
+        resources=resources,
+        division=divide(problem, config, resources.wave(gpu)),
+    )
+
+
+def _demands(graph: Graph, ports: list[Port], interleaved: bool) -> Demands:
+    def count(*kinds: Kind) -> int:
+        return len(item_sizes(ports, *kinds))
+
+    demands = Demands(
+        loads=item_sizes(ports, Kind.MAPPED_INPUT),
+        stores=item_sizes(ports, *STORES),
+        direct_loads=count(Kind.DIRECT_INPUT),
+        direct_stores=count(Kind.DIRECT_OUTPUT, Kind.WIDE_OUTPUT),
+        row_vectors=count(Kind.ROW_VECTOR),
+        column_vectors=count(Kind.COLUMN_VECTOR),
+        reductions=count(Kind.REDUCTION),
+        work=work(graph),
+        sides=graph.accumulators,
+        interleaved=interleaved,
+        width=max(1, *(jnp.dtype(node.dtype).itemsize // 4 for node in graph.nodes)),
+    )
+    if len(ports) > MAX_PORTS or demands.work > MAX_WORK or not can_stage((), demands.stores):
+        raise TooLarge
+    return demands

@@ -1,0 +1,139 @@
+"""The lines that instantiate a family's templates for one kernel. No extent appears in them, so shapes share cubins."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from jax_cutlass.epilogue.codegen import generate
+from jax_cutlass.epilogue.operations import REDUCTIONS, VALUE_TYPES
+from jax_cutlass.kernels import headers
+from jax_cutlass.kernels.hopper import source as hopper
+from jax_cutlass.kernels.kernel import Kernel
+from jax_cutlass.kernels.ports import STORES, Kind, Port
+from jax_cutlass.kernels.warp import source as warp
+from jax_cutlass.plan.hopper_resources import box_bytes
+from jax_cutlass.runtime.compiler import Source
+
+FINISH = "_finish"  # ends the name of the entry that adds partial sums
+_FAMILIES = {"hopper": hopper.instance, "warp": warp.instance}
+
+
+def emit(kernel: Kernel) -> Source:
+    config, problem, shape = kernel.config, kernel.problem, kernel.resources.shape
+    instance, sides = _FAMILIES[config.family](kernel), problem.demands.sides
+    majors = "".join("k" if k_major else axis for k_major, axis in zip((problem.k_major_a, problem.k_major_b), "mn"))
+    name = f"jax_cutlass_{config.schedule}_{config.tile_m}x{config.tile_n}_{problem.math.name}_{majors}"
+    # What the epilogue asks about a kernel, with the values of the one that finishes a slice.
+    finish = {
+        "Hopper": False,
+        "Overlaps": kernel.gpu.architecture.overlaps,
+        "Batched": kernel.layout.batched,
+        "Sides": sides,
+        "Interleaved": False,
+        "RowBlocks": 1,
+        "BlockPitch": 16,
+        "WarpN": 32 * sides,
+        "BoxN": 32,
+        "Unrolled": True,
+        "SliceParts": kernel.parts.sliced,
+        "PartRows": kernel.parts.rows,
+    }
+    main = finish | {
+        "Interleaved": problem.demands.interleaved,
+        "RowBlocks": shape.row_blocks,
+        "BlockPitch": shape.block_pitch,
+        "WarpN": shape.warp_columns,
+        "Unrolled": problem.demands.unrolled(shape),
+        "TileM": shape.rows,
+        "TileN": shape.columns,
+        "ItemBytes": problem.math.item_size,
+        "KMajorA": problem.k_major_a,
+        "KMajorB": problem.k_major_b,
+        "WholeTiles": config.split_k == 1,
+        "Splits": bool(kernel.finish_ports),
+        "SharedBytes": kernel.resources.shared_bytes,
+    }
+    # The atoms for integers take unsigned ones, which also wrap around.
+    total = f"using Sum = {VALUE_TYPES[problem.math.accumulator].replace('int32', 'uint32')};"
+    staged = kernel.resources.staging
+    lines = [
+        f'#include "{instance.header}"',
+        "using namespace jc;",
+        f"using namespace jc::{config.family};",
+        "",
+        *_struct("C", main | dict(instance.constants), [total, *instance.aliases]),
+        generate(kernel.graph).text,
+        "",
+        *_entry(
+            f"__launch_bounds__({shape.threads}, 1) void {name}",
+            instance.template,
+            "C",
+            (instance.parameters, [instance.operands]),
+            list(_ports("C", kernel.ports, staged.box_n if staged else 0)),
+            bool(kernel.finish_ports),
+        ),
+    ]
+    if kernel.finish_ports:
+        threads = 512 if problem.math.accumulator_size == 4 else 128
+        ports = list(_ports("S", kernel.finish_ports, 0))
+        lines += _struct("S", finish, [total])
+        lines += _entry(f"__launch_bounds__({threads}) void {name}{FINISH}", "Finish", "S", ([], []), ports, True)
+    # Division and square roots to two units in the last place, as XLA's are, and with no subroutine.
+    flags = [
+        f"-arch=sm_{kernel.gpu.capability}{'a' * (config.family == 'hopper')}",
+        "-prec-div=false",
+        "-prec-sqrt=false",
+    ]
+    if problem.invariant:  # or which products and sums merge could differ between kernels
+        flags.append("-fmad=false")
+    return Source(name, "\n".join(lines), (*flags, *instance.flags), headers.FOLDER, headers.SKIPPED)
+
+
+def _struct(name: str, constants: Mapping[str, int], aliases: Sequence[str]) -> list[str]:
+    members = (f"static constexpr {type(x).__name__} k{key} = {str(x).lower()};" for key, x in constants.items())
+    return [f"struct {name} {{", *(f"  {line}" for line in (*members, *aliases)), "};", ""]
+
+
+def _entry(
+    head: str,
+    template: str,
+    constants: str,
+    operands: tuple[Sequence[str], Sequence[str]],
+    ports: Sequence[tuple[list[str], str]],
+    splits: bool,
+) -> list[str]:
+    """Its parameters are in the order that launch.py gives the arguments."""
+    workspace = [f"Partials<{constants}>::Quad* workspace"] * splits
+    parameters = [
+        "Extents extents",
+        *operands[0],
+        *workspace,
+        "Function function",
+        *(x for each, _ in ports for x in each),
+    ]
+    arguments = ["extents", *operands[1], "{workspace}" if splits else "{}", "function", *(made for _, made in ports)]
+    return [
+        f'extern "C" __global__ {head}(',
+        ",\n".join(f"    {p}" if "*" in p else f"    const __grid_constant__ {p}" for p in parameters) + ") {",
+        f"  {template}<{constants}>::run(\n      " + ",\n      ".join(arguments) + ");",
+        "}",
+        "",
+    ]
+
+
+def _ports(constants: str, ports: Sequence[Port], box_n: int) -> Iterator[tuple[list[str], str]]:
+    """Each port's kernel parameters, and the expression that makes it. Where `box_n` is 0 they share their staging."""
+    used = {"load": 0, "store": 0}  # bytes of each staging buffer
+    for port in ports:
+        name, element = port.members[0], headers.ELEMENTS[port.dtype]
+        members = ", ".join(f"&Function::Values::{member}" for member in port.members)
+        template = [constants, f"{'Fields' if len(port.members) == 2 else 'Field'}<{element}, {members}>"]
+        if port.reduction:
+            template += [f"Combine::{REDUCTIONS[port.reduction]}", *(str(x in port.reduced).lower() for x in "mn")]
+        if staging := "load" if port.kind is Kind.MAPPED_INPUT else "store" if port.kind in STORES else None:
+            template.append(str(used[staging]))
+            used[staging] += box_bytes(box_n, port.placement.item_size)
+        kind = f"{port.kind.value}<{', '.join(template)}>"
+        if port.mapped:
+            yield [f"TensorMap {name}"], f"{kind}{{{{}}, {name}}}"
+        else:
+            bits = "uint32_t" if len(port.members) == 2 else f"{element}::Bits"
+            yield [f"{bits}* {name}", f"Strides {name}_strides"], f"{kind}{{{{}}, {{{name}, {name}_strides}}}}"

@@ -1,0 +1,169 @@
+// The multistage GEMM for sm80 and later. All warps copy and all multiply. While they multiply one part of a stage,
+// they load the next from shared memory, and copies from global memory run kStages - 1 steps ahead.
+#pragma once
+
+#include "kernels/common/partials.cuh"
+#include "kernels/warp/multipliers.cuh"
+#include "kernels/warp/operand.cuh"
+
+namespace jc::warp {
+
+// `C` holds a Config's constants: see kernels/warp/source.py.
+template <class C>
+struct Gemm {
+  using M = typename C::Multiplier;
+  using Accumulators = typename M::Sum[C::kRowBlocks][C::kWarpN / 2];
+  // A gated product whose weights lie apart has two parts of B, and each warp has columns of both.
+  static constexpr int kPartsB = C::kInterleaved ? 1 : C::kSides, kPartN = C::kWarpN / kPartsB;
+  using A = Operand<C, C::kTileM, C::kKMajorA, C::kAlignmentA>;
+  using B = Operand<C, C::kTileN / kPartsB, C::kKMajorB, C::kAlignmentB>;
+  using MatricesB = Matrix[kPartsB];
+  static constexpr int kStageBytes = A::kBytes + kPartsB * B::kBytes, kWarpsN = C::kTileN / C::kWarpN;
+
+  struct Copier {
+    A a;
+    B b[kPartsB];
+    int k, steps;  // where the next step starts, and how many are left
+
+    JC_INLINE void start(const Extents& extents, const Segment& segment, Tile tile) {
+      k = (C::kBatched ? segment.first % extents.steps_per_repeat : segment.first) * A::kTileK, steps = segment.steps;
+      if constexpr (C::kBatched) tile.outer[0] += segment.first / extents.steps_per_repeat;
+      a.start(tile.row, extents.m, k, tile.outer);
+      constexpr int kSides = C::kSides / kPartsB;
+#pragma unroll
+      for (B& part : b) part.start(tile.column * kSides, extents.n * kSides, k, tile.outer);
+    }
+
+    template <int Shares>
+    JC_INLINE void fetch(const Extents& extents, char* stage, int share) {
+      const int remaining = steps > 0 ? extents.k - k : 0;
+      a.template fetch<Shares>(stage, remaining, share);
+#pragma unroll
+      for (int part = 0; part < kPartsB; ++part)
+        b[part].template fetch<Shares>(stage + A::kBytes + part * B::kBytes, remaining, share);
+    }
+
+    JC_INLINE void advance(const Extents& extents) {
+      commit_copies();
+      --steps;
+      const bool repeats = C::kBatched && extents.k - k <= A::kTileK;
+      k = repeats ? 0 : steps > 0 ? k + A::kTileK : k;
+      const auto move = [&](auto& operand) {
+        operand.advance();
+        if (repeats) operand.repeat(extents.steps_per_repeat);
+      };
+      move(a);
+#pragma unroll
+      for (B& part : b) move(part);
+    }
+  };
+
+  struct Fragments {
+    typename M::template Fragment<true> a[C::kRowBlocks];
+    typename M::template Fragment<false> b[C::kWarpN / 16];
+
+    JC_INLINE void load(const char* stage, int first, int step, int warp, int lane) {
+#pragma unroll
+      for (int i = 0; i < C::kRowBlocks; ++i)
+        M::template load<typename A::Layout, true, C::kConjugateA>(stage, warp / kWarpsN * C::kRowBlocks * 16, i * 16,
+                                                                   first, step, lane, a[i]);
+#pragma unroll
+      for (int j = 0; j < C::kWarpN; j += 16)
+        M::template load<typename B::Layout, false, C::kConjugateB>(stage + A::kBytes + j / kPartN * B::kBytes,
+                                                                    warp % kWarpsN * kPartN, j % kPartN, first, step,
+                                                                    lane, b[j / 16]);
+    }
+
+    // Back and forth, so that each MMA shares an operand with the one before it.
+    JC_INLINE void multiply(Accumulators& acc) const {
+#pragma unroll
+      for (int j = 0; j < C::kWarpN / 8; ++j)
+#pragma unroll
+        for (int each = 0; each < C::kRowBlocks; ++each) {
+          const int i = j % 2 ? C::kRowBlocks - 1 - each : each;
+          M::multiply(acc[i] + 4 * j, a[i], b[j / 2], j % 2);
+        }
+    }
+  };
+
+  static JC_INLINE void sum(const Extents& extents, Copier& copier, char* stages, int warp, int lane,
+                            Accumulators& acc) {
+    const int steps = copier.steps;
+#pragma unroll 1
+    for (int stage = 0; stage < C::kStages - 1; ++stage) {
+      copier.template fetch<1>(extents, stages + stage * kStageBytes, 0);
+      copier.advance(extents);
+    }
+    await_copies<C::kStages - 2>();
+    __syncthreads();
+    Fragments fragments[2];
+    fragments[0].load(stages, 0, 0, warp, lane);
+
+    // Copies are spread between the MMAs, unless they are to land within this step.
+    constexpr int kShares = C::kStages > 2 ? M::kUnroll - 1 : 1;
+    int reading = 0, writing = (C::kStages - 1) * kStageBytes;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      if (M::kDepth > M::kUnroll) copier.template fetch<1>(extents, stages + writing, 0);
+#pragma unroll 1
+      for (int first = 0; first < M::kDepth; first += M::kUnroll) {
+#pragma unroll
+        for (int i = 0; i < M::kUnroll; ++i) {
+          // Every warp has loaded all of this stage by now, so the next step may write to it.
+          if (i == M::kUnroll - 1 && first == M::kDepth - M::kUnroll) {
+            copier.advance(extents);
+            await_copies<C::kStages - 2>();
+            __syncthreads();
+            writing = reading, reading = reading == (C::kStages - 1) * kStageBytes ? 0 : reading + kStageBytes;
+          }
+          fragments[(i + 1) % 2].load(stages + reading, (first + (i + 1) / M::kUnroll * M::kUnroll) % M::kDepth,
+                                      (i + 1) % M::kUnroll, warp, lane);
+          if (i < kShares && M::kDepth == M::kUnroll) copier.template fetch<kShares>(extents, stages + writing, i);
+          fragments[i % 2].multiply(acc);
+        }
+      }
+    }
+    await_copies<0>();
+    __syncthreads();  // the epilogue stages its results here
+  }
+
+  template <class Function, class... Ports>
+  static JC_INLINE void run(const Extents& extents, Matrix a, const MatricesB& b, Partials<C> partials,
+                            const Function& function, Ports... ports) {
+    extern __shared__ __align__(128) char stages[];
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    DirectEpilogue<C, Function, Ports...> epilogue{
+        ports..., function, {extents, stages + warp * kDirectStagingBytes, lane}};
+    await_predecessor<C::kOverlaps>();
+
+    Walk<C::kSplits> walk{extents, blockIdx.x, 0};
+    do {
+      const Segment segment = walk.take();
+      Tile tile = locate<C::kBatched>(extents, segment.tile);
+      tile.row *= C::kTileM, tile.column *= C::kTileN / C::kSides;
+      Copier copier = make_copier(a, b, indices<kPartsB>());
+      copier.start(extents, segment, tile);
+      Accumulators sums{};
+      sum(extents, copier, stages, warp, lane, sums);
+      typename Slices<C>::Accumulators acc;
+#pragma unroll
+      for (int i = 0; i < C::kRowBlocks * C::kWarpN / 2; ++i)
+        acc[i % C::kRowBlocks][i / C::kRowBlocks] = typename C::Sum(sums[i % C::kRowBlocks][i / C::kRowBlocks]);
+
+      tile.row += warp / kWarpsN * C::kRowBlocks * 16, tile.column += warp % kWarpsN * Slices<C>::kColumns;
+      if (C::kWholeTiles && segment.slot < 0) {
+        epilogue.begin(tile);
+        epilogue.run(acc);
+      } else if constexpr (C::kSplits) {
+        partials.store(extents, segment.slot, tile, lane, acc);
+      }
+    } while (C::kWholeTiles && C::kSplits && walk.second);
+  }
+
+  template <int... Part>
+  static JC_INLINE Copier make_copier(Matrix a, const MatricesB& b, Indices<Part...>) {
+    return {{a}, {{b[Part]}...}};
+  }
+};
+
+}  // namespace jc::warp

@@ -1,0 +1,36 @@
+"""What a dot's precision asks of a kernel, read as XLA reads it on a GPU."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+_Preset = lax.DotAlgorithmPreset
+
+
+def _spelled_out(operands: str, sums: str) -> lax.DotAlgorithm:
+    return lax.DotAlgorithm(jnp.dtype(operands), jnp.dtype(operands), jnp.dtype(sums))
+
+
+_FULL = (_Preset.F32_F32_F32, _spelled_out("float32", "float32"))
+# Those that kernels follow, beside the default.
+_ALGORITHMS: dict[str, tuple[Any, ...]] = {
+    "bfloat16": (_Preset.BF16_BF16_F32, _spelled_out("bfloat16", "float32")),
+    "float16": (_Preset.F16_F16_F32, _spelled_out("float16", "float32")),
+    "float32": (_Preset.TF32_TF32_F32, *_FULL),
+    "float64": (_Preset.F64_F64_F64, _spelled_out("float64", "float64")),
+}
+
+
+def refusal(dtype: str, precision: Any) -> str | None:
+    """Every level of lax.Precision has a kernel. Not every algorithm has."""
+    known = _ALGORITHMS.get(dtype, ())
+    if not isinstance(precision, lax.DotAlgorithm | _Preset) or precision in (_Preset.DEFAULT, *known):
+        return None
+    names = " or ".join(each.name for each in (_Preset.DEFAULT, *known) if isinstance(each, _Preset))
+    return f"precision={precision} is another algorithm than the kernels' {names}"
+
+
+def is_full(precision: Any) -> bool:
+    """Whether float32 must not be rounded to TF32. Where the operands' levels differ, the higher counts."""
+    return lax.Precision.HIGHEST in precision if isinstance(precision, tuple) else precision in _FULL

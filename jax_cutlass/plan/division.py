@@ -1,0 +1,70 @@
+"""Which tiles are summed whole and which in parts, as kernels/common/scheduler.cuh walks them."""
+
+from dataclasses import dataclass
+
+from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.geometry import geometry
+from jax_cutlass.plan.problem import Problem, ceil_div
+
+_MIN_PART_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Division:
+    """After the whole tiles come spans of tiles. The steps of a span are laid end to end, and cut evenly into parts."""
+
+    whole_tiles: int
+    spans: int = 0
+    span_tiles: int = 1
+    span_parts: int = 1
+
+    @property
+    def items(self) -> int:
+        return self.whole_tiles + self.spans * self.span_parts
+
+    @property
+    def split_tiles(self) -> int:
+        return self.spans * self.span_tiles
+
+    @property
+    def slots(self) -> int:
+        """How many tiles of partial sums the workspace holds."""
+        return self.spans * (self.span_parts + self.span_tiles - 1)
+
+
+def divide(problem: Problem, config: Config, wave: int) -> Division:
+    """`wave` is how many clusters run at once."""
+    tiles, steps = problem.tiles(config), problem.steps
+    if config.split_k > 1:
+        return Division(0, tiles, 1, min(config.split_k, steps))
+    rest = tiles % wave if config.stream_k else 0
+    parts = min(wave, rest * steps // _MIN_PART_STEPS)
+    if rest == 0 or parts <= rest or rest * steps >= 2**31:
+        return Division(tiles)
+    # Parts that start at the same steps of their tiles share operands in L2, which is worth a few idle clusters.
+    if parts // rest > 1 and parts // rest * rest >= 0.85 * parts:
+        return Division(tiles - rest, rest, 1, parts // rest)
+    return Division(tiles - rest, 1, rest, parts)
+
+
+def slot_shape(problem: Problem, config: Config) -> tuple[int, int]:
+    """The rows and columns of results that a cluster's tile can have."""
+    shape, sides = geometry(config), problem.demands.sides
+    height = min(shape.rows * shape.cluster_rows, ceil_div(problem.m, 16) * 16)
+    return height, min(shape.columns * shape.cluster_columns // sides, ceil_div(problem.n // sides, 32) * 32)
+
+
+def slices(problem: Problem, config: Config) -> int:
+    """Of one slot."""
+    height, width = slot_shape(problem, config)
+    return ceil_div(height, 16) * width // 32
+
+
+def workspace_bytes(problem: Problem, config: Config, division: Division) -> int:
+    return division.slots * slices(problem, config) * 16 * 32 * problem.demands.sides * problem.math.accumulator_size
+
+
+def finish_teams(problem: Problem, division: Division) -> int:
+    """How many teams of 128 threads add one slice's slots: see partials.cuh."""
+    slots = ceil_div(division.span_parts, division.span_tiles)
+    return min(ceil_div(slots * problem.demands.sides, 8), 4 if problem.math.accumulator_size == 4 else 1)

@@ -1,0 +1,108 @@
+"""Estimates what bounds a Hopper kernel: its slowest block's path, and power.
+
+An H100 that multiplies real data on all its multiprocessors meets its power limit, so moving fewer bytes buys
+speed, and a last wave that leaves some of them idle costs less than it seems to.
+"""
+
+from dataclasses import dataclass
+
+from jax_cutlass.plan.arch import Gpu
+from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.division import Division
+from jax_cutlass.plan.problem import Problem, ceil_div
+from jax_cutlass.plan.resources import Resources
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Fitted to timings on an H100: docs/performance.md gives the method. A request is one row of a box."""
+
+    launch: float = 3250
+    cluster_launch: float = 843
+    shared_read: float = 1.29  # for each 128 bytes that wgmma reads
+    request: float = 1.88  # as one multiprocessor receives it
+    l2_request: float = 2  # when all of them do
+    unmerged: float = 3.22  # the same where blocks split K
+    issue: float = 1.76  # of a request, by one multiprocessor
+    box_request: float = 2.36  # one of the epilogue's, in those of the main loop
+    lockstep: float = 39.1  # for each step of blocks that share stages
+    latency: float = 1730  # of a stage's refill
+    swapped_step: float = 120  # to load fragments while the tensor cores wait
+    lone_step: float = 30  # of a kernel with one warpgroup
+    tile: float = 193
+    store: float = 0.154  # for each accumulator of a tile
+    deferred_store: float = 0.0431
+    last_store: float = 0.0712
+    instruction: float = 0.014  # of an epilogue, for each accumulator
+    split: float = 1470  # for each part of K
+    split_sum: float = 0.355  # for each accumulator sent
+    power_mma: float = 0.823
+    power_shared_read: float = 0.0854
+    power_request: float = 0.425
+    path_blend: float = 16.2
+
+
+H100 = Rates()
+
+
+def blend(sharpness: float, *bounds: float) -> float:
+    """A maximum that is rounded off, since work that should overlap never does so perfectly."""
+    largest = max(bounds)
+    return largest * sum((bound / largest) ** sharpness for bound in bounds) ** (1 / sharpness)
+
+
+def bounds(
+    problem: Problem, config: Config, gpu: Gpu, resources: Resources, division: Division, rates: Rates = H100
+) -> tuple[float, float, float]:
+    """What the kernel takes to start, its path, and the time that its energy needs."""
+    demands, shape, staging = problem.demands, resources.shape, resources.staging
+    assert staging
+    pingpong, swapped = config.schedule == "pingpong", config.schedule == "swapped"
+    steps, wave = ceil_div(problem.steps, config.cluster_k), resources.wave(gpu)
+    waves, part_waves = ceil_div(division.whole_tiles, wave), ceil_div(division.spans * division.span_parts, wave)
+    busy = division.items * shape.cluster / (waves + part_waves) / gpu.multiprocessors
+    area = shape.rows * shape.columns
+
+    # One step of one block.
+    mma = area / 32
+    shared_reads = config.tile_m / 64 * (64 + config.tile_n)
+    parts = 1 if demands.interleaved else demands.sides
+    narrow_boxes = not problem.k_major_b and problem.math.item_size == 2 and shape.columns // parts % 64 != 0
+    from_a, from_b = min(shape.rows, problem.m), min(shape.columns, problem.n) * (1 + narrow_boxes)
+    fetched = from_a / shape.cluster_columns + from_b / shape.cluster_rows
+    # A ping-pong kernel's epilogue shares TMA with the next tile's loads.
+    boxes = area / demands.sides / staging.box_n * len(demands.loads + demands.stores)
+    issued = (fetched + boxes / steps * pingpong * rates.box_request) * rates.issue
+    # L2 merges the requests of neighbouring blocks for the same rows, so multicast saves it little. But
+    # neighbours that split K have none in common.
+    requests = from_a + from_b
+    splits = config.cluster_k > 1 or config.split_k > 1
+    l2 = busy * (fetched * rates.unmerged if splits else requests * rates.l2_request)
+    refill = rates.latency / (resources.stages - 1)
+    reading = shared_reads * rates.shared_read
+    if shape.groups == 1:
+        mma += rates.swapped_step if swapped else rates.lone_step
+    step = blend(rates.path_blend, mma, reading, requests * rates.request, issued, l2, refill)
+    step += rates.lockstep * (shape.cluster > 1 and config.cluster_k == 1)
+
+    # The epilogue, in units of storing one 16-bit result by TMA.
+    results = area / demands.sides
+    moved = (sum(demands.loads) + sum(demands.stores)) / 2
+    effort = results * (moved + 3 * (demands.direct_loads + demands.direct_stores))
+    work = area * (demands.work + demands.row_vectors + 2 * demands.reductions + 8 * demands.interleaved + 6 * swapped)
+    if pingpong:
+        last = effort * rates.last_store + work / demands.sides * rates.instruction
+        between = max(0, last - steps * step)
+    else:
+        last = effort * rates.last_store + work * rates.instruction
+        between = rates.tile + effort * rates.store + work * rates.instruction
+        between -= results * sum(demands.stores) / 2 * (rates.store - rates.deferred_store) * staging.defer_stores
+    path = waves * (steps * step + between) + (last - between) * (not part_waves)
+    path += part_waves * ceil_div(division.span_tiles * steps, division.span_parts) * step
+    if config.cluster_k > 1:
+        path += waves * (rates.split * config.cluster_k + rates.split_sum * area * (1 - 1 / config.cluster_k))
+
+    block_steps = problem.tiles(config) * shape.cluster * steps / gpu.multiprocessors
+    energy = area / 32 * rates.power_mma + shared_reads * rates.power_shared_read
+    power = block_steps * (energy + (fetched + boxes / steps) * rates.power_request)
+    return rates.launch + rates.cluster_launch * (shape.cluster > 1), path, power

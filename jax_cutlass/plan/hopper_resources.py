@@ -1,0 +1,107 @@
+"""Divides a Hopper block's shared memory and registers between the pipeline and the epilogue."""
+
+import functools
+from dataclasses import dataclass
+
+from jax_cutlass.plan.arch import ARCHITECTURES, HOPPER
+from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.geometry import Geometry, geometry
+from jax_cutlass.plan.limits import max_accumulators, min_stages
+from jax_cutlass.plan.problem import Demands, ceil_div
+
+_BARRIER_BYTES = 1024
+_ENOUGH_STAGES = 8
+_MAX_STAGING_BYTES = 16 * 1024  # of a warp. It leaves a tile of 128 by 128 three stages.
+
+
+def box_bytes(width: int, item_size: int) -> int:
+    """Staging memory for 16 rows. The widest swizzle repeats every 1024 bytes, and boxes start there."""
+    return ceil_div(16 * width * item_size, 1024) * 1024
+
+
+def can_stage(loads: tuple[int, ...], stores: tuple[int, ...]) -> bool:
+    """Whether the least staging for matrices of these item sizes leaves room for a useful pipeline."""
+    return sum(box_bytes(32, size) for size in 2 * loads + stores) <= _MAX_STAGING_BYTES
+
+
+def registers(config: Config, shape: Geometry, batched: bool) -> tuple[int, int]:
+    """Of a thread that multiplies, and of one that loads. Only the simplest producer can do with 24."""
+    if shape.groups == 3:
+        return 160, 32
+    simple = config.cluster_k == config.split_k == 1 and not (config.stream_k or batched)
+    return (240, 24) if shape.accumulators == 192 and simple else (232, 40)
+
+
+def spare_registers(config: Config, demands: Demands) -> int:
+    """An estimate of what a thread has left as its epilogue starts. Below 0, expect spills."""
+    shape = geometry(config, demands.sides)
+    return max_accumulators(shape) + 22 - shape.accumulators - (0 if config.split_k > 1 else demands.registers(shape))
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Of the pipeline and of the epilogue."""
+
+    stages: int
+    box_n: int  # how many columns move at a time
+    load_buffers: int
+    load_buffer_bytes: int
+    store_buffers: int
+    store_buffer_bytes: int
+    defer_stores: bool
+    clears: bool  # whether the accumulators are set to 0 first, which lends their registers to the epilogue
+    stage_bytes: int
+    warps: int  # that multiply, each with staging memory of its own
+
+    @property
+    def staging_bytes(self) -> int:
+        used = self.load_buffers * self.load_buffer_bytes + self.store_buffers * self.store_buffer_bytes
+        return max(used, 1024)  # C++ has no empty arrays
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + self.warps * self.staging_bytes + _BARRIER_BYTES
+
+
+@functools.lru_cache(maxsize=4096)
+def allocate(config: Config, demands: Demands) -> Staging | None:
+    """The deepest pipeline that fits, then the best staging beside it. None if nothing fits."""
+    shape = geometry(config, demands.sides)
+    if config.split_k > 1:  # the epilogue is another kernel's
+        demands = Demands(stores=(), sides=demands.sides)
+    held = shape.accumulators // demands.sides * sum(max(size, 2) for size in demands.stores) // 4
+    spare = spare_registers(config, demands)
+    fits = 0 < held <= max_accumulators(shape) - shape.accumulators and (held <= spare or demands.unrolled(shape))
+    defer = config.schedule == "cooperative" and config.cluster_k == 1 and fits
+    # Given registers, ptxas computes all of a gated tile before it stores any, and spills if there are several results.
+    clears = demands.work > 2 and (demands.sides == 1 or len(demands.stores) == 1)
+    # A swizzled row has 128 bytes at most.
+    can_widen = shape.warp_columns // demands.sides % 64 == 0 and max(demands.loads + demands.stores, default=2) <= 2
+
+    def fit(width: int, buffers: tuple[tuple[int, int], ...]) -> Staging | None:
+        deepest = max(_ENOUGH_STAGES, min_stages(config, shape))
+        for stages in [config.stages] if config.stages else range(deepest, min_stages(config, shape) - 1, -1):
+            for load_buffers, store_buffers in buffers:
+                resources = Staging(
+                    stages=stages,
+                    box_n=width,
+                    load_buffers=load_buffers,
+                    load_buffer_bytes=sum(box_bytes(width, size) for size in demands.loads),
+                    store_buffers=store_buffers,
+                    store_buffer_bytes=sum(box_bytes(width, size) for size in demands.stores),
+                    defer_stores=defer,
+                    clears=clears,
+                    stage_bytes=shape.stage_bytes,
+                    warps=shape.warps,
+                )
+                if resources.shared_bytes <= ARCHITECTURES[HOPPER].shared_bytes:
+                    return resources
+        return None
+
+    # Counts of load buffers and store buffers, the best first.
+    narrow = fit(32, ((4, 2), (3, 1), (2, 1)) if demands.loads else ((0, 4), (0, 2), (0, 1)))
+    wide = fit(64, ((2, 1), (1, 1)) if demands.loads else ((0, 2), (0, 1))) if can_widen else None
+    if narrow is None or wide is None:
+        return narrow
+    # Half as many requests for the inputs are worth a stage.
+    return wide if wide.stages >= narrow.stages or (demands.loads and wide.stages >= 4) else narrow

@@ -1,0 +1,63 @@
+"""The ways in which kernels multiply: one for each dtype, and more where the precision and the GPU choose."""
+
+from dataclasses import dataclass
+
+from jax_cutlass.plan.arch import Architecture
+
+STAGE_LINE_BYTES = 128  # how much of K a stage holds of each row and column
+
+
+@dataclass(frozen=True)
+class Math:
+    name: str
+    dtype: str  # of both operands
+    item_size: int
+    accumulator: str
+    accumulator_size: int
+    unit: str  # the instructions that multiply
+    passes: int = 1  # real products for each one
+
+    @property
+    def tile_k(self) -> int:
+        return STAGE_LINE_BYTES // self.item_size
+
+    @property
+    def sum_registers(self) -> int:
+        """For one accumulator, while it is summed."""
+        return (1 + (self.unit == "double")) * (1 + (self.passes > 1))
+
+    @property
+    def on_wgmma(self) -> bool:
+        return self.unit in ("half", "tf32", "int8") and self.passes == 1
+
+    @property
+    def on_gemv(self) -> bool:
+        return self.accumulator == "float32"
+
+
+MATHS = {
+    each.name: each
+    for each in (
+        Math("bfloat16", "bfloat16", 2, "float32", 4, "half"),
+        Math("float16", "float16", 2, "float32", 4, "half"),
+        Math("tf32", "float32", 4, "float32", 4, "tf32"),
+        Math("float32", "float32", 4, "float32", 4, "simt"),
+        Math("widened", "float32", 4, "float32", 4, "double"),
+        Math("float64", "float64", 8, "float64", 8, "double"),
+        Math("complex_tf32", "complex64", 8, "complex64", 8, "tf32", 4),
+        Math("complex64", "complex64", 8, "complex64", 8, "simt", 4),
+        Math("complex_widened", "complex64", 8, "complex64", 8, "double", 4),
+        Math("complex128", "complex128", 16, "complex128", 16, "double", 4),
+        Math("int8", "int8", 1, "int32", 4, "int8"),
+        Math("uint8", "uint8", 1, "int32", 4, "int8"),
+    )
+}
+DTYPES = tuple(dict.fromkeys(each.dtype for each in MATHS.values()))
+
+
+def math_of(dtype: str, full_precision: bool, architecture: Architecture) -> Math:
+    """Float64 tensor cores, where they have the rate of plain multiply-adds, come nearer to it and round less."""
+    first, *full = (each for each in MATHS.values() if each.dtype == dtype)
+    if not (full and full_precision):
+        return first
+    return full[architecture.units["double"] >= architecture.units["simt"]]
