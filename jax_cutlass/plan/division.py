@@ -68,3 +68,8 @@ def finish_teams(problem: Problem, division: Division) -> int:
     """How many teams of 128 threads add one slice's slots: see partials.cuh."""
     slots = ceil_div(division.span_parts, division.span_tiles)
     return min(ceil_div(slots * problem.demands.sides, 8), 4 if problem.math.accumulator_size == 4 else 1)
+
+
+def finish_ahead_bytes(config: Config) -> int:
+    """How much each of those threads loads at once. More takes registers, and so lets fewer blocks run."""
+    return 288 if config.split_k > 32 else 128
