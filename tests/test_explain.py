@@ -16,7 +16,7 @@ def test_each_operation_has_its_path_config_and_reason():
     def model(x, y):
         return jc.gemm(x, x, config=config), jc.gemm(y, y)
 
-    explanation = jc.explain(model, X, spec(8, 8, dtype=F32), arch="sm90")
+    explanation = jc.explain(model, X, spec(8, 8, dtype="int32"), arch="sm90")
     kernel, fallback = explanation.operations
     assert (kernel.path, kernel.config, kernel.reason) == ("cutlass", config, None)
     assert (fallback.path, fallback.config) == ("xla", None)

@@ -34,7 +34,8 @@ def test_a_layer_imports_only_those_below_it(layer):
     for path in (ROOT / "jax_cutlass" / layer).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                for module in [node.module] if isinstance(node, ast.ImportFrom) else [x.name for x in node.names]:
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for module in (prefix + x.name for x in node.names):
                     assert not module.startswith("jax._src") or path.name == "jax_internals.py", path
                     assert not module.startswith("jax_cutlass") or module.startswith(allowed), path
 

@@ -51,6 +51,7 @@ class Kernel:
     ports: tuple[Port, ...]  # for whole tiles
     finish_ports: tuple[Port, ...]  # for those that are summed in parts
     parts: Parts
+    posed: Problem  # with the operands as they lie
     problem: Problem  # with the operands as the kernel gets them
     config: Config
     resources: Resources
@@ -109,7 +110,8 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
         )
         return problem, first, second
 
-    config = config or heuristic.choose(placed(Needs(False, False), Needs(False, False))[0], gpu)
+    posed = placed(Needs(False, False), Needs(False, False))[0]
+    config = config or heuristic.choose(posed, gpu)
     resources = allocate(config, operation.math, bare.demands, gpu.architecture)
     if isinstance(resources, str):
         raise ValueError(f"config={config.name!r} {resources}")
@@ -129,6 +131,7 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
             connect(graph, layout, parts, tma=False)[1] if config.split_k > 1 or config.stream_k else ()
         ),
         parts=parts,
+        posed=posed,
         problem=problem,
         config=config,
         resources=resources,

@@ -9,6 +9,8 @@ import pytest
 from support import BF16, F16, F32, assert_same, integers, normal, on_cpu, plan_of, random_config, wide
 
 import jax_cutlass as jc
+from jax_cutlass.plan.geometry import geometry
+from jax_cutlass.plan.limits import min_stages
 
 pytestmark = pytest.mark.usefixtures("on_kernels")
 
@@ -40,9 +42,11 @@ def check(epilogue, a, b, *others, fused=True, **options):
 
 def roomy_config(rng, width=32):
     """One that leaves an epilogue of several matrices its shared memory."""
-    while (config := random_config(rng, width)).stages or config.min_stages > 2 or config.stage_bytes > 40960:
-        pass
-    return config
+    while True:
+        config = random_config(rng, width)
+        shape = geometry(config)
+        if not config.stages and min_stages(config, shape) == 2 and shape.stage_bytes <= 40960:
+            return config
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -52,8 +52,9 @@ def test_rows_under_vmap_are_one_product():
 
 
 def test_only_the_unaligned_input_is_padded():
-    found = operations(gemm, spec(64, 768), spec(768, 50257))
+    found = operations(gemm, spec(4096, 768), spec(768, 50257))
     assert [name for name in found if name != "convert"] == ["jax_cutlass_launch", "pad"]
+    assert operations(gemm, spec(1, 768), spec(768, 50257)) == ["jax_cutlass_launch"]
 
 
 def test_the_result_aliases_c():
@@ -69,9 +70,9 @@ def test_a_float32_cotangent_uses_the_reference():
 @pytest.mark.parametrize(
     "arch, args, options, reason",
     [
-        ("sm80", (X, X), {}, "the GPU is sm80"),
-        ("sm90", (spec(8, 8, dtype=F32),) * 2, {}, "the operands are float32 and float32"),
-        ("sm90", (X, spec(512, 8, dtype=F16)), {}, "the operands are float32 and float32"),
+        ("sm75", (X, X), {}, "the GPU is sm75"),
+        ("sm90", (spec(8, 8, dtype="int32"),) * 2, {}, "the operands are int32 and int32"),
+        ("sm90", (spec(8, 8, dtype="int8"), spec(8, 8, dtype="uint8")), {}, "the operands are int16 and int16"),
         ("sm90", (X, X), {"precision": "BF16_BF16_BF16"}, "another algorithm"),
         ("sm90", (spec(2**31, 8), spec(8, 8)), {}, "over the limit"),
     ],
@@ -94,8 +95,9 @@ def test_cutlass_raises_on_the_cpu():
 
 def test_auto_runs_a_kernel_unless_xla_is_faster():
     assert operations(jc.gemm, X, X) == ["jax_cutlass_launch"]
-    assert operations(jc.gemm, spec(16, 4096), spec(4096, 4096)) == ["dot_general"]
-    assert operations(gemm, spec(16, 4096), spec(4096, 4096)) == ["jax_cutlass_launch"]
+    many = [spec(4096, 16, 16)] * 2
+    assert operations(jc.gemm, *many) == ["dot_general"]
+    assert operations(gemm, *many) == ["jax_cutlass_launch"]
 
 
 def test_derivatives_inherit_the_implementation():

@@ -74,10 +74,10 @@ def test_explain_says_why_a_product_is_left_alone():
     def model(x, w, head, small):
         return x @ w, x @ head, small @ small
 
-    args = spec(4096, 4096), spec(4096, 4096), spec(4096, 50257), spec(8, 8, dtype=F32)
+    args = spec(4096, 4096), spec(4096, 4096), spec(4096, 50257), spec(8, 8, dtype="int32")
     reasons = {each.description.split(" @ ")[1][:19]: each.reason for each in plan_of(jc.fuse(model), *args)}
     assert "no gain" in reasons["bfloat16[4096,4096]"] and reasons["bfloat16[4096,50257"] is None
-    assert "float32" in reasons["float32[8,8] -> flo"]
+    assert "int32" in reasons["int32[8,8] -> int32"]
     forced = jc.fuse(lambda x, w: x @ w, implementation="cutlass")
     assert plan_of(forced, *args[:2])[0].path == "cutlass"
 

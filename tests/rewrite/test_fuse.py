@@ -12,6 +12,7 @@ from jax.experimental import io_callback
 from support import BF16, F32, assert_close, normal, on_cpu, plan_of, spec, wide
 
 import jax_cutlass as jc
+from jax_cutlass.plan.maths import DTYPES
 
 fuse = functools.partial(jc.fuse, implementation="cutlass")
 D = 64
@@ -190,12 +191,13 @@ def test_an_explicit_narrowing_cast_stays(on_kernels):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32", "int8", "complex64", "bool", "float8_e4m3fn"])
-def test_other_dtypes_are_left_as_they_are(dtype):
+def test_other_dtypes_keep_their_results(dtype):
     x = np.random.default_rng(0).integers(-2, 3, (8, 8)).astype(dtype)
     function = lambda x: (x @ x.T, jnp.matmul(x, x, preferred_element_type="complex64" if "x" in dtype else F32))
     for ours, plain in zip(jax.jit(jc.fuse(function))(x), jax.jit(function)(x)):
         np.testing.assert_array_equal(ours, plain, strict=True)
-    assert all(dtype in operation.reason for operation in plan_of(jc.fuse(function), x))
+    if dtype not in DTYPES:
+        assert all(dtype in operation.reason for operation in plan_of(jc.fuse(function), x))
 
 
 def test_what_is_not_an_array_is_static():
