@@ -65,10 +65,11 @@ def _extents(kernel: Kernel) -> bytes:
     per_repeat = max(ceil_div(problem.k, problem.math.tile_k), ceil_div(config.cluster_k, problem.k_repeats))
     steps = per_repeat * problem.k_repeats
     return struct.pack(
-        "<22i",
+        "<23i",
         *(problem.m, kernel.layout.extent("n"), problem.k, problem.k_repeats, *batch),
         *(rows, columns, problem.tiles(config), band, config.raster == "m", *slot_shape(problem, config)),
-        *(per_repeat, steps, division.whole_tiles, division.span_tiles, division.span_parts, division.items),
+        *(per_repeat, steps),
+        *(division.whole_tiles, division.spans, division.span_tiles, division.span_parts, division.items),
         *divmod(division.span_tiles * steps, division.span_parts),
     )
 

@@ -3,12 +3,14 @@
 A family's own model gives the bounds that its kernel sets. Memory bandwidth is one more.
 """
 
+import math
 from dataclasses import dataclass
 
 from jax_cutlass.plan import hopper_cost, warp_cost
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.division import divide, workspace_bytes
+from jax_cutlass.plan.geometry import Geometry
 from jax_cutlass.plan.hopper_cost import blend
 from jax_cutlass.plan.problem import Problem
 from jax_cutlass.plan.resources import Resources
@@ -20,29 +22,48 @@ class Rates:
 
     hopper: hopper_cost.Rates = hopper_cost.H100
     warp: warp_cost.Rates = warp_cost.RATES
-    bound_blend: float = 2.86
+    bound_blend: float = 4.08
+    memory_blend: float = 3.55
+    memory_power: float = 0.017  # the share of memory's time that its energy adds
+    memory: float = 0.862  # how much longer than at the architecture's rate
+    reread: float = 0.208  # more for an operand, each time that the clusters which read it double
+    crowding: float = 0.0767  # more, when every multiprocessor reads
+    uneven: float = 0.0469  # more, when clusters of 3, 5, 6 or 7 load the GPU's parts unevenly
+    narrow: float = 0.0723  # more, for lines of 64 bytes
     copy: float = 3500  # to start XLA's copy of an operand
-    finish: float = 3500  # to start the kernel that adds partial sums
-    partial_byte: float = 0.08  # written and read, by one multiprocessor
-    slot: float = 20  # of one tile
+    finish: float = 4910  # to start the kernel that adds partial sums
+    partial_byte: float = 0.113  # written and read, by one multiprocessor
+    slot: float = 35.6  # of one tile
 
 
 RATES = Rates()
 
 
 def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates = RATES) -> float:
-    division, demands = divide(problem, config, resources.wave(gpu)), problem.demands
+    division = divide(problem, config, resources.wave(gpu))
     byte = 1 / (gpu.architecture.memory_rate * gpu.multiprocessors)
-    operands = (problem.m + problem.n) * problem.k * problem.k_repeats * problem.math.item_size
-    results = problem.m * problem.n / demands.sides * sum(demands.loads + demands.stores)
+    busy = min(1, division.items * resources.shape.cluster / gpu.multiprocessors)
+    memory = _traffic(problem, config, resources.shape, busy, rates) * byte
     if config.family == "hopper":
-        start, *bounds = hopper_cost.bounds(problem, config, gpu, resources, division, rates.hopper)
+        start, path, power = hopper_cost.bounds(problem, config, gpu, resources, division, rates.hopper)
+        path = blend(rates.bound_blend, path, power + memory * rates.memory_power)
     else:
-        start, *bounds = warp_cost.bounds(problem, config, gpu, resources, division, rates.warp)
-    total = start + blend(rates.bound_blend, *bounds, (operands + results) * problem.batch * byte)
+        start, path = warp_cost.bounds(problem, config, gpu, resources, division, rates.warp)
+    total = start + blend(rates.memory_blend, path, memory)
     if division.spans:
         partials = workspace_bytes(problem, config, division) / gpu.multiprocessors
         total += rates.finish + partials * rates.partial_byte + division.span_parts / division.span_tiles * rates.slot
     return total + sum(
         rates.copy + 2.2 * items * problem.math.item_size * byte for items in problem.copied_items(config)
     )
+
+
+def _traffic(problem: Problem, config: Config, shape: Geometry, busy: float, rates: Rates) -> float:
+    """The bytes of device memory, weighted by how well they are read."""
+    demands, size, (rows, columns) = problem.demands, problem.math.item_size, problem.tile_grid(config)
+    doublings = problem.m * math.log2(min(columns, 16)) + problem.n * math.log2(min(rows, 16))
+    weight = rates.memory + rates.crowding * busy + rates.reread * doublings / (problem.m + problem.n)
+    weight += rates.uneven * (shape.cluster.bit_count() > 1)
+    weight += rates.narrow * (not problem.k_major_b and shape.columns * size < 128)
+    results = problem.m * problem.n / demands.sides * sum(demands.loads + demands.stores)
+    return (problem.operand_bytes * weight + results * rates.memory) * problem.batch

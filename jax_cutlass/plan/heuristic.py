@@ -2,19 +2,16 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jax_cutlass.plan import catalog, cost
+from jax_cutlass.plan import catalog, cost, order
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.geometry import geometry
-from jax_cutlass.plan.problem import Problem, ceil_div
+from jax_cutlass.plan.problem import Problem
 from jax_cutlass.plan.resources import Resources, allocate
 
-# How much of a band's operand survives in L2 from one wave to the next.
-_RESIDENT_BYTES = 16 * 2**20
 # A few rows count as the next of these, so that a decoder whose batch changes compiles few kernels.
 _ROW_COUNTS = (1, 2, 4, 16, 32, 64, 128, 192, 256, 384)
 
@@ -67,35 +64,32 @@ def _varied(config: Config, field: str, value: int) -> Config:
     return replace(config, **{field: value})  # type: ignore[arg-type]
 
 
+def ranked(problem: Problem, gpu: Gpu) -> list[tuple[float, Config]]:
+    """Each candidate's cycles, the fastest first."""
+    costs = []
+    for candidate, resources in candidates(problem, gpu).items():
+        config = _varied(candidate, "band", order.band(problem, candidate, gpu))
+        costs.append((cost.cycles(problem, config, gpu, resources), config))
+    return sorted(costs, key=lambda entry: entry[0])
+
+
 @functools.lru_cache(maxsize=4096)
-def _ranked(problem: Problem, gpu: Gpu) -> list[tuple[float, Config]]:
+def _leaders(problem: Problem, gpu: Gpu) -> list[tuple[float, Config]]:
     """The best config of each schedule, the fastest first."""
-    costs = [(cost.cycles(problem, config, gpu, each), config) for config, each in candidates(problem, gpu).items()]
     best: dict[str, tuple[float, Config]] = {}
-    for entry in sorted(costs, key=lambda entry: entry[0]):
+    for entry in ranked(problem, gpu):
         best.setdefault(entry[1].schedule, entry)
     return list(best.values())
 
 
 def choose(problem: Problem, gpu: Gpu) -> Config:
     rows = next((count for count in _ROW_COUNTS if count >= problem.m), problem.m)
-    best = _ranked(replace(problem, m=rows), gpu)[0][1]
-    return replace(best, band=_band(problem, best, gpu))
+    best = _leaders(replace(problem, m=rows), gpu)[0][1]
+    return replace(best, band=order.band(problem, best, gpu))
 
 
 def hides_stores(problem: Problem, gpu: Gpu) -> bool:
     """Whether ping-pong beats every other kernel. That is so for short sums, where it beats cuBLAS too."""
-    (least, chosen), *others = _ranked(problem, gpu)
+    (least, chosen), *others = _leaders(problem, gpu)
     several_waves = problem.tiles(chosen) * geometry(chosen).cluster > 2 * gpu.multiprocessors
     return chosen.schedule == "pingpong" and several_waves and all(cycles > 1.02 * least for cycles, _ in others)
-
-
-def _band(problem: Problem, config: Config, gpu: Gpu) -> int:
-    """A square wave reads the least, unless a narrower band can keep its rows of A in L2."""
-    shape = geometry(config)
-    height, width = shape.rows * shape.cluster_rows, shape.columns * shape.cluster_columns
-    square = max(1, round(math.sqrt(gpu.multiprocessors / shape.cluster * width / height)))
-    resident = _RESIDENT_BYTES // (problem.math.item_size * height * problem.k * problem.k_repeats)
-    band = min(square, resident) if 2 * resident >= square else square
-    rows = problem.tile_grid(config)[0]
-    return ceil_div(rows, ceil_div(rows, band))  # the last band is as wide as the others

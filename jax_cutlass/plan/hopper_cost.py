@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.division import Division
+from jax_cutlass.plan.maths import STAGE_LINE_BYTES
+from jax_cutlass.plan.order import distinct_lines
 from jax_cutlass.plan.problem import Problem, ceil_div
 from jax_cutlass.plan.resources import Resources
 
@@ -17,29 +19,37 @@ from jax_cutlass.plan.resources import Resources
 class Rates:
     """Fitted to timings on an H100: docs/performance.md gives the method. A request is one row of a box."""
 
-    launch: float = 3250
-    cluster_launch: float = 843
-    shared_read: float = 1.29  # for each 128 bytes that wgmma reads
-    request: float = 1.88  # as one multiprocessor receives it
-    l2_request: float = 2  # when all of them do
-    unmerged: float = 3.22  # the same where blocks split K
-    issue: float = 1.76  # of a request, by one multiprocessor
-    box_request: float = 2.36  # one of the epilogue's, in those of the main loop
-    lockstep: float = 39.1  # for each step of blocks that share stages
-    latency: float = 1730  # of a stage's refill
-    swapped_step: float = 120  # to load fragments while the tensor cores wait
-    lone_step: float = 30  # of a kernel with one warpgroup
-    tile: float = 193
-    store: float = 0.154  # for each accumulator of a tile
-    deferred_store: float = 0.0431
-    last_store: float = 0.0712
+    launch: float = 3610
+    cluster_launch: float = 216
+    block_launch: float = 291  # for each block of a cluster
+    swapped_launch: float = 1010
+    shared_read: float = 1.41  # for each 128 bytes that wgmma reads
+    request: float = 0.905  # as one multiprocessor receives it
+    outside: float = 2.62  # a request beyond the edge, in those inside
+    l2_request: float = 1.2  # when all of them do
+    l2_fetch: float = 0.2  # more for one that no multicast serves
+    l2_line: float = 2  # and more again for one that merges with no neighbour's
+    issue: float = 1.47  # of a request, by one multiprocessor
+    box_request: float = 2.06  # one of the epilogue's, in those of the main loop
+    lockstep: float = 34.1  # for each step of blocks that share stages
+    latency: float = 1840  # of a stage's refill
+    swapped_step: float = 234  # to load fragments while the tensor cores wait
+    lone_step: float = 12.2  # of a tile that one warpgroup multiplies
+    cached_bytes: float = 15800000  # of operands, at which streamed tiles find half of theirs in L2
+    streamed_byte: float = 0.538
+    tile: float = 274
+    store: float = 0.107  # for each accumulator of a tile
+    deferred_store: float = 0.057
+    last_store: float = 0.0894
     instruction: float = 0.014  # of an epilogue, for each accumulator
-    split: float = 1470  # for each part of K
-    split_sum: float = 0.355  # for each accumulator sent
-    power_mma: float = 0.823
-    power_shared_read: float = 0.0854
-    power_request: float = 0.425
-    path_blend: float = 16.2
+    split: float = 146
+    split_part: float = 104
+    split_sum: float = 0.404  # for each accumulator sent
+    power_mma: float = 0.99
+    power_shared_read: float = 0.0774
+    power_request: float = 0.16
+    power_line: float = 0.2
+    path_blend: float = 13.6
 
 
 H100 = Rates()
@@ -68,19 +78,18 @@ def bounds(
     shared_reads = config.tile_m / 64 * (64 + config.tile_n)
     parts = 1 if demands.interleaved else demands.sides
     narrow_boxes = not problem.k_major_b and problem.math.item_size == 2 and shape.columns // parts % 64 != 0
-    from_a, from_b = min(shape.rows, problem.m), min(shape.columns, problem.n) * (1 + narrow_boxes)
+    from_a = _requests(shape.rows, problem.m, rates)
+    from_b = _requests(shape.columns, problem.n, rates) * (1 + narrow_boxes)
     fetched = from_a / shape.cluster_columns + from_b / shape.cluster_rows
     # A ping-pong kernel's epilogue shares TMA with the next tile's loads.
     boxes = area / demands.sides / staging.box_n * len(demands.loads + demands.stores)
-    issued = (fetched + boxes / steps * pingpong * rates.box_request) * rates.issue
-    # L2 merges the requests of neighbouring blocks for the same rows, so multicast saves it little. But
-    # neighbours that split K have none in common.
+    issued = (fetched + boxes / steps * pingpong * (waves > 1) * rates.box_request) * rates.issue
     requests = from_a + from_b
-    splits = config.cluster_k > 1 or config.split_k > 1
-    l2 = busy * (fetched * rates.unmerged if splits else requests * rates.l2_request)
+    distinct = fetched if division.span_tiles > 1 and not waves else distinct_lines(problem, config, config.band)
+    l2 = busy * (requests * rates.l2_request + fetched * rates.l2_fetch + distinct * rates.l2_line)
     refill = rates.latency / (resources.stages - 1)
     reading = shared_reads * rates.shared_read
-    if shape.groups == 1:
+    if shape.groups == 1 or pingpong:
         mma += rates.swapped_step if swapped else rates.lone_step
     step = blend(rates.path_blend, mma, reading, requests * rates.request, issued, l2, refill)
     step += rates.lockstep * (shape.cluster > 1 and config.cluster_k == 1)
@@ -98,11 +107,20 @@ def bounds(
         between = rates.tile + effort * rates.store + work * rates.instruction
         between -= results * sum(demands.stores) / 2 * (rates.store - rates.deferred_store) * staging.defer_stores
     path = waves * (steps * step + between) + (last - between) * (not part_waves)
+    if division.span_tiles > 1:  # parts start at different steps, so each reads operands of its own
+        missed = problem.operand_bytes**2 / (problem.operand_bytes**2 + rates.cached_bytes**2)
+        step = max(step, fetched * STAGE_LINE_BYTES * missed * rates.streamed_byte / gpu.architecture.memory_rate)
     path += part_waves * ceil_div(division.span_tiles * steps, division.span_parts) * step
     if config.cluster_k > 1:
-        path += waves * (rates.split * config.cluster_k + rates.split_sum * area * (1 - 1 / config.cluster_k))
+        path += waves * (rates.split + rates.split_part * config.cluster_k)
+        path += waves * rates.split_sum * area * (1 - 1 / config.cluster_k)
 
     block_steps = problem.tiles(config) * shape.cluster * steps / gpu.multiprocessors
     energy = area / 32 * rates.power_mma + shared_reads * rates.power_shared_read
-    power = block_steps * (energy + (fetched + boxes / steps) * rates.power_request)
-    return rates.launch + rates.cluster_launch * (shape.cluster > 1), path, power
+    power = block_steps * (energy + (fetched + boxes / steps) * rates.power_request + distinct * rates.power_line)
+    start = rates.launch + rates.swapped_launch * swapped
+    return start + (rates.cluster_launch + rates.block_launch * shape.cluster) * (shape.cluster > 1), path, power
+
+
+def _requests(tile: int, extent: int, rates: Rates) -> float:
+    return min(tile, extent) + max(tile - extent, 0) * rates.outside

@@ -80,6 +80,11 @@ class Problem:
     def steps(self) -> int:
         return ceil_div(self.k, self.math.tile_k) * self.k_repeats
 
+    @property
+    def operand_bytes(self) -> int:
+        """Of one batch entry."""
+        return (self.m + self.n) * self.k * self.k_repeats * self.math.item_size
+
     def needs(self, config: Config) -> tuple[Needs, Needs]:
         """What the kernel asks of A and of B."""
         size, hopper = self.math.item_size, config.family == "hopper"

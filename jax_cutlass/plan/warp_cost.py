@@ -14,17 +14,24 @@ from jax_cutlass.plan.resources import Resources
 class Rates:
     """Fitted to timings on an H100, and assumed for the others."""
 
-    launch: float = 4500
-    step: float = 150  # of one block, when nothing else bounds it
-    copy: float = 12  # for each chunk that a thread copies
-    shared_read: float = 1.2  # for each 128 bytes
-    line: float = 2.5  # for each 128 bytes that a multiprocessor fetches
-    unaligned: float = 3  # how much more a line costs that passes through registers
-    latency: float = 1500  # of a stage's refill
+    launch: float = 2130
+    stage: float = 36.7  # to fill one at the start
+    ramp: float = 2980  # of a tile
+    lone_warp: float = 1.11  # how much slower a tensor core is that has only one
+    step: float = 62.9  # of one block, when nothing else bounds it
+    chunk: float = 6.44  # for each one that a thread copies
+    slow_chunk: float = 1180  # more for one that is unaligned, and so passes through registers
+    shared_read: float = 1.35  # for each 128 bytes
+    line: float = 0.964  # for each 128 bytes that a multiprocessor fetches
+    unaligned: float = 285  # the wait for those in each step
+    latency: float = 1240  # of a stage's refill
     slice: float = 120  # of an epilogue, for one warp
-    gemv_launch: float = 4000
-    gemv_round: float = 1300  # for the loads that a block has in flight at once
-    gemv_row: float = 100  # the same, for each row
+    gemv_launch: float = 2230
+    gemv_round: float = 2130  # for the loads that a block has in flight at once
+    gemv_row: float = 368  # the same, for each row
+    gemv_unaligned: float = 4430
+    gemv_tile: float = 190
+    gemv_sum: float = 5.35  # for each of its results
 
 
 RATES = Rates()
@@ -41,23 +48,29 @@ def bounds(
     part_steps = ceil_div(division.span_tiles * problem.steps, division.span_parts)
     needs_a, needs_b = problem.needs(config)
     slow_a, slow_b = (
-        rates.unaligned if alignment < 16 and not needs.aligned else 1
+        alignment < 16 and not needs.aligned
         for alignment, needs in ((problem.alignment_a, needs_a), (problem.alignment_b, needs_b))
     )
     if config.schedule == "gemv":
         at_once = shape.threads * 128 // (shape.columns * STAGE_LINE_BYTES)
         rounds = whole * ceil_div(problem.steps, at_once) + parts * ceil_div(part_steps, at_once)
-        return rates.gemv_launch, rounds * (rates.gemv_round + rates.gemv_row * (shape.rows + slow_b))
+        start = rates.gemv_launch + (whole + parts) * (rates.gemv_tile + rates.gemv_sum * shape.rows * shape.columns)
+        return start, rounds * (rates.gemv_round + rates.gemv_row * shape.rows + rates.gemv_unaligned * slow_b)
 
     together = min(resources.resident, whole + parts)
     # Each quarter of a multiprocessor has a tensor core of its own.
     quarters = min(shape.warps * together, 4) / 4
     mma = shape.rows * shape.columns * math.tile_k * math.passes / gpu.architecture.units[math.unit] / quarters
+    mma *= rates.lone_warp if shape.warps * together <= 4 else 1
     reading = shape.warps * (16 * shape.row_blocks + shape.warp_columns) * rates.shared_read
-    lines = min(shape.rows, problem.m) * slow_a + min(shape.columns, problem.n) * slow_b
-    alone = rates.step + (shape.rows * slow_a + shape.columns * slow_b) * 8 / shape.threads * rates.copy
+    lines = min(shape.rows, problem.m) + min(shape.columns, problem.n)
+    alone = rates.step + (shape.rows + shape.columns) * 8 / shape.threads * rates.chunk
     alone = max(alone, rates.latency / (resources.stages - 1))
+    if slow_a or slow_b:
+        alone += rates.unaligned + (shape.rows * slow_a + shape.columns * slow_b) * 8 / shape.threads * rates.slow_chunk
     step = (mma**3 + reading**3 + (lines * rates.line) ** 3 + (alone / together) ** 3) ** (1 / 3)
     work = 1 + problem.demands.work / 8
-    ends = (rates.latency + shape.accumulators / 16 * rates.slice * work) / together
-    return rates.launch, (whole * problem.steps + parts * part_steps) * step + (whole + parts) * ends
+    ends = (rates.ramp + shape.accumulators / 16 * rates.slice * work) / together
+    return rates.launch + rates.stage * resources.stages, (whole * problem.steps + parts * part_steps) * step + (
+        whole + parts
+    ) * ends

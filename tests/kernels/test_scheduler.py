@@ -19,7 +19,8 @@ extern "C" void walk(const jc::Extents* extents, jc::Tile* tiles) {
 extern "C" int segments(const jc::Extents* extents, unsigned clusters, jc::Segment* found, int (*slots)[2]) {
   int count = 0;
   for (unsigned cluster = 0; cluster < clusters; ++cluster)
-    for (jc::Walk<true> walk{*extents, cluster, clusters}; !walk.done();) found[count++] = walk.take();
+    for (jc::Walk<true> walk{*extents, jc::first_item(cluster, clusters), clusters}; !walk.done();)
+      found[count++] = walk.take();
   for (int tile = extents->whole_tiles; tile < extents->tiles; ++tile)
     jc::Spans{*extents}.slots(tile, slots[tile][0], slots[tile][1]);
   return count;
@@ -28,14 +29,14 @@ extern "C" int segments(const jc::Extents* extents, unsigned clusters, jc::Segme
 
 def walk(rows, columns, batch, band, bands_of_rows):
     tiles = np.zeros((rows * columns * np.prod(batch), 5), np.int32)
-    extents = np.array([0, 0, 0, 1, *batch, rows, columns, len(tiles), band, bands_of_rows, *[0] * 10], np.int32)
+    extents = np.array([0, 0, 0, 1, *batch, rows, columns, len(tiles), band, bands_of_rows, *[0] * 11], np.int32)
     ctypes.CDLL(library(CODE)).walk(extents.ctypes, tiles.ctypes)
     return tiles
 
 
 def segments(tiles, steps, division, clusters):
     """Each one's tile, first step, steps and slot; and each tile's first slot and count of them."""
-    spans = (division.whole_tiles, division.span_tiles, division.span_parts, division.items)
+    spans = (division.whole_tiles, division.spans, division.span_tiles, division.span_parts, division.items)
     parts = divmod(division.span_tiles * steps, division.span_parts)
     extents = np.array([*[0] * 9, tiles, 0, 0, 0, 0, steps, steps, *spans, *parts], np.int32)
     found, slots = np.zeros((2 * division.items, 4), np.int32), np.zeros((tiles, 2), np.int32)

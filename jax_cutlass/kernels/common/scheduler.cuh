@@ -19,7 +19,7 @@ struct Extents {
   int tile_height, tile_width;         // of a cluster's results
   int steps_per_repeat, steps;         // of one tile's sum
   // As Division in plan/division.py.
-  int whole_tiles, span_tiles, span_parts, items;
+  int whole_tiles, spans, span_tiles, span_parts, items;
   int part_steps, longer_parts;  // the first few parts of a span have one step more
 };
 
@@ -86,6 +86,14 @@ struct Spans {
   }
 };
 
+// A GPU's multiprocessors form groups, and each group merges its requests for the same lines. Single blocks fill one
+// group after another, but clusters are dealt out in turn. This gives a group neighbouring items either way.
+JC_INLINE unsigned first_item(unsigned cluster, unsigned clusters) {
+  constexpr unsigned kGroups = 8;
+  const unsigned group = cluster % kGroups;
+  return group * (clusters / kGroups) + least(group, clusters % kGroups) + cluster / kGroups;
+}
+
 // Hands a cluster its segments. An item is a whole tile, or a part, which reaches into two tiles at most.
 // What is summed together does not depend on how many clusters there are.
 template <bool Splits>
@@ -100,8 +108,9 @@ struct Walk {
     Segment segment{item, 0, extents.steps, -1};
     if (Splits && item >= extents.whole_tiles) {
       const Spans spans{extents};
-      const unsigned span = (item - extents.whole_tiles) / extents.span_parts;
-      const unsigned part = (item - extents.whole_tiles) % extents.span_parts;
+      // Neighbouring items are the same part of different spans, and so share operands.
+      const unsigned span = (item - extents.whole_tiles) % extents.spans;
+      const unsigned part = (item - extents.whole_tiles) / extents.spans;
       const unsigned start = spans.start(part), tile = start / extents.steps + second;
       const int left = spans.start(part + 1) - tile * extents.steps;
       segment.tile = extents.whole_tiles + span * extents.span_tiles + tile;

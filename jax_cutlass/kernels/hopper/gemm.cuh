@@ -40,7 +40,8 @@ struct Gemm {
   struct Work {
     const Extents& extents;
     const int rank = blockIdx.x % kCluster;
-    const unsigned first = blockIdx.x / kCluster, stride = gridDim.x / kCluster;
+    const unsigned stride = gridDim.x / kCluster;
+    const unsigned first = kCluster > 1 ? first_item(blockIdx.x / kCluster, stride) : blockIdx.x;
 
     JC_INLINE int rank_m() const { return rank % C::kClusterM; }
     JC_INLINE int rank_n() const { return rank / C::kClusterM % C::kClusterN; }

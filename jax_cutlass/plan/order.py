@@ -1,0 +1,41 @@
+"""The order of tiles in which those that run together read the least, as kernels/common/scheduler.cuh walks them."""
+
+import math
+
+from jax_cutlass.plan.arch import Gpu
+from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.geometry import geometry
+from jax_cutlass.plan.problem import Problem, ceil_div
+
+# How much of a band's operand survives in L2 from one wave to the next.
+_RESIDENT_BYTES = 16 * 2**20
+_GROUP = 16  # multiprocessors that merge their requests for the same lines
+
+
+def band(problem: Problem, config: Config, gpu: Gpu) -> int:
+    """A square wave reads the least, unless a narrower band can keep its rows of A in L2.
+
+    Where a wave holds whole rows of tiles anyway, the band can suit a group of multiprocessors.
+    """
+    shape, (rows, columns) = geometry(config), problem.tile_grid(config)
+    height, width = shape.rows * shape.cluster_rows, shape.columns * shape.cluster_columns
+    wave = gpu.multiprocessors / shape.cluster
+    square = max(1, round(math.sqrt(wave * width / height)))
+    if min(rows, square) * columns <= wave:
+        widths = [min(rows, each) for each in (4, 8, 2, 1, 16)]
+        return min(widths, key=lambda each: distinct_lines(problem, config, each))
+    resident = _RESIDENT_BYTES // (problem.math.item_size * height * problem.k * problem.k_repeats)
+    best = min(square, resident) if 2 * resident >= square else square
+    return ceil_div(rows, ceil_div(rows, best))  # the last band is as wide as the others
+
+
+def distinct_lines(problem: Problem, config: Config, band: int) -> float:
+    """How many rows and columns a group of multiprocessors fetches in a step, for each of its blocks."""
+    shape, (rows, columns) = geometry(config), problem.tile_grid(config)
+    tiles = min(_GROUP / shape.cluster, rows * columns)
+    down = max(min(band, rows, tiles), tiles / columns)
+    height, width = (
+        min(shape.rows * shape.cluster_rows, problem.m),
+        min(shape.columns * shape.cluster_columns, problem.n),
+    )
+    return (down * height + tiles / down * width) / (tiles * shape.cluster_rows * shape.cluster_columns)
