@@ -128,9 +128,14 @@ def _why_whole(step: Step, target: Target) -> str | None:
 def _slower(step: Step, target: Target) -> str | None:
     if target.partitioned and (reason := _why_whole(step, target)):
         return f"{reason}, so each device would compute the whole product"
-    rows, columns, _, batch = _groups(step)
-    if rows * columns <= 1024 and batch >= 1024 and not environment.batch_invariant():
+    if environment.batch_invariant():
+        return None
+    assert target.gpu
+    rows, columns, terms, batch = _groups(step)
+    if rows * columns <= 1024 and batch >= 1024:
         return f"XLA is faster for many products as small as {rows} by {columns}"
+    if math_of(step, target.gpu).name == "complex_tf32" and min(rows, columns, terms) >= 512:
+        return "XLA is faster for large complex64 products in TF32"
     return None
 
 

@@ -3,7 +3,6 @@
 A family's own model gives the bounds that its kernel sets. Memory bandwidth is one more.
 """
 
-import math
 from dataclasses import dataclass
 
 from jax_cutlass.plan import hopper_cost, warp_cost
@@ -22,18 +21,15 @@ class Rates:
 
     hopper: hopper_cost.Rates = hopper_cost.H100
     warp: warp_cost.Rates = warp_cost.RATES
-    bound_blend: float = 4.08
-    memory_blend: float = 3.55
-    memory_power: float = 0.017  # the share of memory's time that its energy adds
-    memory: float = 0.862  # how much longer than at the architecture's rate
-    reread: float = 0.208  # more for an operand, each time that the clusters which read it double
-    crowding: float = 0.0767  # more, when every multiprocessor reads
-    uneven: float = 0.0469  # more, when clusters of 3, 5, 6 or 7 load the GPU's parts unevenly
-    narrow: float = 0.0723  # more, for lines of 64 bytes
+    bound_blend: float = 2.62
+    memory_blend: float = 3.05
+    memory: float = 0.802  # of the time at the architecture's rate. It is under 1 since the blend adds to it.
+    crowding: float = 0.0705  # more, when every multiprocessor reads
+    narrow: float = 0.0699  # more, for lines of 64 bytes
     copy: float = 3500  # to start XLA's copy of an operand
-    finish: float = 4910  # to start the kernel that adds partial sums
-    partial_byte: float = 0.113  # written and read, by one multiprocessor
-    slot: float = 35.6  # of one tile
+    finish: float = 5900  # to start the kernel that adds partial sums
+    partial_byte: float = 0.142  # written and read, by one multiprocessor
+    slot: float = 34.8  # of one tile
 
 
 RATES = Rates()
@@ -43,10 +39,10 @@ def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rat
     division = divide(problem, config, resources.wave(gpu))
     byte = 1 / (gpu.architecture.memory_rate * gpu.multiprocessors)
     busy = min(1, division.items * resources.shape.cluster / gpu.multiprocessors)
-    memory = _traffic(problem, config, resources.shape, busy, rates) * byte
+    memory = _traffic(problem, resources.shape, busy, rates) * byte
     if config.family == "hopper":
         start, path, power = hopper_cost.bounds(problem, config, gpu, resources, division, rates.hopper)
-        path = blend(rates.bound_blend, path, power + memory * rates.memory_power)
+        path = blend(rates.bound_blend, path, power)
     else:
         start, path = warp_cost.bounds(problem, config, gpu, resources, division, rates.warp)
     total = start + blend(rates.memory_blend, path, memory)
@@ -58,12 +54,10 @@ def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rat
     )
 
 
-def _traffic(problem: Problem, config: Config, shape: Geometry, busy: float, rates: Rates) -> float:
+def _traffic(problem: Problem, shape: Geometry, busy: float, rates: Rates) -> float:
     """The bytes of device memory, weighted by how well they are read."""
-    demands, size, (rows, columns) = problem.demands, problem.math.item_size, problem.tile_grid(config)
-    doublings = problem.m * math.log2(min(columns, 16)) + problem.n * math.log2(min(rows, 16))
-    weight = rates.memory + rates.crowding * busy + rates.reread * doublings / (problem.m + problem.n)
-    weight += rates.uneven * (shape.cluster.bit_count() > 1)
+    demands, size = problem.demands, problem.math.item_size
+    weight = rates.memory + rates.crowding * busy
     weight += rates.narrow * (not problem.k_major_b and shape.columns * size < 128)
     results = problem.m * problem.n / demands.sides * sum(demands.loads + demands.stores)
     return (problem.operand_bytes * weight + results * rates.memory) * problem.batch

@@ -19,37 +19,39 @@ from jax_cutlass.plan.resources import Resources
 class Rates:
     """Fitted to timings on an H100: docs/performance.md gives the method. A request is one row of a box."""
 
-    launch: float = 3610
-    cluster_launch: float = 216
-    block_launch: float = 291  # for each block of a cluster
-    swapped_launch: float = 1010
-    shared_read: float = 1.41  # for each 128 bytes that wgmma reads
-    request: float = 0.905  # as one multiprocessor receives it
-    outside: float = 2.62  # a request beyond the edge, in those inside
-    l2_request: float = 1.2  # when all of them do
-    l2_fetch: float = 0.2  # more for one that no multicast serves
-    l2_line: float = 2  # and more again for one that merges with no neighbour's
-    issue: float = 1.47  # of a request, by one multiprocessor
-    box_request: float = 2.06  # one of the epilogue's, in those of the main loop
-    lockstep: float = 34.1  # for each step of blocks that share stages
-    latency: float = 1840  # of a stage's refill
-    swapped_step: float = 234  # to load fragments while the tensor cores wait
-    lone_step: float = 12.2  # of a tile that one warpgroup multiplies
-    cached_bytes: float = 15800000  # of operands, at which streamed tiles find half of theirs in L2
-    streamed_byte: float = 0.538
-    tile: float = 274
-    store: float = 0.107  # for each accumulator of a tile
-    deferred_store: float = 0.057
-    last_store: float = 0.0894
+    launch: float = 3520
+    cluster_launch: float = 39.9
+    block_launch: float = 172  # for each block of a cluster
+    swapped_launch: float = 1570
+    shared_read: float = 1.03  # for each 128 bytes that wgmma reads
+    request: float = 1.26  # as one multiprocessor receives it
+    narrow_box: float = 1.65  # more for B, where a row of its box has 64 bytes
+    outside: float = 3.35  # a request beyond the edge, in those inside
+    l2_request: float = 0.233  # when all of them do
+    l2_fetch: float = 0.127  # more for one that no multicast serves
+    l2_line: float = 4.68  # and more again for one that merges with no neighbour's
+    scattered: float = 0.218  # the share that fails to merge where blocks form clusters
+    issue: float = 1.33  # of a request, by one multiprocessor
+    box_request: float = 1.52  # one of the epilogue's, in those of the main loop
+    lockstep: float = 22.1  # for each step of blocks that share stages
+    latency: float = 1810  # of a stage's refill
+    swapped_step: float = 52.7  # to load fragments while the tensor cores wait
+    swapped_pair: float = 34.0  # the same where two warpgroups cover for each other
+    lone_step: float = 29.4  # of a tile that one warpgroup multiplies
+    cached_bytes: float = 35000000  # of operands, at which streamed tiles find half of theirs in L2
+    streamed_byte: float = 0.508
+    tile: float = 1220
+    store: float = 0.241  # for each accumulator of a tile
+    deferred_store: float = 0.0446
+    last_store: float = 0.137
     instruction: float = 0.014  # of an epilogue, for each accumulator
-    split: float = 146
-    split_part: float = 104
-    split_sum: float = 0.404  # for each accumulator sent
-    power_mma: float = 0.99
-    power_shared_read: float = 0.0774
-    power_request: float = 0.16
-    power_line: float = 0.2
-    path_blend: float = 13.6
+    split: float = 99.7
+    split_sum: float = 0.475  # for each accumulator sent
+    power_mma: float = 0.619
+    power_shared_read: float = 0.12
+    power_request: float = 0.135
+    power_line: float = 0.999
+    path_blend: float = 8.06
 
 
 H100 = Rates()
@@ -79,18 +81,21 @@ def bounds(
     parts = 1 if demands.interleaved else demands.sides
     narrow_boxes = not problem.k_major_b and problem.math.item_size == 2 and shape.columns // parts % 64 != 0
     from_a = _requests(shape.rows, problem.m, rates)
-    from_b = _requests(shape.columns, problem.n, rates) * (1 + narrow_boxes)
+    from_b = _requests(shape.columns, problem.n, rates) * (1 + narrow_boxes * rates.narrow_box)
     fetched = from_a / shape.cluster_columns + from_b / shape.cluster_rows
     # A ping-pong kernel's epilogue shares TMA with the next tile's loads.
     boxes = area / demands.sides / staging.box_n * len(demands.loads + demands.stores)
     issued = (fetched + boxes / steps * pingpong * (waves > 1) * rates.box_request) * rates.issue
     requests = from_a + from_b
     distinct = fetched if division.span_tiles > 1 and not waves else distinct_lines(problem, config, config.band)
+    distinct += (fetched - distinct) * rates.scattered * (shape.cluster > 1)
     l2 = busy * (requests * rates.l2_request + fetched * rates.l2_fetch + distinct * rates.l2_line)
     refill = rates.latency / (resources.stages - 1)
     reading = shared_reads * rates.shared_read
-    if shape.groups == 1 or pingpong:
-        mma += rates.swapped_step if swapped else rates.lone_step
+    if swapped:
+        mma += rates.swapped_step if shape.groups == 1 else rates.swapped_pair
+    elif shape.groups == 1 or pingpong:
+        mma += rates.lone_step
     step = blend(rates.path_blend, mma, reading, requests * rates.request, issued, l2, refill)
     step += rates.lockstep * (shape.cluster > 1 and config.cluster_k == 1)
 
@@ -112,8 +117,7 @@ def bounds(
         step = max(step, fetched * STAGE_LINE_BYTES * missed * rates.streamed_byte / gpu.architecture.memory_rate)
     path += part_waves * ceil_div(division.span_tiles * steps, division.span_parts) * step
     if config.cluster_k > 1:
-        path += waves * (rates.split + rates.split_part * config.cluster_k)
-        path += waves * rates.split_sum * area * (1 - 1 / config.cluster_k)
+        path += waves * (rates.split + rates.split_sum * area * (1 - 1 / config.cluster_k))
 
     block_steps = problem.tiles(config) * shape.cluster * steps / gpu.multiprocessors
     energy = area / 32 * rates.power_mma + shared_reads * rates.power_shared_read

@@ -14,24 +14,23 @@ from jax_cutlass.plan.resources import Resources
 class Rates:
     """Fitted to timings on an H100, and assumed for the others."""
 
-    launch: float = 2130
-    stage: float = 36.7  # to fill one at the start
-    ramp: float = 2980  # of a tile
-    lone_warp: float = 1.11  # how much slower a tensor core is that has only one
-    step: float = 62.9  # of one block, when nothing else bounds it
-    chunk: float = 6.44  # for each one that a thread copies
-    slow_chunk: float = 1180  # more for one that is unaligned, and so passes through registers
-    shared_read: float = 1.35  # for each 128 bytes
-    line: float = 0.964  # for each 128 bytes that a multiprocessor fetches
-    unaligned: float = 285  # the wait for those in each step
-    latency: float = 1240  # of a stage's refill
+    launch: float = 3080
+    stage: float = 48.8  # to fill one at the start
+    ramp: float = 935  # of a tile
+    lone_warp: float = 1.18  # how much slower a tensor core is that has only one
+    step: float = 86.9  # of one block, when nothing else bounds it
+    chunk: float = 8.52  # for each one that a thread copies
+    slow_chunk: float = 1130  # more for one that is unaligned, and so passes through registers
+    shared_read: float = 1.69  # for each 128 bytes
+    line: float = 1.35  # for each 128 bytes that a multiprocessor fetches
+    latency: float = 232  # of a stage's refill
     slice: float = 120  # of an epilogue, for one warp
-    gemv_launch: float = 2230
-    gemv_round: float = 2130  # for the loads that a block has in flight at once
-    gemv_row: float = 368  # the same, for each row
-    gemv_unaligned: float = 4430
-    gemv_tile: float = 190
-    gemv_sum: float = 5.35  # for each of its results
+    gemv_launch: float = 1020
+    gemv_round: float = 1830  # for the loads that a block has in flight at once
+    gemv_row: float = 349  # the same, for each row
+    gemv_unaligned: float = 2500
+    gemv_tile: float = 1940
+    gemv_sum: float = 6.32  # for each of its results
 
 
 RATES = Rates()
@@ -66,8 +65,7 @@ def bounds(
     lines = min(shape.rows, problem.m) + min(shape.columns, problem.n)
     alone = rates.step + (shape.rows + shape.columns) * 8 / shape.threads * rates.chunk
     alone = max(alone, rates.latency / (resources.stages - 1))
-    if slow_a or slow_b:
-        alone += rates.unaligned + (shape.rows * slow_a + shape.columns * slow_b) * 8 / shape.threads * rates.slow_chunk
+    alone += (shape.rows * slow_a + shape.columns * slow_b) * 8 / shape.threads * rates.slow_chunk
     step = (mma**3 + reading**3 + (lines * rates.line) ** 3 + (alone / together) ** 3) ** (1 / 3)
     work = 1 + problem.demands.work / 8
     ends = (rates.ramp + shape.accumulators / 16 * rates.slice * work) / together
