@@ -21,15 +21,15 @@ class Rates:
 
     hopper: hopper_cost.Rates = hopper_cost.H100
     warp: warp_cost.Rates = warp_cost.RATES
-    bound_blend: float = 2.62
-    memory_blend: float = 3.05
-    memory: float = 0.802  # of the time at the architecture's rate. It is under 1 since the blend adds to it.
-    crowding: float = 0.0705  # more, when every multiprocessor reads
-    narrow: float = 0.0699  # more, for lines of 64 bytes
+    bound_blend: float = 2.28
+    memory_blend: float = 3.09
+    memory: float = 0.811  # of the time at the architecture's rate. It is under 1 since the blend adds to it.
+    crowding: float = 0.0612  # more, when every multiprocessor reads
+    narrow: float = 0.0669  # more, for lines of 64 bytes
     copy: float = 3500  # to start XLA's copy of an operand
-    finish: float = 5900  # to start the kernel that adds partial sums
-    partial_byte: float = 0.142  # written and read, by one multiprocessor
-    slot: float = 34.8  # of one tile
+    finish: float = 5960  # to start the kernel that adds partial sums
+    partial_byte: float = 0.14  # written and read, by one multiprocessor
+    slot: float = 33.4  # of one tile
 
 
 RATES = Rates()

@@ -8,6 +8,7 @@ from dataclasses import replace
 from jax_cutlass.plan import catalog, cost, order
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.division import divide
 from jax_cutlass.plan.geometry import geometry
 from jax_cutlass.plan.problem import Problem
 from jax_cutlass.plan.resources import Resources, allocate
@@ -49,8 +50,9 @@ def _splits(problem: Problem, tile: Config, wave: int, gpu: Gpu) -> Iterator[Con
     tiles = problem.tiles(tile)
     if tile.schedule == "pingpong":
         return
-    if wave < 2 * tiles < 8 * wave and tiles % wave and tile.schedule != "gemv":
-        yield _varied(tile, "stream_k", True)
+    if wave < 2 * tiles < 8 * wave and tile.schedule != "gemv":
+        streamed = _varied(tile, "stream_k", True)
+        yield from [streamed] * bool(divide(problem, streamed, wave).spans)
     most = min(wave // tiles, problem.steps // 2, 1024)
     yield from (_varied(tile, "split_k", parts) for parts in {most, most // 2} if parts > 1)
     if tile.family == "hopper" and tile.tile_n % 64 in (0, tile.tile_n):

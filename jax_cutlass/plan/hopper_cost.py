@@ -19,39 +19,41 @@ from jax_cutlass.plan.resources import Resources
 class Rates:
     """Fitted to timings on an H100: docs/performance.md gives the method. A request is one row of a box."""
 
-    launch: float = 3520
-    cluster_launch: float = 39.9
-    block_launch: float = 172  # for each block of a cluster
-    swapped_launch: float = 1570
-    shared_read: float = 1.03  # for each 128 bytes that wgmma reads
-    request: float = 1.26  # as one multiprocessor receives it
-    narrow_box: float = 1.65  # more for B, where a row of its box has 64 bytes
-    outside: float = 3.35  # a request beyond the edge, in those inside
-    l2_request: float = 0.233  # when all of them do
-    l2_fetch: float = 0.127  # more for one that no multicast serves
-    l2_line: float = 4.68  # and more again for one that merges with no neighbour's
-    scattered: float = 0.218  # the share that fails to merge where blocks form clusters
-    issue: float = 1.33  # of a request, by one multiprocessor
-    box_request: float = 1.52  # one of the epilogue's, in those of the main loop
-    lockstep: float = 22.1  # for each step of blocks that share stages
-    latency: float = 1810  # of a stage's refill
-    swapped_step: float = 52.7  # to load fragments while the tensor cores wait
-    swapped_pair: float = 34.0  # the same where two warpgroups cover for each other
-    lone_step: float = 29.4  # of a tile that one warpgroup multiplies
-    cached_bytes: float = 35000000  # of operands, at which streamed tiles find half of theirs in L2
-    streamed_byte: float = 0.508
-    tile: float = 1220
-    store: float = 0.241  # for each accumulator of a tile
-    deferred_store: float = 0.0446
-    last_store: float = 0.137
-    instruction: float = 0.014  # of an epilogue, for each accumulator
-    split: float = 99.7
-    split_sum: float = 0.475  # for each accumulator sent
-    power_mma: float = 0.619
-    power_shared_read: float = 0.12
-    power_request: float = 0.135
-    power_line: float = 0.999
-    path_blend: float = 8.06
+    launch: float = 3420
+    cluster_launch: float = 30.4
+    block_launch: float = 175  # for each block of a cluster
+    swapped_launch: float = 1720
+    shared_read: float = 0.945  # for each 128 bytes that wgmma reads
+    request: float = 1.31  # as one multiprocessor receives it
+    narrow_box: float = 1.59  # more for B, where a row of its box has 64 bytes
+    outside: float = 3.29  # a request beyond the edge, in those inside
+    l2_request: float = 0.234  # when all of them do
+    l2_fetch: float = 0.146  # more for one that no multicast serves
+    l2_line: float = 4.64  # and more again for one that merges with no neighbour's
+    scattered: float = 0.248  # the share that fails to merge where blocks form clusters
+    issue: float = 1.31  # of a request, by one multiprocessor
+    box_request: float = 1.66  # one of the epilogue's, in those of the main loop
+    lockstep: float = 22.7  # for each step of blocks that share stages
+    latency: float = 1790  # of a stage's refill
+    swapped_step: float = 48.7  # to load fragments while the tensor cores wait
+    swapped_pair: float = 33.2  # the same where two warpgroups cover for each other
+    lone_step: float = 27.2  # of a tile that one warpgroup multiplies
+    cached_bytes: float = 39400000  # of operands, at which streamed tiles find half of theirs in L2
+    streamed_byte: float = 0.51
+    turn: float = 58.2  # between ping-pong tiles
+    turn_blend: float = 3.51
+    tile: float = 1510
+    store: float = 0.137  # for each accumulator of a tile
+    deferred_store: float = 0.0554
+    last_store: float = 0.175
+    instruction: float = 0.00824  # of an epilogue, for each accumulator
+    split: float = 118
+    split_sum: float = 0.469  # for each accumulator sent
+    power_mma: float = 0.434
+    power_shared_read: float = 0.276
+    power_request: float = 0.211
+    power_line: float = 0.614
+    path_blend: float = 8.95
 
 
 H100 = Rates()
@@ -106,7 +108,7 @@ def bounds(
     work = area * (demands.work + demands.row_vectors + 2 * demands.reductions + 8 * demands.interleaved + 6 * swapped)
     if pingpong:
         last = effort * rates.last_store + work / demands.sides * rates.instruction
-        between = max(0, last - steps * step)
+        between = blend(rates.turn_blend, last, steps * step) - steps * step + rates.turn
     else:
         last = effort * rates.last_store + work * rates.instruction
         between = rates.tile + effort * rates.store + work * rates.instruction

@@ -14,23 +14,24 @@ from jax_cutlass.plan.resources import Resources
 class Rates:
     """Fitted to timings on an H100, and assumed for the others."""
 
-    launch: float = 3080
-    stage: float = 48.8  # to fill one at the start
-    ramp: float = 935  # of a tile
-    lone_warp: float = 1.18  # how much slower a tensor core is that has only one
-    step: float = 86.9  # of one block, when nothing else bounds it
-    chunk: float = 8.52  # for each one that a thread copies
-    slow_chunk: float = 1130  # more for one that is unaligned, and so passes through registers
-    shared_read: float = 1.69  # for each 128 bytes
-    line: float = 1.35  # for each 128 bytes that a multiprocessor fetches
+    launch: float = 2940
+    stage: float = 75.8  # to fill one at the start
+    ramp: float = 734  # of a tile
+    lone_warp: float = 1.17  # how much slower a tensor core is that has only one
+    step: float = 76.5  # of one block, when nothing else bounds it
+    chunk: float = 9.22  # for each one that a thread copies
+    slow_chunk: float = 1100  # more for one that is unaligned, and so passes through registers
+    shared_read: float = 1.7  # for each 128 bytes
+    line: float = 1.44  # for each 128 bytes that a multiprocessor fetches
     latency: float = 232  # of a stage's refill
-    slice: float = 120  # of an epilogue, for one warp
-    gemv_launch: float = 1020
+    slice: float = 143  # of an epilogue, for one warp
+    result_byte: float = 0.0948
+    gemv_launch: float = 908
     gemv_round: float = 1830  # for the loads that a block has in flight at once
-    gemv_row: float = 349  # the same, for each row
-    gemv_unaligned: float = 2500
-    gemv_tile: float = 1940
-    gemv_sum: float = 6.32  # for each of its results
+    gemv_row: float = 353  # the same, for each row
+    gemv_unaligned: float = 2390
+    gemv_tile: float = 2060
+    gemv_sum: float = 6.26  # for each of its results
 
 
 RATES = Rates()
@@ -67,8 +68,10 @@ def bounds(
     alone = max(alone, rates.latency / (resources.stages - 1))
     alone += (shape.rows * slow_a + shape.columns * slow_b) * 8 / shape.threads * rates.slow_chunk
     step = (mma**3 + reading**3 + (lines * rates.line) ** 3 + (alone / together) ** 3) ** (1 / 3)
-    work = 1 + problem.demands.work / 8
-    ends = (rates.ramp + shape.accumulators / 16 * rates.slice * work) / together
+    demands = problem.demands
+    work = 1 + demands.work / 8
+    moved = min(shape.rows, problem.m) * shape.columns / demands.sides * sum(demands.loads + demands.stores)
+    ends = (rates.ramp + shape.accumulators / 16 * rates.slice * work) / together + moved * rates.result_byte
     return rates.launch + rates.stage * resources.stages, (whole * problem.steps + parts * part_steps) * step + (
         whole + parts
     ) * ends
