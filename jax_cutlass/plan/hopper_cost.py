@@ -19,41 +19,41 @@ from jax_cutlass.plan.resources import Resources
 class Rates:
     """Fitted to timings on an H100: docs/performance.md gives the method. A request is one row of a box."""
 
-    launch: float = 3420
-    cluster_launch: float = 30.4
+    launch: float = 3380
+    cluster_launch: float = 23.5
     block_launch: float = 175  # for each block of a cluster
-    swapped_launch: float = 1720
-    shared_read: float = 0.945  # for each 128 bytes that wgmma reads
-    request: float = 1.31  # as one multiprocessor receives it
-    narrow_box: float = 1.59  # more for B, where a row of its box has 64 bytes
+    swapped_launch: float = 1790
+    shared_read: float = 0.867  # for each 128 bytes that wgmma reads
+    request: float = 1.35  # as one multiprocessor receives it
+    narrow_box: float = 1.57  # more for B, where a row of its box has 64 bytes
     outside: float = 3.29  # a request beyond the edge, in those inside
-    l2_request: float = 0.234  # when all of them do
-    l2_fetch: float = 0.146  # more for one that no multicast serves
-    l2_line: float = 4.64  # and more again for one that merges with no neighbour's
-    scattered: float = 0.248  # the share that fails to merge where blocks form clusters
-    issue: float = 1.31  # of a request, by one multiprocessor
-    box_request: float = 1.66  # one of the epilogue's, in those of the main loop
-    lockstep: float = 22.7  # for each step of blocks that share stages
-    latency: float = 1790  # of a stage's refill
+    l2_request: float = 0.253  # when all of them do
+    l2_fetch: float = 0.156  # more for one that no multicast serves
+    l2_line: float = 4.6  # and more again for one that merges with no neighbour's
+    scattered: float = 0.264  # the share that fails to merge where blocks form clusters
+    issue: float = 1.28  # of a request, by one multiprocessor
+    box_request: float = 1.76  # one of the epilogue's, in those of the main loop
+    lockstep: float = 23.8  # for each step of blocks that share stages
+    latency: float = 1800  # of a stage's refill
     swapped_step: float = 48.7  # to load fragments while the tensor cores wait
-    swapped_pair: float = 33.2  # the same where two warpgroups cover for each other
-    lone_step: float = 27.2  # of a tile that one warpgroup multiplies
-    cached_bytes: float = 39400000  # of operands, at which streamed tiles find half of theirs in L2
-    streamed_byte: float = 0.51
-    turn: float = 58.2  # between ping-pong tiles
-    turn_blend: float = 3.51
-    tile: float = 1510
+    swapped_pair: float = 32.6  # the same where two warpgroups cover for each other
+    lone_step: float = 26.5  # of a tile that one warpgroup multiplies
+    cached_bytes: float = 42400000  # of operands, at which streamed tiles find half of theirs in L2
+    streamed_byte: float = 0.523
+    turn: float = 73.5  # between ping-pong tiles
+    turn_blend: float = 3.19
+    tile: float = 1270
     store: float = 0.137  # for each accumulator of a tile
-    deferred_store: float = 0.0554
-    last_store: float = 0.175
-    instruction: float = 0.00824  # of an epilogue, for each accumulator
-    split: float = 118
-    split_sum: float = 0.469  # for each accumulator sent
-    power_mma: float = 0.434
-    power_shared_read: float = 0.276
-    power_request: float = 0.211
-    power_line: float = 0.614
-    path_blend: float = 8.95
+    deferred_store: float = 0.0584
+    last_store: float = 0.17
+    instruction: float = 0.00812  # of an epilogue, for each accumulator
+    split: float = 141
+    split_sum: float = 0.489  # for each accumulator sent
+    power_mma: float = 0.388
+    power_shared_read: float = 0.335
+    power_request: float = 0.169
+    power_line: float = 0.352
+    path_blend: float = 8.65
 
 
 H100 = Rates()
@@ -90,8 +90,8 @@ def bounds(
     issued = (fetched + boxes / steps * pingpong * (waves > 1) * rates.box_request) * rates.issue
     requests = from_a + from_b
     distinct = fetched if division.span_tiles > 1 and not waves else distinct_lines(problem, config, config.band)
-    distinct += (fetched - distinct) * rates.scattered * (shape.cluster > 1)
-    l2 = busy * (requests * rates.l2_request + fetched * rates.l2_fetch + distinct * rates.l2_line)
+    unmerged = distinct + (fetched - distinct) * rates.scattered * (shape.cluster > 1)
+    l2 = busy * (requests * rates.l2_request + fetched * rates.l2_fetch + unmerged * rates.l2_line)
     refill = rates.latency / (resources.stages - 1)
     reading = shared_reads * rates.shared_read
     if swapped:

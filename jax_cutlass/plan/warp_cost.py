@@ -14,24 +14,24 @@ from jax_cutlass.plan.resources import Resources
 class Rates:
     """Fitted to timings on an H100, and assumed for the others."""
 
-    launch: float = 2940
-    stage: float = 75.8  # to fill one at the start
-    ramp: float = 734  # of a tile
-    lone_warp: float = 1.17  # how much slower a tensor core is that has only one
-    step: float = 76.5  # of one block, when nothing else bounds it
-    chunk: float = 9.22  # for each one that a thread copies
-    slow_chunk: float = 1100  # more for one that is unaligned, and so passes through registers
-    shared_read: float = 1.7  # for each 128 bytes
-    line: float = 1.44  # for each 128 bytes that a multiprocessor fetches
+    launch: float = 2610
+    stage: float = 108  # to fill one at the start
+    ramp: float = 791  # of a tile
+    lone_warp: float = 1.14  # how much slower a tensor core is that has only one
+    step: float = 86.3  # of one block, when nothing else bounds it
+    chunk: float = 8.93  # for each one that a thread copies
+    slow_chunk: float = 1120  # more for one that is unaligned, and so passes through registers
+    shared_read: float = 1.72  # for each 128 bytes
+    line: float = 1.43  # for each 128 bytes that a multiprocessor fetches
     latency: float = 232  # of a stage's refill
-    slice: float = 143  # of an epilogue, for one warp
-    result_byte: float = 0.0948
-    gemv_launch: float = 908
-    gemv_round: float = 1830  # for the loads that a block has in flight at once
-    gemv_row: float = 353  # the same, for each row
-    gemv_unaligned: float = 2390
-    gemv_tile: float = 2060
-    gemv_sum: float = 6.26  # for each of its results
+    slice: float = 144  # of an epilogue, for one warp
+    result_byte: float = 0.0777
+    gemv_launch: float = 816
+    gemv_round: float = 1850  # for the loads that a block has in flight at once
+    gemv_row: float = 359  # the same, for each row
+    gemv_unaligned: float = 2310
+    gemv_tile: float = 2130
+    gemv_sum: float = 6.19  # for each of its results
 
 
 RATES = Rates()

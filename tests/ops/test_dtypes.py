@@ -26,7 +26,7 @@ def numbers(rng, dtype, *shape):
 @pytest.mark.parametrize("capability", ARCHITECTURES)
 def test_every_dtype_has_a_kernel_on_every_architecture(capability, x64):
     for dtype in DTYPES:
-        x = spec(512, 512, dtype=dtype)
+        x = spec(500, 500, dtype=dtype)
         (operation,) = jc.explain(jc.gemm, x, x, arch=f"sm{capability}").operations
         assert operation.path == "cutlass" and (capability == 90 or operation.config.family == "warp")
 

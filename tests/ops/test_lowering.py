@@ -95,9 +95,9 @@ def test_cutlass_raises_on_the_cpu():
 
 def test_auto_runs_a_kernel_unless_xla_is_faster():
     assert operations(jc.gemm, X, X) == ["jax_cutlass_launch"]
-    many = [spec(4096, 16, 16)] * 2
-    assert operations(jc.gemm, *many) == ["dot_general"]
-    assert operations(gemm, *many) == ["jax_cutlass_launch"]
+    for x in (spec(4096, 16, 16), spec(512, 512, dtype="complex64")):
+        assert operations(jc.gemm, x, x) == ["dot_general"]
+        assert operations(gemm, x, x) == ["jax_cutlass_launch"]
 
 
 def test_derivatives_inherit_the_implementation():
