@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax
-from jax.extend import core
-from jax.interpreters import partial_eval
 
 from jax_cutlass import kernels
 from jax_cutlass.epilogue.program import Step
-from jax_cutlass.ops import dispatch, survey
+from jax_cutlass.ops import dispatch
+from jax_cutlass.ops.functions import Function
 from jax_cutlass.ops.fusion import Decision
-from jax_cutlass.ops.target import Target, find_gpu
+from jax_cutlass.ops.target import find_gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime.compiler import build
 
@@ -73,38 +72,9 @@ def explain(fn: Callable[..., Any], *args: Any, arch: str | None = None, compile
       arch: The architecture to plan for, such as "sm90". By default JAX_CUTLASS_ARCH, or else the GPU's own.
       compile: Also compile each kernel, which needs no GPU, and report its size and its spills.
     """
-    if not callable(fn):
-        raise TypeError(f"fn={fn!r} is not callable: pass the function, and then its arguments")
-    leaves, tree = jax.tree.flatten(args)
-    arrays = {
-        i: leaf
-        for i, leaf in enumerate(leaves)
-        if hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
-    }
-
-    def call(traced: dict[int, Any]) -> list[Any]:
-        result = fn(*jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]))
-        return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
-
-    jaxpr = jax.make_jaxpr(call)(arrays).jaxpr
-    jaxpr = partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars))[0]
-    gpu = find_gpu(arch)
-    shardings = [*(getattr(array, "sharding", None) for array in arrays.values()), *_shardings(jaxpr)]
-    several = [each for each in shardings if isinstance(each, jax.sharding.Sharding) and each.num_devices > 1]
-    meshes = [each.mesh.abstract_mesh for each in several if isinstance(each, jax.sharding.NamedSharding)]
-    meshes += [mesh for mesh in [jax.sharding.get_abstract_mesh()] if mesh.size > 1]
-    target = Target(gpu, partitioned=bool(several or meshes), mesh=meshes[0] if meshes else None)
-    decisions = survey.decisions(jaxpr, target)
-    return Explanation(target=str(gpu or "no GPU"), operations=tuple(_operation(d, compile) for d in decisions))
-
-
-def _shardings(jaxpr: core.Jaxpr) -> Iterator[Any]:
-    """Those that a `jit` or a constraint names."""
-    for equation in jaxpr.eqns:
-        params = equation.params
-        yield from (params.get("sharding"), *params.get("in_shardings", ()), *params.get("out_shardings", ()))
-        for inner in core.jaxprs_in_params(params):
-            yield from _shardings(inner)
+    function, gpu = Function.of(fn, args), find_gpu(arch)
+    operations = tuple(_operation(decision, compile) for decision in function.decisions(gpu))
+    return Explanation(target=str(gpu or "no GPU"), operations=operations)
 
 
 def _operation(decision: Decision, compile: bool) -> Operation:
@@ -159,6 +129,8 @@ def _details(call: Any, kernel: kernels.Kernel, compile: bool) -> Iterator[str]:
         f"m={problem.m} n={problem.n} k={problem.k * problem.k_repeats} batch={problem.batch}, "
         f"{resources.stages} stages, {resources.shared_bytes // 1024} KiB of shared memory"
     )
+    if kernel.tuned and kernel.tuned.entry.config and not call.params["mesh"]:
+        yield f"tuned, as {kernel.tuned.file} says"
     if problem.math.dtype in ("float32", "complex64"):
         is_tf32 = problem.math.unit == "tf32" and kernel.config.schedule != "gemv"
         yield "multiplies in TF32" if is_tf32 else "multiplies at full precision"

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.epilogue.simplify import work
+from jax_cutlass.kernels.key import key_of
 from jax_cutlass.kernels.ports import STORES, Buffer, Kind, Parts, Port, connect, item_sizes
-from jax_cutlass.plan import heuristic
 from jax_cutlass.plan.arch import Gpu
+from jax_cutlass.plan.choice import Tuned, choose
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.division import Division, divide, workspace_bytes
 from jax_cutlass.plan.hopper_resources import can_stage
@@ -53,6 +54,8 @@ class Kernel:
     parts: Parts
     posed: Problem  # with the operands as they lie
     problem: Problem  # with the operands as the kernel gets them
+    key: str  # of `posed`, in a tuning file
+    tuned: Tuned | None  # the entry that chose the config
     config: Config
     resources: Resources
     division: Division
@@ -86,6 +89,7 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
     interleaved = layout.place(Array(operation.rhs, size)).roles[-2:] == ("n", PAIR)
     a, b = (operation.rhs, operation.lhs) if layout.swapped else (operation.lhs, operation.rhs)
     k_repeats = layout.extent(OUTER[0]) if layout.sums_outer else 1
+    plain_buffers, plain_ports = connect(graph, layout, Parts(), tma=True)
     bare = Problem(
         m=layout.extent("m"),
         n=layout.extent("n") * graph.accumulators,
@@ -93,7 +97,7 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
         batch=math.prod(map(layout.extent, OUTER)) // k_repeats,
         k_repeats=k_repeats,
         math=operation.math,
-        demands=_demands(graph, connect(graph, layout, Parts(), tma=True)[1], interleaved),
+        demands=_demands(graph, plain_ports, interleaved),
         invariant=operation.invariant,
     )
 
@@ -111,7 +115,8 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
         return problem, first, second
 
     posed = placed(Needs(False, False), Needs(False, False))[0]
-    config = config or heuristic.choose(posed, gpu)
+    key = key_of(posed, graph, plain_buffers)
+    config, tuned = (config, None) if config else choose(posed, key, gpu)
     resources = allocate(config, operation.math, bare.demands, gpu.architecture)
     if isinstance(resources, str):
         raise ValueError(f"config={config.name!r} {resources}")
@@ -133,6 +138,8 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
         parts=parts,
         posed=posed,
         problem=problem,
+        key=key,
+        tuned=tuned,
         config=config,
         resources=resources,
         division=divide(problem, config, resources.wave(gpu)),

@@ -7,6 +7,7 @@ from jax.sharding import AbstractMesh
 from jax_cutlass import kernels
 from jax_cutlass.epilogue.program import Step, Value
 from jax_cutlass.ops import precisions
+from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.product import Product
 from jax_cutlass.ops.target import Target
 from jax_cutlass.plan import arch, heuristic, maths
@@ -63,7 +64,9 @@ def fallback_reason(step: Step, target: Target) -> str | None:
             f'implementation="cutlass" needs a kernel for {describe(step)}, but {reason}. '
             'With implementation="auto" and no config, XLA computes such a product.'
         )
-    return reason or (_slower(step, target) if spec.implementation == "auto" else None)
+    if not reason and spec.implementation == "auto" and target.partitioned and (whole := _why_whole(step, target)):
+        return f"{whole}, so each device would compute the whole product"
+    return reason
 
 
 def _groups(step: Step) -> tuple[int, ...]:
@@ -125,28 +128,26 @@ def _why_whole(step: Step, target: Target) -> str | None:
     return jax_internals.why_no_partitioner()
 
 
-def _slower(step: Step, target: Target) -> str | None:
-    if target.partitioned and (reason := _why_whole(step, target)):
-        return f"{reason}, so each device would compute the whole product"
-    if environment.batch_invariant():
+def why_slower(step: Step, call: Call, sharded: bool) -> str | None:
+    """Why a product is best left to XLA, given the kernel that it would get. Shards look up their own shapes."""
+    kernel = call.kernel
+    if not call.may_use_xla:
         return None
-    assert target.gpu
+    if kernel.tuned and not sharded:
+        return f"XLA was faster when it was tuned, as {kernel.tuned.file} says" if call.tuned_to_xla else None
     rows, columns, terms, batch = _groups(step)
     if rows * columns <= 1024 and batch >= 1024:
         return f"XLA is faster for many products as small as {rows} by {columns}"
-    if math_of(step, target.gpu).name == "complex_tf32" and min(rows, columns, terms) >= 512:
+    if kernel.problem.math.name == "complex_tf32" and min(rows, columns, terms) >= 512:
         return "XLA is faster for large complex64 products in TF32"
-    return None
+    return _no_gain(call.spec, kernel) if call.spec.for_gain else None
 
 
-def no_gain(step: Step, kernel: kernels.Kernel) -> str | None:
-    """Why a dot in unchanged code is best left as it is, given the kernel that it would get."""
-    spec: Product = step.params["spec"]
+def _no_gain(spec: Product, kernel: kernels.Kernel) -> str | None:
+    """Why a dot in unchanged code is best left as it is."""
     graph = kernel.graph
     bare = len(graph.nodes) <= 2 and [(x.dtype, x.reduction) for x in graph.outputs] == [(spec.dtype.name, None)]
-    if not (spec.for_gain and spec.implementation == "auto" and bare and kernel.problem.demands.work == 0):
-        return None
-    if kernel.problem.invariant:
+    if not bare or kernel.problem.demands.work:
         return None
     if any(placement.rearranged for placement in kernel.operands):
         return "nothing fuses into it, and an operand would be copied"

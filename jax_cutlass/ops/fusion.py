@@ -30,6 +30,7 @@ class Decision:
     products: list[Step]
     fallback: str | None  # why it runs in XLA
     call: Step | None = None  # or else its kernel
+    declined: Step | None = None  # the kernel that it would have had, if XLA is taken to be faster
     unfused: list[tuple[Step, str]] = field(default_factory=list)  # steps that stayed out of it, and why
 
 
@@ -55,6 +56,7 @@ def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple
     fallbacks = {step: dispatch.fallback_reason(step, target) for step in program.steps if step.primitive is product_p}
     program, pairs = pair_up(program, [step for step, reason in fallbacks.items() if reason is None])
     limits: dict[Step, int] = {}
+    declined: dict[Step, Step | None] = {}
     while True:
         fuser = _Fuser(program, target, fallbacks, pairs, limits)
         try:
@@ -62,16 +64,24 @@ def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple
         except _Overflow as overflow:
             limits.update([overflow.args])
             continue
-        idle = {
-            decision.products[0]: reason
+        slower = {
+            tuple(decision.products): reason
             for decision in fuser.decisions
-            if decision.call and (reason := dispatch.no_gain(decision.products[0], decision.call.params["call"].kernel))
+            if decision.call and (reason := _why_slower(decision.products[0], decision.call))
         }
-        if idle:
-            fallbacks |= idle
+        if slower:
+            declined |= {each.products[0]: each.call for each in fuser.decisions if tuple(each.products) in slower}
+            fallbacks |= {step: reason for steps, reason in slower.items() for step in steps}
+            pairs = {first: second for first, second in pairs.items() if (first, second) not in slower}
             continue
+        for decision in fuser.decisions:
+            decision.declined = declined.get(decision.products[0])
         _alias(fused, [program.inputs[index] for index in reuse])
         return fused, fuser.decisions
+
+
+def _why_slower(product: Step, call: Step) -> str | None:
+    return dispatch.why_slower(product, call.params["call"], sharded=call.params["mesh"] is not None)
 
 
 class _Fuser:

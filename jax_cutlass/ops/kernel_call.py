@@ -1,6 +1,7 @@
 """Launches one planned kernel on the arrays of one device."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import jax
@@ -8,13 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass import kernels
+from jax_cutlass.epilogue.evaluate import evaluate
 from jax_cutlass.epilogue.graph import Graph, Output
 from jax_cutlass.epilogue.operations import REDUCTIONS
-from jax_cutlass.ops.product import Product, vary_alike
+from jax_cutlass.ops.product import Product, reference, vary_alike
 from jax_cutlass.plan.layout import PARTS, Labels, Placement
 from jax_cutlass.runtime import ffi
 
 _FINISHES = {"kSum": lax.reduce_sum, "kMax": lax.reduce_max, "kMin": lax.reduce_min}
+_watchers: dict[object, list["Call"]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +36,36 @@ class Call:
     def result_labels(self) -> tuple[Labels, ...]:
         return tuple(output.labels for output in self.traced.outputs)
 
+    @property
+    def operand_dtypes(self) -> list[str]:
+        return [self.kernel.problem.math.dtype] * len(self.kernel.operands) + [x.dtype for x in self.traced.inputs]
+
+    @property
+    def may_use_xla(self) -> bool:
+        return self.spec.implementation == "auto" and not self.kernel.problem.invariant
+
+    @property
+    def tuned_to_xla(self) -> bool:
+        return self.may_use_xla and self.kernel.tuned is not None and self.kernel.tuned.entry.path == "xla"
+
     def shape(self, labels: Labels) -> tuple[int, ...]:
         return tuple(self.kernel.layout.sizes[label] for label in labels)
 
     def resized(self, sizes: Mapping[int, int]) -> "Call":
         return replace(self, kernel=kernels.plan(sizes, self.kernel.operation, self.kernel.gpu, self.spec.config))
 
+    def run(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """Each array has one axis for each of its labels."""
+        for seen in list(_watchers.values()):
+            seen.append(self)
+        return self.in_xla(operands) if self.tuned_to_xla else self.launch(operands)
+
+    def in_xla(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        count = len(self.kernel.operands)
+        sums = [reference(operands[0], weight, spec=self.spec) for weight in operands[1:count]]
+        return evaluate(self.traced, sums, operands[count:])
+
     def launch(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        """Each result has one axis for each of its labels."""
         kernel, sizes = self.kernel, self.kernel.layout.sizes
         arrays = zip(operands, self.operand_labels, kernel.operand_placements, strict=True)
         stored = vary_alike(*(_stored(*each, sizes) for each in arrays))
@@ -52,6 +77,16 @@ class Call:
             _restored(array, output, buffer.placement, sizes).reshape(self.shape(output.labels))
             for array, output, buffer in zip(written, kernel.graph.outputs, kernel.outputs)
         ]
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[Call]]:
+    """Collects the calls that any thread lowers meanwhile."""
+    token = object()
+    try:
+        yield _watchers.setdefault(token, [])
+    finally:
+        del _watchers[token]
 
 
 def _stored(array: jax.Array, labels: Labels, placement: Placement, sizes: Mapping[int, int]) -> jax.Array:

@@ -24,6 +24,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jax_cutlass import kernels
 from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.shards import Division, axes_of
+from jax_cutlass.plan import tuning_file
 from jax_cutlass.plan.layout import Labels
 from jax_cutlass.runtime import compiler, jax_internals, toolchain
 
@@ -119,6 +120,7 @@ def _digest(work: _Work) -> str:
         call.kernel.gpu,
         work.mesh,
         work.platforms,
+        [[x for x in tuning_file.read(path).values() if x.gpu == call.kernel.gpu.model] for path in tuning_file.in_use()],
     )
     return hashlib.sha256(f"{_package_digest()} {toolkit} {parts!r}".encode()).hexdigest()
 
@@ -143,7 +145,7 @@ def _lower_shard(work: _Work, division: Division, unused: Sequence[Any]) -> byte
     )
 
 
-def _compile_ahead(program: Any) -> None:
+def lower_shards(program: Any) -> None:
     """The partitioner hands back one call at a time. Propagating on a copy tells of all their shards at once."""
     calls = dict.fromkeys(jax_internals.propagated_shardings(program, TARGET))
     with compiler.threads() as pool:
@@ -157,7 +159,7 @@ def _partition(shapes: Any, shardings: Any, result_shape: Any, result_sharding: 
     work = _WORK[key]
     mesh, program, work.program = work.mesh, work.program, None
     if program is not None:
-        _compile_ahead(program)
+        lower_shards(program)
     is_tuple = result_shape.is_tuple()
     result_shardings = result_sharding.tuple_elements() if is_tuple else [result_sharding]
     division = _division(

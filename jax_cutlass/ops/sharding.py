@@ -28,7 +28,7 @@ def _run(*operands: jax.Array, call: Call, mesh: AbstractMesh | None, results: S
         with jax.sharding.use_abstract_mesh(mesh):
             return _on_explicit_axes(operands, call, mesh, results)
     shaped = [array.reshape(call.shape(labels)) for array, labels in zip(operands, call.operand_labels)]
-    written = call.launch(shaped) if mesh is None else on_auto_axes(shaped, call, mesh)
+    written = call.run(shaped) if mesh is None else on_auto_axes(shaped, call, mesh)
     return [array.reshape(result.shape) for array, result in zip(written, results)]
 
 

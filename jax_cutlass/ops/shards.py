@@ -74,10 +74,9 @@ class Division:
     @property
     def operand_types(self) -> list[ShapedArray]:
         call = self.call
-        dtypes = [call.kernel.problem.math.dtype] * len(call.kernel.operands) + [x.dtype for x in call.traced.inputs]
         shardings = (NamedSharding(self.mesh, spec) for spec in self.operand_specs)
         shapes = (each.shard_shape(call.shape(labels)) for each, labels in zip(shardings, call.operand_labels))
-        return [ShapedArray(shape, jnp.dtype(dtype)) for shape, dtype in zip(shapes, dtypes)]
+        return [ShapedArray(shape, jnp.dtype(dtype)) for shape, dtype in zip(shapes, call.operand_dtypes)]
 
     def run(self, *operands: jax.Array) -> list[jax.Array]:
         """One device's part. Each array has one axis for each of its labels."""
@@ -87,7 +86,7 @@ class Division:
             results = evaluate(call.traced, sums, operands[count:])
         else:
             sizes = {x: size for each in zip(call.operand_labels, operands) for x, size in zip(each[0], each[1].shape)}
-            results = call.resized(sizes).launch(operands)
+            results = call.resized(sizes).run(operands)
         for index, output in enumerate(call.traced.outputs):
             if output.reduction and (names := self._names(x for x in call.spec.out if x not in output.labels)):
                 results[index] = _COLLECTIVES[REDUCTIONS[output.reduction]](results[index], names)

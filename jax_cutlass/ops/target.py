@@ -1,6 +1,7 @@
 """What a program is being lowered for."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh
@@ -18,15 +19,19 @@ class Target:
     exporting: bool = False
 
 
-def attached_gpu() -> Gpu | None:
+def attached_device() -> Any:
     """JAX's default device if that is a CUDA GPU, or else its first one. This starts JAX's back ends."""
     try:
         devices = jax.local_devices(backend="cuda")
     except RuntimeError:
         return None
     default = jax.default_device.value
-    device = default if default in devices else devices[0]
-    return Gpu(int(device.compute_capability.replace(".", "")), device.core_count)
+    return default if default in devices else devices[0]
+
+
+def attached_gpu() -> Gpu | None:
+    device = attached_device()
+    return device and Gpu(int(device.compute_capability.replace(".", "")), device.core_count, device.device_kind)
 
 
 def find_gpu(arch: str | None = None) -> Gpu | None:

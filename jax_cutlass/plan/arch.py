@@ -15,6 +15,7 @@ class Architecture:
     # The multiply-adds that one multiprocessor's warps do in a cycle, for each unit of plan/maths.py that it has.
     units: Mapping[str, int]
     memory_rate: float  # bytes of device memory in a cycle, for each multiprocessor
+    l2_mib: int  # the most that any of its GPUs has
     families: tuple[str, ...] = ("warp",)
     max_cluster: int = 1
     overlaps: bool = False  # whether a kernel can start while its predecessor runs
@@ -27,12 +28,12 @@ def _units(half: int, double: int, simt: int) -> dict[str, int]:
 
 # Rates are the makers' peaks or estimates, except those of sm90, which are measured.
 ARCHITECTURES = {
-    80: Architecture(163 * _KIB, 108, _units(1024, 64, 64), 12),
-    86: Architecture(99 * _KIB, 84, _units(512, 2, 128), 5),
-    89: Architecture(99 * _KIB, 128, _units(512, 2, 128), 3),
-    90: Architecture(227 * _KIB, 132, _units(1280, 128, 128), 12.5, ("hopper", "warp"), 8, True, True),
-    100: Architecture(227 * _KIB, 148, _units(1024, 64, 128), 26, overlaps=True),
-    120: Architecture(99 * _KIB, 170, _units(512, 2, 128), 4, overlaps=True),
+    80: Architecture(163 * _KIB, 108, _units(1024, 64, 64), 12, 40),
+    86: Architecture(99 * _KIB, 84, _units(512, 2, 128), 5, 6),
+    89: Architecture(99 * _KIB, 128, _units(512, 2, 128), 3, 96),
+    90: Architecture(227 * _KIB, 132, _units(1280, 128, 128), 12.5, 50, ("hopper", "warp"), 8, True, True),
+    100: Architecture(227 * _KIB, 148, _units(1024, 64, 128), 26, 126, overlaps=True),
+    120: Architecture(99 * _KIB, 170, _units(512, 2, 128), 4, 128, overlaps=True),
 }
 NAMES = ", ".join(f"sm{capability}" for capability in ARCHITECTURES)
 
@@ -41,6 +42,7 @@ NAMES = ", ".join(f"sm{capability}" for capability in ARCHITECTURES)
 class Gpu:
     capability: int  # 90 for compute capability 9.0
     multiprocessors: int
+    model: str = ""  # which tuning files name. A GPU of which only the architecture is known has none.
 
     @classmethod
     def typical(cls, capability: int) -> "Gpu":

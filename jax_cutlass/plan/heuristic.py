@@ -33,11 +33,17 @@ def candidates(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
     return {config: each for config, each in found.items() if each.spare_registers >= enough}
 
 
+def is_invariant(problem: Problem, config: Config, gpu: Gpu) -> bool:
+    """Every tile of one family adds a row's terms in the same order, unless it divides K."""
+    family = "hopper" if "hopper" in gpu.architecture.families and problem.math.on_wgmma else "warp"
+    divides = config.schedule == "gemv" or config.cluster_k > 1 or config.split_k > 1 or config.stream_k
+    return config.family == family and not divides
+
+
 def _is_sensible(problem: Problem, config: Config, gpu: Gpu) -> bool:
     shape = geometry(config)
-    has_hopper = "hopper" in gpu.architecture.families and problem.math.on_wgmma
-    if problem.invariant and (config.schedule == "gemv" or (has_hopper and config.family == "warp")):
-        return False  # every tile of one family adds a row's terms in the same order
+    if problem.invariant and not is_invariant(problem, config, gpu):
+        return False
     if config.schedule == "gemv":
         return problem.m <= shape.rows
     idle_rows = shape.cluster_rows > 1 and problem.m <= shape.rows

@@ -73,6 +73,13 @@ class Cache:
                 found.append((path, path.stat()))
         return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
 
+    def clear(self) -> list[int]:
+        """Removes the cache's own files. Returns the size of each kernel."""
+        entries = self.entries()
+        for path, _ in entries + self.entries(_PARTIAL):
+            path.unlink(missing_ok=True)
+        return [status.st_size for _, status in entries]
+
     def _evict(self) -> None:
         used = 0
         for path, status in self.entries():

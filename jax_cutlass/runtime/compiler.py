@@ -5,11 +5,14 @@ import hashlib
 import json
 import os
 import re
+import subprocess
+import tempfile
 import threading
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from jax_cutlass.runtime import toolchain
 from jax_cutlass.runtime.cache import Cache
@@ -37,6 +40,10 @@ class Source:
 class Binary:
     cubin: bytes
     report: str  # what ptxas said
+
+    def registers(self, entry: str) -> int:
+        """Of each thread, when the kernel of that name starts."""
+        return int(re.findall(rf"entry function '{entry}'.*?Used (\d+) registers", self.report, re.DOTALL)[0])
 
     @property
     def spilled_bytes(self) -> int:
@@ -82,6 +89,25 @@ def cache_key(source: Source, nvrtc: Path) -> str:
 
 
 def compile_source(source: Source) -> Binary:
+    return Binary(*_compile(source, "CUBIN"))
+
+
+def ptx(source: Source) -> str:
+    return _compile(source, "PTX")[0].rstrip(b"\0").decode()
+
+
+def sass(binary: Binary) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.cubin)
+        file.flush()
+        done = subprocess.run([toolchain.nvdisasm(), "--print-code", file.name], capture_output=True, text=True)
+    if done.returncode:
+        raise toolchain.ToolchainError(f"{done.args[0]} could not read the kernel: {done.stderr.strip()}")
+    return done.stdout
+
+
+def _compile(source: Source, form: Literal["CUBIN", "PTX"]) -> tuple[bytes, str]:
+    """The code, and what ptxas said."""
     nvrtc, _ = toolchain.load_nvrtc()
     flags = [os.fsencode(f) for f in (*_FLAGS, *source.flags, *(f"-I{f}" for f in _folders(source)))]
     skipped = [name.encode() for name in source.skipped_headers]
@@ -96,11 +122,11 @@ def compile_source(source: Source) -> Binary:
         nvrtc.nvrtcGetProgramLog(program, log)
         report = log.replace(b"\0", b"").decode(errors="replace")
         if not status:
-            cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-            (status,) = nvrtc.nvrtcGetCUBIN(program, cubin)
+            code = bytearray(getattr(nvrtc, f"nvrtcGet{form}Size")(program)[1])
+            (status,) = getattr(nvrtc, f"nvrtcGet{form}")(program, code)
         if status:
             raise CompileError(f"NVRTC could not compile {source.name} ({status!r}):\n{report}")
-        return Binary(bytes(cubin), report)
+        return bytes(code), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

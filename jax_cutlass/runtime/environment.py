@@ -39,6 +39,11 @@ def cache_dir() -> Path:
     return Path(_read("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jax-cutlass"
 
 
+def tuning_file() -> Path:
+    chosen = _read("JAX_CUTLASS_TUNING_FILE")
+    return Path(os.path.expanduser(chosen)) if chosen else cache_dir() / "tuning.json"
+
+
 def cache_bytes() -> int:
     value = _read("JAX_CUTLASS_CACHE_MB") or "256"
     if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import importlib.util
+import shutil
 import threading
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,14 @@ def cuda_headers() -> tuple[Path, Path]:
         if all((root / "include" / header).is_file() for header in needed):
             return root / "include", root / "include/cccl"
     raise ToolchainError(f"CUDA 13's headers were not found in {', '.join(map(str, roots))}. {_INSTALL}")
+
+
+def nvdisasm() -> str:
+    folders = [root / "bin" for root in _wheel_roots() + environment.toolkits()]
+    for found in (*(shutil.which("nvdisasm", path=folder) for folder in folders), shutil.which("nvdisasm")):
+        if found:
+            return found
+    raise ToolchainError(f"nvdisasm was not found in {', '.join(map(str, folders))} or on the PATH. {_INSTALL}")
 
 
 @functools.cache

@@ -1,0 +1,40 @@
+"""The config of a problem that was given none: the tuning file's, or else the heuristic's."""
+
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+from jax_cutlass.plan import heuristic, tuning_file
+from jax_cutlass.plan.arch import Gpu
+from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.problem import Problem
+from jax_cutlass.plan.resources import allocate
+
+
+class Tuned(NamedTuple):
+    file: Path
+    entry: tuning_file.Entry
+
+
+def choose(problem: Problem, key: str, gpu: Gpu) -> tuple[Config, Tuned | None]:
+    for file, entry in tuning_file.find(gpu.model, key):
+        try:
+            config = heuristic.choose(problem, gpu) if entry.config is None else _usable(entry.config, problem, gpu)
+        except ValueError as error:
+            message = f'The entry for "{key}" in the tuning file {file} is skipped: {error}. Tune it again.'
+            warnings.warn(message, stacklevel=1)
+        else:
+            return config, Tuned(file, entry)
+    return heuristic.choose(problem, gpu), None
+
+
+def _usable(name: str, problem: Problem, gpu: Gpu) -> Config:
+    try:
+        config = Config.parse(name)
+    except ValueError as error:
+        raise ValueError(f"its config {name!r} does not exist ({error})") from None
+    if isinstance(reason := allocate(config, problem.math, problem.demands, gpu.architecture), str):
+        raise ValueError(f"its config {name!r} {reason}")
+    if problem.invariant and not heuristic.is_invariant(problem, config, gpu):
+        raise ValueError(f"its config {name!r} is not batch-invariant")
+    return config

@@ -1,0 +1,155 @@
+"""Reads and writes the tuning file, whose format docs/tuning.md gives."""
+
+import contextlib
+import functools
+import json
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from jax_cutlass.runtime import environment
+
+VERSION = 1
+_LOCK_TIMEOUT_S = 60
+_NUMBER = (int, float, type(None))
+# The types of each field, and the same in words.
+_FIELDS: dict[str, tuple[tuple[type, ...], str]] = {
+    "gpu": ((str,), "a GPU's model"),
+    "problem": ((str,), "a problem's key"),
+    "config": ((str, type(None)), "a config's name"),
+    "microseconds": (_NUMBER, "a number"),
+    "xla_microseconds": (_NUMBER, "a number"),
+    "partial": ((bool, type(None)), "true or false"),
+}
+
+_adopted: list[Path] = []  # the files that this process has tuned into, the latest first
+
+
+class TuningFileError(ValueError):
+    """A tuning file cannot be read or written. It is left as it was."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    gpu: str
+    problem: str
+    path: Literal["cutlass", "xla"]  # what "auto" runs
+    config: str | None = None  # the fastest kernel that was right
+    microseconds: float | None = None  # of that kernel
+    xla_microseconds: float | None = None
+    partial: bool = False  # the search was cut short
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """A merge can leave two entries for one problem. The lower counts."""
+        return self.partial, (self.xla_microseconds if self.path == "xla" else self.microseconds) or math.inf
+
+
+def in_use() -> list[Path]:
+    """The first that has an entry counts."""
+    return list(dict.fromkeys([*_adopted, environment.tuning_file()]))
+
+
+def adopt(path: Path) -> None:
+    """Makes this process use the file from now on."""
+    _adopted[:] = [path] * (path != environment.tuning_file()) + [each for each in _adopted if each != path]
+
+
+def find(gpu: str, problem: str) -> Iterator[tuple[Path, Entry]]:
+    for path in in_use():
+        if entry := read(path).get((gpu, problem)):
+            yield path, entry
+
+
+def read(path: Path) -> Mapping[tuple[str, str], Entry]:
+    """The entries by GPU and problem. A file that does not exist has none."""
+    try:
+        status = path.stat()
+    except OSError:  # a folder that cannot be entered too, which must not stop those who never tune
+        return {}
+    return _read(path, (status.st_ino, status.st_mtime_ns, status.st_size))
+
+
+@functools.lru_cache(maxsize=16)
+def _read(path: Path, identity: tuple[int, ...]) -> Mapping[tuple[str, str], Entry]:
+    names = [field.name for field in fields(Entry)]
+    entries = [Entry(**{x: each[x] for x in names if each.get(x) is not None}) for each in _load(path)["entries"]]
+    return {(each.gpu, each.problem): each for each in sorted(entries, key=lambda each: each.rank, reverse=True)}
+
+
+def store(path: Path, entries: Sequence[Entry]) -> None:
+    """Replaces those of the same GPU and problem, and keeps all else that the file holds by now."""
+    import filelock  # which is slow to import
+
+    path = path.resolve()  # a link stays a link
+    if path.exists():
+        _load(path)  # so that nothing appears beside what is no tuning file
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_TIMEOUT_S):
+            document = _load(path) if path.exists() else {"version": VERSION, "entries": []}
+            replaced = {(entry.gpu, entry.problem) for entry in entries}
+            kept = [each for each in document["entries"] if (each["gpu"], each["problem"]) not in replaced]
+            new = [{name: x for name, x in asdict(entry).items() if x not in (None, False)} for entry in entries]
+            with partial.open("w", encoding="utf-8") as file:
+                file.write(_text(document | {"entries": kept + new}))
+                file.flush()
+                os.fsync(file.fileno())
+            if path.exists():
+                shutil.copymode(path, partial)
+            partial.replace(path)
+    except OSError as error:
+        raise TuningFileError(f"The tuning file {path} cannot be written: {error}. Name another.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _text(document: Mapping[str, Any]) -> str:
+    """Sorted, with a line for each entry, so that version control can merge it."""
+    head = "".join(f"  {json.dumps(name)}: {json.dumps(x)},\n" for name, x in document.items() if name != "entries")
+    entries = sorted(document["entries"], key=lambda each: (each["gpu"], each["problem"]))
+    lines = ",\n".join(f"    {json.dumps(entry)}" for entry in entries)
+    return f'{{\n{head}  "entries": [\n{lines}\n  ]\n}}\n'
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        if b"\n<<<<<<< " in b"\n" + content:
+            raise ValueError("it holds the markers of a merge conflict")
+        document = json.loads(content) if content.strip() else {"version": VERSION, "entries": []}
+        _check(document)
+    except (OSError, ValueError, RecursionError) as error:
+        cause = f"it is not JSON ({error})" if isinstance(error, json.JSONDecodeError | UnicodeError) else error
+        raise TuningFileError(
+            f"The tuning file {path} cannot be read: {cause}. It is left as it is. "
+            "Mend it, move it away, or set JAX_CUTLASS_TUNING_FILE to another."
+        ) from error
+    return document
+
+
+def _check(document: Any) -> None:
+    version = document.get("version") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise ValueError(f'it must be an object with "version": {VERSION} and "entries"')
+    if version > VERSION:
+        raise ValueError(f"it has version {version}, which needs a later jax-cutlass, and this one reads {VERSION}")
+    if not isinstance(document.get("entries"), list):
+        raise ValueError('"entries" must be a list')
+    for number, entry in enumerate(document["entries"], 1):
+        if not isinstance(entry, dict):
+            raise ValueError(f"entry {number} is {json.dumps(entry)}, and must be an object")
+        for name, (types, words) in _FIELDS.items():
+            if type(entry.get(name)) not in types:
+                raise ValueError(f'entry {number} has "{name}": {json.dumps(entry.get(name))}, which must be {words}')
+        if entry.get("path") not in ("cutlass", "xla"):
+            raise ValueError(f'entry {number} has "path": {json.dumps(entry.get("path"))}: use "cutlass" or "xla"')
+        if entry["path"] == "cutlass" and entry.get("config") is None:
+            raise ValueError(f'entry {number} has "path": "cutlass" and no "config"')
