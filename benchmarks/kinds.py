@@ -15,6 +15,7 @@ def cases() -> dict[str, timing.Race]:
         "4096³, TF32": timing.product(*CUBE, "float32"),
         "4096³, TF32, input gradient": timing.product(*CUBE, "float32", trans_b=True),
         "4096³, TF32, weight gradient": timing.product(*CUBE, "float32", trans_a=True),
+        "1024×4096→4096, TF32, weight gradient": timing.product(1024, 4096, 4096, "float32", trans_a=True),
         "4096³, full float32": timing.product(*CUBE, "float32", precision="highest"),
         "4096³, float64": timing.product(*CUBE, "float64"),
         "2048³, complex64": timing.product(2048, 2048, 2048, "complex64"),

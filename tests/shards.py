@@ -7,10 +7,9 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 
-from jax_cutlass.epilogue.evaluate import evaluate
 from jax_cutlass.ops import lowering
 from jax_cutlass.ops.kernel_call import Call
-from jax_cutlass.ops.product import reference, vary_alike
+from jax_cutlass.ops.product import vary_alike
 from jax_cutlass.plan.arch import Gpu
 
 
@@ -20,11 +19,8 @@ def install(monkeypatch):
 
     def launch(call, operands):
         problems.append(call.kernel.problem)
-        operands = vary_alike(*operands)
-        count, spec = len(call.kernel.operands), replace(call.spec, dtype=jnp.dtype(jnp.float32))
-        return evaluate(
-            call.traced, [reference(operands[0], x, spec=spec) for x in operands[1:count]], operands[count:]
-        )
+        call = replace(call, spec=replace(call.spec, dtype=jnp.dtype(call.traced.accumulator)))
+        return call.in_xla(vary_alike(*operands))
 
     monkeypatch.setattr(
         lowering, "fuse", lambda program, target, reuse: fuse(program, replace(target, gpu=Gpu.typical(90)), reuse)

@@ -85,7 +85,10 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
     gated = graph.accumulators == 2
     whole = [output.labels for output in graph.outputs if not output.reduction]
     others = [array.labels for array in graph.inputs] + [array.labels for array in graph.outputs]
-    layout = fold(sizes, operation.lhs, operation.rhs, whole[0] if whole else graph.labels, others, graph.pair, gated)
+    out = whole[0] if whole else graph.labels
+    # Swapping complex operands reorders the two terms of each imaginary part.
+    may_swap = not (operation.invariant and operation.math.passes > 1)
+    layout = fold(sizes, operation.lhs, operation.rhs, out, others, graph.pair, gated, may_swap, operation.invariant)
     interleaved = layout.place(Array(operation.rhs, size)).roles[-2:] == ("n", PAIR)
     a, b = (operation.rhs, operation.lhs) if layout.swapped else (operation.lhs, operation.rhs)
     k_repeats = layout.extent(OUTER[0]) if layout.sums_outer else 1

@@ -9,7 +9,7 @@ from jax_cutlass.kernels.hopper import source as hopper
 from jax_cutlass.kernels.kernel import Kernel
 from jax_cutlass.kernels.ports import STORES, Kind, Port
 from jax_cutlass.kernels.warp import source as warp
-from jax_cutlass.plan.division import finish_ahead_bytes
+from jax_cutlass.plan.division import finish_ahead_bytes, max_finish_teams
 from jax_cutlass.plan.hopper_resources import box_bytes
 from jax_cutlass.runtime.compiler import Source
 
@@ -73,10 +73,10 @@ def emit(kernel: Kernel) -> Source:
         ),
     ]
     if kernel.finish_ports:
-        threads = 512 if problem.math.accumulator_size == 4 else 128
+        teams = max_finish_teams(problem)
         ports = list(_ports("S", kernel.finish_ports, 0))
-        lines += _struct("S", finish | {"AheadBytes": finish_ahead_bytes(config)}, [total])
-        lines += _entry(f"__launch_bounds__({threads}) void {name}{FINISH}", "Finish", "S", ([], []), ports, True)
+        lines += _struct("S", finish | {"AheadBytes": finish_ahead_bytes(config), "MaxTeams": teams}, [total])
+        lines += _entry(f"__launch_bounds__({128 * teams}) void {name}{FINISH}", "Finish", "S", ([], []), ports, True)
     # Division and square roots to two units in the last place, as XLA's are, and with no subroutine.
     flags = [
         f"-arch=sm_{kernel.gpu.capability}{'a' * (config.family == 'hopper')}",

@@ -140,6 +140,8 @@ def why_slower(step: Step, call: Call, sharded: bool) -> str | None:
         return f"XLA is faster for many products as small as {rows} by {columns}"
     if kernel.problem.math.name == "complex_tf32" and min(rows, columns, terms) >= 512:
         return "XLA is faster for large complex64 products in TF32"
+    if kernel.gpu.architecture.has_faster_units and kernel.problem.math.on_wgmma and min(rows, columns, terms) >= 512:
+        return f"XLA uses the matrix instructions of sm{kernel.gpu.capability} for large products, and kernels do not"
     return _no_gain(call.spec, kernel) if call.spec.for_gain else None
 
 
@@ -149,13 +151,14 @@ def _no_gain(spec: Product, kernel: kernels.Kernel) -> str | None:
     bare = len(graph.nodes) <= 2 and [(x.dtype, x.reduction) for x in graph.outputs] == [(spec.dtype.name, None)]
     if not bare or kernel.problem.demands.work:
         return None
-    if any(placement.rearranged for placement in kernel.operands):
-        return "nothing fuses into it, and an operand would be copied"
-    problem = kernel.problem
-    unaligned = any(x.padding for x in kernel.operands) or problem.demands.direct_stores
+    problem, on_hopper = kernel.posed, kernel.config.family == "hopper"
     # Those of layers with one input, XLA merges by copying their cotangents side by side.
-    weight_gradient = not (problem.k_major_a or problem.k_major_b) and problem.m * problem.n >= 2**20
+    weight_gradient = on_hopper and not (problem.k_major_a or problem.k_major_b) and problem.m * problem.n >= 2**20
+    # XLA's TF32 kernels lose more to that layout than a transposed copy costs.
+    if any(x.rearranged for x in kernel.operands) and not (weight_gradient and problem.math.unit == "tf32"):
+        return "nothing fuses into it, and an operand would be copied"
+    unaligned = any(x.padding for x in kernel.operands) or problem.demands.direct_stores
     large = min(problem.m, problem.n, problem.k) >= 128
-    if (large and (unaligned or weight_gradient)) or heuristic.hides_stores(problem, kernel.gpu):
+    if (large and (unaligned or weight_gradient)) or heuristic.hides_stores(kernel.problem, kernel.gpu):
         return None
     return "nothing fuses into it, and the cost model expects no gain over XLA"

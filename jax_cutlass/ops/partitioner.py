@@ -120,7 +120,10 @@ def _digest(work: _Work) -> str:
         call.kernel.gpu,
         work.mesh,
         work.platforms,
-        [[x for x in tuning_file.read(path).values() if x.gpu == call.kernel.gpu.model] for path in tuning_file.in_use()],
+        [
+            [x for x in tuning_file.read(path).values() if x.gpu == call.kernel.gpu.model]
+            for path in tuning_file.in_use()
+        ],
     )
     return hashlib.sha256(f"{_package_digest()} {toolkit} {parts!r}".encode()).hexdigest()
 

@@ -20,6 +20,7 @@ class Architecture:
     max_cluster: int = 1
     overlaps: bool = False  # whether a kernel can start while its predecessor runs
     tall_doubles: bool = False  # whether it has the float64 MMA of 16 rows
+    has_faster_units: bool = False  # whether it has tensor-core instructions that no family uses
 
 
 def _units(half: int, double: int, simt: int) -> dict[str, int]:
@@ -32,7 +33,7 @@ ARCHITECTURES = {
     86: Architecture(99 * _KIB, 84, _units(512, 2, 128), 5, 6),
     89: Architecture(99 * _KIB, 128, _units(512, 2, 128), 3, 96),
     90: Architecture(227 * _KIB, 132, _units(1280, 128, 128), 12.5, 50, ("hopper", "warp"), 8, True, True),
-    100: Architecture(227 * _KIB, 148, _units(1024, 64, 128), 26, 126, overlaps=True),
+    100: Architecture(227 * _KIB, 148, _units(1024, 64, 128), 26, 126, overlaps=True, has_faster_units=True),
     120: Architecture(99 * _KIB, 170, _units(512, 2, 128), 4, 128, overlaps=True),
 }
 NAMES = ", ".join(f"sm{capability}" for capability in ARCHITECTURES)

@@ -64,10 +64,14 @@ def workspace_bytes(problem: Problem, config: Config, division: Division) -> int
     return division.slots * slices(problem, config) * 16 * 32 * problem.demands.sides * problem.math.accumulator_size
 
 
+def max_finish_teams(problem: Problem) -> int:
+    return 4 if problem.math.accumulator_size == 4 else 1
+
+
 def finish_teams(problem: Problem, division: Division) -> int:
     """How many teams of 128 threads add one slice's slots: see partials.cuh."""
     slots = ceil_div(division.span_parts, division.span_tiles)
-    return min(ceil_div(slots * problem.demands.sides, 8), 4 if problem.math.accumulator_size == 4 else 1)
+    return min(ceil_div(slots * problem.demands.sides, 8), max_finish_teams(problem))
 
 
 def finish_ahead_bytes(config: Config) -> int:

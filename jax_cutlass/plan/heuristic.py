@@ -45,6 +45,8 @@ def _is_sensible(problem: Problem, config: Config, gpu: Gpu) -> bool:
     if problem.invariant and not is_invariant(problem, config, gpu):
         return False
     if config.schedule == "gemv":
+        if min(problem.alignment_a, problem.alignment_b) < 16:  # its chunks leave registers for one row
+            return shape.rows == 1 and problem.m <= 2
         return problem.m <= shape.rows
     idle_rows = shape.cluster_rows > 1 and problem.m <= shape.rows
     idle_columns = shape.cluster_columns > 1 and problem.n <= shape.columns

@@ -112,18 +112,23 @@ def fold(
     others: Sequence[Labels],
     pair: int | None,
     gated: bool,
+    may_swap: bool = True,
+    one_sum: bool = False,
 ) -> Layout:
-    """Gives each label a role. `others` are the epilogue's arrays, whose labels are among those of `out`."""
+    """Gives each label a role. `others` are the epilogue's arrays, whose labels are among those of `out`.
+
+    With `one_sum`, the terms are added in the left operand's order whichever other axes there are.
+    """
     arrays = [lhs, rhs, out, *others]
     rhs, out = (tuple(label for label in array if label != pair) for array in (rhs, out))
-    swapped = bool(out) and out[-1] not in rhs and not gated
+    swapped = bool(out) and out[-1] not in rhs and not gated and may_swap
     a, b = (rhs, lhs) if swapped else (lhs, rhs)
 
     def among(order: Labels, test: set[int]) -> Labels:
         return tuple(label for label in order if label in test)
 
     rows, columns = among(out, {*a} - {*b}), among(out, {*b} - {*a})
-    summed, shared = among(a, {*a} - {*out}), among(out, {*a} & {*b})
+    summed, shared = among(lhs if one_sum else a, {*a} - {*out}), among(out, {*a} & {*b})
 
     def choose(labels: Labels, *contiguous_in: Labels) -> tuple[Labels, list[Labels]]:
         """The run that is some array's contiguous axis, or else the longest; and the other runs."""
@@ -134,7 +139,7 @@ def fold(
 
     (m, other_m), (n, other_n), (k, other_k) = choose(rows, a), choose(columns, out, b), choose(summed, a, b)
     outer = other_k + other_m + other_n + _runs(shared, arrays)
-    if len(other_k) > 1 or len(outer) > len(OUTER):
+    if len(other_k) > (0 if one_sum else 1) or len(outer) > len(OUTER):
         m, n, k, other_k, outer = rows, columns, summed, [], [shared]
     groups = {"m": m, "n": n, "k": k, PAIR: () if pair is None else (pair,)}
     groups |= {role: outer[index] if index < len(outer) else () for index, role in enumerate(OUTER)}

@@ -114,7 +114,8 @@ def _check_multistage(config: "Config", shape: Geometry) -> None:
     warp = f"warp_m={config.warp_m} by warp_n={config.warp_n}"
     if not 1 <= shape.warps <= _MAX_WARPS:
         raise ValueError(
-            f"{warp} does not divide tile_m={config.tile_m} by tile_n={config.tile_n} between 1 to {_MAX_WARPS} warps"
+            f"{warp} divides tile_m={config.tile_m} by tile_n={config.tile_n} between {shape.warps} warps, and a block "
+            f"has 1 to {_MAX_WARPS}: use a tile from one warp's part up to 128 by 256"
         )
     if shape.accumulators > MAX_WARP_REGISTERS:
         raise ValueError(

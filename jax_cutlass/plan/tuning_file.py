@@ -93,7 +93,7 @@ def store(path: Path, entries: Sequence[Entry]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_TIMEOUT_S):
-            document = _load(path) if path.exists() else {"version": VERSION, "entries": []}
+            document: dict[str, Any] = _load(path) if path.exists() else {"version": VERSION, "entries": []}
             replaced = {(entry.gpu, entry.problem) for entry in entries}
             kept = [each for each in document["entries"] if (each["gpu"], each["problem"]) not in replaced]
             new = [{name: x for name, x in asdict(entry).items() if x not in (None, False)} for entry in entries]

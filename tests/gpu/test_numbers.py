@@ -25,6 +25,8 @@ SPLITTING = [
     "hopper_cooperative_128x128_c2x1_split5_m8",
     "hopper_cooperative_128x96_c1x1_stream_m8",
     "warp_multistage_128x64_w64x32_stream_m8",
+    "hopper_swapped_128x64_c1x1_k4_m8",
+    "warp_gemv_4x128_split3_m8",
 ]
 
 
@@ -143,3 +145,16 @@ def test_a_rows_bits_do_not_depend_on_the_batch(dtype, precision, n, monkeypatch
     together = np.asarray(layer(x, w))
     for rows in (1, 3, 16, 50, 200, 700):
         np.testing.assert_array_equal(layer(x[-rows:], w), together[-rows:])
+
+
+@pytest.mark.parametrize(
+    "formula, dtype, shapes",
+    [("hmd,hdn->mn", BF16, [(8, 5, 72), (8, 72, 256)]), ("hmd,hdn->mn", np.complex64, [(1, 5, 512), (1, 512, 1)])],
+)
+def test_one_row_is_summed_as_several_are(formula, dtype, shapes, monkeypatch):
+    monkeypatch.setenv("JAX_CUTLASS_BATCH_INVARIANT", "1")
+    rng, unit = np.random.default_rng(0), 1j if dtype == np.complex64 else 0
+    x, w = ((normal(rng, *each, dtype=F32) + unit * normal(rng, *each, dtype=F32)).astype(dtype) for each in shapes)
+    options = {"preferred_element_type": jnp.promote_types(dtype, F32), "implementation": "cutlass"}
+    layer = jax.jit(lambda x, w: jc.einsum(formula, x, w, **options))
+    np.testing.assert_array_equal(layer(x[:, :1], w), layer(x, w)[:1])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
-from support import F32, assert_close, assert_same, integers, lower_for_cuda, plan_of, spec
+from support import F32, assert_close, assert_same, integers, lower_for_cuda, plan_of, spec, wide
 
 import jax_cutlass as jc
 from jax_cutlass.plan.arch import ARCHITECTURES
@@ -167,3 +167,32 @@ def test_batch_invariance_keeps_to_one_way_of_summing(monkeypatch):
             config = operation.config
             assert config.family == family and config.schedule != "gemv"
             assert (config.cluster_k, config.split_k, config.stream_k) == (1, 1, False)
+
+
+def test_batch_invariance_folds_one_row_as_it_does_several(monkeypatch, emulated):
+    monkeypatch.setenv("JAX_CUTLASS_BATCH_INVARIANT", "1")
+    rng = np.random.default_rng(0)
+    for dtype, heads, n in (("bfloat16", 8, 32), ("complex64", 1, 1)):
+        x, w = integers(rng, heads, 2, 72, dtype=dtype), integers(rng, heads, 72, n, dtype=dtype)
+        for rows in (1, 2):
+            result = jc.einsum("hmd,hdn->mn", x[:, :rows], w, implementation="cutlass")
+            assert_same(result, np.einsum("hmd,hdn->mn", wide(x[:, :rows]), wide(w)))
+            kernel = emulated[-1]
+            assert (kernel.problem.k, kernel.problem.k_repeats, kernel.layout.swapped) == (heads * 72, 1, False)
+
+
+def test_a_stock_flax_model_runs_on_kernels_under_fuse():
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(1024, 4096, rngs=rngs), jax.nn.gelu, nnx.Linear(4096, 1024, rngs=rngs)
+    graph, state = nnx.split(nnx.Sequential(*layers))
+    step = jax.grad(lambda state, x: jnp.square(nnx.merge(graph, state)(x)).mean())
+    operations = plan_of(jc.fuse(step), state, spec(4096, 1024, dtype=F32))
+    assert [operation.path for operation in operations] == ["cutlass"] * 5
+
+
+def test_large_products_on_sm100_are_left_to_xla():
+    def path(rows, **options):
+        product = functools.partial(jc.gemm, activation="gelu", **options)
+        return jc.explain(product, spec(rows, 4096), spec(4096, 4096), arch="sm100").operations[0].path
+
+    assert (path(4096), path(16), path(4096, implementation="cutlass")) == ("xla", "cutlass", "cutlass")

@@ -51,8 +51,8 @@ template <class C>
 struct Finish {
   using P = Partials<C>;
   using Quad = typename P::Quad;
-  static constexpr int kMaxTeams = 16 / sizeof(typename C::Sum) > 2 ? 4 : 1;  // as plan/division.py has it
-  static constexpr int kAhead = C::kAheadBytes / sizeof(Quad) / C::kSides;    // slots whose loads are in flight
+  static constexpr int kMaxTeams = C::kMaxTeams;
+  static constexpr int kAhead = C::kAheadBytes / sizeof(Quad) / C::kSides;  // slots whose loads are in flight
 
   static JC_INLINE void add(Quad& total, const Quad& part) {
 #pragma unroll
