@@ -2,7 +2,9 @@
 
 import argparse
 
-import timing
+import races
+
+from jax_cutlass.tuning.timing import floor_us
 
 # K and N.
 SHAPES = {
@@ -15,8 +17,8 @@ SHAPES = {
 ROWS = (1, 16, 64, 128, 256)
 
 
-def cell(m: int, k: int, n: int) -> tuple[timing.Race, float]:
-    return timing.product(m, k, n), timing.floor_us(2 * m * k * n, 2 * (m * k + k * n + m * n))
+def cell(m: int, k: int, n: int) -> tuple[races.Race, float]:
+    return races.product(m, k, n), floor_us(2 * m * k * n, 2 * (m * k + k * n + m * n))
 
 
 def main() -> None:
@@ -25,7 +27,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=ROWS)
     parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("K", "N"), help="in place of the suite")
     options = parser.parse_args()
-    print(f"{timing.setting()}\nEach cell: time, speed over XLA's, and the floor's share of the time.\n")
+    print(f"{races.setting()}\nEach cell: time, speed over XLA's, and the floor's share of the time.\n")
     print(f"| Model | K→N | {' | '.join(f'M = {m}' for m in options.rows)} |\n|---|---|{'--:|' * len(options.rows)}")
     suite = {"": options.shape} if options.shape else SHAPES
     lines = [
@@ -33,7 +35,7 @@ def main() -> None:
         for model, shapes in suite.items()
         for k, n in shapes
     ]
-    timing.print_summary(timing.print_table(lines, options.rounds))
+    races.print_summary(races.print_table(lines, options.rounds))
 
 
 if __name__ == "__main__":

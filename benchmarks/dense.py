@@ -2,7 +2,9 @@
 
 import argparse
 
-import timing
+import races
+
+from jax_cutlass.tuning.timing import floor_us
 
 # Rows, K and N.
 SHAPES = {
@@ -37,14 +39,14 @@ UNALIGNED = (8192, 768, 50257)
 LAYOUTS = ("forward", "input gradient", "weight gradient")
 
 
-def cells(rows: int, k: int, n: int) -> list[tuple[timing.Race, float]]:
-    floor = timing.floor_us(2 * rows * k * n, 2 * (rows * k + k * n + rows * n))
-    races = (
-        timing.product(rows, k, n),
-        timing.product(rows, n, k, trans_b=True),
-        timing.product(k, rows, n, trans_a=True),
+def cells(rows: int, k: int, n: int) -> list[tuple[races.Race, float]]:
+    floor = floor_us(2 * rows * k * n, 2 * (rows * k + k * n + rows * n))
+    entries = (
+        races.product(rows, k, n),
+        races.product(rows, n, k, trans_b=True),
+        races.product(k, rows, n, trans_a=True),
     )
-    return [(race, floor) for race in races]
+    return [(race, floor) for race in entries]
 
 
 def main() -> None:
@@ -59,11 +61,11 @@ def main() -> None:
         help="in place of the suite",
     )
     options = parser.parse_args()
-    print(f"{timing.setting()}\nEach cell: time, speed over XLA's, and the floor's share of the time.\n")
+    print(f"{races.setting()}\nEach cell: time, speed over XLA's, and the floor's share of the time.\n")
     print(f"| Model | Rows×K→N | {' | '.join(map(str.capitalize, LAYOUTS))} |\n|---|---|--:|--:|--:|")
     suite = {"": options.shape} if options.shape else SHAPES | {"GPT-2 head, unaligned": [UNALIGNED]}
     lines = [(f"{model} | {m}×{k}→{n}", cells(m, k, n)) for model, shapes in suite.items() for m, k, n in shapes]
-    timing.print_summary(timing.print_table(lines, options.rounds)[: None if options.shape else -1])
+    races.print_summary(races.print_table(lines, options.rounds)[: None if options.shape else -1])
 
 
 if __name__ == "__main__":

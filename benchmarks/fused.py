@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import timing
+import races
 from jax import nn
-from timing import normal
 
 import jax_cutlass as jc
+from jax_cutlass.tuning.inputs import normal
+from jax_cutlass.tuning.timing import floor_us
 
 gemm, mlp = (functools.partial(function, implementation="cutlass") for function in (jc.gemm, jc.mlp))
 ACTIVATIONS: dict[str, Callable[..., Any]] = {
@@ -117,13 +118,13 @@ def cases(rows: int) -> Iterator[Case]:
     yield swiglu_layer(rows, 4096, 14336)
 
 
-def report(case: Case, results: dict[str, timing.Result]) -> None:
+def report(case: Case, results: dict[str, races.Result]) -> None:
     xla, ours = (result.microseconds for result in results.values())
     memory = ""
     if case.has_memory:
         inputs = jax.eval_shape(case.inputs)
-        memory = " / ".join(f"{timing.temporary_bytes(each, inputs) / 2**20:.0f}" for each in (case.xla, case.ours))
-    share = timing.floor_us(case.flops, 0) / ours
+        memory = " / ".join(f"{races.temporary_bytes(each, inputs) / 2**20:.0f}" for each in (case.xla, case.ours))
+    share = floor_us(case.flops, 0) / ours
     print(f"| {case.title} | {xla:.1f} | {ours:.1f} | {xla / ours:.2f}× | {share:.0%} | {memory} |", flush=True)
 
 
@@ -133,10 +134,8 @@ def report_residual(rows: int, k: int, n: int, rounds: int) -> None:
         "fused": lambda x, w, r: gemm(x, w, epilogue=lambda acc: acc + r),
         "plain": lambda x, w, r: gemm(x, w),
     }
-    race = timing.Race(
-        contenders, lambda: (normal(rows, k), weight(k, n), normal(rows, n)), 2 * rows * k * n, ["plain"]
-    )
-    xla, fused, plain = (x.microseconds for x in next(timing.run([race], rounds)).values())
+    race = races.Race(contenders, lambda: (normal(rows, k), weight(k, n), normal(rows, n)), 2 * rows * k * n, ["plain"])
+    xla, fused, plain = (x.microseconds for x in next(races.run([race], rounds)).values())
     print(
         f"\n{rows}×{k}→{n}: {plain:.1f} µs plain, {fused:.1f} with a residual ({fused / plain - 1:+.1%}), XLA {xla:.1f}"
     )
@@ -147,11 +146,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--rows", type=int, default=8192)
     options = parser.parse_args()
-    print(f"{timing.setting()}\nAn MLP has a residual, and runs forward and backward.\n")
+    print(f"{races.setting()}\nAn MLP has a residual, and runs forward and backward.\n")
     print("| Case | XLA µs | Ours µs | Speed | Floor's share | Temporary MiB, XLA / ours |\n|---|--:|--:|--:|--:|--:|")
     suite = list(cases(options.rows))
-    races = [timing.Race({"xla": case.xla, "ours": case.ours}, case.inputs, case.flops) for case in suite]
-    for case, results in zip(suite, timing.run(races, options.rounds)):
+    entries = [races.Race({"xla": case.xla, "ours": case.ours}, case.inputs, case.flops) for case in suite]
+    for case, results in zip(suite, races.run(entries, options.rounds)):
         report(case, results)
     report_residual(options.rows, 4096, 4096, options.rounds)
 

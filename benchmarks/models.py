@@ -1,6 +1,7 @@
 """Whole training steps, with `fuse` against the same code without it. A step is the loss and its gradients."""
 
 import argparse
+import functools
 import os
 import tempfile
 import time
@@ -9,9 +10,11 @@ from typing import Any
 import architectures
 import jax
 import numpy as np
-import timing
+import races
 
 import jax_cutlass as jc
+from jax_cutlass.tuning import timing
+from jax_cutlass.tuning.inputs import normal
 
 # A model, and its batch and length.
 MODELS: dict[str, tuple[Any, int, int]] = {
@@ -28,9 +31,15 @@ def peak_bytes(compiled: Any) -> int:
     return memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
 
 
+def repeat(run: Any, inputs: Any, count: int) -> None:
+    for _ in range(count):
+        results = run(*inputs)
+    jax.block_until_ready(results)
+
+
 def report(name: str, rounds: int) -> None:
     model, batch, length = MODELS[name]
-    inputs = model.inputs(timing.normal, batch, length)
+    inputs = model.inputs(normal, batch, length)
     step = jax.value_and_grad(model.loss)
     compiled, seconds = {}, {}
     for title, function in (("ours", jc.fuse(step)), ("xla", step)):  # ours first, so it finds nothing tuned
@@ -38,11 +47,13 @@ def report(name: str, rounds: int) -> None:
         compiled[title] = jax.jit(function).lower(*inputs).compile()
         seconds[title] = time.perf_counter() - start
     pairs = zip(*(jax.tree.leaves(run(*inputs)) for run in compiled.values()))
-    error = float(np.max([timing.relative_error(*pair) for pair in pairs]))
+    error = float(np.max([races.relative_error(*pair) for pair in pairs]))
     del pairs
     if not error < _TOLERANCE:
         raise AssertionError(f"{name} is wrong: with fuse a result differs by {error:.3f}")
-    times = timing.medians(compiled, inputs, rounds, burst_s=0.15)
+    times = timing.medians(
+        {title: functools.partial(repeat, run, inputs) for title, run in compiled.items()}, rounds, burst_s=0.15
+    )
     xla, ours = times["xla"] * 1e3, times["ours"] * 1e3
     memory = " / ".join(f"{peak_bytes(compiled[each]) / 2**30:.2f}" for each in ("xla", "ours"))
     print(
@@ -57,7 +68,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--model", choices=MODELS, action="append")
     options = parser.parse_args()
-    print(f"{timing.setting()}\n")
+    print(f"{races.setting()}\n")
     print("| Model | XLA ms | Ours ms | Speed | Peak GiB, XLA / ours | Compiling s, XLA / ours | Largest difference |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:

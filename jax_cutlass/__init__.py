@@ -6,6 +6,7 @@ The names below and the modules `nnx` and `linen` are the whole public interface
 import importlib
 from types import ModuleType
 
+from jax_cutlass._autotune import autotune
 from jax_cutlass._configs import configs
 from jax_cutlass._explain import explain
 from jax_cutlass._fuse import fuse
@@ -14,7 +15,7 @@ from jax_cutlass.ops.gemm import gemm
 from jax_cutlass.ops.mlp import mlp
 from jax_cutlass.plan.config import Config
 
-__all__ = ["Config", "configs", "dot_general", "einsum", "explain", "fuse", "gemm", "mlp"]
+__all__ = ["Config", "autotune", "configs", "dot_general", "einsum", "explain", "fuse", "gemm", "mlp"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -40,8 +40,12 @@ def configs(
       family: Only those of this family.
       gated: Only those that a gated product can have.
     """
-    architecture = ARCHITECTURES.get(parse_capability(arch, "arch"))
     arguments.choice("family", family, ("hopper", "warp", None))
+    return tuple(config for config in offered(arch, dtype, precision, gated) if family in (None, config.family))
+
+
+def offered(arch: str, dtype: DTypeLike, precision: lax.PrecisionLike, gated: bool) -> dict[Config, Resources]:
+    architecture = ARCHITECTURES.get(parse_capability(arch, "arch"))
     arguments.choice("gated", gated, (False, True))
     name, level = arguments.dtype("dtype", dtype, canonical=False).name, arguments.precision(precision)
     if name not in maths.DTYPES:
@@ -49,15 +53,15 @@ def configs(
     if reason := precisions.refusal(name, level):
         raise ValueError(reason)
     if architecture is None:
-        return ()
+        return {}
     math = maths.math_of(name, precisions.is_full(level), architecture)
     demands = Demands(stores=(4 if math.item_size != 2 else 2,), sides=1 + gated)
-    return tuple(
-        config
+    return {
+        config: resources
         for tile in catalog.tiles(architecture, math)
         for config in _with_splits(tile)
-        if family in (None, config.family) and isinstance(allocate(config, math, demands, architecture), Resources)
-    )
+        if isinstance(resources := allocate(config, math, demands, architecture), Resources)
+    }
 
 
 def _with_splits(tile: Config) -> Iterator[Config]:

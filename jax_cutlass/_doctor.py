@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax_cutlass._explain import explain
 from jax_cutlass.ops.gemm import gemm
 from jax_cutlass.ops.target import attached_gpu, find_gpu
+from jax_cutlass.plan import tuning_file
 from jax_cutlass.plan.arch import ARCHITECTURES, HOPPER, NAMES
 from jax_cutlass.runtime import environment, toolchain
 from jax_cutlass.runtime.cache import Cache
@@ -59,7 +60,7 @@ def _gpu() -> Finding:
     if gpu is None:
         fix = "If this machine has one, install the `cuda13` extra, and check JAX_PLATFORMS and CUDA_VISIBLE_DEVICES."
         return Finding("note", f"JAX sees no CUDA GPU, so XLA computes on the {jax.default_backend()}", fix)
-    text = f"{jax.local_devices(backend='cuda')[0].device_kind}, {gpu}"
+    text = f"{gpu.model}, {gpu}"
     if gpu.capability not in ARCHITECTURES:
         return Finding("note", f"{text}. Kernels exist for {NAMES}, so XLA computes here")
     if gpu.capability != HOPPER:
@@ -87,6 +88,15 @@ def _cache() -> Finding:
     return Finding(
         "ok", f"{cache.folder}, {len(sizes)} kernels, {sum(sizes) / 2**20:.1f} of {cache.capacity / 2**20:g} MiB"
     )
+
+
+def _tuning() -> Finding:
+    path, gpu = environment.tuning_file(), attached_gpu()
+    entries = tuning_file.read(path)
+    if not path.exists():
+        return Finding("ok", f"{path} does not exist, so the heuristic chooses")
+    own = sum(gpu is not None and model == gpu.model for model, _ in entries)
+    return Finding("ok", f"{path}, {len(entries)} entries, {own} of them for this GPU")
 
 
 def _kernel() -> Finding:
@@ -118,6 +128,7 @@ _CHECKS: dict[str, Callable[[], Finding]] = {
     "CUTLASS": lambda: Finding("ok", f"headers in {toolchain.cutlass_headers()}"),
     "CUDA": lambda: Finding("ok", f"headers in {toolchain.cuda_headers()[0]}"),
     "cache": _cache,
+    "tuning": _tuning,
     "kernel": _kernel,
 }
 

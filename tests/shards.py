@@ -12,8 +12,10 @@ from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.product import vary_alike
 from jax_cutlass.plan.arch import Gpu
 
+H100 = Gpu.typical(90)
 
-def install(monkeypatch):
+
+def install(monkeypatch, gpu=H100):
     """Returns a list that collects the problem of each kernel that a device would launch."""
     problems, fuse = [], lowering.fuse
 
@@ -22,8 +24,6 @@ def install(monkeypatch):
         call = replace(call, spec=replace(call.spec, dtype=jnp.dtype(call.traced.accumulator)))
         return call.in_xla(vary_alike(*operands))
 
-    monkeypatch.setattr(
-        lowering, "fuse", lambda program, target, reuse: fuse(program, replace(target, gpu=Gpu.typical(90)), reuse)
-    )
+    monkeypatch.setattr(lowering, "fuse", lambda program, target, reuse: fuse(program, replace(target, gpu=gpu), reuse))
     monkeypatch.setattr(Call, "launch", launch)
     return problems

@@ -17,7 +17,7 @@ from jax_cutlass._cli import app
 from jax_cutlass.runtime import compiler, toolchain
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["runtime", "plan", "epilogue", "kernels", "ops", "rewrite"]
+LAYERS = ["runtime", "plan", "epilogue", "kernels", "ops", "rewrite", "tuning"]
 
 
 def test_importing_starts_no_back_end_and_loads_no_cuda():

@@ -57,7 +57,8 @@ def in_use() -> list[Path]:
 
 def adopt(path: Path) -> None:
     """Makes this process use the file from now on."""
-    _adopted[:] = [path] * (path != environment.tuning_file()) + [each for each in _adopted if each != path]
+    if path != in_use()[0]:
+        _adopted[:] = dict.fromkeys([path, *_adopted])
 
 
 def find(gpu: str, problem: str) -> Iterator[tuple[Path, Entry]]:

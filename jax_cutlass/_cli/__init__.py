@@ -3,13 +3,11 @@
 import typer
 
 from jax_cutlass import _doctor
+from jax_cutlass._cli import cache, kernels, profile, tune
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-
-@app.callback()
-def main() -> None:
-    """CUTLASS kernels for JAX."""
+app = typer.Typer(
+    help="CUTLASS kernels for JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 
 
 @app.command()
@@ -22,3 +20,10 @@ def doctor() -> None:
             typer.echo(f"{'':<15} {finding.fix}")
         failed |= finding.status == "FAIL"
     raise typer.Exit(int(failed))
+
+
+app.command("list")(kernels.list_)
+app.command()(kernels.emit)
+app.command()(profile.profile)
+app.command()(tune.tune)
+app.add_typer(cache.app, name="cache")

@@ -1,11 +1,7 @@
-"""Times contenders side by side as a user meets them: many calls inside one jit, on rotating inputs."""
+"""Races this library against XLA with the tuner's timing code, checks the results, and prints tables."""
 
 import functools
-import itertools
-import math
-import random
 import statistics
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,36 +12,11 @@ import jax
 import jax.numpy as jnp
 
 import jax_cutlass as jc
+from jax_cutlass.tuning import bench, discovery, timing
+from jax_cutlass.tuning.inputs import normal
 
-# What an H100 SXM reaches in a short run of a large bf16 product, and of a copy.
-PEAK_FLOPS, PEAK_BYTES = 798e12, 3.0e12
-_L2_BYTES = 50 * 2**20
-_BURST_S = 0.02
-_COMPILERS = 12  # threads. XLA times one candidate at a time, however many compile.
 _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # for what is not timed
 _FLOAT64_ERROR = 1e-14  # allowed where the baseline is the reference itself
-_seeds = itertools.count()
-
-
-def normal(*shape: int, scale: float = 1.0, dtype: Any = jnp.bfloat16) -> jax.Array:
-    """Never zeros: they draw less power, and so run faster."""
-    return _normal(next(_seeds), scale, shape, dtype)
-
-
-@jax.jit(static_argnums=(2, 3))
-def _normal(seed: int, scale: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    wide = jnp.promote_types(dtype, jnp.float32)
-    return (jax.random.normal(jax.random.key(seed, impl="rbg"), shape, wide) * scale).astype(dtype)
-
-
-def _set_count(one: Any, flops: float) -> int:
-    """Enough sets to overflow L2, and to keep the GPU busy for longer than a dispatch takes."""
-    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
-    return max(math.ceil(2 * _L2_BYTES / size), min(16, int(1000 / floor_us(flops, size))))
-
-
-def floor_us(flops: float, size: float) -> float:
-    return max(flops / PEAK_FLOPS, size / PEAK_BYTES) * 1e6
 
 
 @jax.jit
@@ -77,60 +48,54 @@ class Race:
 
 def run(races: Sequence[Race], rounds: int) -> Iterator[dict[str, Result]]:
     """Compiles all of them, and then times each. Raises if a contender has over twice the baseline's error."""
-    with ThreadPoolExecutor(_COMPILERS) as pool:
-        programs = list(pool.map(_compile, races))
-    for race, (count, reference, checks, compiled) in zip(races, programs):
-        sets = [race.inputs() for _ in range(count)]
-        exact = reference(sets[-1])
-        errors = {name: float(checks[name](each(sets)[-1], exact)) for name, each in compiled.items()}
+    with ThreadPoolExecutor(4) as pool:
+        judges = [pool.submit(_judge, race) for race in races]
+        compiled = timing.compile_all(dict(each for index, race in enumerate(races) for each in _entries(index, race)))
+    for index, (race, judge) in enumerate(zip(races, judges)):
+        programs = {}
+        for name in race.contenders:
+            if isinstance(program := compiled.pop((index, name)), Exception):
+                raise program
+            programs[name] = program
+        count, reference, error_of = judge.result()
+        rig = timing.Rig([race.inputs() for _ in range(count)])
+        exact = reference(rig.sets[0])
+        errors = {name: float(error_of(rig.result(each, rig.sets[0]), exact)) for name, each in programs.items()}
         del exact
         allowed = max(2 * next(iter(errors.values())), _FLOAT64_ERROR)
         if wrong := [name for name, error in errors.items() if name not in race.unchecked and not error <= allowed]:
             raise AssertionError(f"{wrong[0]} is wrong. The relative errors are {errors}")
-        times = medians(compiled, [sets], rounds)
-        del sets
-        yield {name: Result(times[name] / count * 1e6, errors[name]) for name in times}
+        times = rig.microseconds(programs, rounds)
+        del rig
+        yield {name: Result(times[name], errors[name]) for name in times}
 
 
-def _compile(race: Race) -> tuple[int, Any, dict[str, Any], dict[str, Any]]:
-    """The count of input sets, the reference, and each contender's check and program."""
-    one, baseline = jax.eval_shape(race.inputs), next(iter(race.contenders.values()))
-    count = _set_count(one, race.flops)
-    with jax.default_matmul_precision("highest"):
-        exact = jax.jit(lambda inputs: baseline(*jax.tree.map(_widened, inputs))).lower(one)
-    checks, compiled = {}, {}
+def _types(race: Race) -> tuple[Any, Any, int]:
+    """Of the arguments and of the results, and how many sets there are."""
+    arguments = tuple(jax.eval_shape(race.inputs))
+    results = jax.eval_shape(next(iter(race.contenders.values())), *arguments)
+    return arguments, results, timing.set_count(arguments, results, race.flops, bench.require_gpu())
+
+
+def _entries(index: int, race: Race) -> Iterator[tuple[tuple[int, str], timing.Contender]]:
+    arguments, _, count = _types(race)
     for name, function in race.contenders.items():
-        lowered = jax.jit(lambda sets, function=function: [function(*inputs) for inputs in sets]).lower([one] * count)
-        compiled[name] = lowered.compile()
-        checks[name] = relative_error.lower(lowered.out_info[-1], exact.out_info).compile(_UNTUNED)
-    return count, exact.compile(_UNTUNED), checks, compiled
+        sources = discovery.sources_of(function, arguments, bench.require_gpu())
+        yield (index, name), timing.Contender(function, arguments, count, sources)
 
 
-def medians(
-    compiled: Mapping[str, Callable[..., Any]], args: Sequence[Any], rounds: int, burst_s: float = _BURST_S
-) -> dict[str, float]:
-    """The seconds of one call of each."""
-    repeats = {name: max(2, round(burst_s / _burst(run, args, 3))) for name, run in compiled.items()}
-    times: dict[str, list[float]] = {name: [] for name in compiled}
-    for _ in range(rounds):
-        # A new order each round: a contender inherits the clocks that the one before it left.
-        for name in random.sample(list(compiled), len(compiled)):
-            times[name].append(_burst(compiled[name], args, repeats[name]))
-    return {name: statistics.median(each) for name, each in times.items()}
+def _judge(race: Race) -> tuple[int, Any, Any]:
+    """The count of sets, the reference, and the program that compares with it."""
+    (arguments, results, count), baseline = _types(race), next(iter(race.contenders.values()))
+    with jax.default_matmul_precision("highest"):
+        exact = jax.jit(lambda inputs: baseline(*jax.tree.map(_widened, inputs))).lower(arguments)
+    return count, exact.compile(_UNTUNED), relative_error.lower(results, exact.out_info).compile(_UNTUNED)
 
 
 def temporary_bytes(function: Callable[..., Any], inputs: Any) -> int:
     """What XLA reserves for one call beside its arguments and results."""
     analysis: Any = jax.jit(function).lower(*inputs).compile().memory_analysis()
     return analysis.temp_size_in_bytes
-
-
-def _burst(run: Callable[..., Any], args: Sequence[Any], repeats: int) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        result = run(*args)
-    jax.block_until_ready(result)
-    return (time.perf_counter() - start) / repeats
 
 
 def setting() -> str:

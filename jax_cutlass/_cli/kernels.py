@@ -1,0 +1,105 @@
+"""The commands that show kernels, and need no GPU."""
+
+import enum
+import fnmatch
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from jax_cutlass import kernels
+from jax_cutlass._cli import options, output, values
+from jax_cutlass._configs import offered
+from jax_cutlass.plan.config import Config
+from jax_cutlass.runtime import compiler
+from jax_cutlass.tuning import discovery
+
+
+class Operation(enum.StrEnum):
+    gemm = "gemm"
+    gated = "gated"
+
+
+class Code(enum.StrEnum):
+    cuda = "cuda"
+    ptx = "ptx"
+    sass = "sass"
+
+
+def list_(
+    pattern: Annotated[str, typer.Argument(help="A part of the name, or a pattern such as 'hopper*128x256*'.")] = "*",
+    arch: options.Arch = None,
+    op: Annotated[Operation, typer.Option(case_sensitive=False, help="The operation.")] = Operation.gemm,
+    dtype: Annotated[str, typer.Option(help="Of the operands.")] = "bfloat16",
+    precision: Annotated[str, typer.Option(help="default or highest.")] = "default",
+    as_json: options.Json = False,
+    as_csv: options.Csv = False,
+) -> None:
+    """List the kernels for an architecture, an operation and a dtype. Exits with 1 if none matches."""
+    with output.reporting():
+        form, arch = output.form_of(as_json, as_csv), f"sm{options.gpu_of(arch).capability}"
+        dtype = values.read("--dtype", dtype, values.dtype)
+        found = offered(arch, dtype, values.read("--precision", precision, values.precision), op == Operation.gated)
+        wanted = pattern.lower() if {*pattern} & {*"*?["} else f"*{pattern.lower()}*"
+        rows = [
+            {"name": config.name, "arch": arch, "op": op.value, "dtype": dtype, "family": config.family}
+            | asdict(config)
+            | {"stages": each.stages or None, "threads": each.shape.threads, "shared_bytes": each.shared_bytes}
+            for config, each in found.items()
+            if fnmatch.fnmatchcase(config.name, wanted)
+        ]
+        in_name = [name for name in ("family", *asdict(Config())) if name != "stages"]
+        output.show(rows, form, hidden=in_name, shared=["arch", "op", "dtype"])
+    if not rows:
+        typer.echo(f"None of the {len(found)} kernels for {dtype} on {arch} matches {pattern!r}.", err=True)
+        raise typer.Exit(1)
+
+
+def emit(
+    context: typer.Context,
+    name: Annotated[str | None, typer.Argument(help="A config. By default the one that the problem gets.")] = None,
+    code: Annotated[Code, typer.Option("--format", case_sensitive=False, help="What to print.")] = Code.cuda,
+    arch: options.Arch = None,
+    m: options.M = None,
+    n: options.N = None,
+    k: options.K = None,
+    batch: options.Batch = None,
+    dtype: options.Dtype = None,
+    layout: options.Layout = None,
+    precision: options.Precision = None,
+    alpha: options.Alpha = None,
+    beta: options.Beta = None,
+    as_json: options.Json = False,
+    as_csv: options.Csv = False,
+) -> None:
+    """Print a kernel's CUDA source, PTX or SASS, with its registers and shared memory. Extents are 4096 by default."""
+    with output.reporting():
+        form, gpu = output.form_of(as_json, as_csv), options.gpu_of(arch)
+        problem, *others = options.problems_of(
+            context.params | {each: context.params[each] or "4096" for each in "mnk"}
+        )
+        if others:
+            raise ValueError(f"The options describe {1 + len(others)} problems, and emit takes one: give single values")
+        with problem.settings():
+            function = problem.on_kernel(Config.parse(name.lower()) if name else None)
+            found = discovery.kernels_of(function, problem.arguments, gpu)
+        if not found:
+            raise ValueError("JAX_CUTLASS_DISABLE is set, so there is no kernel: unset it")
+        kernel, source = found[0], kernels.emit(found[0])
+        binary = compiler.build(source)
+        text = {Code.cuda: source.text}.get(code) or (
+            compiler.ptx(source) if code == Code.ptx else compiler.sass(binary)
+        )
+        facts = {
+            "config": kernel.config.name,
+            "arch": f"sm{gpu.capability}",
+            "kernel": source.name,
+            "threads": kernel.resources.shape.threads,
+            "registers": binary.registers(source.name),
+            "spilled_bytes": binary.spilled_bytes,
+            "shared_bytes": kernel.resources.shared_bytes,
+        }
+        if form == "table":
+            typer.echo("".join(f"// {name.replace('_', ' ')}: {value}\n" for name, value in facts.items()) + text)
+        else:
+            output.show([facts | {"format": code.value, "code": text}], form)

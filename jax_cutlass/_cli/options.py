@@ -1,0 +1,100 @@
+"""The options that commands share, and the problems that they describe."""
+
+import fnmatch
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jax_cutlass._cli import problem_file, values
+from jax_cutlass._cli.problems import Gemm
+from jax_cutlass.ops.target import find_gpu
+from jax_cutlass.plan.arch import ARCHITECTURES, NAMES, Gpu
+from jax_cutlass.plan.config import Config
+
+
+def _field(*names: str, text: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Problems", show_default=False)
+
+
+_RANGES = "Lists and ranges: 1,8 or 512:4096:512 or 16:4096:x2."
+M = Annotated[str | None, _field("-m", "--m", text=f"Rows. {_RANGES}")]
+N = Annotated[str | None, _field("-n", "--n", text="Columns.")]
+K = Annotated[str | None, _field("-k", "--k", text="Summed terms.")]
+Batch = Annotated[str | None, _field("--batch", text="Products in a batch. 1 by default.")]
+Dtype = Annotated[str | None, _field("--dtype", text="Of the operands, such as bf16,f32,c64. bfloat16 by default.")]
+Layout = Annotated[
+    str | None, _field("--layout", text="For A and B: n as it is, t transposed, c also conjugated. nn by default.")
+]
+Precision = Annotated[str | None, _field("--precision", text="default, which allows TF32, or highest.")]
+Alpha = Annotated[str | None, _field("--alpha", text="Scales the product. 1 by default.")]
+Beta = Annotated[str | None, _field("--beta", text="Scales a matrix that is added. 0 by default.")]
+File = Annotated[Path | None, _field("--problems", text="A CSV file whose columns are named as these options.")]
+Arch = Annotated[str | None, typer.Option(help="Such as sm90. By default the GPU's.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+
+
+def gpu_of(arch: str | None) -> Gpu:
+    gpu = find_gpu(arch)
+    if gpu is None:
+        raise ValueError(f"--arch is needed where there is no GPU: use one of {NAMES}")
+    if gpu.capability not in ARCHITECTURES:
+        raise ValueError(f"--arch='sm{gpu.capability}' has no kernels: use one of {NAMES}")
+    return gpu
+
+
+def selector(text: str, points: str = ".") -> str:
+    """Of configs: "auto", "all", a name, or a pattern."""
+    if text not in ("auto", "all") and not {*text} & {*"*?["}:
+        try:
+            Config.parse(text)
+        except ValueError as error:
+            raise ValueError(f"is not auto, all, a pattern with *, or a config: {error}") from None
+    return "*" if text == "all" else text
+
+
+def selected(selectors: Sequence[str], offered: Callable[[], Sequence[Config]]) -> list[Config | None]:
+    """None is the library's own choice."""
+    found: list[Config | None] = []
+    for text in selectors:
+        if {*text} & {*"*?["}:
+            found += [config for config in offered() if fnmatch.fnmatchcase(config.name, text)]
+        else:
+            found.append(None if text == "auto" else Config.parse(text))
+    return list(dict.fromkeys(found))
+
+
+def problems_of(given: Mapping[str, Any]) -> dict[Gemm, list[str]]:
+    """From a command's parameters: each problem, with its selectors of configs. Options fill a file's gaps."""
+    readers = Gemm.READERS | {"config": selector}
+    swept = {
+        name: values.sweep(_flag(name), given[name], readers[name]) for name in readers if given.get(name) is not None
+    }
+    rows: list[tuple[str, dict[str, Any]]] = [("", {})]
+    flags = ", ".join(map(_flag, Gemm.REQUIRED))
+    if given.get("file"):
+        if swept.keys() & {*Gemm.REQUIRED}:
+            raise ValueError(f"--problems gives the extents, and so do {flags}: drop one")
+        rows = problem_file.read(Path(given["file"]), readers, Gemm.REQUIRED)
+    elif missing := [name for name in Gemm.REQUIRED if name not in swept]:
+        raise ValueError(f"{_flag(missing[0])} is missing: give {flags}, or a file with --problems")
+    sweeps = [(place, swept | {name: [value] for name, value in row.items()}) for place, row in rows]
+    if (count := sum(math.prod(map(len, sweep.values())) for _, sweep in sweeps)) > values.MAX_PROBLEMS:
+        raise ValueError(f"The sweep has {count} problems, and the limit is {values.MAX_PROBLEMS}: list fewer values")
+    found: dict[Gemm, list[str]] = {}
+    for place, sweep in sweeps:
+        selectors = sweep.pop("config", ["auto"])
+        for combination in itertools.product(*sweep.values()):
+            try:
+                found.setdefault(Gemm(**dict(zip(sweep, combination))), []).extend(selectors)
+            except ValueError as error:
+                raise ValueError(f"{place}: {error}".removeprefix(": ")) from None
+    return found
+
+
+def _flag(name: str) -> str:
+    return f"-{name}" if len(name) == 1 else f"--{name}"

@@ -1,0 +1,1 @@
+"""Times and checks kernels on the GPU, and searches for the fastest."""

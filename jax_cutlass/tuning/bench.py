@@ -1,0 +1,56 @@
+"""The GPU that is measured."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+from jax_cutlass.ops import target
+from jax_cutlass.plan.arch import ARCHITECTURES, NAMES, Gpu
+from jax_cutlass.runtime import environment
+
+
+class NoGpu(RuntimeError):
+    """There is nothing to time kernels on."""
+
+
+class TooLarge(Exception):
+    """A problem does not fit the GPU."""
+
+
+def require_gpu() -> Gpu:
+    gpu, attached = target.find_gpu(), target.attached_gpu()
+    if attached is None:
+        raise NoGpu("Timing kernels needs a CUDA GPU, and JAX sees none. `jax-cutlass doctor` says what is missing.")
+    if gpu != attached:
+        raise NoGpu(f"JAX_CUTLASS_ARCH={environment.arch()!r} is not the GPU's, sm{attached.capability}: unset it")
+    if attached.capability not in ARCHITECTURES:
+        raise NoGpu(f"The GPU is sm{attached.capability}, and kernels exist for {NAMES}")
+    if environment.disabled():
+        raise NoGpu("JAX_CUTLASS_DISABLE is set, so there are no kernels to time: unset it")
+    return attached
+
+
+@contextlib.contextmanager
+def alone(size: int) -> Iterator[None]:
+    """For arrays of that many bytes on the one GPU, whatever mesh and debugging the user has switched on."""
+    device = target.attached_device()
+    memory = device.memory_stats() or {}
+    free = memory.get("bytes_limit", 2**62) - memory.get("bytes_in_use", 0)
+    if size > free:
+        raise TooLarge(f"too large for the GPU: it needs {size / 2**30:.1f} GiB, and JAX has {free / 2**30:.1f} left")
+    try:
+        with jax.set_mesh(None), jax.default_device(device), jax.debug_nans(False), jax.disable_jit(False):
+            yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise TooLarge(f"too large for the GPU: {headline(error)}") from error
+        raise
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+
+
+def headline(error: BaseException) -> str:
+    return " ".join(str(error).splitlines()[:2]).strip()[:300] or type(error).__name__

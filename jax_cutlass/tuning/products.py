@@ -1,0 +1,83 @@
+"""Describes a product with its epilogue to the tuner."""
+
+import math
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_cutlass import kernels
+from jax_cutlass.epilogue.graph import Output
+from jax_cutlass.epilogue.operations import NARROW_FLOATS
+from jax_cutlass.ops.kernel_call import Call
+from jax_cutlass.plan import shortlist
+from jax_cutlass.plan.config import Config
+from jax_cutlass.runtime.compiler import Source
+from jax_cutlass.tuning import inputs
+from jax_cutlass.tuning.task import Function
+
+_SPREAD = 32  # of a probe's sums, in units. Those of up to 256 are exact even in bfloat16, in any order.
+
+
+class ProductTask:
+    def __init__(self, call: Call) -> None:
+        self._call = replace(call, aliases=())  # a result that overwrote its input would make XLA copy that first
+        kernel, problem = call.kernel, call.kernel.posed
+        self._terms = problem.k * problem.k_repeats
+        self.key, self.tuned, self.may_use_xla = kernel.key, kernel.tuned, not problem.invariant
+        self.flops = 2.0 * problem.m * problem.n * self._terms * problem.batch * problem.math.passes
+        operands = zip(call.operand_labels, call.operand_dtypes)
+        self.arguments: Any = [jax.ShapeDtypeStruct(call.shape(labels), jnp.dtype(dtype)) for labels, dtype in operands]
+        self.results: Any = [
+            jax.ShapeDtypeStruct(call.shape(x.labels), jnp.dtype(x.dtype)) for x in call.traced.outputs
+        ]
+
+    def settings(self) -> AbstractContextManager[Any]:
+        dtypes = [jnp.dtype(node.dtype) for node in self._call.traced.nodes]
+        return jax.enable_x64(True) if any(x != jax.dtypes.canonicalize_dtype(x) for x in dtypes) else nullcontext()
+
+    def shortlist(self) -> list[Config]:
+        return shortlist.shortlist(self._call.kernel.posed, self._call.kernel.gpu)
+
+    def neighbours(self, config: Config) -> list[Config]:
+        return shortlist.neighbours(self._call.kernel.posed, config)
+
+    def on_kernel(self, config: Config) -> tuple[Function, Collection[Source]]:
+        given = self._call.kernel
+        call = replace(self._call, kernel=kernels.plan(given.layout.sizes, given.operation, given.gpu, config))
+        return lambda *arrays: call.launch(arrays), [kernels.emit(call.kernel)]
+
+    def in_xla(self, *arrays: jax.Array) -> Any:
+        return self._call.in_xla(arrays)
+
+    def sample(self) -> list[jax.Array]:
+        scales = [self._terms**-0.5, *[1.0] * (len(self.arguments) - 1)]
+        return [
+            inputs.normal(*each.shape, scale=scale, dtype=each.dtype) for each, scale in zip(self.arguments, scales)
+        ]
+
+    def probe(self) -> tuple[list[jax.Array], list[float]]:
+        """The sums are exact and near 1, so a bare product must match bit for bit, and no comparison flips."""
+        count, density = len(self._call.kernel.operands), min(0.75, _SPREAD / math.sqrt(self._terms))
+        unit = 2.0 ** -max(0, round(math.log2(density * math.sqrt(self._terms))))
+        styles = [(unit, 1, density), *[(1.0, 1, density)] * (count - 1), *[(1 / 8, 16, 1.0)] * len(self.arguments)]
+        arrays = [
+            inputs.coarse(each.shape, each.dtype, seed, *style)
+            for seed, (each, style) in enumerate(zip(self.arguments, styles))
+        ]
+        return arrays, list(map(self._rounding, self._call.traced.outputs))
+
+    def _rounding(self, output: Output) -> float:
+        nodes = self._call.traced.nodes
+        dtypes = {jnp.dtype(node.dtype) for node in nodes}
+        is_bare = all(node.op in ("accumulator", "convert_element_type") for node in nodes) and not output.reduction
+        floats = [each for each in dtypes if jnp.issubdtype(each, jnp.inexact)]
+        if is_bare or not floats:
+            return 0.0
+        # Functions are approximated more closely than the narrowest float can show, or else to a few of its last bits.
+        unit = max(float(jnp.finfo(each).eps) * (0.5 if each.itemsize < 4 else 64) for each in floats)
+        is_coarse = output.coarse or output.dtype in NARROW_FLOATS or not jnp.issubdtype(output.dtype, jnp.inexact)
+        return max(unit, 2**-8 * is_coarse, 2**-12 * bool(output.reduction))

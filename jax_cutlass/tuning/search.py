@@ -1,0 +1,114 @@
+"""Finds the fastest right way to run one problem: a short heat of many candidates, and a long final of a few."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from jax_cutlass.plan.arch import Gpu
+from jax_cutlass.plan.config import Config
+from jax_cutlass.tuning import bench, checking, timing
+from jax_cutlass.tuning.task import Task
+
+Candidate = Config | None  # None is XLA
+_HEAT_ROUNDS, _HEAT_BURST_S = 3, 0.004
+_FINAL_ROUNDS = 11
+_LEADERS, _FINALISTS = 2, 4
+_MARGIN = 1.01  # a smaller gain is noise, and no reason to leave the heuristic's choice or a kernel
+
+
+@dataclass(frozen=True)
+class Standing:
+    times: dict[Candidate, float]  # in microseconds, of those that were right and were timed together
+    heuristic: Config
+    rejected: dict[Candidate, str]
+    timed: int  # how many kernels have been
+    final: bool  # whether every candidate had its turn
+
+    @property
+    def best(self) -> Config | None:
+        times = {each: x / (_MARGIN if each == self.heuristic else 1) for each, x in self.times.items() if each}
+        return min(times, key=times.__getitem__, default=None)
+
+    @property
+    def xla_wins(self) -> bool:
+        return self.best is None or self.times[None] * _MARGIN < self.times[self.best]
+
+
+class Failed(Exception):
+    """The reference could not be computed, so nothing can be checked."""
+
+
+def search(task: Task, gpu: Gpu, deadline: float, advance: Callable[[float], None]) -> Iterator[Standing]:
+    """Yields after the heat, and after the final if there is time. `advance` is told of shares of the work."""
+    count = timing.set_count(task.arguments, task.results, task.flops, gpu)
+    size = (count + 1) * timing.size_of(task.arguments) + (count + 3) * timing.size_of(task.results)
+    with bench.alone(size), task.settings():
+        field, shortlist = _Field(task, count, deadline), task.shortlist()
+        field.enter([None, *shortlist], lambda: advance(0.6 / (len(shortlist) + 1)))
+        times = field.time(field.programs, _HEAT_ROUNDS, _HEAT_BURST_S)
+        advance(0.1)
+        yield Standing(times, shortlist[0], dict(field.rejected), len(times) - 1, final=False)
+        if time.monotonic() > deadline:
+            return
+        leaders = _fastest(times)[:_FINALISTS]
+        others = [each for config in leaders[:_LEADERS] for each in task.neighbours(config) if each not in times]
+        if others:
+            field.enter(others, lambda: advance(0.15 / len(others)))
+            leaders = _fastest(field.time([*leaders, *others], _HEAT_ROUNDS, _HEAT_BURST_S))[:_FINALISTS]
+        times = field.time([None, shortlist[0], *leaders], _FINAL_ROUNDS, timing.BURST_S)
+        yield Standing(times, shortlist[0], field.rejected, len(field.programs) - 1, final=not field.cut_short)
+
+
+def _fastest(times: dict[Candidate, float]) -> list[Config]:
+    return sorted(filter(None, times), key=times.__getitem__)
+
+
+class _Field:
+    """The candidates that compiled and gave the reference's results."""
+
+    def __init__(self, task: Task, count: int, deadline: float) -> None:
+        self.task, self.count, self.deadline = task, count, deadline
+        self.programs: dict[Candidate, timing.Program] = {}
+        self.rejected: dict[Candidate, str] = {}
+        self.cut_short = False
+        self.rig = timing.Rig([task.sample() for _ in range(count)])
+        self.probe, self.units = task.probe()
+        self.reference: Any = None
+
+    def enter(self, candidates: Iterable[Candidate], tick: Callable[[], None]) -> None:
+        """XLA must be the first of all."""
+        contenders = {}
+        for candidate in candidates:
+            try:
+                function, sources = self.task.on_kernel(candidate) if candidate else (self.task.in_xla, ())
+                contenders[candidate] = timing.Contender(function, self.task.arguments, self.count, sources)
+            except ValueError as error:
+                self.rejected[candidate] = bench.headline(error)
+        compiled = timing.compile_all(contenders, self.deadline, tick)
+        self.cut_short |= len(compiled) < len(contenders)
+        for candidate, program in compiled.items():
+            if reason := self._admit(candidate, program):
+                if candidate is None:
+                    raise Failed(f"its reference {reason}")
+                self.rejected[candidate] = reason
+
+    def time(self, candidates: Iterable[Candidate], rounds: int, burst_s: float) -> dict[Candidate, float]:
+        return self.rig.microseconds({x: self.programs[x] for x in candidates if x in self.programs}, rounds, burst_s)
+
+    def _admit(self, candidate: Candidate, program: timing.Program | Exception) -> str | None:
+        if isinstance(program, Exception):
+            return f"failed to compile: {bench.headline(program)}"
+        try:
+            results = self.rig.result(program, self.probe)
+        except Exception as error:
+            if bench.is_out_of_memory(error):
+                raise
+            return f"failed to run: {bench.headline(error)}"
+        if candidate is None:
+            self.reference = results
+        for difference, unit in zip(checking.differences(results, self.reference), self.units, strict=True):
+            if not difference.within(unit):
+                return f"gave wrong values: {difference}"
+        self.programs[candidate] = program
+        return None

@@ -1,0 +1,170 @@
+"""Times functions side by side as a user meets them: many calls inside one `jit`, on inputs that rotate past L2."""
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from concurrent.futures import Future, as_completed
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jax_cutlass.plan.arch import Gpu
+from jax_cutlass.runtime import compiler
+
+K = TypeVar("K", bound=Hashable)
+
+# What an H100 SXM reaches in a short run of a large bf16 product, and of a copy.
+PEAK_FLOPS, PEAK_BYTES = 798e12, 3.0e12
+BURST_S = 0.02
+_MAX_SETS = 64  # inputs so small that these fit L2 take less time to read than a launch does
+
+
+@dataclass(frozen=True)
+class Contender:
+    function: Callable[..., Any]
+    arguments: Sequence[Any]  # their types
+    count: int  # of calls in the program
+    sources: Collection[compiler.Source] = ()  # of its kernels, which then compile beside the others'
+    options: Mapping[str, Any] | None = None  # for XLA's compiler
+
+
+@dataclass(frozen=True)
+class Program:
+    """Takes the sets of inputs, and the results of its last run, which it overwrites."""
+
+    compiled: Any
+    results: Any  # the types of one call's
+
+
+def size_of(arrays: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
+
+
+def floor_us(flops: float, size: float) -> float:
+    return max(flops / PEAK_FLOPS, size / PEAK_BYTES) * 1e6
+
+
+def set_count(arguments: Any, results: Any, flops: float, gpu: Gpu) -> int:
+    """Enough sets to overflow L2, and to keep the GPU busy for longer than a dispatch takes."""
+    l2, inputs, outputs = gpu.architecture.l2_mib * 2**20, size_of(arguments), size_of(results)
+    rotating = min(math.ceil(2 * l2 / inputs), math.ceil(16 * l2 / outputs), _MAX_SETS)
+    return max(rotating, min(16, int(1000 / floor_us(flops, inputs + outputs))))
+
+
+def compile_all(
+    contenders: Mapping[K, Contender], deadline: float = math.inf, tick: Callable[[], None] = lambda: None
+) -> dict[K, Program | Exception]:
+    """Begins them in order, and drops those whose kernels have not begun by the deadline of `time.monotonic`.
+
+    Tracing stays in this thread, since JAX's settings belong to it.
+    """
+
+    def build(contender: Contender) -> bool:
+        if contender.sources and time.monotonic() > deadline:
+            return False
+        for source in contender.sources:
+            compiler.build(source)
+        return True
+
+    nvrtc, xla = compiler.threads(), compiler.threads()
+    found: dict[K, Program | Exception] = {}
+    try:
+        building = {nvrtc.submit(build, contender): name for name, contender in contenders.items()}
+        compiling: dict[Future[Any], tuple[K, Any]] = {}
+        for built in as_completed(building):
+            name = building[built]
+            try:
+                if built.result():
+                    lowered = _lower(contenders[name])
+                    options = dict(contenders[name].options or {})
+                    compiling[xla.submit(lowered.compile, options)] = name, lowered.out_info[0]
+            except Exception as error:
+                found[name] = error
+            tick()
+        for compiled in as_completed(compiling):
+            name, results = compiling[compiled]
+            try:
+                found[name] = Program(compiled.result(), results)
+            except Exception as error:
+                found[name] = error
+    finally:
+        for pool in (nvrtc, xla):
+            pool.shutdown(cancel_futures=True)
+    return {name: found[name] for name in contenders if name in found}
+
+
+def _lower(contender: Contender) -> Any:
+    once = jax.jit(lambda *inputs: contender.function(*inputs))
+    results = once.eval_shape(*contender.arguments)
+    # Results that stay where they are, as a model's intermediates do, cost the host no allocation and no new graph.
+    many = jax.jit(lambda sets, _: [once(*inputs) for inputs in sets], donate_argnums=1, keep_unused=True)
+    return many.lower([tuple(contender.arguments)] * contender.count, [results] * contender.count)
+
+
+class Rig:
+    """The arrays that the programs of one problem run on."""
+
+    def __init__(self, sets: Sequence[Sequence[Any]]) -> None:
+        self.sets = [tuple(inputs) for inputs in sets]
+        self._results: dict[str, list[Any]] = {}
+
+    def result(self, program: Program, inputs: Sequence[Any]) -> Any:
+        """Of one call. It starts out as NaN or as -77, so an element that is not written shows."""
+        earlier = self._take(program)[1:]
+        first, *rest = jax.block_until_ready(
+            program.compiled([tuple(inputs), *self.sets[1:]], [_poison(program), *earlier])
+        )
+        self._results[_kind(program)] = [_poison(program), *rest]
+        return first
+
+    def microseconds(self, programs: Mapping[K, Program], rounds: int, burst_s: float = BURST_S) -> dict[K, float]:
+        """The median for one call of each."""
+        runs = {
+            name: lambda repeats, program=program: self._run(program, repeats) for name, program in programs.items()
+        }
+        return {name: seconds / len(self.sets) * 1e6 for name, seconds in medians(runs, rounds, burst_s).items()}
+
+    def _run(self, program: Program, repeats: int) -> None:
+        results = self._take(program)
+        for _ in range(repeats):
+            results = program.compiled(self.sets, results)
+        self._results[_kind(program)] = jax.block_until_ready(results)
+
+    def _take(self, program: Program) -> list[Any]:
+        return self._results.pop(_kind(program), None) or [_poison(program) for _ in self.sets]
+
+
+def _kind(program: Program) -> str:
+    return str(jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype.name), program.results))
+
+
+def _poison(program: Program) -> Any:
+    def filled(leaf: Any) -> jax.Array:
+        value = jnp.nan if jnp.issubdtype(leaf.dtype, jnp.inexact) else jnp.int8(-77)
+        return jnp.full(leaf.shape, value, leaf.dtype)
+
+    return jax.tree.map(filled, program.results)
+
+
+def medians(runs: Mapping[K, Callable[..., None]], rounds: int, burst_s: float = BURST_S) -> dict[K, float]:
+    """The seconds of one repeat of each. A run takes a count of repeats, and returns when they are done."""
+
+    def burst(name: K, repeats: int) -> float:
+        start = time.perf_counter()
+        runs[name](repeats)
+        return (time.perf_counter() - start) / repeats
+
+    for run in runs.values():
+        run(2)  # XLA records its graph
+    repeats = {name: max(2, round(burst_s / burst(name, 2))) for name in runs}
+    times: dict[K, list[float]] = {name: [] for name in runs}
+    order = random.Random()  # the user's own generator keeps its state
+    for _ in range(rounds):
+        # A new order each round: a contender inherits the clocks that the one before it left.
+        for name in order.sample(list(runs), len(runs)):
+            times[name].append(burst(name, repeats[name]))
+    return {name: statistics.median(each) for name, each in times.items()}
