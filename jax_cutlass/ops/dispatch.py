@@ -140,6 +140,9 @@ def why_slower(step: Step, call: Call, sharded: bool) -> str | None:
         return f"XLA is faster for many products as small as {rows} by {columns}"
     if kernel.problem.math.name == "complex_tf32" and min(rows, columns, terms) >= 512:
         return "XLA is faster for large complex64 products in TF32"
+    posed = kernel.posed
+    if posed.m <= 256 and posed.alignment_b < 16 and posed.n * posed.k >= 2**22 and posed.math.item_size == 2:
+        return "XLA is faster for few rows with a large weight whose lines do not start at multiples of 16 bytes"
     if kernel.gpu.architecture.has_faster_units and kernel.problem.math.on_wgmma and min(rows, columns, terms) >= 512:
         return f"XLA uses the matrix instructions of sm{kernel.gpu.capability} for large products, and kernels do not"
     return _no_gain(call.spec, kernel) if call.spec.for_gain else None

@@ -196,3 +196,8 @@ def test_large_products_on_sm100_are_left_to_xla():
         return jc.explain(product, spec(rows, 4096), spec(4096, 4096), arch="sm100").operations[0].path
 
     assert (path(4096), path(16), path(4096, implementation="cutlass")) == ("xla", "cutlass", "cutlass")
+
+
+def test_few_rows_with_a_large_unaligned_weight_are_left_to_xla():
+    shapes = (16, 50257), (16, 50304), (8192, 50257)
+    assert [plan_of(jc.gemm, spec(m, 768), spec(768, n))[0].path for m, n in shapes] == ["xla", "cutlass", "cutlass"]
