@@ -36,6 +36,9 @@ def read(
     for place, cells in _rows(path, lines, start + 1, delimiter):
         if not any(cells) or cells[0].startswith("#") or list(map(_name, cells)) == names:
             continue
+        if _name(cells[0]) in ("total", "totals", "sum"):
+            warnings.warn(f"{place}: the row {cells[0]!r} is skipped, since it sums the others", stacklevel=1)
+            continue
         if any(cell and not name for cell, name in zip(cells[1:], names[1:] + [""] * len(cells))):
             raise ValueError(f"{place}: a cell lies under no column's name. Is there a {delimiter!r} within a number?")
         given = {name: cell for name, cell in zip(names, cells) if name in readers and cell}

@@ -71,6 +71,11 @@ def test_an_unknown_column_is_reported(read):
         assert read("m,n,k,transposed\n1,2,3,yes") == [Gemm(1, 2, 3)]
 
 
+def test_a_row_of_totals_is_no_problem(read):
+    with pytest.warns(UserWarning, match="line 3: the row 'Total' is skipped"):
+        assert read("name,m,n,k\nup,1,2,3\nTotal,1,2,3\ndown,4,5,6") == [Gemm(1, 2, 3), Gemm(4, 5, 6)]
+
+
 def test_options_fill_what_a_file_leaves_open(read):
     found = read(PLAIN, alpha="2,3", dtype="f16")
     assert [(each.dtype, each.alpha) for each in found] == [("bfloat16", 0.5), ("float32", 2), ("float32", 3)]
