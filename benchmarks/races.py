@@ -15,7 +15,6 @@ import jax_cutlass as jc
 from jax_cutlass.tuning import bench, discovery, timing
 from jax_cutlass.tuning.inputs import normal
 
-_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # for what is not timed
 _FLOAT64_ERROR = 1e-14  # allowed where the baseline is the reference itself
 
 
@@ -89,7 +88,7 @@ def _judge(race: Race) -> tuple[int, Any, Any]:
     (arguments, results, count), baseline = _types(race), next(iter(race.contenders.values()))
     with jax.default_matmul_precision("highest"):
         exact = jax.jit(lambda inputs: baseline(*jax.tree.map(_widened, inputs))).lower(arguments)
-    return count, exact.compile(_UNTUNED), relative_error.lower(results, exact.out_info).compile(_UNTUNED)
+    return count, exact.compile(timing.UNTUNED), relative_error.lower(results, exact.out_info).compile(timing.UNTUNED)
 
 
 def temporary_bytes(function: Callable[..., Any], inputs: Any) -> int:

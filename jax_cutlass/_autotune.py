@@ -25,7 +25,7 @@ class Tuning:
 
     def __repr__(self) -> str:
         head = f"GPU: {self.gpu}. File: {self.file}. Problems: {len(self.operations)}."
-        hint = "" if self.operations else " Only this library's operations and those under fuse can be tuned."
+        hint = "" if self.operations else " `explain` lists the function's operations, and why they run where they do."
         return "\n".join([head + hint, *(f"{i}. {outcome}" for i, outcome in enumerate(self.operations, 1))])
 
 
@@ -64,6 +64,6 @@ def autotune(
     for name, value in (("retune", retune), ("progress", progress)):
         arguments.choice(name, value, (False, True))
     gpu = bench.require_gpu()
-    path = environment.tuning_file() if file is None else Path(file).expanduser().absolute()
+    path = environment.tuning_file() if file is None else Path(os.path.expanduser(file)).absolute()
     outcomes = tuner.tune(lambda: discovery.tasks(function, gpu), gpu, path, budget, retune, progress)
     return Tuning(gpu=gpu.model, file=path, operations=tuple(outcomes))

@@ -18,6 +18,8 @@ _IGNORED = re.compile(
     r"|name|label|title|model|layer|notes?|comments?|id|gpu|path|status|verdict|error|speedup|tflops|gbps|problem"
     r"|(\w+_)?microseconds|baseline|heuristic_config"
 )
+# Names that seem to describe a problem. Without them another problem would run.
+_TELLING = re.compile(r"^\w$|^ld|trans|conj|type|layout|major|batch|prec|bias|activ|epilog")
 
 
 def read(
@@ -34,7 +36,8 @@ def read(
     points = "." if delimiter == "," else ".,"  # a decimal comma is why spreadsheets write semicolons
     found = []
     for place, cells in _rows(path, lines, start + 1, delimiter):
-        if not any(cells) or cells[0].startswith("#") or list(map(_name, cells)) == names:
+        is_comment = "".join(cells[:1]).startswith("#") and (names[0] not in ("", "id") or not any(cells[1:]))
+        if not any(cells) or is_comment or list(map(_name, cells)) == names:
             continue
         if _name(cells[0]) in ("total", "totals", "sum"):
             warnings.warn(f"{place}: the row {cells[0]!r} is skipped, since it sums the others", stacklevel=1)
@@ -75,6 +78,8 @@ def _check_names(place: str, names: list[str], known: Collection[str]) -> None:
         if name not in known and not _IGNORED.fullmatch(name):
             if close := difflib.get_close_matches(name, known, 1, 0.65):
                 raise ValueError(f"{place}: the column {name!r} is not known. Is it {close[0]}? Then name it so.")
+            if _TELLING.search(name):
+                raise ValueError(f"{place}: the column {name!r} is not known: use {', '.join(known)}, or drop it")
             warnings.warn(f"{place}: the column {name!r} is ignored. Known are {', '.join(known)}.", stacklevel=1)
 
 

@@ -77,7 +77,12 @@ class Gemm:
     @property
     def typical(self) -> float:
         """The size of an element of the result."""
-        return abs(self.alpha) + abs(self.beta)
+        is_float = self.result.dtype != jnp.int32  # below the least normal number, rounding errors stop shrinking
+        return abs(self.alpha) + abs(self.beta) + (float(jnp.finfo(self.result.dtype).tiny) if is_float else 0)
+
+    @property
+    def overflows(self) -> bool:
+        return self.result.dtype != jnp.int32 and 8 * self.typical > float(jnp.finfo(self.result.dtype).max)
 
     def settings(self) -> contextlib.AbstractContextManager[Any]:
         """Those of JAX that its functions need."""

@@ -108,6 +108,8 @@ class Profiler:
         if isinstance(baseline, timing.Program):
             programs[None] = baseline
             reference = rig.result(baseline, rig.sets[0]) if self.reference == Reference.baseline else reference
+        if problem.overflows:
+            reference, note = None, f"results overflow {problem.result.dtype}, so they cannot be compared"
         for index in entered:
             rows[index].baseline, rows[index].note = name, note
             if program := _verified(problem, rows[index], compiled[index], rig, reference):
@@ -141,7 +143,7 @@ def _verified(
         row.note = "too large for the GPU: " * too_large + bench.headline(error)
         return None
     if reference is not None:
-        (difference,) = checking.differences(result, reference, problem.typical)
+        difference = checking.difference(result, reference, typical=problem.typical)
         row.error, row.verdict = difference.overall, "passed"
         if not difference.within(problem.rounding):
             row.verdict, row.note = "incorrect", str(difference)

@@ -1,5 +1,6 @@
 """The command that tunes problems."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,7 +37,10 @@ def tune(
     """Find the fastest kernel for each problem, and write it to a tuning file. Exits with 1 if a candidate failed."""
     with output.reporting():
         form, problems = output.form_of(as_json, as_csv), options.problems_of(context.params)
-        gpu, path = bench.require_gpu(), target.expanduser().absolute() if target else environment.tuning_file()
+        gpu, path = (
+            bench.require_gpu(),
+            Path(os.path.expanduser(target)).absolute() if target else environment.tuning_file(),
+        )
         keys: dict[Gemm, str] = {}
 
         def find() -> list[discovery.Task]:

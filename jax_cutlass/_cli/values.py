@@ -1,6 +1,5 @@
 """Reads one value of a problem as people type it. Each error goes on from the value's name."""
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -43,18 +42,20 @@ def _only(readings: set[Decimal], allowed: str) -> Decimal:
 
 
 def extent(text: str, points: str = ".") -> int:
+    if re.match(r"0\d", text):
+        raise ValueError("starts with 0, as if a comma had cut a number in two: write it with no separator")
     whole = {each for each in _readings(text, points) if each == int(each) and 1 <= each <= MAX_EXTENT}
     return int(_only(whole, f"a whole number from 1 to {MAX_EXTENT}"))
 
 
 def scale(text: str, points: str = ".") -> int | float | complex:
-    allowed = "a finite number, such as 2, 0.5 or 1+2j"
+    allowed = "a finite number up to 1e30, such as 2, 0.5 or 1+2j"
     try:
         value = complex(text.replace(" ", "").replace("i", "j")) if text.endswith(("j", "i")) else None
     except ValueError:
         raise ValueError(f"is not allowed: use {allowed}") from None
     value = complex(_only(_readings(text, points), allowed)) if value is None else value
-    if not math.isfinite(abs(value)):
+    if not (abs(value.real) <= 1e30 and abs(value.imag) <= 1e30):
         raise ValueError(f"is not allowed: use {allowed}")
     is_whole = value.real.is_integer() and abs(value.real) < 2**31
     return value if value.imag else int(value.real) if is_whole else value.real

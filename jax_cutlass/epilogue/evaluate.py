@@ -1,4 +1,4 @@
-"""Computes a graph, as it was traced, in JAX. That serves where the sums are not a kernel's own."""
+"""Computes a graph, as it was traced or widened, in JAX. That serves where the sums are not a kernel's own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_cutlass.epilogue.graph import Graph, Node
+from jax_cutlass.epilogue.operations import NARROW_FLOATS
 from jax_cutlass.plan.layout import Labels
 
 
@@ -35,7 +36,10 @@ def evaluate(graph: Graph, sums: Sequence[jax.Array], inputs: Sequence[jax.Array
         if node.op == "convert_element_type":
             return values[node.args[0]].astype(node.dtype)
         assert node.step
-        return node.step.primitive.bind(*map(values.__getitem__, node.args), **node.step.params)
+        args = [values[index] for index in node.args]
+        if node.dtype == "float32":  # it may have been widened
+            args = [x.astype(jnp.float32) if x.dtype.name in NARROW_FLOATS else x for x in args]
+        return node.step.primitive.bind(*args, **node.step.params).astype(node.dtype)
 
     values: list[jax.Array] = []
     for node in graph.nodes:
@@ -48,5 +52,5 @@ def evaluate(graph: Graph, sums: Sequence[jax.Array], inputs: Sequence[jax.Array
         if output.reduction:
             array = getattr(lax, output.reduction)(array, [i for i, x in enumerate(own) if x not in output.labels])
         kept = [label for label in own if label in output.labels]
-        results.append(array.transpose([kept.index(label) for label in output.labels]))
+        results.append(array.transpose([kept.index(label) for label in output.labels]).astype(output.dtype))
     return results

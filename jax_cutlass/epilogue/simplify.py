@@ -12,11 +12,11 @@ _SUMS = ("add", "add_any", "sub")
 
 def simplify(graph: Graph, loose: bool = False) -> Graph:
     """If `loose`, 16-bit arithmetic is done in float32, as XLA may do it. Explicit roundings stay."""
-    graph = _rewritten(_widened(graph) if loose else graph, {})  # equal nodes must be one before GELU can be found
+    graph = _rewritten(widened(graph) if loose else graph, {})  # equal nodes must be one before GELU can be found
     return _rewritten(graph, gelu.find(graph.nodes, _precise(graph)))
 
 
-def _widened(graph: Graph) -> Graph:
+def widened(graph: Graph) -> Graph:
     """A test of a value still sees it rounded, or it would miss an overflow and disagree with what is stored."""
     rewriter = _Rewriter()
     moved: list[int] = []

@@ -37,6 +37,7 @@ class Operation:
     graph: Graph
     conjugates: tuple[bool, bool] = (False, False)
     invariant: bool = False
+    steps: tuple[str, ...] = ()  # the primitives that the graph was traced from, which name it in a tuning file
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +93,6 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
     interleaved = layout.place(Array(operation.rhs, size)).roles[-2:] == ("n", PAIR)
     a, b = (operation.rhs, operation.lhs) if layout.swapped else (operation.lhs, operation.rhs)
     k_repeats = layout.extent(OUTER[0]) if layout.sums_outer else 1
-    plain_buffers, plain_ports = connect(graph, layout, Parts(), tma=True)
     bare = Problem(
         m=layout.extent("m"),
         n=layout.extent("n") * graph.accumulators,
@@ -100,7 +100,7 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
         batch=math.prod(map(layout.extent, OUTER)) // k_repeats,
         k_repeats=k_repeats,
         math=operation.math,
-        demands=_demands(graph, plain_ports, interleaved),
+        demands=_demands(graph, connect(graph, layout, Parts(), tma=True)[1], interleaved),
         invariant=operation.invariant,
     )
 
@@ -118,7 +118,7 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
         return problem, first, second
 
     posed = placed(Needs(False, False), Needs(False, False))[0]
-    key = key_of(posed, graph, plain_buffers)
+    key = key_of(posed, layout, graph, operation.steps)
     config, tuned = (config, None) if config else choose(posed, key, gpu)
     resources = allocate(config, operation.math, bare.demands, gpu.architecture)
     if isinstance(resources, str):

@@ -3,18 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from jax_cutlass.epilogue.graph import Graph
-from jax_cutlass.kernels.ports import Buffer
-from jax_cutlass.plan.layout import OUTER, PAIR
+from jax_cutlass.epilogue.graph import Graph, Input, Output
+from jax_cutlass.plan.layout import OUTER, PAIR, Layout
 from jax_cutlass.plan.maths import Math
 from jax_cutlass.plan.problem import Problem
 
 
-def key_of(problem: Problem, graph: Graph, buffers: Sequence[Buffer]) -> str:
+def key_of(problem: Problem, layout: Layout, graph: Graph, steps: Sequence[str]) -> str:
     """Such as "gemm bfloat16 m=64 n=32 k=16 layout=nn in=bfloat16[n] ops=add,max out=bfloat16[m,n]"."""
-    arrays = list(map(_array, buffers))
-    inputs, outputs = arrays[: len(graph.inputs)], arrays[len(graph.inputs) :]
-    counts = Counter(node.op for node in graph.nodes if node.args and node.op != "convert_element_type")
+    inputs, outputs = [_array(x, layout) for x in graph.inputs], [_array(x, layout) for x in graph.outputs]
+    counts = Counter(name for name in steps if name != "convert_element_type")
     counts.update(output.reduction for output in graph.outputs if output.reduction)
     alignments = problem.alignment_a, problem.alignment_b
     parts = (
@@ -38,6 +36,7 @@ def _multiplier(math: Math) -> str:
     return f"{math.dtype}/tf32" if math.unit == "tf32" else math.dtype
 
 
-def _array(buffer: Buffer) -> str:
+def _array(array: Input | Output, layout: Layout) -> str:
     names = {PAIR: "side", **dict.fromkeys(OUTER, "batch")}
-    return f"{buffer.dtype}[{','.join(dict.fromkeys(names.get(role, role) for role in buffer.placement.roles))}]"
+    roles = {label: names.get(role, role) for role, labels in layout.groups.items() for label in labels}
+    return f"{array.dtype}[{','.join(dict.fromkeys(roles[label] for label in array.labels))}]"

@@ -133,6 +133,8 @@ def why_slower(step: Step, call: Call, sharded: bool) -> str | None:
     kernel = call.kernel
     if not call.may_use_xla:
         return None
+    if kernel.tuned and kernel.tuned.entry.failed and not sharded:
+        return f"no kernel was right when it was tuned, as {kernel.tuned.file} says"
     if kernel.tuned and not sharded:
         return f"XLA was faster when it was tuned, as {kernel.tuned.file} says" if call.tuned_to_xla else None
     rows, columns, terms, batch = _groups(step)

@@ -31,8 +31,10 @@ class Function:
         }
 
         def call(traced: dict[int, Any]) -> list[Any]:
-            result = fn(*jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]))
-            return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
+            given = jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)])
+            result = fn(*given)
+            # Updates to NNX arguments are results too.
+            return [leaf for leaf in jax.tree.leaves([result, given]) if isinstance(leaf, jax.Array)]
 
         return cls(call, arrays)
 

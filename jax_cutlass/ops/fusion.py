@@ -171,7 +171,8 @@ class _Fuser:
         )
         graph = simplify(traced, spec.loose)
         lhs, rhs = (views.labels_of(views.label(*each)) for each in zip(step.inputs, (spec.lhs, spec.rhs)))
-        operation = kernels.Operation(lhs, rhs, math, graph, spec.conjugates, environment.batch_invariant())
+        names = tuple(node.op for node in traced.nodes if node.args)
+        operation = kernels.Operation(lhs, rhs, math, graph, spec.conjugates, environment.batch_invariant(), names)
         try:
             kernel = kernels.plan(dispatch.sizes_of(step), operation, self.target.gpu, spec.config)
         except kernels.TooLarge:

@@ -1,6 +1,7 @@
 """Launches one planned kernel on the arrays of one device."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -58,7 +59,15 @@ class Call:
         """Each array has one axis for each of its labels."""
         for seen in list(_watchers.values()):
             seen.append(self)
-        return self.in_xla(operands) if self.tuned_to_xla else self.launch(operands)
+        if self.tuned_to_xla:
+            return self.in_xla(operands)
+        if self.kernel.tuned and self.kernel.tuned.entry.failed:
+            warnings.warn(
+                f'A kernel is demanded for "{self.kernel.key}", but none was right when it was tuned, as '
+                f"{self.kernel.tuned.file} says. Do not trust its results.",
+                stacklevel=1,
+            )
+        return self.launch(operands)
 
     def in_xla(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         count = len(self.kernel.operands)

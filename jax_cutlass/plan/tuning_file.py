@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -24,7 +25,7 @@ _FIELDS: dict[str, tuple[tuple[type, ...], str]] = {
     "config": ((str, type(None)), "a config's name"),
     "microseconds": (_NUMBER, "a number"),
     "xla_microseconds": (_NUMBER, "a number"),
-    "partial": ((bool, type(None)), "true or false"),
+    **dict.fromkeys(("partial", "failed"), ((bool, type(None)), "true or false")),
 }
 
 _adopted: list[Path] = []  # the files that this process has tuned into, the latest first
@@ -43,6 +44,7 @@ class Entry:
     microseconds: float | None = None  # of that kernel
     xla_microseconds: float | None = None
     partial: bool = False  # the search was cut short
+    failed: bool = False  # no kernel was right
 
     @property
     def rank(self) -> tuple[bool, float]:
@@ -65,6 +67,8 @@ def find(gpu: str, problem: str) -> Iterator[tuple[Path, Entry]]:
     for path in in_use():
         if entry := read(path).get((gpu, problem)):
             yield path, entry
+        elif gpu and path == environment.named_tuning_file() and not os.path.exists(path):
+            warnings.warn(f"JAX_CUTLASS_TUNING_FILE={str(path)!r} does not exist, so nothing is tuned", stacklevel=1)
 
 
 def read(path: Path) -> Mapping[tuple[str, str], Entry]:
@@ -131,7 +135,7 @@ def _load(path: Path) -> dict[str, Any]:
         cause = f"it is not JSON ({error})" if isinstance(error, json.JSONDecodeError | UnicodeError) else error
         raise TuningFileError(
             f"The tuning file {path} cannot be read: {cause}. It is left as it is. "
-            "Mend it, move it away, or set JAX_CUTLASS_TUNING_FILE to another."
+            "Mend it, move it away, or name another, as JAX_CUTLASS_TUNING_FILE does."
         ) from error
     return document
 

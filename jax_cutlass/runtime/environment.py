@@ -39,9 +39,13 @@ def cache_dir() -> Path:
     return Path(_read("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jax-cutlass"
 
 
-def tuning_file() -> Path:
+def named_tuning_file() -> Path | None:
     chosen = _read("JAX_CUTLASS_TUNING_FILE")
-    return Path(os.path.expanduser(chosen)) if chosen else cache_dir() / "tuning.json"
+    return Path(os.path.expanduser(chosen)) if chosen else None
+
+
+def tuning_file() -> Path:
+    return named_tuning_file() or cache_dir() / "tuning.json"
 
 
 def cache_bytes() -> int:

@@ -40,7 +40,15 @@ def alone(size: int) -> Iterator[None]:
     if size > free:
         raise TooLarge(f"too large for the GPU: it needs {size / 2**30:.1f} GiB, and JAX has {free / 2**30:.1f} left")
     try:
-        with jax.set_mesh(None), jax.default_device(device), jax.debug_nans(False), jax.disable_jit(False):
+        with (
+            jax.set_mesh(None),
+            jax.default_device(device),
+            jax.disable_jit(False),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.transfer_guard("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
             yield
     except Exception as error:
         if is_out_of_memory(error):

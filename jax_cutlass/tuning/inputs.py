@@ -15,9 +15,19 @@ def normal(*shape: int, scale: float = 1.0, dtype: Any = jnp.bfloat16, seed: int
     return _normal(next(_seeds) if seed is None else seed, scale, shape, jnp.dtype(dtype))
 
 
-def coarse(shape: Sequence[int], dtype: Any, seed: int, unit: float, most: int, density: float = 1.0) -> jax.Array:
-    """From 1 to `most` units, with either sign, in that share of the elements, and else 0. An integer's unit is 1."""
-    return _coarse(seed, unit, most, density, tuple(shape), jnp.dtype(dtype))
+def signs(shape: Sequence[int], dtype: Any, seed: int, unit: float, density: float) -> jax.Array:
+    """Plus or minus the unit in that share of the elements, and else 0. An integer's unit is 1."""
+    return _signs(seed, unit, density, tuple(shape), jnp.dtype(dtype))
+
+
+def moderate(shape: Sequence[int], dtype: Any, seed: int) -> jax.Array:
+    """Floats near 1 in size, and small integers."""
+    array = normal(*shape, dtype=dtype, seed=seed)
+    return array % 16 if jnp.issubdtype(dtype, jnp.integer) else array
+
+
+def unsigned(array: jax.Array) -> jax.Array:
+    return array if jnp.iscomplexobj(array) else abs(array)
 
 
 def _key(seed: int) -> jax.Array:
@@ -33,14 +43,12 @@ def _normal(seed: int, scale: float, shape: tuple[int, ...], dtype: Any) -> jax.
     return bits % 2 == 1 if dtype == jnp.bool_ else bits.astype(dtype)
 
 
-@jax.jit(static_argnums=(4, 5))
-def _coarse(seed: int, unit: float, most: int, density: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+@jax.jit(static_argnums=(3, 4))
+def _signs(seed: int, unit: float, density: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
     bits = (jax.random.bits(_key(seed), (1 + is_complex, *shape), jnp.uint32) >> 1).astype(jnp.int32)
-    signs = 1 if jnp.issubdtype(dtype, jnp.unsignedinteger) else bits % 2 * 2 - 1
-    units = jnp.where(bits >> 15 < density * 2**16, ((bits >> 1) % most + 1) * signs, 0)
-    if dtype == jnp.bool_:
-        return units[0] > 0
+    sign = 1 if jnp.issubdtype(dtype, jnp.unsignedinteger) else bits % 2 * 2 - 1
+    units = jnp.where(bits >> 15 < density * 2**16, sign, 0)
     if not jnp.issubdtype(dtype, jnp.inexact):
         return units[0].astype(dtype)
     return ((units[0] + 1j * units[1] if is_complex else units[0]) * unit).astype(dtype)

@@ -1,7 +1,7 @@
 """Describes a product with its epilogue to the tuner."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,16 +10,20 @@ import jax
 import jax.numpy as jnp
 
 from jax_cutlass import kernels
+from jax_cutlass.epilogue.evaluate import evaluate
 from jax_cutlass.epilogue.graph import Output
 from jax_cutlass.epilogue.operations import NARROW_FLOATS
+from jax_cutlass.epilogue.simplify import widened
 from jax_cutlass.ops.kernel_call import Call
+from jax_cutlass.ops.product import reference
 from jax_cutlass.plan import shortlist
 from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime.compiler import Source
 from jax_cutlass.tuning import inputs
+from jax_cutlass.tuning.checking import gap
 from jax_cutlass.tuning.task import Function
 
-_SPREAD = 32  # of a probe's sums, in units. Those of up to 256 are exact even in bfloat16, in any order.
+_SPREAD = 32  # of a probe's sums, in units, so that even 16 bits show one wrong term
 
 
 class ProductTask:
@@ -34,6 +38,7 @@ class ProductTask:
         self.results: Any = [
             jax.ShapeDtypeStruct(call.shape(x.labels), jnp.dtype(x.dtype)) for x in call.traced.outputs
         ]
+        self.roundings: Any = list(map(self._rounding, call.traced.outputs))
 
     def settings(self) -> AbstractContextManager[Any]:
         dtypes = [jnp.dtype(node.dtype) for node in self._call.traced.nodes]
@@ -59,16 +64,33 @@ class ProductTask:
             inputs.normal(*each.shape, scale=scale, dtype=each.dtype) for each, scale in zip(self.arguments, scales)
         ]
 
-    def probe(self) -> tuple[list[jax.Array], list[float]]:
-        """The sums are exact and near 1, so a bare product must match bit for bit, and no comparison flips."""
+    def probes(self) -> Iterator[list[jax.Array]]:
+        """The sums are exact in any order. Later probes drop signs, which can make a root or a logarithm all NaN."""
         count, density = len(self._call.kernel.operands), min(0.75, _SPREAD / math.sqrt(self._terms))
         unit = 2.0 ** -max(0, round(math.log2(density * math.sqrt(self._terms))))
-        styles = [(unit, 1, density), *[(1.0, 1, density)] * (count - 1), *[(1 / 8, 16, 1.0)] * len(self.arguments)]
-        arrays = [
-            inputs.coarse(each.shape, each.dtype, seed, *style)
-            for seed, (each, style) in enumerate(zip(self.arguments, styles))
+        operands = [
+            inputs.signs(each.shape, each.dtype, seed, unit if seed == 0 else 1.0, density)
+            for seed, each in enumerate(self.arguments[:count])
         ]
-        return arrays, list(map(self._rounding, self._call.traced.outputs))
+        others = [inputs.moderate(each.shape, each.dtype, seed) for seed, each in enumerate(self.arguments[count:], 3)]
+        yield operands + others
+        others = list(map(inputs.unsigned, others))
+        yield operands + others
+        yield [*map(inputs.unsigned, operands), *others]
+
+    def reference(self, *arrays: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+        """It rounds where the kernel does. Sums that are nudged either way tell how firm each element is."""
+        call, count = self._call, len(self._call.kernel.operands)
+        spec = replace(call.spec, dtype=jnp.dtype(call.traced.accumulator))
+        graph = widened(call.traced) if spec.loose else call.traced
+        sums = [reference(arrays[0], weight, spec=spec) for weight in arrays[1:count]]
+        results = evaluate(graph, sums, arrays[count:])
+        if not (any(self.roundings) and jnp.issubdtype(spec.dtype, jnp.inexact)):
+            return [(result, jnp.zeros(())) for result in results]
+        nudge = 32 * float(jnp.finfo(spec.dtype).eps)
+        above, below = (evaluate(graph, [x * (1 + each) for x in sums], arrays[count:]) for each in (nudge, -nudge))
+        slacks = [2 * (gap(x, up) + gap(x, down)) for x, up, down in zip(results, above, below)]
+        return [(x, jnp.where(slack > gap(x, jnp.zeros_like(x)), jnp.inf, slack)) for x, slack in zip(results, slacks)]
 
     def _rounding(self, output: Output) -> float:
         nodes = self._call.traced.nodes

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.tuning import bench, checking, timing
@@ -36,13 +39,13 @@ class Standing:
 
 
 class Failed(Exception):
-    """The reference could not be computed, so nothing can be checked."""
+    """There is nothing to check kernels against, or to compare them with."""
 
 
 def search(task: Task, gpu: Gpu, deadline: float, advance: Callable[[float], None]) -> Iterator[Standing]:
     """Yields after the heat, and after the final if there is time. `advance` is told of shares of the work."""
     count = timing.set_count(task.arguments, task.results, task.flops, gpu)
-    size = (count + 1) * timing.size_of(task.arguments) + (count + 3) * timing.size_of(task.results)
+    size = (count + 1) * timing.size_of(task.arguments) + (count + 8) * timing.size_of(task.results)
     with bench.alone(size), task.settings():
         field, shortlist = _Field(task, count, deadline), task.shortlist()
         field.enter([None, *shortlist], lambda: advance(0.6 / (len(shortlist) + 1)))
@@ -64,6 +67,28 @@ def _fastest(times: dict[Candidate, float]) -> list[Config]:
     return sorted(filter(None, times), key=times.__getitem__)
 
 
+def _probe(task: Task) -> tuple[list[jax.Array], Any]:
+    """The first inputs on which every result varies, or else on which each is finite; and the reference for them."""
+
+    @jax.jit(compiler_options=timing.UNTUNED | {"xla_allow_excess_precision": False})
+    def judged(arrays: list[jax.Array]) -> Any:
+        reference = task.reference(*arrays)
+        return reference, jnp.stack([checking.worth(*each) for each in reference]).min()
+
+    fallback = None
+    for arrays in task.probes():
+        try:
+            reference, worth = jax.block_until_ready(judged(arrays))
+        except jax.errors.JaxRuntimeError as error:
+            raise error if bench.is_out_of_memory(error) else Failed(f"no reference: {bench.headline(error)}") from None
+        if worth == 2:
+            return arrays, reference
+        fallback = fallback or (arrays if worth else None)
+    if fallback is None:
+        raise Failed("a result is not finite on any test input, so no kernel can be checked")
+    return fallback, judged(fallback)[0]
+
+
 class _Field:
     """The candidates that compiled and gave the reference's results."""
 
@@ -73,11 +98,9 @@ class _Field:
         self.rejected: dict[Candidate, str] = {}
         self.cut_short = False
         self.rig = timing.Rig([task.sample() for _ in range(count)])
-        self.probe, self.units = task.probe()
-        self.reference: Any = None
+        self.probe, self.reference = _probe(task)
 
     def enter(self, candidates: Iterable[Candidate], tick: Callable[[], None]) -> None:
-        """XLA must be the first of all."""
         contenders = {}
         for candidate in candidates:
             try:
@@ -90,7 +113,7 @@ class _Field:
         for candidate, program in compiled.items():
             if reason := self._admit(candidate, program):
                 if candidate is None:
-                    raise Failed(f"its reference {reason}")
+                    raise Failed(f"XLA {reason}")
                 self.rejected[candidate] = reason
 
     def time(self, candidates: Iterable[Candidate], rounds: int, burst_s: float) -> dict[Candidate, float]:
@@ -105,10 +128,9 @@ class _Field:
             if bench.is_out_of_memory(error):
                 raise
             return f"failed to run: {bench.headline(error)}"
-        if candidate is None:
-            self.reference = results
-        for difference, unit in zip(checking.differences(results, self.reference), self.units, strict=True):
-            if not difference.within(unit):
+        # XLA's own program may round more than the reference does, and is right by definition.
+        for result, (wanted, slack), unit in zip(results if candidate else (), self.reference, self.task.roundings):
+            if not (difference := checking.difference(result, wanted, slack)).within(unit):
                 return f"gave wrong values: {difference}"
         self.programs[candidate] = program
         return None

@@ -1,6 +1,6 @@
 """What an operation tells the tuner about one problem."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ class Task(Protocol):
     flops: float
     arguments: Sequence[jax.ShapeDtypeStruct]
     results: Sequence[jax.ShapeDtypeStruct]
+    roundings: Sequence[float]  # the relative error of each result on a probe
     may_use_xla: bool
     tuned: Tuned | None  # the entry that it has now
 
@@ -35,10 +36,13 @@ class Task(Protocol):
     def on_kernel(self, config: Config) -> tuple[Function, Collection[Source]]: ...
 
     def in_xla(self, *arrays: jax.Array) -> Any:
-        """A candidate, and also the reference."""
+        """What runs where no kernel does."""
 
     def sample(self) -> list[jax.Array]:
         """New random arguments, for timing."""
 
-    def probe(self) -> tuple[list[jax.Array], list[float]]:
-        """Arguments to check with, and the rounding error that each result then has."""
+    def probes(self) -> Iterator[list[jax.Array]]:
+        """Arguments to check with, the most telling first."""
+
+    def reference(self, *arrays: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+        """Each result, and how far a right kernel may stray from it at a step or a pole."""

@@ -20,6 +20,7 @@ K = TypeVar("K", bound=Hashable)
 # What an H100 SXM reaches in a short run of a large bf16 product, and of a copy.
 PEAK_FLOPS, PEAK_BYTES = 798e12, 3.0e12
 BURST_S = 0.02
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # for what is not timed
 _MAX_SETS = 64  # inputs so small that these fit L2 take less time to read than a launch does
 
 

@@ -24,7 +24,7 @@ class Outcome:
     Attributes:
       problem: Its key in the tuning file.
       status: "tuned"; "partial" if the budget cut its search short; "kept" if it had been tuned before; "skipped"
-        if the budget had run out or it does not fit the GPU; "failed" if no kernel was right.
+        if the budget had run out or it does not fit the GPU; "failed" if no kernel was right or none could be checked.
       reason: More about the status.
       path: What "auto" runs from now on, "cutlass" or "xla".
       config, microseconds: The fastest kernel that was right.
@@ -129,7 +129,7 @@ def _outcome(task: Task, standing: search.Standing) -> Outcome:
         rejected=tuple(f"{config} {reason}" for config, reason in standing.rejected.items()),
     )
     if best is None:
-        return replace(outcome, status="failed", reason="no kernel was right", path="xla" if task.may_use_xla else None)
+        return replace(outcome, status="failed", reason="no kernel was right", path="xla")
     return outcome
 
 
@@ -137,4 +137,5 @@ def _entry(outcome: Outcome, gpu: Gpu) -> tuning_file.Entry:
     assert outcome.path
     ours, xla = (each and round(each, 2) for each in (outcome.microseconds, outcome.xla_microseconds))
     name = outcome.config.name if outcome.config else None
-    return tuning_file.Entry(gpu.model, outcome.problem, outcome.path, name, ours, xla, outcome.status != "tuned")
+    flags = {"partial": outcome.status != "tuned", "failed": outcome.status == "failed"}
+    return tuning_file.Entry(gpu.model, outcome.problem, outcome.path, name, ours, xla, **flags)

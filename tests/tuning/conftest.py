@@ -15,6 +15,7 @@ def file(tmp_path, monkeypatch):
     """The tuning file."""
     monkeypatch.setenv("JAX_CUTLASS_TUNING_FILE", str(tmp_path / "tuning.json"))
     monkeypatch.setattr(tuning_file, "_adopted", [])
+    (tmp_path / "tuning.json").touch()
     yield tmp_path / "tuning.json"
     jax.clear_caches()
 

@@ -2,16 +2,19 @@
 
 import re
 import time
+import warnings
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import shards
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import BF16, F32, assert_same, integers, plan_of, spec, wide
+from support import BF16, F32, assert_same, integers, lower_for_cuda, plan_of, spec, wide
 
 import jax_cutlass as jc
 from jax_cutlass.ops import target
@@ -106,7 +109,33 @@ def test_where_no_kernel_is_right_xla_runs(bench, emulated, monkeypatch):
     monkeypatch.setattr(Call, "launch", lambda call, operands: [-each for each in call.in_xla(operands)])
     with pytest.warns(UserWarning, match="gave wrong values"):
         (found,) = tune(jc.gemm, A, B)
-    assert (found.status, found.config) == ("failed", None) and plan_of(jc.gemm, A, B)[0].path == "xla"
+    assert (found.status, found.config) == ("failed", None) and "no kernel was right" in plan_of(jc.gemm, A, B)[
+        0
+    ].reason
+    with pytest.warns(UserWarning, match="A kernel is demanded .* but none was right"):
+        lower_for_cuda(lambda a, b: jc.gemm(a, b, implementation="cutlass"), A, B)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_reference_of_nans_passes_nothing(bench, emulated, monkeypatch, sign):
+    monkeypatch.setattr(Call, "launch", lambda call, operands: [3 - 7 * each for each in call.in_xla(operands)])
+    layer = lambda a, b, scale: jc.gemm(a, b, epilogue=lambda x: x / jnp.sqrt(sign * scale))
+    with warnings.catch_warnings(action="ignore"):
+        assert tune(layer, A, B, spec(dtype=F32))[0].status == "failed"
+
+
+def test_the_gradients_of_a_step_that_updates_its_arguments_are_found(bench):
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: model(x).var())(model))
+
+    model = nnx.Sequential(jc.nnx.Linear(64, 128, rngs=nnx.Rngs(0)), jc.nnx.Linear(128, 32, rngs=nnx.Rngs(0)))
+    arguments = model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), spec(96, 64, dtype=F32)
+    assert len(tune(nnx.jit(step), *arguments, budget=0)) == 5
+
+
+def test_jaxs_strict_settings_do_not_stop_it(bench, emulated):
+    with jax.numpy_dtype_promotion("strict"), jax.transfer_guard("disallow"), jax.debug_nans(True):
+        assert tune(jc.gemm, A, B)[0].status == "tuned"
 
 
 def training_step(x, gate, up, down, bias):
@@ -122,6 +151,9 @@ FUNCTIONS = {
     "a training step": (training_step, spec(72, 64), spec(64, 128), spec(64, 128), spec(128, 64), spec(64)),
     "integers": (lambda a, b: jc.gemm(a, b, trans_b=True), *[spec(40, 3000, dtype="int8")] * 2),
     "complex": (lambda a, b: jc.gemm(a, b, trans_a="conj", alpha=2j), *[spec(40, 40, dtype="complex64")] * 2),
+    "a steep function": (jc.fuse(lambda a, b, c: jnp.exp(a @ b / 0.07 + c)), spec(64, 512), spec(512, 72), spec(72)),
+    "a step": (jc.fuse(lambda a, b, c: jnp.where(a @ b * 0.1 + c > 0, c, 0)), A, B, spec(72)),
+    "a pole": (lambda a, b: jc.gemm(a, b, epilogue=lambda x: 1 / (x * 0.1 - 0.075)), *[spec(40, 40, dtype=F32)] * 2),
     "a long sum": (jc.gemm, spec(8, 20000), spec(20000, 8)),
     "NaNs, a mask and sums": (
         lambda a, b, mask: jc.gemm(a, b, epilogue=lambda x: (jnp.log(x), jnp.where(mask, x, 0).sum(0), x > 0.3)),
@@ -179,7 +211,7 @@ def test_the_budget_ends_the_search(bench, emulated, monkeypatch):
 def test_another_file_is_written_and_used(bench, emulated, file):
     bench[None], other = 50.0, file.parent / "team" / "ours.json"
     assert jc.autotune(jc.gemm, A, B, file=str(other), progress=False).file == other
-    assert not file.exists() and str(other) in plan_of(jc.gemm, A, B)[0].reason
+    assert not file.read_text() and str(other) in plan_of(jc.gemm, A, B)[0].reason
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

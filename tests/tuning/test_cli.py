@@ -138,6 +138,14 @@ def test_profiles_figures_and_verdicts(bench, emulated, monkeypatch):
     assert re.search(r"40 +24 +72 +hopper.* 2\.00 +not verified", run(f"profile {SMALL} --verify none").stdout)
 
 
+def test_profile_is_strict_where_it_can_be_and_silent_where_it_cannot(bench, emulated, monkeypatch):
+    found = rows(f"profile {SMALL} --dtype f16 --alpha 1e-7,30000 --verify host")
+    assert [row["verdict"] for row in found] == ["passed", "not verified"]
+    launch = Call.launch
+    monkeypatch.setattr(Call, "launch", lambda call, operands: [x * 1.01 for x in launch(call, operands)])
+    assert rows("profile -m 64 -n 64 -k 512", 1)[0]["verdict"] == "incorrect"
+
+
 def test_a_baseline_that_is_not_cublas_is_not_called_so(bench, emulated):
     (row,) = rows(f"profile {SMALL} --baseline cublas")
     assert (row["baseline"], row["note"]) == ("xla", "XLA does not give this product to cuBLAS")

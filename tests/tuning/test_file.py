@@ -54,6 +54,13 @@ def test_keys_tell_problems_apart():
     )
 
 
+def test_keys_tell_reductions_apart():
+    keys = [
+        key_of(lambda a, b, axis=axis: jc.gemm(a, b, epilogue=lambda x: x.sum(axis)), A, B) for axis in (0, 1, None)
+    ]
+    assert [key.split(" out=")[1] for key in keys] == ["float32[n]", "float32[m]", "float32[]"]
+
+
 def test_a_config_wins_over_the_file_and_the_file_over_the_heuristic(file):
     untuned = plan_of(jc.gemm, A, B)[0].config
     tuning_file.store(file, [replace(ENTRY, gpu="Another GPU")])
@@ -129,6 +136,7 @@ def test_a_write_keeps_links_permissions_and_unknown_fields(file):
     real = file.with_name("real.json")
     real.write_text(json.dumps({"version": 1, "team": "ours", "entries": [vars(ENTRY) | {"note": "keep"}]}))
     real.chmod(0o640)
+    file.unlink()
     file.symlink_to(real)
     tuning_file.store(file, [replace(ENTRY, problem="another")])
     document = json.loads(real.read_text())
@@ -165,5 +173,7 @@ def test_processes_lose_none_of_each_others_entries(file):
 
 
 def test_nothing_tunes_or_writes_unasked(file, emulated):
-    assert jax.jit(jc.gemm)(jnp.ones((8, 8)), jnp.ones((8, 8)))[0, 0] == 8
+    file.unlink()
+    with pytest.warns(UserWarning, match="JAX_CUTLASS_TUNING_FILE=.* does not exist"):
+        assert jax.jit(jc.gemm)(jnp.ones((8, 8)), jnp.ones((8, 8)))[0, 0] == 8
     assert emulated and not list(file.parent.iterdir())

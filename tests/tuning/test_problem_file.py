@@ -53,6 +53,8 @@ def test_each_spelling_gives_the_same_problems(read, content):
         ("m,n,k\n1,0,3", "line 2: n='0' is not allowed"),
         ("m,n,k\n1,2.5,3", "line 2: n='2.5' is not allowed"),
         ("m,n,k\n1,2", "line 2: k is empty"),
+        ("m,n,k,batch\n4,096,24,72", "line 2: n='096' starts with 0"),
+        ("m,n,k,trans_a\n1,2,3,yes", "line 1: the column 'trans_a' is not known: use m, n, k"),
         ("m,n,k\n1,4,096,3", "line 2: a cell lies under no column's name"),
         ("m;n;k\n1;4.000;3", "line 2: n='4.000' is ambiguous, since it can mean 4 or 4000"),
         ("m;n;k;alpha\n1;2;3;1,500", "line 2: alpha='1,500' is ambiguous"),
@@ -67,8 +69,8 @@ def test_a_wrong_file_is_told_by_line_and_cause(read, content, message):
 
 
 def test_an_unknown_column_is_reported(read):
-    with pytest.warns(UserWarning, match="the column 'transposed' is ignored"):
-        assert read("m,n,k,transposed\n1,2,3,yes") == [Gemm(1, 2, 3)]
+    with pytest.warns(UserWarning, match="the column 'owner' is ignored"):
+        assert read("#,m,n,k,owner\n#1,1,2,3,us") == [Gemm(1, 2, 3)]
 
 
 def test_a_row_of_totals_is_no_problem(read):
