@@ -11,7 +11,6 @@ import jax
 
 from jax_cutlass.ops import arguments
 from jax_cutlass.ops.functions import Function
-from jax_cutlass.runtime import environment
 from jax_cutlass.tuning import bench, discovery, tuner
 
 
@@ -63,7 +62,6 @@ def autotune(
         raise TypeError(f"file={arguments.shortened(file)} is not allowed: use a path, or None")
     for name, value in (("retune", retune), ("progress", progress)):
         arguments.choice(name, value, (False, True))
-    gpu = bench.require_gpu()
-    path = environment.tuning_file() if file is None else Path(os.path.expanduser(file)).absolute()
+    gpu, path = bench.require_gpu(), tuner.file_of(file)
     outcomes = tuner.tune(lambda: discovery.tasks(function, gpu), gpu, path, budget, retune, progress)
     return Tuning(gpu=gpu.model, file=path, operations=tuple(outcomes))

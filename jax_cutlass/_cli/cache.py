@@ -1,8 +1,7 @@
 """The commands for the kernel cache."""
 
-import functools
 from dataclasses import asdict, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -36,18 +35,8 @@ def clear(as_json: options.Json = False, as_csv: options.Csv = False) -> None:
 
 
 @app.command()
+@options.describing_problems()
 def fill(
-    context: typer.Context,
-    m: options.M = None,
-    n: options.N = None,
-    k: options.K = None,
-    batch: options.Batch = None,
-    dtype: options.Dtype = None,
-    layout: options.Layout = None,
-    precision: options.Precision = None,
-    alpha: options.Alpha = None,
-    beta: options.Beta = None,
-    file: options.File = None,
     config: Annotated[str | None, typer.Option(help="As for profile.")] = None,
     arch: options.Arch = None,
     multiprocessors: Annotated[
@@ -58,14 +47,15 @@ def fill(
     ] = None,
     as_json: options.Json = False,
     as_csv: options.Csv = False,
+    **given: Any,
 ) -> None:
     """Compile the kernels of problems ahead of time, for any GPU. It needs none."""
     with output.reporting():
         form, gpu = output.form_of(as_json, as_csv), options.gpu_of(arch)
         gpu = replace(gpu, multiprocessors=multiprocessors or gpu.multiprocessors, model=model or gpu.model)
         planned: list[tuple[Gemm, kernels.Kernel]] = []
-        for problem, selectors in options.problems_of(context.params).items():
-            for each in options.selected(selectors, functools.partial(problem.configs, f"sm{gpu.capability}")):
+        for problem, selectors in options.problems_of(given | {"config": config}).items():
+            for each in options.selected(problem, selectors, gpu):
                 with problem.settings():
                     planned += [
                         (problem, x) for x in discovery.kernels_of(problem.on_kernel(each), problem.arguments, gpu)
@@ -82,6 +72,6 @@ def fill(
             asdict(problem) | {"arch": f"sm{gpu.capability}", "config": kernel.config, "stored": is_stored}
             for (problem, kernel), is_stored in zip(planned, stored)
         ]
-        output.show(rows, form, shared=["arch", *(name for name in Gemm.READERS if name not in Gemm.REQUIRED)])
+        output.show(rows, form, shared=["arch", *options.OPTIONAL])
         if not all(stored):
             raise OSError(f"{cache.folder} did not keep every kernel: make it writable, or raise JAX_CUTLASS_CACHE_MB")

@@ -3,7 +3,7 @@
 import enum
 import fnmatch
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -40,7 +40,7 @@ def list_(
         form, arch = output.form_of(as_json, as_csv), f"sm{options.gpu_of(arch).capability}"
         dtype = values.read("--dtype", dtype, values.dtype)
         found = offered(arch, dtype, values.read("--precision", precision, values.precision), op == Operation.gated)
-        wanted = pattern.lower() if {*pattern} & {*"*?["} else f"*{pattern.lower()}*"
+        wanted = pattern.lower() if options.is_pattern(pattern) else f"*{pattern.lower()}*"
         rows = [
             {"name": config.name, "arch": arch, "op": op.value, "dtype": dtype, "family": config.family}
             | asdict(config)
@@ -55,29 +55,19 @@ def list_(
         raise typer.Exit(1)
 
 
+@options.describing_problems(file=False)
 def emit(
-    context: typer.Context,
     name: Annotated[str | None, typer.Argument(help="A config. By default the one that the problem gets.")] = None,
     code: Annotated[Code, typer.Option("--format", case_sensitive=False, help="What to print.")] = Code.cuda,
     arch: options.Arch = None,
-    m: options.M = None,
-    n: options.N = None,
-    k: options.K = None,
-    batch: options.Batch = None,
-    dtype: options.Dtype = None,
-    layout: options.Layout = None,
-    precision: options.Precision = None,
-    alpha: options.Alpha = None,
-    beta: options.Beta = None,
     as_json: options.Json = False,
     as_csv: options.Csv = False,
+    **given: Any,
 ) -> None:
     """Print a kernel's CUDA source, PTX or SASS, with its registers and shared memory. Extents are 4096 by default."""
     with output.reporting():
         form, gpu = output.form_of(as_json, as_csv), options.gpu_of(arch)
-        problem, *others = options.problems_of(
-            context.params | {each: context.params[each] or "4096" for each in "mnk"}
-        )
+        problem, *others = options.problems_of(given | {each: given[each] or "4096" for each in "mnk"})
         if others:
             raise ValueError(f"The options describe {1 + len(others)} problems, and emit takes one: give single values")
         with problem.settings():
@@ -87,9 +77,7 @@ def emit(
             raise ValueError("JAX_CUTLASS_DISABLE is set, so there is no kernel: unset it")
         kernel, source = found[0], kernels.emit(found[0])
         binary = compiler.build(source)
-        text = {Code.cuda: source.text}.get(code) or (
-            compiler.ptx(source) if code == Code.ptx else compiler.sass(binary)
-        )
+        text = source.text if code == Code.cuda else compiler.ptx(source) if code == Code.ptx else compiler.sass(binary)
         facts = {
             "config": kernel.config.name,
             "arch": f"sm{gpu.capability}",

@@ -1,6 +1,7 @@
 """The options that commands share, and the problems that they describe."""
 
 import fnmatch
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,27 +16,51 @@ from jax_cutlass.ops.target import find_gpu
 from jax_cutlass.plan.arch import ARCHITECTURES, NAMES, Gpu
 from jax_cutlass.plan.config import Config
 
-
-def _field(*names: str, text: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Problems", show_default=False)
+Command = Callable[..., None]
 
 
-_RANGES = "Lists and ranges: 1,8 or 512:4096:512 or 16:4096:x2."
-M = Annotated[str | None, _field("-m", "--m", text=f"Rows. {_RANGES}")]
-N = Annotated[str | None, _field("-n", "--n", text="Columns.")]
-K = Annotated[str | None, _field("-k", "--k", text="Summed terms.")]
-Batch = Annotated[str | None, _field("--batch", text="Products in a batch. 1 by default.")]
-Dtype = Annotated[str | None, _field("--dtype", text="Of the operands, such as bf16,f32,c64. bfloat16 by default.")]
-Layout = Annotated[
-    str | None, _field("--layout", text="For A and B: n as it is, t transposed, c also conjugated. nn by default.")
-]
-Precision = Annotated[str | None, _field("--precision", text="default, which allows TF32, or highest.")]
-Alpha = Annotated[str | None, _field("--alpha", text="Scales the product. 1 by default.")]
-Beta = Annotated[str | None, _field("--beta", text="Scales a matrix that is added. 0 by default.")]
-File = Annotated[Path | None, _field("--problems", text="A CSV file whose columns are named as these options.")]
+def _parameter(name: str, kind: Any, *flags: str, text: str) -> inspect.Parameter:
+    option = typer.Option(*flags, help=text, rich_help_panel="Problems", show_default=False)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+    )
+
+
+_FIELDS = (
+    _parameter("m", str, "-m", "--m", text="Rows. Lists and ranges: 1,8 or 512:4096:512 or 16:4096:x2."),
+    _parameter("n", str, "-n", "--n", text="Columns."),
+    _parameter("k", str, "-k", "--k", text="Summed terms."),
+    _parameter("batch", str, "--batch", text="Products in a batch. 1 by default."),
+    _parameter("dtype", str, "--dtype", text="Of the operands, such as bf16,f32,c64. bfloat16 by default."),
+    _parameter(
+        "layout", str, "--layout", text="For A and B: n as it is, t transposed, c also conjugated. nn by default."
+    ),
+    _parameter("precision", str, "--precision", text="default, which allows TF32, or highest."),
+    _parameter("alpha", str, "--alpha", text="Scales the product. 1 by default."),
+    _parameter("beta", str, "--beta", text="Scales a matrix that is added. 0 by default."),
+)
+_FILE = _parameter("file", Path, "--problems", text="A CSV file whose columns are named as these options.")
+OPTIONAL = tuple(name for name in Gemm.READERS if name not in Gemm.REQUIRED)
 Arch = Annotated[str | None, typer.Option(help="Such as sm90. By default the GPU's.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+
+
+def describing_problems(file: bool = True) -> Callable[[Command], Command]:
+    """Gives a command the options of problems, which arrive in its `**given`. Typer reads them from its signature."""
+
+    def decorate(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = [*own, *_FIELDS, *[_FILE] * file]
+        command.__signature__ = inspect.Signature(parameters)
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return command
+
+    return decorate
+
+
+def is_pattern(text: str) -> bool:
+    return any(mark in text for mark in "*?[")
 
 
 def gpu_of(arch: str | None) -> Gpu:
@@ -49,7 +74,7 @@ def gpu_of(arch: str | None) -> Gpu:
 
 def selector(text: str, points: str = ".") -> str:
     """Of configs: "auto", "all", a name, or a pattern."""
-    if text not in ("auto", "all") and not {*text} & {*"*?["}:
+    if text not in ("auto", "all") and not is_pattern(text):
         try:
             Config.parse(text)
         except ValueError as error:
@@ -57,12 +82,14 @@ def selector(text: str, points: str = ".") -> str:
     return "*" if text == "all" else text
 
 
-def selected(selectors: Sequence[str], offered: Callable[[], Sequence[Config]]) -> list[Config | None]:
+def selected(problem: Gemm, selectors: Sequence[str], gpu: Gpu) -> list[Config | None]:
     """None is the library's own choice."""
     found: list[Config | None] = []
     for text in selectors:
-        if {*text} & {*"*?["}:
-            found += [config for config in offered() if fnmatch.fnmatchcase(config.name, text)]
+        if is_pattern(text):
+            found += [
+                config for config in problem.configs(f"sm{gpu.capability}") if fnmatch.fnmatchcase(config.name, text)
+            ]
         else:
             found.append(None if text == "auto" else Config.parse(text))
     return list(dict.fromkeys(found))

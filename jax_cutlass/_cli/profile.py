@@ -1,6 +1,5 @@
 """The command that times and verifies kernels."""
 
-import functools
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,18 +12,8 @@ from jax_cutlass._cli.profiler import Baseline, Measurement, Profiler, Reference
 from jax_cutlass.tuning import bench, progress, timing
 
 
+@options.describing_problems()
 def profile(
-    context: typer.Context,
-    m: options.M = None,
-    n: options.N = None,
-    k: options.K = None,
-    batch: options.Batch = None,
-    dtype: options.Dtype = None,
-    layout: options.Layout = None,
-    precision: options.Precision = None,
-    alpha: options.Alpha = None,
-    beta: options.Beta = None,
-    file: options.File = None,
     config: Annotated[
         str | None, typer.Option(help="Names, patterns such as '*pingpong*', all, or auto: the library's choice.")
     ] = None,
@@ -38,10 +27,11 @@ def profile(
     chart: Annotated[Path | None, typer.Option("--plot", help="Draw speed-ups and a roofline into this file.")] = None,
     as_json: options.Json = False,
     as_csv: options.Csv = False,
+    **given: Any,
 ) -> None:
     """Time kernels against a baseline, and verify them. Exits with 1 if any is incorrect or failed, or if none ran."""
     with output.reporting():
-        form, problems = output.form_of(as_json, as_csv), options.problems_of(context.params)
+        form, problems = output.form_of(as_json, as_csv), options.problems_of(given | {"config": config})
         if chart:
             plot.check(chart)
         gpu = bench.require_gpu()
@@ -51,12 +41,12 @@ def profile(
                 bar.extend(len(problems))
                 for problem, selectors in problems.items():
                     with bar.step(str(problem)):
-                        configs = options.selected(selectors, functools.partial(problem.configs, f"sm{gpu.capability}"))
+                        configs = options.selected(problem, selectors, gpu)
                         unmatched = Measurement(None, "not supported", f"no config matches {', '.join(selectors)}")
                         found = profiler.measure(problem, configs, bar.advance) if configs else [unmatched]
                         rows += [(problem, _row(problem, each, gpu.model)) for each in found]
         finally:  # what was measured before an interruption too
-            shared = ["gpu", "baseline", *(name for name in Gemm.READERS if name not in Gemm.REQUIRED)]
+            shared = ["gpu", "baseline", *options.OPTIONAL]
             output.show([row for _, row in rows], form, shared=shared)
         timed = [(problem, row) for problem, row in rows if row["microseconds"]]
         if chart and timed:

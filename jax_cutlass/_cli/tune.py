@@ -1,6 +1,5 @@
 """The command that tunes problems."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,18 +13,8 @@ from jax_cutlass.runtime import environment
 from jax_cutlass.tuning import bench, discovery, tuner
 
 
+@options.describing_problems()
 def tune(
-    context: typer.Context,
-    m: options.M = None,
-    n: options.N = None,
-    k: options.K = None,
-    batch: options.Batch = None,
-    dtype: options.Dtype = None,
-    layout: options.Layout = None,
-    precision: options.Precision = None,
-    alpha: options.Alpha = None,
-    beta: options.Beta = None,
-    file: options.File = None,
     target: Annotated[
         Path | None, typer.Option("--output", "-o", help="The tuning file. By default the one that programs read.")
     ] = None,
@@ -33,14 +22,12 @@ def tune(
     retune: Annotated[bool, typer.Option("--retune", help="Also tune problems that have entries.")] = False,
     as_json: options.Json = False,
     as_csv: options.Csv = False,
+    **given: Any,
 ) -> None:
     """Find the fastest kernel for each problem, and write it to a tuning file. Exits with 1 if a candidate failed."""
     with output.reporting():
-        form, problems = output.form_of(as_json, as_csv), options.problems_of(context.params)
-        gpu, path = (
-            bench.require_gpu(),
-            Path(os.path.expanduser(target)).absolute() if target else environment.tuning_file(),
-        )
+        form, problems = output.form_of(as_json, as_csv), options.problems_of(given)
+        gpu, path = bench.require_gpu(), tuner.file_of(target)
         keys: dict[Gemm, str] = {}
 
         def find() -> list[discovery.Task]:
@@ -54,7 +41,7 @@ def tune(
 
         outcomes = {each.problem: each for each in tuner.tune(find, gpu, path, budget, retune, shown=True)}
         rows = [_row(problem, outcomes[key], gpu.model) for problem, key in keys.items()]
-        shared = ["gpu", *(name for name in Gemm.READERS if name not in Gemm.REQUIRED)]
+        shared = ["gpu", *options.OPTIONAL]
         output.show(rows, form, hidden=["problem", "heuristic_config"], shared=shared)
         typer.echo(f"The results are in {path}.", err=True)
         if path != environment.tuning_file():

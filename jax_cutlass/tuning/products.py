@@ -1,7 +1,7 @@
 """Describes a product with its epilogue to the tuner."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -21,7 +21,6 @@ from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime.compiler import Source
 from jax_cutlass.tuning import inputs
 from jax_cutlass.tuning.checking import gap
-from jax_cutlass.tuning.task import Function
 
 _SPREAD = 32  # of a probe's sums, in units, so that even 16 bits show one wrong term
 
@@ -50,7 +49,7 @@ class ProductTask:
     def neighbours(self, config: Config) -> list[Config]:
         return shortlist.neighbours(self._call.kernel.posed, config)
 
-    def on_kernel(self, config: Config) -> tuple[Function, Collection[Source]]:
+    def on_kernel(self, config: Config) -> tuple[Callable[..., Any], Collection[Source]]:
         given = self._call.kernel
         call = replace(self._call, kernel=kernels.plan(given.layout.sizes, given.operation, given.gpu, config))
         return lambda *arrays: call.launch(arrays), [kernels.emit(call.kernel)]

@@ -1,6 +1,6 @@
 """What an operation tells the tuner about one problem."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -9,10 +9,6 @@ import jax
 from jax_cutlass.plan.choice import Tuned
 from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime.compiler import Source
-
-
-class Function(Protocol):
-    def __call__(self, *arrays: jax.Array) -> Any: ...
 
 
 class Task(Protocol):
@@ -33,7 +29,7 @@ class Task(Protocol):
     def neighbours(self, config: Config) -> list[Config]:
         """What else to try if the config does well."""
 
-    def on_kernel(self, config: Config) -> tuple[Function, Collection[Source]]: ...
+    def on_kernel(self, config: Config) -> tuple[Callable[..., Any], Collection[Source]]: ...
 
     def in_xla(self, *arrays: jax.Array) -> Any:
         """What runs where no kernel does."""

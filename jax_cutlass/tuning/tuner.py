@@ -1,6 +1,7 @@
 """Tunes problems one after another, and stores each result as soon as it has it."""
 
 import math
+import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import jax
 from jax_cutlass.plan import tuning_file
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
+from jax_cutlass.runtime import environment
 from jax_cutlass.tuning import bench, progress, search
 from jax_cutlass.tuning.task import Task
 
@@ -54,6 +56,10 @@ class Outcome:
         lines += [f"{microseconds:.1f} µs: {name}" for name, microseconds in times if microseconds]
         lines += [f"rejected: {each}" for each in self.rejected]
         return "\n".join([self.problem, *(f"   {line}" for line in lines)])
+
+
+def file_of(given: str | os.PathLike[str] | None) -> Path:
+    return environment.tuning_file() if given is None else Path(os.path.expanduser(given)).absolute()
 
 
 def tune(
