@@ -48,15 +48,22 @@ class Race:
 def run(races: Sequence[Race], rounds: int) -> Iterator[dict[str, Result]]:
     """Compiles all of them, and then times each. Raises if a contender has over twice the baseline's error."""
     with ThreadPoolExecutor(4) as pool:
-        judges = [pool.submit(_judge, race) for race in races]
-        compiled = timing.compile_all(dict(each for index, race in enumerate(races) for each in _entries(index, race)))
-    for index, (race, judge) in enumerate(zip(races, judges)):
+        typed = [(race, *_types(race)) for race in races]
+        judges = [pool.submit(_judge, race, arguments, results) for race, arguments, results, _ in typed]
+        compiled = timing.compile_all(
+            {
+                (index, name): _contender(function, arguments, count)
+                for index, (race, arguments, _, count) in enumerate(typed)
+                for name, function in race.contenders.items()
+            }
+        )
+    for index, ((race, *_, count), judge) in enumerate(zip(typed, judges)):
         programs = {}
         for name in race.contenders:
             if isinstance(program := compiled.pop((index, name)), Exception):
                 raise program
             programs[name] = program
-        count, reference, error_of = judge.result()
+        reference, error_of = judge.result()
         rig = timing.Rig([race.inputs() for _ in range(count)])
         exact = reference(rig.sets[0])
         errors = {name: float(error_of(rig.result(each, rig.sets[0]), exact)) for name, each in programs.items()}
@@ -76,19 +83,16 @@ def _types(race: Race) -> tuple[Any, Any, int]:
     return arguments, results, timing.set_count(arguments, results, race.flops, bench.require_gpu())
 
 
-def _entries(index: int, race: Race) -> Iterator[tuple[tuple[int, str], timing.Contender]]:
-    arguments, _, count = _types(race)
-    for name, function in race.contenders.items():
-        sources = discovery.sources_of(function, arguments, bench.require_gpu())
-        yield (index, name), timing.Contender(function, arguments, count, sources)
+def _contender(function: Callable[..., Any], arguments: Any, count: int) -> timing.Contender:
+    return timing.Contender(function, arguments, count, discovery.sources_of(function, arguments, bench.require_gpu()))
 
 
-def _judge(race: Race) -> tuple[int, Any, Any]:
-    """The count of sets, the reference, and the program that compares with it."""
-    (arguments, results, count), baseline = _types(race), next(iter(race.contenders.values()))
+def _judge(race: Race, arguments: Any, results: Any) -> tuple[Any, Any]:
+    """The reference, and the program that compares with it."""
+    baseline = next(iter(race.contenders.values()))
     with jax.default_matmul_precision("highest"):
         exact = jax.jit(lambda inputs: baseline(*jax.tree.map(_widened, inputs))).lower(arguments)
-    return count, exact.compile(timing.UNTUNED), relative_error.lower(results, exact.out_info).compile(timing.UNTUNED)
+    return exact.compile(timing.UNTUNED), relative_error.lower(results, exact.out_info).compile(timing.UNTUNED)
 
 
 def temporary_bytes(function: Callable[..., Any], inputs: Any) -> int:

@@ -6,6 +6,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ import numpy as np
 import races
 
 import jax_cutlass as jc
+from jax_cutlass.tuning import bench, timing
+from jax_cutlass.tuning.inputs import normal
 
 LAYOUTS: dict[str, dict[str, Any]] = {
     "forward": {},
@@ -44,10 +47,22 @@ def report(m: int, k: int, n: int, layout: str) -> float:
     seconds, times = time.perf_counter() - start, (found.xla_microseconds, found.heuristic_microseconds)
     if found.rejected or not (found.microseconds and found.heuristic_microseconds):
         raise AssertionError(found)
-    loss = found.heuristic_microseconds / found.microseconds
+    loss = 1.0
+    if found.config != found.heuristic_config:
+        loss = _rematch(flips, operands, 2.0 * m * k * n, found.heuristic_config, found.config)
     cells = " | ".join(f"{each:.1f}" for each in (*times, found.microseconds))
     print(f"| {m}×{k}→{n}, {layout} | {cells} | {loss - 1:.1%} | {seconds:.1f} |", flush=True)
     return loss
+
+
+def _rematch(flips: dict[str, Any], operands: Sequence[Any], flops: float, *configs: jc.Config | None) -> float:
+    """The first config's time over the second's. The times that chose a winner flatter it by their noise."""
+    functions = {config: functools.partial(jc.gemm, config=config, **flips) for config in configs}
+    count = timing.set_count(operands, jax.eval_shape(functions[configs[0]], *operands), flops, bench.require_gpu())
+    programs: Any = timing.compile_all({x: timing.Contender(each, operands, count) for x, each in functions.items()})
+    rig = timing.Rig([[normal(*each.shape) for each in operands] for _ in range(count)])
+    first, second = rig.microseconds(programs, rounds=21).values()
+    return first / second
 
 
 def main() -> None:
@@ -56,7 +71,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     print(f"{races.setting()}\nThe first case starts from an empty cache.\n")
-    print("| Case | XLA µs | Heuristic µs | Tuned µs | Heuristic's loss | Tuning s |\n|---|--:|--:|--:|--:|--:|")
+    print("| Case | XLA µs | Heuristic µs | Tuned µs | Loss in a rematch | Tuning s |\n|---|--:|--:|--:|--:|--:|")
     rng = np.random.default_rng(options.seed)
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(JAX_CUTLASS_CACHE_DIR=folder, JAX_CUTLASS_TUNING_FILE=f"{folder}/tuning.json")

@@ -21,15 +21,15 @@ class Rates:
 
     hopper: hopper_cost.Rates = hopper_cost.H100
     warp: warp_cost.Rates = warp_cost.RATES
-    bound_blend: float = 2.14
-    memory_blend: float = 3.15
-    memory: float = 0.825  # of the time at the architecture's rate. It is under 1 since the blend adds to it.
-    crowding: float = 0.0544  # more, when every multiprocessor reads
-    narrow: float = 0.0662  # more, for lines of 64 bytes
-    copy: float = 3500  # to start XLA's copy of an operand
-    finish: float = 6150  # to start the kernel that adds partial sums
-    partial_byte: float = 0.138  # written and read, by one multiprocessor
-    slot: float = 33.6  # of one tile
+    bound_blend: float = 1.13
+    memory_blend: float = 2.93
+    memory: float = 1.07  # of the time at the architecture's rate. It is under 1 since the blend adds to it.
+    crowding: float = 0.0493  # more, when every multiprocessor reads
+    narrow: float = 0.0583  # more, for lines of 64 bytes
+    copy: float = 3440  # to start XLA's copy of an operand
+    finish: float = 3790  # to start the kernel that adds partial sums
+    partial_byte: float = 0.108  # written and read, by one multiprocessor
+    slot: float = 32.2  # of one tile
 
 
 RATES = Rates()

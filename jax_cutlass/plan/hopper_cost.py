@@ -19,41 +19,46 @@ from jax_cutlass.plan.resources import Resources
 class Rates:
     """Fitted to timings on an H100: docs/performance.md gives the method. A request is one row of a box."""
 
-    launch: float = 3380
-    cluster_launch: float = 23.5
-    block_launch: float = 175  # for each block of a cluster
-    swapped_launch: float = 1790
-    shared_read: float = 0.867  # for each 128 bytes that wgmma reads
-    request: float = 1.35  # as one multiprocessor receives it
-    narrow_box: float = 1.57  # more for B, where a row of its box has 64 bytes
-    outside: float = 3.29  # a request beyond the edge, in those inside
-    l2_request: float = 0.253  # when all of them do
-    l2_fetch: float = 0.156  # more for one that no multicast serves
-    l2_line: float = 4.6  # and more again for one that merges with no neighbour's
-    scattered: float = 0.264  # the share that fails to merge where blocks form clusters
-    issue: float = 1.28  # of a request, by one multiprocessor
-    box_request: float = 1.76  # one of the epilogue's, in those of the main loop
-    lockstep: float = 23.8  # for each step of blocks that share stages
-    latency: float = 1800  # of a stage's refill
-    swapped_step: float = 48.7  # to load fragments while the tensor cores wait
-    swapped_pair: float = 32.6  # the same where two warpgroups cover for each other
-    lone_step: float = 26.5  # of a tile that one warpgroup multiplies
-    cached_bytes: float = 42400000  # of operands, at which streamed tiles find half of theirs in L2
-    streamed_byte: float = 0.523
-    turn: float = 73.5  # between ping-pong tiles
-    turn_blend: float = 3.19
-    tile: float = 1270
-    store: float = 0.137  # for each accumulator of a tile
-    deferred_store: float = 0.0584
-    last_store: float = 0.17
-    instruction: float = 0.00812  # of an epilogue, for each accumulator
-    split: float = 141
-    split_sum: float = 0.489  # for each accumulator sent
-    power_mma: float = 0.388
-    power_shared_read: float = 0.335
-    power_request: float = 0.169
-    power_line: float = 0.352
-    path_blend: float = 8.65
+    launch: float = 3470
+    cluster_launch: float = 24.3
+    block_launch: float = 167  # for each block of a cluster
+    swapped_launch: float = 1090
+    shared_read: float = 0.95  # for each 128 bytes that wgmma reads
+    request: float = 1.51  # as one multiprocessor receives it
+    narrow_box: float = 1.38  # more for B, where a row of its box has 64 bytes
+    outside: float = 2.45  # a request beyond the edge, in those inside
+    edge: float = 2.6  # the same where only the last of several tiles has such requests
+    edge_request: float = 0.929
+    l2_request: float = 0.255  # when all of them do
+    l2_fetch: float = 0.145  # more for one that no multicast serves
+    l2_line: float = 4.52  # and more again for one that merges with no neighbour's
+    scattered: float = 0.228  # the share that fails to merge where blocks form clusters
+    drift: float = 0.17  # and that which fails once blocks have fallen out of step,
+    drift_waves: float = 18.0  # as half of them have after so many waves
+    issue: float = 1.24  # of a request, by one multiprocessor
+    box_request: float = 1.68  # one of the epilogue's, in those of the main loop
+    lockstep: float = 21.6  # for each step of blocks that share stages
+    latency: float = 1920  # of a stage's refill
+    swapped_step: float = 98.2  # to load fragments while the tensor cores wait
+    swapped_pair: float = 25.3  # the same where two warpgroups cover for each other
+    lone_step: float = 17.9  # of a tile that one warpgroup multiplies
+    cached_bytes: float = 39200000  # of operands, at which streamed tiles find half of theirs in L2
+    streamed_byte: float = 0.507
+    turn: float = 83.5  # between ping-pong tiles
+    turn_blend: float = 2.24
+    tile: float = 698
+    store: float = 0.152  # for each accumulator of a tile
+    deferred_store: float = 0.0475
+    last_store: float = 0.111
+    instruction: float = 0.00763  # of an epilogue, for each accumulator
+    split: float = 177
+    split_sum: float = 0.369  # for each accumulator sent
+    power_mma: float = 0.266
+    power_shared_read: float = 0.316
+    power_request: float = 0.171
+    power_line: float = 0.3
+    power_pingpong: float = 0.95  # of a cooperative kernel's
+    path_blend: float = 10.6
 
 
 H100 = Rates()
@@ -82,15 +87,19 @@ def bounds(
     shared_reads = config.tile_m / 64 * (64 + config.tile_n)
     parts = 1 if demands.interleaved else demands.sides
     narrow_boxes = not problem.k_major_b and problem.math.item_size == 2 and shape.columns // parts % 64 != 0
-    from_a = _requests(shape.rows, problem.m, rates)
-    from_b = _requests(shape.columns, problem.n, rates) * (1 + narrow_boxes * rates.narrow_box)
+    from_a, edge_a = _requests(shape.rows, shape.cluster_rows, problem.m, rates)
+    from_b, edge_b = (
+        each * (1 + narrow_boxes * rates.narrow_box)
+        for each in _requests(shape.columns, shape.cluster_columns, problem.n, rates)
+    )
     fetched = from_a / shape.cluster_columns + from_b / shape.cluster_rows
     # A ping-pong kernel's epilogue shares TMA with the next tile's loads.
     boxes = area / demands.sides / staging.box_n * len(demands.loads + demands.stores)
     issued = (fetched + boxes / steps * pingpong * (waves > 1) * rates.box_request) * rates.issue
     requests = from_a + from_b
     distinct = fetched if division.span_tiles > 1 and not waves else distinct_lines(problem, config, config.band)
-    unmerged = distinct + (fetched - distinct) * rates.scattered * (shape.cluster > 1)
+    drifted = rates.drift * (waves - 1) / (waves + rates.drift_waves) * (waves > 0)
+    unmerged = distinct + (fetched - distinct) * (rates.scattered * (shape.cluster > 1) + drifted)
     l2 = busy * (requests * rates.l2_request + fetched * rates.l2_fetch + unmerged * rates.l2_line)
     refill = rates.latency / (resources.stages - 1)
     reading = shared_reads * rates.shared_read
@@ -99,6 +108,10 @@ def bounds(
     elif shape.groups == 1 or pingpong:
         mma += rates.lone_step
     step = blend(rates.path_blend, mma, reading, requests * rates.request, issued, l2, refill)
+    # The slowest block has its share of the tiles at each edge, and at least one.
+    for edge, across in zip((edge_a + from_b, from_a + edge_b), problem.tile_grid(config)):
+        slower = blend(rates.path_blend, step, edge * rates.edge_request) - step
+        step += slower / min(waves + part_waves, across)
     step += rates.lockstep * (shape.cluster > 1 and config.cluster_k == 1)
 
     # The epilogue, in units of storing one 16-bit result by TMA.
@@ -124,9 +137,12 @@ def bounds(
     block_steps = problem.tiles(config) * shape.cluster * steps / gpu.multiprocessors
     energy = area / 32 * rates.power_mma + shared_reads * rates.power_shared_read
     power = block_steps * (energy + (fetched + boxes / steps) * rates.power_request + distinct * rates.power_line)
+    power *= rates.power_pingpong if pingpong else 1
     start = rates.launch + rates.swapped_launch * swapped
     return start + (rates.cluster_launch + rates.block_launch * shape.cluster) * (shape.cluster > 1), path, power
 
 
-def _requests(tile: int, extent: int, rates: Rates) -> float:
-    return min(tile, extent) + max(tile - extent, 0) * rates.outside
+def _requests(tile: int, cluster: int, extent: int, rates: Rates) -> tuple[float, float]:
+    """Of the first tile, and of the last."""
+    beyond = min(tile, -extent % (tile * cluster))
+    return min(tile, extent) + max(tile - extent, 0) * rates.outside, tile - beyond + beyond * rates.edge

@@ -51,7 +51,6 @@ template <class C>
 struct Finish {
   using P = Partials<C>;
   using Quad = typename P::Quad;
-  static constexpr int kMaxTeams = C::kMaxTeams;
   static constexpr int kAhead = C::kAheadBytes / sizeof(Quad) / C::kSides;  // slots whose loads are in flight
 
   static JC_INLINE void add(Quad& total, const Quad& part) {
@@ -61,7 +60,7 @@ struct Finish {
 
   template <class Function, class... Ports>
   static JC_INLINE void run(const Extents& extents, P partials, const Function& function, Ports... ports) {
-    __shared__ Quad totals[kMaxTeams][P::kQuads * 32];
+    __shared__ Quad totals[C::kMaxTeams][P::kQuads * 32];
     __shared__ __align__(16) char staging[kDirectStagingBytes];
     const unsigned slices = P::slices(extents), slice = blockIdx.x % slices;
     const unsigned index = extents.whole_tiles + blockIdx.x / slices;

@@ -1,0 +1,181 @@
+"""Times many configs for each of many problems, for fit.py.
+
+`prepare` plans and compiles, and needs no GPU. `run` launches the kernels in CUDA graphs of its own, since compiling
+an XLA program for each would take fifty times as long as timing it.
+"""
+
+import argparse
+import functools
+import itertools
+import math
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import _jax_cutlass_launcher
+import decode
+import dense
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tuning
+from cuda.bindings import driver
+
+import jax_cutlass as jc
+from jax_cutlass import kernels
+from jax_cutlass.plan import shortlist
+from jax_cutlass.plan.arch import Gpu
+from jax_cutlass.plan.problem import Problem
+from jax_cutlass.runtime import compiler
+from jax_cutlass.tuning import discovery, inputs, timing
+
+GPU = Gpu.typical(90)
+_SEED = 1000  # tuning.py judges the result on the shapes of other seeds
+_POOL_BYTES = 4 * 2**30 - 2**20
+_EPILOGUES: tuple[tuple[int, Callable[..., Any]], ...] = (
+    (1, lambda bias, _: lambda acc: jax.nn.gelu(acc + bias)),
+    (1, lambda _, residual: lambda acc: acc + residual),
+    (2, lambda *_: lambda gate, up: jax.nn.silu(gate) * up),
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    kernel: str
+    cubin: bytes
+    recipe: bytes
+    sizes: tuple[tuple[int, bool], ...]  # of each buffer, and whether it is a result
+
+
+@dataclass(frozen=True)
+class Case:
+    problem: Problem
+    sets: int
+    burst_s: float
+    entries: dict[jc.Config, Entry]
+
+
+def _functions(count: int) -> Iterator[tuple[Callable[..., Any], list[tuple[int, ...]]]]:
+    """Random products, every fifth with an epilogue, and half of the models' own."""
+    rng = np.random.default_rng(_SEED)
+    shapes = [tuning.problem(rng) for _ in range(count)]
+    models = [
+        (m, k, n, "forward") for k, n in itertools.chain(*decode.SHAPES.values()) for m in decode.ROWS if n % 8 == 0
+    ]
+    for m, k, n in itertools.chain(*dense.SHAPES.values()):
+        models += [(m, k, n, "forward"), (m, n, k, "input gradient"), (k, m, n, "weight gradient")]
+    for index, (m, k, n, layout) in enumerate(shapes + models[::2]):
+        flips = tuning.LAYOUTS[layout]
+        operands: list[tuple[int, ...]] = [
+            (k, m) if "trans_a" in flips else (m, k),
+            (n, k) if "trans_b" in flips else (k, n),
+        ]
+        if index % 5 or index >= count or "trans_a" in flips:
+            yield functools.partial(jc.gemm, implementation="cutlass", **flips), operands
+            continue
+        sides, make = _EPILOGUES[index // 5 % len(_EPILOGUES)]
+
+        def fused(a: Any, bias: Any, residual: Any, *bs: Any, make: Any = make, flips: Any = flips) -> Any:
+            b = bs if len(bs) == 2 else bs[0]
+            return jc.gemm(a, b, epilogue=make(bias, residual), implementation="cutlass", **flips)
+
+        yield fused, [operands[0], (n,), (m, n), *[operands[1]] * sides]
+
+
+def _entry(kernel: kernels.Kernel) -> Entry:
+    source, (first, *rest) = kernels.emit(kernel), kernels.recipe(kernel).launches
+    cubin = compiler.build(source).cubin
+    # XLA's graphs let no custom call overlap the one before it.
+    recipe = replace(kernels.recipe(kernel), launches=(replace(first, overlaps=False), *rest))
+    results = [buffer.placement.size_bytes for buffer in kernel.outputs] + [kernel.workspace_bytes]
+    sizes = [(x.size_bytes, False) for x in kernel.operand_placements] + [(size, True) for size in results if size]
+    return Entry(source.name, cubin, recipe.encode(cubin), tuple(sizes))
+
+
+def prepare(count: int) -> list[Case]:
+    planned = []
+    for function, shapes in _functions(count):
+        arguments = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+        (given,) = discovery.kernels_of(function, arguments, GPU)
+        problem, configs = given.posed, shortlist.shortlist(given.posed, GPU)
+        flops = 2 * problem.m * problem.n * problem.k
+        sets = timing.set_count(arguments, jax.eval_shape(function, *arguments), flops, GPU)
+        # The clocks take a while to follow a kernel's power, which matters only where that is high.
+        hot = problem.m > 192 and flops > 1e10
+        if hot:
+            configs = configs[:12] + shortlist.neighbours(problem, configs[0])[1:8]
+        plans = [kernels.plan(given.layout.sizes, given.operation, GPU, config) for config in configs[:22]]
+        planned.append((Case(problem, sets, 0.01 if hot else 0.0012, {}), plans))
+    compiler.build_all({kernels.emit(kernel) for _, plans in planned for kernel in plans})
+    return [replace(case, entries={kernel.config: _entry(kernel) for kernel in plans}) for case, plans in planned]
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    if returned[0]:
+        raise RuntimeError(f"the driver returned {returned[0]!r}")
+    return returned[-1]
+
+
+class _Rig:
+    def __init__(self) -> None:
+        self.pools = [inputs.normal(_POOL_BYTES // 2).block_until_ready() for _ in range(2)]
+        _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(0))))
+        self.stream = _checked(driver.cuStreamCreate(1))
+        self.launcher = _jax_cutlass_launcher.Launcher("libcuda.so.1")
+
+    def graph(self, entry: Entry, sets: int) -> Any:
+        self._launch(entry, 1)  # which loads the kernel
+        _checked(driver.cuStreamBeginCapture(self.stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        self._launch(entry, sets)
+        captured = _checked(driver.cuStreamEndCapture(self.stream))
+        graph = _checked(driver.cuGraphInstantiate(captured, 0))
+        _checked(driver.cuGraphDestroy(captured))
+        return graph
+
+    def run(self, graph: Any, repeats: int) -> None:
+        for _ in range(repeats):
+            _checked(driver.cuGraphLaunch(graph, self.stream))
+        _checked(driver.cuStreamSynchronize(self.stream))
+
+    def _launch(self, entry: Entry, sets: int) -> None:
+        used = [0, 0]
+        for _ in range(sets):
+            buffers = []
+            for size, is_result in entry.sizes:
+                start = used[is_result] if used[is_result] + size <= _POOL_BYTES else 0
+                buffers.append((self.pools[is_result].unsafe_buffer_pointer() + start, size, is_result))
+                used[is_result] = start + math.ceil(size / 256) * 256
+            self.launcher.launch(int(self.stream), entry.kernel, entry.cubin, entry.recipe, buffers)
+
+
+def run(cases: list[Case]) -> Iterator[tuple[Problem, dict[jc.Config, float]]]:
+    """The microseconds of each config."""
+    rig = _Rig()
+    for case in cases:
+        graphs = {config: rig.graph(entry, case.sets) for config, entry in case.entries.items()}
+        seconds = timing.medians({x: functools.partial(rig.run, graph) for x, graph in graphs.items()}, 3, case.burst_s)
+        for graph in graphs.values():
+            _checked(driver.cuGraphExecDestroy(graph))
+        yield case.problem, {config: each / case.sets * 1e6 for config, each in seconds.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=("prepare", "run"))
+    parser.add_argument("cases", type=Path, help="written by prepare, and read by run")
+    parser.add_argument("--timings", type=Path, default="timings.pickle", help="written by run, a problem at a time")
+    parser.add_argument("--count", type=int, default=260, help="of random problems")
+    options = parser.parse_args()
+    if options.stage == "prepare":
+        options.cases.write_bytes(pickle.dumps(prepare(options.count)))
+        return
+    with options.timings.open("wb") as file:
+        for timed in run(pickle.loads(options.cases.read_bytes())):
+            pickle.dump(timed, file)
+            file.flush()
+
+
+if __name__ == "__main__":
+    main()
