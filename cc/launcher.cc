@@ -1,6 +1,7 @@
 #include "launcher.h"
 
 #include <algorithm>
+#include <cstring>
 #include <mutex>
 #include <stdexcept>
 
@@ -89,21 +90,24 @@ void Launcher::Launch(CUstream stream, const Call& call, std::vector<Buffer> buf
 
 void Launcher::Start(CUstream stream, const Kernel& kernel, const Step& step,
                      const std::vector<Buffer>& buffers) const {
-  union alignas(64) Slot {
-    void* pointer;
-    CUtensorMap map;
-  };
-  std::vector<Slot> slots(step.arguments.size());
-  std::vector<void*> arguments(slots.size());
+  // A parameter starts at its argument's slot, and an array runs on into those of its other entries.
+  std::vector<CUtensorMap> slots(step.arguments.size());
+  std::vector<void*> arguments;
+  char* next = nullptr;
   for (size_t i = 0; i < slots.size(); ++i) {
     const Argument& argument = step.arguments[i];
-    arguments[i] = &slots[i];
+    const auto append = [&](const auto& value) {
+      if (i == 0 || !std::holds_alternative<Join>(step.arguments[i - 1]))
+        arguments.push_back(next = reinterpret_cast<char*>(&slots[i]));
+      std::memcpy(next, &value, sizeof value);
+      next += sizeof value;
+    };
     if (const auto* span = std::get_if<Span>(&argument))
-      slots[i].pointer = Address(*span, buffers);
+      append(Address(*span, buffers));
     else if (const auto* map = std::get_if<TensorMap>(&argument))
-      slots[i].map = Encode(*map, Address(map->span, buffers));
-    else
-      arguments[i] = const_cast<char*>(std::get<Bytes>(argument).data());
+      append(Encode(*map, Address(map->span, buffers)));
+    else if (const auto* bytes = std::get_if<Bytes>(&argument))
+      arguments.push_back(const_cast<char*>(bytes->data()));
   }
 
   CUlaunchAttribute attributes[2];

@@ -8,8 +8,8 @@
 namespace jax_cutlass {
 namespace {
 
-constexpr uint64_t kVersion = 2;
-enum Kind : uint64_t { kBytes, kPointer, kTensorMap, kTf32Map };
+constexpr uint64_t kVersion = 3;
+enum Kind : uint64_t { kBytes, kPointer, kTensorMap, kTf32Map, kJoin };
 
 [[noreturn]] void Damaged(const char* cause) {
   throw std::runtime_error(std::string("the launch recipe is damaged: ") + cause);
@@ -80,8 +80,21 @@ Argument ReadArgument(Reader& reader) {
       return ReadTensorMap(reader, false);
     case kTf32Map:
       return ReadTensorMap(reader, true);
+    case kJoin:
+      return Join{};
   }
   Damaged("an argument is of an unknown kind");
+}
+
+// Only two pointers or two tensor maps can be joined.
+void CheckJoins(const std::vector<Argument>& arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!std::holds_alternative<Join>(arguments[i])) continue;
+    const bool alike = i > 0 && i + 1 < arguments.size() && arguments[i - 1].index() == arguments[i + 1].index();
+    if (!alike ||
+        !(std::holds_alternative<Span>(arguments[i + 1]) || std::holds_alternative<TensorMap>(arguments[i + 1])))
+      Damaged("an array has entries of different kinds");
+  }
 }
 
 Step ReadStep(Reader& reader, uint64_t version) {
@@ -132,6 +145,7 @@ Recipe Decode(std::string_view encoded) {
   recipe.cubin_checksum = reader.Word<uint32_t>();
   do recipe.steps.push_back(ReadStep(reader, version));
   while (!reader.rest().empty());
+  for (const Step& step : recipe.steps) CheckJoins(step.arguments);
   return recipe;
 }
 

@@ -27,7 +27,10 @@ struct TensorMap {
   std::array<uint32_t, kMaxRank> box;
 };
 
-using Argument = std::variant<Bytes, Span, TensorMap>;
+// The next argument goes on with the parameter that the last one began, as the next entry of an array.
+struct Join {};
+
+using Argument = std::variant<Bytes, Span, TensorMap, Join>;
 
 struct Step {
   uint32_t blocks, threads, cluster, shared_bytes;

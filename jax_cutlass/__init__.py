@@ -12,10 +12,25 @@ from jax_cutlass._explain import explain
 from jax_cutlass._fuse import fuse
 from jax_cutlass.ops.drop_ins import dot_general, einsum
 from jax_cutlass.ops.gemm import gemm
+from jax_cutlass.ops.grouped_gemm import grouped_gemm
 from jax_cutlass.ops.mlp import mlp
+from jax_cutlass.ops.ragged import ragged_dot, ragged_dot_general
 from jax_cutlass.plan.config import Config
 
-__all__ = ["Config", "autotune", "configs", "dot_general", "einsum", "explain", "fuse", "gemm", "mlp"]
+__all__ = [
+    "Config",
+    "autotune",
+    "configs",
+    "dot_general",
+    "einsum",
+    "explain",
+    "fuse",
+    "gemm",
+    "grouped_gemm",
+    "mlp",
+    "ragged_dot",
+    "ragged_dot_general",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

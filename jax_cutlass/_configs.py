@@ -13,7 +13,7 @@ from jax_cutlass.ops import arguments, precisions
 from jax_cutlass.plan import catalog, maths
 from jax_cutlass.plan.arch import ARCHITECTURES, parse_capability
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.problem import Demands
+from jax_cutlass.plan.problem import OPERATIONS, Demands
 from jax_cutlass.plan.resources import Resources, allocate
 
 _SPLITS: tuple[dict[str, Any], ...] = ({"cluster_k": 2}, {"cluster_k": 4}, {"split_k": 4}, {"stream_k": True})
@@ -26,6 +26,7 @@ def configs(
     precision: lax.PrecisionLike = None,
     family: Literal["hopper", "warp"] | None = None,
     gated: bool = False,
+    operation: Literal["gemm", "ragged", "ragged_sum", "grouped"] = "gemm",
 ) -> tuple[Config, ...]:
     """The tiles that an architecture is offered, each also with the ways to divide K. It needs no GPU.
 
@@ -39,14 +40,20 @@ def configs(
       dtype, precision: The operands' dtype, and as for `gemm`.
       family: Only those of this family.
       gated: Only those that a gated product can have.
+      operation: Only those that run ragged rows, a ragged sum, or `grouped_gemm`.
     """
     arguments.choice("family", family, ("hopper", "warp", None))
-    return tuple(config for config in offered(arch, dtype, precision, gated) if family in (None, config.family))
+    return tuple(
+        config for config in offered(arch, dtype, precision, gated, operation) if family in (None, config.family)
+    )
 
 
-def offered(arch: str, dtype: DTypeLike, precision: lax.PrecisionLike, gated: bool) -> dict[Config, Resources]:
+def offered(
+    arch: str, dtype: DTypeLike, precision: lax.PrecisionLike, gated: bool, operation: str
+) -> dict[Config, Resources]:
     architecture = ARCHITECTURES.get(parse_capability(arch, "arch"))
     arguments.choice("gated", gated, (False, True))
+    arguments.choice("operation", operation, tuple(OPERATIONS))
     name, level = arguments.dtype("dtype", dtype, canonical=False).name, arguments.precision(precision)
     if name not in maths.DTYPES:
         raise ValueError(f"dtype={name} has no kernels: use one of {', '.join(maths.DTYPES)}")
@@ -55,7 +62,7 @@ def offered(arch: str, dtype: DTypeLike, precision: lax.PrecisionLike, gated: bo
     if architecture is None:
         return {}
     math = maths.math_of(name, precisions.is_full(level), architecture)
-    demands = Demands(stores=(4 if math.item_size != 2 else 2,), sides=1 + gated)
+    demands = Demands(stores=(4 if math.item_size != 2 else 2,), sides=1 + gated, listing=OPERATIONS[operation])
     return {
         config: resources
         for tile in catalog.tiles(architecture, math)

@@ -1,6 +1,6 @@
 """Says what runs for each operation of a function, and why."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -8,10 +8,10 @@ from typing import Any, Literal
 import jax
 
 from jax_cutlass import kernels
-from jax_cutlass.epilogue.program import Step
+from jax_cutlass.epilogue.program import Step, Value
 from jax_cutlass.ops import dispatch
+from jax_cutlass.ops.dispatch import Decision
 from jax_cutlass.ops.functions import Function
-from jax_cutlass.ops.fusion import Decision
 from jax_cutlass.ops.target import find_gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime.compiler import build
@@ -79,18 +79,25 @@ def explain(fn: Callable[..., Any], *args: Any, arch: str | None = None, compile
 
 def _operation(decision: Decision, compile: bool) -> Operation:
     if decision.call is None:
-        return Operation(description=dispatch.describe(decision.products[0]), path="xla", reason=decision.fallback)
+        return Operation(description=_description(decision), path="xla", reason=decision.fallback)
     kernel: kernels.Kernel = decision.call.params["call"].kernel
-    results = ", ".join(dispatch.type_of(value) for value in decision.call.outputs)
-    lhs, rhs = map(dispatch.type_of, decision.products[0].inputs)
     return Operation(
-        description=f"{lhs} @ {rhs if len(decision.products) == 1 else f'({rhs}, {rhs})'} -> {results}",
+        description=_description(decision),
         path="cutlass",
         config=kernel.config,
         copies=tuple(_copies(decision.call, kernel)),
         unfused=tuple(f"{_name(step)}, since {reason}" for step, reason in decision.unfused),
         details=tuple(_details(decision.call, kernel, compile)),
     )
+
+
+def _description(decision: Decision) -> str:
+    step = decision.call or decision.declined
+    if step and step.params["call"].kernel.members:
+        return "; ".join(map(dispatch.describe, decision.products))
+    if decision.call is None:
+        return dispatch.describe(decision.products[0])
+    return dispatch.describe(decision.products[0], decision.call.outputs, gated=len(decision.products) == 2)
 
 
 def _name(step: Step) -> str:
@@ -106,35 +113,50 @@ def _name(step: Step) -> str:
     return f"{step.name} in {called}" if called.isidentifier() and called != step.name else step.name
 
 
-def _copies(call: Any, kernel: kernels.Kernel) -> Iterator[str]:
+def _copies(call: Step, kernel: kernels.Kernel) -> Iterator[str]:
+    for index, member in enumerate(kernel.members):
+        yield from _copies_of([*call.inputs[2 * index : 2 * index + 2], call.outputs[index]], member)
+    if not kernel.members:
+        yield from _copies_of([*call.inputs, *call.outputs], kernel)
+    if kernel.regroups:
+        yield "the operands are sorted by group, since the ragged sum runs over several axes"
+
+
+def _copies_of(values: Sequence[Value], kernel: kernels.Kernel) -> Iterator[str]:
     names = ["the left operand", *["the right operand"] * (len(kernel.operands) - 1)]
-    names += ["an input"] * len(kernel.inputs) + ["a result"] * len(kernel.outputs)
+    names += ["an input"] * (len(kernel.operand_placements) - len(names)) + ["a result"] * len(kernel.outputs)
     placements = [*kernel.operand_placements, *(buffer.placement for buffer in kernel.outputs)]
-    for index, (name, value, placement) in enumerate(
-        zip(names, [*call.inputs, *call.outputs], placements, strict=True)
-    ):
+    for index, (name, value, placement) in enumerate(zip(names, values, placements, strict=True)):
         if placement.padding or placement.rearranged:
             size = f"{list(placement.shape)} ({placement.size_bytes} bytes)"
             how, why = "rearranged", "strides cannot express its axes"
+            needs = kernel.problem.needs(kernel.config)[bool(index) != kernel.layout.swapped]
+            is_ragged = kernel.operation.ragged and (index == 0 or needs.k_minor)
             if not placement.rearranged:
                 how, why = "padded", "the kernel copies rows that start at multiples of 16 bytes"
-            elif index < len(kernel.operands) and any(needs.k_major for needs in kernel.problem.needs(kernel.config)):
+            elif index < len(kernel.operands) and is_ragged and placement.item_size > 1:
+                why = "the kernel reads it only with the ragged axis outside the others"
+            elif index < len(kernel.operands) and needs.k_major:
                 why = f"the kernel reads {kernel.problem.math.dtype} only with the summed axis contiguous"
             yield f"{name} {dispatch.type_of(value)} is {how} to {size}, since {why}"
 
 
 def _details(call: Any, kernel: kernels.Kernel, compile: bool) -> Iterator[str]:
     problem, resources = kernel.problem, kernel.resources
-    yield (
-        f"m={problem.m} n={problem.n} k={problem.k * problem.k_repeats} batch={problem.batch}, "
-        f"{resources.stages} stages, {resources.shared_bytes // 1024} KiB of shared memory"
-    )
+    extents = f"m={problem.m} n={problem.n} k={problem.k * problem.k_repeats} batch={problem.batch}"
+    if kernel.members:
+        extents = f"{len(kernel.members)} products in one launch"
+    elif kernel.layout.listing:
+        extents += f", {'m' if kernel.layout.listing == 'rows' else 'k'} in {problem.groups} groups"
+    yield f"{extents}, {resources.stages} stages, {resources.shared_bytes // 1024} KiB of shared memory"
     if kernel.tuned and kernel.tuned.entry.config and not call.params["mesh"]:
         yield f"tuned, as {kernel.tuned.file} says"
     if problem.math.dtype in ("float32", "complex64"):
         is_tf32 = problem.math.unit == "tf32" and kernel.config.schedule != "gemv"
         yield "multiplies in TF32" if is_tf32 else "multiplies at full precision"
-    if size := kernel.workspace_bytes:
+    if (size := kernel.workspace_bytes) and kernel.operation.ragged:
+        yield f"its tiles are listed on the device, in a workspace of {size} bytes"
+    elif size:
         yield f"{kernel.division.split_tiles} tiles are summed in parts, through a workspace of {size // 1024} KiB"
     fused = [node.op for node in kernel.graph.nodes if node.args and node.op != "convert_element_type"]
     if fused := fused + [output.reduction for output in kernel.graph.outputs if output.reduction]:

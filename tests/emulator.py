@@ -16,7 +16,7 @@ from jax_cutlass.epilogue.operations import REDUCTIONS
 from jax_cutlass.ops import lowering
 from jax_cutlass.ops.target import find_gpu
 from jax_cutlass.runtime import environment, ffi
-from jax_cutlass.runtime.recipe import TensorMap
+from jax_cutlass.runtime.recipe import Several, TensorMap
 
 
 def install(monkeypatch):
@@ -59,11 +59,16 @@ def _sides(buffers, arguments, port, shape):
     if isinstance(first, TensorMap):
         _mapped(buffers, first)
         strides = (0,) * (5 - len(first.strides)) + first.strides[::-1]
-        assert first.extents[:2] == shape[:-3:-1]
+        assert first.extents == shape[::-1][: len(first.extents)]
     else:
         row, column, z0, z1, z2 = struct.unpack("<5q", next(arguments))
         strides = [stride * port.placement.item_size for stride in (z2, z1, z0, row, column)]
         assert first.offset % first.alignment == 0 and first.offset + first.size == buffers[first.buffer].nbytes
+        if port.mapped:
+            map = next(arguments)
+            _mapped(buffers, map)
+            assert (map.buffer, map.offset, map.extents) == (first.buffer, first.offset, shape[::-1])
+            assert all(x == y for x, y, extent in zip(map.strides[::-1], strides, shape) if extent > 1)
     return {
         name: _strided(buffers[first.buffer], offset, shape, strides) for name, offset in zip(port.members, offsets)
     }
@@ -94,11 +99,18 @@ def _matrix(kernel, buffers, arguments, outer, free, k_major, alignment):
     return _strided(buffer, offset, (*outer, *extents), (*pitches[::-1], line, buffer.itemsize))
 
 
-def _accumulators(kernel, buffers, arguments, k_repeats, outer):
+def _unwindowed(view):
+    """An operand of a ragged sum, whose map has a window of terms at each start."""
+    return np.concatenate([view[:, :, :, 0], view[:, :, -1, 1:]], 2)[:, :, None]
+
+
+def _operands(kernel, buffers, arguments, outer):
+    """A as [z2, z1, z0, m, k], and each part of B as [z2, z1, z0, k, n]."""
     problem, interleaved = kernel.problem, kernel.problem.demands.interleaved
     parts = 1 if interleaved else kernel.graph.accumulators
     if kernel.config.family == "hopper":
         operands = [_mapped(buffers, next(arguments)) for _ in range(1 + parts)]
+        operands = list(map(_unwindowed, operands)) if kernel.layout.listing == "sums" else operands
     else:
         sides = [(problem.m, problem.k_major_a, problem.alignment_a)]
         sides += [(problem.n // parts, problem.k_major_b, problem.alignment_b)] * parts
@@ -108,32 +120,22 @@ def _accumulators(kernel, buffers, arguments, k_repeats, outer):
         (x.conj() if conjugate else x).astype(problem.math.accumulator)
         for x, conjugate in zip(operands, (first, second, second))
     )
-    products = [(a if problem.k_major_a else a.mT) @ (b.mT if problem.k_major_b else b) for b in bs]
-    products = [product.sum(2, keepdims=True) if k_repeats > 1 else product for product in products]
-    return [products[0][..., 0::2], products[0][..., 1::2]] if interleaved else products
+    return [a if problem.k_major_a else a.mT, *(b.mT if problem.k_major_b else b for b in bs)]
 
 
-@np.errstate(all="ignore")
-def _run(kernel, recipe, results, *operands):
-    written = [np.full(result.shape, -77).astype(result.dtype) for result in results]
-    buffers = [np.array(operand, order="C") for operand in operands] + written
-    arguments = iter(recipe.launches[0].arguments)
-    m, n, _, k_repeats, z0, z1, z2 = struct.unpack_from("<7i", next(arguments))
-    given = {
-        f"acc{side}": x
-        for side, x in enumerate(_accumulators(kernel, buffers, arguments, k_repeats, (z2, z1, z0 * k_repeats)))
-    }
-    assert given["acc0"].shape == (z2, z1, z0, m, n)
-    ports = kernel.ports
-    if len(recipe.launches) > 1:
-        ports, arguments = kernel.finish_ports, iter(recipe.launches[1].arguments[1:])
-        assert next(arguments).size == written[-1].nbytes
-    elif kernel.finish_ports:
-        next(arguments)  # for a workspace
+def _by_side(kernel, sums):
+    return [sums[0][..., 0::2], sums[0][..., 1::2]] if kernel.problem.demands.interleaved else sums
+
+
+def _computed(kernel, buffers, arguments, ports, accumulators):
+    """The epilogue's values, with a view of the array for each result."""
     next(arguments)  # the function's constants
+    given, shape = {f"acc{side}": x for side, x in enumerate(accumulators)}, accumulators[0].shape
     for port in ports:
         if port.buffer < len(kernel.inputs):
-            given |= _sides(buffers, arguments, port, given["acc0"].shape)
+            lacks_last = kernel.layout.listing == "rows" and "z0" in port.placement.roles
+            views = _sides(buffers, arguments, port, (*shape[:2], shape[2] - lacks_last, *shape[3:]))
+            given |= {name: _with_zeros(x) if lacks_last else x for name, x in views.items()}
     computed = run_function(kernel.graph, given)
     for port in ports:
         if port.buffer >= len(kernel.inputs):
@@ -141,5 +143,84 @@ def _run(kernel, recipe, results, *operands):
             if port.reduction:
                 values = {name: _reduce_in_parts(each, port, kernel) for name, each in values.items()}
             for name, view in _sides(buffers, arguments, port, values[port.members[0]].shape).items():
-                view[...] = values[name]
+                yield view, values[name]
+
+
+def _with_zeros(array):
+    """With one more group, of zeros."""
+    return np.concatenate([array, np.zeros_like(array[:, :, :1])], 2)
+
+
+def _groups_of(launch, buffers, extent, outer):
+    """The group of each place along the ragged axis, as [z2, z1, 1, place]. `outer` ends with the count of groups."""
+    _, sizes, described, items = launch.arguments
+    *strides, lead, _ = struct.unpack("<2q2i", described)
+    assert items.size == buffers[items.buffer].nbytes and sizes.size == buffers[sizes.buffer].nbytes
+    sizes = _strided(buffers[sizes.buffer], 0, (*outer[:2], lead + outer[2]), [4 * x for x in (*strides[::-1], 1)])
+    ends = np.cumsum(np.maximum(sizes, 0), -1, np.int64)
+    groups = (ends[..., None] <= np.arange(extent)).sum(-2, keepdims=True) - lead
+    return np.where(groups < 0, outer[2], groups)
+
+
+def _run_ragged(kernel, recipe, buffers):
+    """Each group's product is computed whole, with one more group for the rows in none."""
+    listing, launch = recipe.launches
+    arguments, summed = iter(launch.arguments), kernel.layout.listing == "sums"
+    m, _, k, _, z0, z1, z2 = struct.unpack_from("<7i", next(arguments))
+    assert next(arguments) == listing.arguments[-1]
+    member = _groups_of(listing, buffers, k if summed else m, (z2, z1, z0)) == np.arange(z0 + (not summed))[:, None]
+    a, *bs = _operands(kernel, buffers, arguments, (z2, z1, z0))
+    if summed:
+        sums = [np.where(member[..., None, :], a, 0) @ np.where(member[..., None], b, 0) for b in bs]
+    else:
+        sums = [_with_zeros(a @ b) for b in bs]
+    for view, values in _computed(kernel, buffers, arguments, kernel.ports, _by_side(kernel, sums)):
+        np.copyto(view, values, "unsafe", summed or member[..., None])
+
+
+def _run_members(kernel, recipe, buffers):
+    """Only the tiles of the list are written."""
+    (launch,), shape = recipe.launches, kernel.resources.shape
+    extents, items, *arrays = launch.arguments
+    items, count = buffers[items.buffer], len(arrays[0].entries)
+    assert struct.unpack_from("<i", extents, 80) == (len(items),)
+    for index, member in enumerate(kernel.members):
+        own = [
+            x.entries[index] if isinstance(x, Several) else x[len(x) // count * index :][: len(x) // count]
+            for x in arrays
+        ]
+        arguments, member = iter(own), replace(member, ports=kernel.ports)
+        a, b = _operands(member, buffers, arguments, (1, 1, 1))
+        ((view, values),) = _computed(member, buffers, arguments, member.ports, [a @ b])
+        for row, column, _, _, _, m, n, first, last, steps in items[items[:, 2] == index]:
+            assert (m, n, first, last, steps) == (*view.shape[-2:], 0, a.shape[-1], member.problem.steps)
+            tile = np.s_[
+                ...,
+                row : row + shape.rows * shape.cluster_rows,
+                column : column + shape.columns * shape.cluster_columns,
+            ]
+            view[tile] = values[tile]
+
+
+def _run_dense(kernel, recipe, buffers):
+    arguments = iter(recipe.launches[0].arguments)
+    m, n, _, k_repeats, z0, z1, z2 = struct.unpack_from("<7i", next(arguments))
+    a, *bs = _operands(kernel, buffers, arguments, (z2, z1, z0 * k_repeats))
+    sums = _by_side(kernel, [(a @ b).sum(2, keepdims=True) if k_repeats > 1 else a @ b for b in bs])
+    assert sums[0].shape == (z2, z1, z0, m, n)
+    ports = kernel.ports
+    if len(recipe.launches) > 1:
+        ports, arguments = kernel.finish_ports, iter(recipe.launches[1].arguments[1:])
+        assert next(arguments).size == buffers[-1].nbytes
+    elif kernel.finish_ports:
+        next(arguments)  # for a workspace
+    for view, values in _computed(kernel, buffers, arguments, ports, sums):
+        view[...] = values
+
+
+@np.errstate(all="ignore")
+def _run(kernel, recipe, results, *operands):
+    written = [np.full(result.shape, -77).astype(result.dtype) for result in results]
+    run = _run_members if kernel.members else _run_ragged if kernel.layout.listing else _run_dense
+    run(kernel, recipe, [np.array(operand, order="C") for operand in operands] + written)
     return written

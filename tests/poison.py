@@ -8,6 +8,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 
 from jax_cutlass.runtime import ffi
+from jax_cutlass.runtime.recipe import Several
 
 
 def install(monkeypatch):
@@ -24,6 +25,8 @@ def install(monkeypatch):
         ]
 
         def moved(argument):
+            if isinstance(argument, Several):
+                return Several(tuple(map(moved, argument.entries)))
             is_result = getattr(argument, "buffer", 0) >= len(operands)
             return replace(argument, buffer=argument.buffer + len(poison)) if is_result else argument
 

@@ -1,7 +1,7 @@
 """Turns an epilogue's steps into a graph."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.graph import Graph, Input, Node, Output
 from jax_cutlass.epilogue.program import Step, Value
 from jax_cutlass.epilogue.views import Axes
+
+Stored = Callable[[Value, Axes], tuple[Value, Axes]]
 
 
 class _Element(NamedTuple):
@@ -22,17 +24,23 @@ class _Element(NamedTuple):
 
 
 def build(
-    epilogue: Epilogue, absorbed: Sequence[Step], results: Sequence[Value], coarse: Collection[Value], accumulator: str
+    epilogue: Epilogue,
+    absorbed: Sequence[Step],
+    results: Sequence[Value],
+    coarse: Collection[Value],
+    accumulator: str,
+    stored: Stored,
 ) -> tuple[Graph, list[Value]]:
     """The graph that computes `results`, and the values that are its inputs.
 
     `absorbed` are steps from outside, in program order, that the kernel is to run too where it needs them.
     The results in `coarse` are only ever seen in a 16-bit float. `accumulator` is the dtype of the sums.
+    `stored` gives the array that the kernel reads for an input.
     """
     steps = [*absorbed, *dict.fromkeys(epilogue.steps.values())]
     if any(step.name == operations.UNSTACK for step in absorbed):
         epilogue.pair_label()
-    builder = _Builder(epilogue, accumulator)
+    builder = _Builder(epilogue, accumulator, stored)
     roots = {result: builder.roots(result) for result in results}
     builder.add_steps(steps, [root for each in roots.values() for root in each])
 
@@ -52,8 +60,8 @@ def build(
 
 
 class _Builder:
-    def __init__(self, epilogue: Epilogue, accumulator: str) -> None:
-        self.epilogue, self.accumulator = epilogue, accumulator
+    def __init__(self, epilogue: Epilogue, accumulator: str, stored: Stored) -> None:
+        self.epilogue, self.accumulator, self.stored = epilogue, accumulator, stored
         self.nodes: list[Node] = []
         self.inputs: dict[tuple[Value, tuple[int, ...]], int] = {}
         self.built: dict[_Element, int] = {}
@@ -118,6 +126,7 @@ class _Builder:
             return self._add(Node("convert_element_type", dtype, (self._accumulator(element),)))
         if value.constant is not None and not value.aval.ndim:
             return self._add(Node("constant", dtype, attribute=np.asarray(value.constant, value.aval.dtype).tobytes()))
+        value, axes = self.stored(value, axes)
         index = self.inputs.setdefault((value, views.labels_of(axes)), len(self.inputs))
         return self._add(Node("input", dtype, attribute=(index, side)))
 

@@ -15,10 +15,11 @@ class Epilogue:
     """The steps that follow a product, or two that share a kernel, inside that kernel. It grows in program order.
 
     `columns` are the labels that only the right operand has. One of them may turn out to hold two sides.
+    `ragged` is that of any ragged rows, whose tiles have no fixed places for the parts of a reduction.
     """
 
-    def __init__(self, products: Sequence[Value], axes: Axes, columns: Labels) -> None:
-        self.products, self.columns = products, columns
+    def __init__(self, products: Sequence[Value], axes: Axes, columns: Labels, ragged: Labels = ()) -> None:
+        self.products, self.columns, self.ragged = products, columns, ragged
         self.axes = dict.fromkeys(products, axes)  # of every value that the kernel has, element by element
         self.steps: dict[Value, Step] = {}  # by their results, which for a reduction are not in `axes`
         self.pair: int | None = None  # see graph.py
@@ -31,6 +32,8 @@ class Epilogue:
         if step.name in operations.REDUCTIONS:
             if reason := operations.reduction_refusal(step):
                 return reason
+            if any(self.axes[held[0]][axis] in self.ragged for axis in step.params["axes"]):
+                return "it reduces ragged rows"
         else:
             axes = self._follow(step, held[0])
             if isinstance(axes, str):

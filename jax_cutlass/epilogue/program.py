@@ -15,7 +15,14 @@ REGION = "jax_cutlass_region"  # the primitive of ops/region.py, which calls a p
 # Calls that mean no more than their body once nothing is left to differentiate.
 DERIVATIVE_CALLS = ("custom_jvp_call", "custom_vjp_call", "remat2")
 _PLAIN_CALLS = ("jit", "closed_call")
-_HEAVY = (REGION, "jax_cutlass_product", "dot_general", "conv_general_dilated")
+_HEAVY = (
+    REGION,
+    "jax_cutlass_product",
+    "jax_cutlass_grouped",
+    "dot_general",
+    "ragged_dot_general",
+    "conv_general_dilated",
+)
 
 
 @dataclass(eq=False)
@@ -206,7 +213,7 @@ def _is_light_checkpoint(equation: core.JaxprEqn) -> bool:
     return equation.primitive.name == "remat2" and not equation.params["differentiated"] and is_light(equation)
 
 
-def _inline(program: Program, inputs: Sequence[Value], steps: list[Step]) -> list[Value]:
+def inline(program: Program, inputs: Sequence[Value], steps: list[Step]) -> list[Value]:
     """Appends a copy of the program's steps. Returns its outputs."""
     values = dict(zip(program.inputs, inputs, strict=True))
 
@@ -231,7 +238,7 @@ def _flatten(closed: Any, inputs: Sequence[Value], steps: list[Step], calls: Col
         if equation.primitive.name in calls or _is_light_checkpoint(equation):
             results = _flatten(_body(equation.params), operands, steps, calls)
         elif equation.primitive.name == REGION:
-            results = _inline(equation.params["program"], operands, steps)
+            results = inline(equation.params["program"], operands, steps)
         else:
             results = [Value(var.aval) for var in equation.outvars]
             steps.append(Step(equation.primitive, equation.params, operands, results, equation))

@@ -2,6 +2,7 @@
 
 from jax_cutlass.kernels.kernel import Kernel, Operation, TooLarge, plan
 from jax_cutlass.kernels.launch import recipe
+from jax_cutlass.kernels.members import plan_members, tile_list
 from jax_cutlass.kernels.source import emit
 
-__all__ = ["Kernel", "Operation", "TooLarge", "emit", "plan", "recipe"]
+__all__ = ["Kernel", "Operation", "TooLarge", "emit", "plan", "plan_members", "recipe", "tile_list"]

@@ -9,7 +9,7 @@ from jax_cutlass.runtime.recipe import Argument
 @dataclass(frozen=True)
 class Instance:
     header: str
-    template: str  # whose `run` takes the extents, `operands`, the partial sums, the function and the ports
+    template: str  # whose `run` takes the extents, the list, `operands`, the partial sums, the function and the ports
     constants: Mapping[str, int | bool]  # members of its argument `C`,
     aliases: Sequence[str]  # which has these declarations too
     parameters: Sequence[str]  # of the kernel, for the operands
@@ -22,3 +22,14 @@ class Grid:
     clusters: int
     persistent: bool
     arguments: Sequence[Argument]  # for Instance.parameters
+
+
+def capacity(members: int) -> int:
+    """The length of the arrays that a grouped product's parameters are. Like counts share a kernel."""
+    return max(4, 1 << (members - 1).bit_length())
+
+
+def several(parameter: str, members: int) -> str:
+    """The declaration of such an array, given that of one entry."""
+    kind, name = parameter.rsplit(" ", 1)
+    return f"Several<{kind}, {capacity(members)}> {name}" if members else parameter

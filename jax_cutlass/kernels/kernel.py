@@ -15,12 +15,13 @@ from jax_cutlass.plan.choice import Tuned, choose
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.division import Division, divide, workspace_bytes
 from jax_cutlass.plan.hopper_resources import can_stage
-from jax_cutlass.plan.layout import OUTER, PAIR, Array, Labels, Layout, Placement, fold
+from jax_cutlass.plan.layout import OUTER, PAIR, Array, Labels, Layout, Placement, Ragged, fold, fold_ragged
 from jax_cutlass.plan.maths import Math
 from jax_cutlass.plan.problem import Demands, Needs, Problem
 from jax_cutlass.plan.resources import Resources, allocate
 
 MAX_PORTS, MAX_WORK = 24, 1024
+ITEM_BYTES = 40  # of Item in common/list.cuh
 
 
 class TooLarge(Exception):
@@ -38,11 +39,15 @@ class Operation:
     conjugates: tuple[bool, bool] = (False, False)
     invariant: bool = False
     steps: tuple[str, ...] = ()  # the primitives that the graph was traced from, which name it in a tuning file
+    ragged: Ragged | None = None
+    member: bool = False  # of a grouped product. Then its arrays are matrices, with labels for extents of 1 too.
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Its buffers are the left operand, one or two right ones, the graph's inputs, its outputs and any workspace."""
+    """Its buffers are the left operand, one or two right ones, the graph's inputs, any group sizes, the graph's
+    outputs and any workspace. Those of a grouped product are its members' operands, its list, and their results.
+    """
 
     gpu: Gpu
     operation: Operation
@@ -60,6 +65,7 @@ class Kernel:
     config: Config
     resources: Resources
     division: Division
+    members: tuple["Kernel", ...] = ()
 
     @property
     def graph(self) -> Graph:
@@ -67,7 +73,18 @@ class Kernel:
 
     @property
     def operand_placements(self) -> tuple[Placement, ...]:
-        return (*self.operands, *(buffer.placement for buffer in self.inputs))
+        arrays = (*self.operands, *(buffer.placement for buffer in self.inputs))
+        if ragged := self.operation.ragged:
+            return (
+                *arrays,
+                self.layout.place(Array(tuple(x for x in ragged.sizes if x not in self.layout.groups["k"]), 4)),
+            )
+        return arrays
+
+    @property
+    def regroups(self) -> bool:
+        """Whether XLA must first sort the terms of a ragged sum by their groups."""
+        return self.layout.listing == "sums" and len(self.layout.groups["k"]) > 1
 
     @property
     def sides(self) -> list[tuple[int, Placement, int]]:
@@ -78,6 +95,8 @@ class Kernel:
 
     @property
     def workspace_bytes(self) -> int:
+        if self.operation.ragged:
+            return self.division.items * ITEM_BYTES
         return workspace_bytes(self.problem, self.config, self.division)
 
 
@@ -89,19 +108,27 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
     out = whole[0] if whole else graph.labels
     # Swapping complex operands reorders the two terms of each imaginary part.
     may_swap = not (operation.invariant and operation.math.passes > 1)
-    layout = fold(sizes, operation.lhs, operation.rhs, out, others, graph.pair, gated, may_swap, operation.invariant)
+    if operation.ragged:
+        layout = fold_ragged(sizes, operation.ragged, [operation.lhs, operation.rhs, out, *others], graph.pair, gated)
+    else:
+        layout = fold(
+            sizes, operation.lhs, operation.rhs, out, others, graph.pair, gated, may_swap, operation.invariant
+        )
+        layout = replace(layout, listing="members") if operation.member else layout
     interleaved = layout.place(Array(operation.rhs, size)).roles[-2:] == ("n", PAIR)
     a, b = (operation.rhs, operation.lhs) if layout.swapped else (operation.lhs, operation.rhs)
     k_repeats = layout.extent(OUTER[0]) if layout.sums_outer else 1
+    groups = layout.extent(OUTER[0]) if operation.ragged else 1
     bare = Problem(
         m=layout.extent("m"),
         n=layout.extent("n") * graph.accumulators,
         k=layout.extent("k"),
-        batch=math.prod(map(layout.extent, OUTER)) // k_repeats,
+        batch=math.prod(map(layout.extent, OUTER)) // k_repeats // groups,
         k_repeats=k_repeats,
         math=operation.math,
-        demands=_demands(graph, connect(graph, layout, Parts(), tma=True)[1], interleaved),
+        demands=_demands(graph, connect(graph, layout, Parts(), tma=True)[1], interleaved, layout),
         invariant=operation.invariant,
+        groups=groups,
     )
 
     def placed(needs_a: Needs, needs_b: Needs) -> tuple[Problem, Placement, Placement]:
@@ -117,13 +144,16 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
         )
         return problem, first, second
 
-    posed = placed(Needs(False, False), Needs(False, False))[0]
+    lying = (x[-1:] == layout.groups["k"] for x in (a, b))
+    posed = placed(*(Needs(operation.member and x, False, operation.member and not x) for x in lying))[0]
     key = key_of(posed, layout, graph, operation.steps)
     config, tuned = (config, None) if config else choose(posed, key, gpu)
     resources = allocate(config, operation.math, bare.demands, gpu.architecture)
     if isinstance(resources, str):
         raise ValueError(f"config={config.name!r} {resources}")
-    problem, first, second = placed(*bare.needs(config))
+    problem, first, second = placed(*posed.needs(config))
+    if layout.listing == "sums" and problem.k_major_a:  # lines start where their groups do
+        problem = replace(problem, alignment_a=size, alignment_b=size)
     operands = (second, first) if layout.swapped else (first, second)
     parts = Parts.of(config, resources.shape, graph.accumulators)
     buffers, ports = connect(graph, layout, parts, tma=config.family == "hopper")
@@ -149,7 +179,7 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
     )
 
 
-def _demands(graph: Graph, ports: list[Port], interleaved: bool) -> Demands:
+def _demands(graph: Graph, ports: list[Port], interleaved: bool, layout: Layout) -> Demands:
     def count(*kinds: Kind) -> int:
         return len(item_sizes(ports, *kinds))
 
@@ -165,6 +195,7 @@ def _demands(graph: Graph, ports: list[Port], interleaved: bool) -> Demands:
         sides=graph.accumulators,
         interleaved=interleaved,
         width=max(1, *(jnp.dtype(node.dtype).itemsize // 4 for node in graph.nodes)),
+        listing=layout.listing,
     )
     if len(ports) > MAX_PORTS or demands.work > MAX_WORK or not can_stage((), demands.stores):
         raise TooLarge

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jax_cutlass.epilogue.graph import Graph, Input, Output
 from jax_cutlass.plan.layout import OUTER, PAIR, Layout
 from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Problem
+from jax_cutlass.plan.problem import OPERATIONS, Problem
 
 
 def key_of(problem: Problem, layout: Layout, graph: Graph, steps: Sequence[str]) -> str:
@@ -15,10 +15,13 @@ def key_of(problem: Problem, layout: Layout, graph: Graph, steps: Sequence[str])
     counts = Counter(name for name in steps if name != "convert_element_type")
     counts.update(output.reduction for output in graph.outputs if output.reduction)
     alignments = problem.alignment_a, problem.alignment_b
+    operation = next(name for name, listing in OPERATIONS.items() if listing == layout.listing)
     parts = (
-        "gated" if graph.accumulators == 2 else "gemm",
+        (layout.listing or graph.accumulators == 1) and operation,
+        graph.accumulators == 2 and "gated",
         _multiplier(problem.math),
-        f"m={problem.m} n={problem.n // graph.accumulators} k={problem.k}",
+        _members(problem) or f"m={problem.m} n={problem.n // graph.accumulators} k={problem.k}",
+        layout.listing in ("rows", "sums") and f"groups={problem.groups}",
         problem.k_repeats > 1 and f"k_repeats={problem.k_repeats}",
         problem.batch > 1 and f"batch={problem.batch}",
         f"layout={'n' if problem.k_major_a else 't'}{'t' if problem.k_major_b else 'n'}",
@@ -30,6 +33,11 @@ def key_of(problem: Problem, layout: Layout, graph: Graph, steps: Sequence[str])
         f"out={','.join(sorted(outputs))}",
     )
     return " ".join(part for part in parts if isinstance(part, str))
+
+
+def _members(problem: Problem) -> str:
+    counts = sorted(Counter(problem.members).items())
+    return "mnk=" * bool(counts) + ",".join(f"{m}x{n}x{k}" + f"*{count}" * (count > 1) for (m, n, k), count in counts)
 
 
 def _multiplier(math: Math) -> str:

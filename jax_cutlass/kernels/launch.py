@@ -2,17 +2,20 @@
 
 import struct
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from jax_cutlass.epilogue.codegen import generate
 from jax_cutlass.kernels.hopper import launch as hopper
-from jax_cutlass.kernels.kernel import Kernel
+from jax_cutlass.kernels.instance import capacity
+from jax_cutlass.kernels.kernel import ITEM_BYTES, Kernel
 from jax_cutlass.kernels.ports import Kind, Port
-from jax_cutlass.kernels.source import FINISH
+from jax_cutlass.kernels.source import FINISH, LIST, LIST_THREADS
 from jax_cutlass.kernels.warp import launch as warp
 from jax_cutlass.plan.division import finish_teams, slices, slot_shape
-from jax_cutlass.plan.layout import OUTER
+from jax_cutlass.plan.layout import OUTER, SIZES
 from jax_cutlass.plan.problem import ceil_div
-from jax_cutlass.runtime.recipe import Argument, Launch, Pointer, Recipe
+from jax_cutlass.runtime.recipe import Argument, Launch, Pointer, Recipe, Several
 
 _FAMILIES = {"hopper": hopper.grid, "warp": warp.grid}
 
@@ -24,13 +27,17 @@ def recipe(kernel: Kernel) -> Recipe:
         _extents(kernel),
         kernel.gpu.architecture.overlaps,
     )
+    workspace = Pointer(len(kernel.operand_placements) + len(kernel.outputs), kernel.workspace_bytes, alignment=16)
     shared: list[Argument] = [generate(kernel.graph).constants]
-    if kernel.workspace_bytes:
-        buffer = len(kernel.operand_placements) + len(kernel.outputs)
-        shared.insert(0, Pointer(buffer, kernel.workspace_bytes, alignment=16))
+    operands, ports, launches = grid.arguments, list(_port_arguments(kernel, kernel.ports)), []
+    if kernel.members:
+        operands, ports = _of_members(kernel)
+    elif kernel.operation.ragged:
+        operands = [workspace, *operands]
+        launches.append(_listing(kernel, extents, workspace))
     elif kernel.finish_ports:
-        shared.insert(0, bytes(8))
-    launches = [
+        shared.insert(0, workspace if workspace.size else bytes(8))
+    launches.append(
         Launch(
             blocks=grid.clusters * shape.cluster,
             threads=shape.threads,
@@ -38,9 +45,9 @@ def recipe(kernel: Kernel) -> Recipe:
             shared_bytes=kernel.resources.shared_bytes,
             persistent=grid.persistent,
             overlaps=overlaps,
-            arguments=(extents, *grid.arguments, *shared, *_port_arguments(kernel, kernel.ports)),
+            arguments=(extents, *operands, *shared, *ports),
         )
-    ]
+    )
     if division.spans:
         launches.append(
             Launch(
@@ -52,6 +59,34 @@ def recipe(kernel: Kernel) -> Recipe:
             )
         )
     return Recipe(tuple(launches))
+
+
+def _listing(kernel: Kernel, extents: bytes, items: Pointer) -> Launch:
+    """Of Lister in groups.cuh."""
+    problem, sizes, runs = kernel.problem, kernel.operand_placements[-1], kernel.layout.extent(SIZES)
+    is_summed, step = kernel.layout.listing == "sums", problem.math.tile_k
+    if is_summed and kernel.config.family == "hopper":
+        step = hopper.window_width(problem)
+    groups = struct.pack("<2q2i", *map(sizes.stride, OUTER[1:]), runs - problem.groups, step)
+    return Launch(
+        blocks=problem.batch * (problem.groups if is_summed else runs + 1),
+        threads=LIST_THREADS,
+        overlaps=kernel.gpu.architecture.overlaps,
+        arguments=(extents, Pointer(len(kernel.operand_placements) - 1, sizes.size_bytes, 4), groups, items),
+        suffix=LIST,
+    )
+
+
+def _of_members(kernel: Kernel) -> tuple[list[Argument], list[Argument]]:
+    """The arguments for the list and the operands, and those for the results. Each is an array of the members' own."""
+    count, own = len(kernel.members), []
+    for index, member in enumerate(kernel.members):
+        buffers = (2 * index, 2 * index + 1, 2 * count + 1 + index)
+        arguments: Any = (*_FAMILIES[kernel.config.family](member).arguments, *_port_arguments(member, member.ports))
+        own.append([x if isinstance(x, bytes) else replace(x, buffer=buffers[x.buffer]) for x in arguments])
+    columns: Any = zip(*own, *own[-1:] * (capacity(count) - count))
+    *operands, results, strides = (b"".join(x) if isinstance(x[0], bytes) else Several(x) for x in columns)
+    return [Pointer(2 * count, kernel.division.items * ITEM_BYTES, 4), *operands], [results, strides]
 
 
 def _extents(kernel: Kernel) -> bytes:
@@ -76,10 +111,11 @@ def _extents(kernel: Kernel) -> bytes:
 
 def _port_arguments(kernel: Kernel, ports: Sequence[Port]) -> Iterator[Argument]:
     for port in ports:
-        buffer, placement = len(kernel.operands) + port.buffer, port.placement
-        if port.mapped:
-            yield hopper.port_map(kernel, buffer, port)
-        else:
-            alignment = 16 if port.kind is Kind.VECTOR_OUTPUT else placement.item_size
+        after_sizes = bool(kernel.operation.ragged) and port.buffer >= len(kernel.inputs)
+        buffer, placement = len(kernel.operands) + port.buffer + after_sizes, port.placement
+        if port.addressed:
+            alignment = 16 if port.kind in (Kind.VECTOR_OUTPUT, Kind.CLIPPED_OUTPUT) else placement.item_size
             yield Pointer(buffer, placement.size_bytes - port.offset, alignment, port.offset)
             yield struct.pack("<5q", *(placement.stride(role) for role in ("m", "n", *OUTER)))
+        if port.mapped:
+            yield hopper.port_map(kernel, buffer, port)

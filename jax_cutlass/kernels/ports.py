@@ -11,7 +11,7 @@ from jax_cutlass.epilogue.operations import VALUE_TYPES
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.geometry import Geometry
 from jax_cutlass.plan.hopper_resources import can_stage
-from jax_cutlass.plan.layout import OUTER, PAIR, PARTS, TMA_ALIGNMENT, Array, Layout, Placement
+from jax_cutlass.plan.layout import PAIR, PARTS, TMA_ALIGNMENT, Array, Layout, Placement
 from jax_cutlass.plan.problem import ceil_div
 
 
@@ -24,13 +24,15 @@ class Kind(enum.Enum):
     MAPPED_INPUT = "MappedInput"
     DIRECT_INPUT = "DirectInput"
     MAPPED_OUTPUT = "MappedOutput"
+    CLIPPED_OUTPUT = "ClippedOutput"
     VECTOR_OUTPUT = "VectorOutput"
     WIDE_OUTPUT = "WideOutput"
     DIRECT_OUTPUT = "DirectOutput"
     REDUCTION = "Reduction"
 
 
-STORES = (Kind.MAPPED_OUTPUT, Kind.VECTOR_OUTPUT, Kind.DIRECT_OUTPUT)  # those that pass through shared memory
+# Those that pass through shared memory.
+STORES = (Kind.MAPPED_OUTPUT, Kind.CLIPPED_OUTPUT, Kind.VECTOR_OUTPUT, Kind.DIRECT_OUTPUT)
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,12 @@ class Port:
 
     @property
     def mapped(self) -> bool:
-        return self.kind in (Kind.MAPPED_INPUT, Kind.MAPPED_OUTPUT)
+        return self.kind in (Kind.MAPPED_INPUT, Kind.MAPPED_OUTPUT, Kind.CLIPPED_OUTPUT)
+
+    @property
+    def addressed(self) -> bool:
+        """Whether threads need its address."""
+        return not self.mapped or self.kind is Kind.CLIPPED_OUTPUT
 
 
 def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[list[Buffer], list[Port]]:
@@ -96,9 +103,12 @@ def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[list
             found = [replace(port, kind=Kind.REDUCTION, reduction=output.reduction, reduced=reduced) for port in found]
         ports += found
 
-    if not tma:
+    if not tma or layout.listing == "members":
         by_threads = {Kind.MAPPED_INPUT: Kind.DIRECT_INPUT, Kind.MAPPED_OUTPUT: Kind.VECTOR_OUTPUT}
         return buffers, [replace(port, kind=by_threads.get(port.kind, port.kind)) for port in ports]
+
+    if layout.listing == "rows":
+        ports = [replace(x, kind=Kind.CLIPPED_OUTPUT) if x.kind is Kind.MAPPED_OUTPUT else x for x in ports]
 
     # Threads read the matrices that find no room in shared memory themselves.
     stores = item_sizes(ports, *STORES)
@@ -143,8 +153,8 @@ def _kind(layout: Layout, placement: Placement, direction: str) -> Kind:
 def _partial_results(layout: Layout, output: Output, parts: Parts) -> tuple[Buffer, tuple[str, ...]]:
     """What the kernel writes for a reduction, and the roles that it reduces. XLA reduces the rest."""
     reduced = tuple(role for role in "mn" if layout.groups[role] and {*layout.groups[role]}.isdisjoint(output.labels))
-    outer = [role for role in OUTER[layout.sums_outer :][::-1] if layout.groups[role]]
-    roles = (*reduced, *outer, *[PAIR] * (len(output.nodes) == 2), *(role for role in "mn" if role not in reduced))
+    kept = (role for role in "mn" if role not in reduced)
+    roles = (*reduced, *layout.result_roles[::-1], *[PAIR] * (len(output.nodes) == 2), *kept)
     labels = tuple(label for role in roles for label in ((PARTS[role],) if role in reduced else layout.groups[role]))
     shape = tuple(parts.count(role, layout.extent(role)) if role in reduced else layout.extent(role) for role in roles)
     dtype = output.dtype

@@ -6,6 +6,7 @@ from jax_cutlass.epilogue.codegen import generate
 from jax_cutlass.epilogue.operations import REDUCTIONS, VALUE_TYPES
 from jax_cutlass.kernels import headers
 from jax_cutlass.kernels.hopper import source as hopper
+from jax_cutlass.kernels.instance import several
 from jax_cutlass.kernels.kernel import Kernel
 from jax_cutlass.kernels.ports import STORES, Kind, Port
 from jax_cutlass.kernels.warp import source as warp
@@ -13,7 +14,8 @@ from jax_cutlass.plan.division import finish_ahead_bytes, max_finish_teams
 from jax_cutlass.plan.hopper_resources import box_bytes
 from jax_cutlass.runtime.compiler import Source
 
-FINISH = "_finish"  # ends the name of the entry that adds partial sums
+FINISH, LIST = "_finish", "_list"  # end the names of the entries that add partial sums, and that list tiles
+LIST_THREADS = 256
 _FAMILIES = {"hopper": hopper.instance, "warp": warp.instance}
 
 
@@ -21,12 +23,18 @@ def emit(kernel: Kernel) -> Source:
     config, problem, shape = kernel.config, kernel.problem, kernel.resources.shape
     instance, sides = _FAMILIES[config.family](kernel), problem.demands.sides
     majors = "".join("k" if k_major else axis for k_major, axis in zip((problem.k_major_a, problem.k_major_b), "mn"))
+    listing, members = kernel.layout.listing, len(kernel.members)
     name = f"jax_cutlass_{config.schedule}_{config.tile_m}x{config.tile_n}_{problem.math.name}_{majors}"
+    name += f"_{listing}" * bool(listing)
     # What the epilogue asks about a kernel, with the values of the one that finishes a slice.
     finish = {
         "Hopper": False,
         "Overlaps": kernel.gpu.architecture.overlaps,
         "Batched": kernel.layout.batched,
+        "Listed": bool(listing),
+        "RaggedRows": listing == "rows",
+        "RaggedSums": listing == "sums",
+        "Members": listing == "members",
         "Sides": sides,
         "Interleaved": False,
         "RowBlocks": 1,
@@ -57,6 +65,7 @@ def emit(kernel: Kernel) -> Source:
     staged = kernel.resources.staging
     lines = [
         f'#include "{instance.header}"',
+        *['#include "kernels/common/groups.cuh"'] * bool(kernel.operation.ragged),
         "using namespace jc;",
         f"using namespace jc::{config.family};",
         "",
@@ -67,8 +76,11 @@ def emit(kernel: Kernel) -> Source:
             f"__launch_bounds__({shape.threads}, 1) void {name}",
             instance.template,
             "C",
-            (instance.parameters, [instance.operands]),
-            list(_ports("C", kernel.ports, staged.box_n if staged else 0)),
+            (
+                ["const Item* items"] * bool(listing) + [several(each, members) for each in instance.parameters],
+                ["items" if listing else "nullptr", instance.operands],
+            ),
+            list(_ports("C", kernel.ports, staged.box_n if staged else 0, members)),
             bool(kernel.finish_ports),
         ),
     ]
@@ -77,6 +89,13 @@ def emit(kernel: Kernel) -> Source:
         ports = list(_ports("S", kernel.finish_ports, 0))
         lines += _struct("S", finish | {"AheadBytes": finish_ahead_bytes(config), "MaxTeams": teams}, [total])
         lines += _entry(f"__launch_bounds__({128 * teams}) void {name}{FINISH}", "Finish", "S", ([], []), ports, True)
+    if kernel.operation.ragged:
+        lines += [
+            f'extern "C" __global__ __launch_bounds__({LIST_THREADS}) void {name}{LIST}(',
+            "    const __grid_constant__ Extents extents, const int* sizes, const Groups groups, Item* items) {",
+            "  Lister<C>::run(extents, sizes, groups, items);",
+            "}",
+        ]
     # Division and square roots to two units in the last place, as XLA's are, and with no subroutine.
     flags = [
         f"-arch=sm_{kernel.gpu.capability}{'a' * (config.family == 'hopper')}",
@@ -113,28 +132,31 @@ def _entry(
     arguments = ["extents", *operands[1], "{workspace}" if splits else "{}", "function", *(made for _, made in ports)]
     return [
         f'extern "C" __global__ {head}(',
-        ",\n".join(f"    {p}" if "*" in p else f"    const __grid_constant__ {p}" for p in parameters) + ") {",
+        ",\n".join(f"    {p}" if "* " in p else f"    const __grid_constant__ {p}" for p in parameters) + ") {",
         f"  {template}<{constants}>::run(\n      " + ",\n      ".join(arguments) + ");",
         "}",
         "",
     ]
 
 
-def _ports(constants: str, ports: Sequence[Port], box_n: int) -> Iterator[tuple[list[str], str]]:
+def _ports(constants: str, ports: Sequence[Port], box_n: int, members: int = 0) -> Iterator[tuple[list[str], str]]:
     """Each port's kernel parameters, and the expression that makes it. Where `box_n` is 0 they share their staging."""
     used = {"load": 0, "store": 0}  # bytes of each staging buffer
     for port in ports:
         name, element = port.members[0], headers.ELEMENTS[port.dtype]
-        members = ", ".join(f"&Function::Values::{member}" for member in port.members)
-        template = [constants, f"{'Fields' if len(port.members) == 2 else 'Field'}<{element}, {members}>"]
+        fields = ", ".join(f"&Function::Values::{member}" for member in port.members)
+        template = [constants, f"{'Fields' if len(port.members) == 2 else 'Field'}<{element}, {fields}>"]
         if port.reduction:
             template += [f"Combine::{REDUCTIONS[port.reduction]}", *(str(x in port.reduced).lower() for x in "mn")]
         if staging := "load" if port.kind is Kind.MAPPED_INPUT else "store" if port.kind in STORES else None:
             template.append(str(used[staging]))
             used[staging] += box_bytes(box_n, port.placement.item_size)
         kind = f"{port.kind.value}<{', '.join(template)}>"
+        bits, entries = "uint32_t" if len(port.members) == 2 else f"{element}::Bits", ".items" * bool(members)
+        parameters, made = [], ""
+        if port.addressed:
+            parameters = [several(f"{bits}* {name}", members), several(f"Strides {name}_strides", members)]
+            made = f"{{}}, {{{name}{entries}, {name}_strides{entries}}}"
         if port.mapped:
-            yield [f"TensorMap {name}"], f"{kind}{{{{}}, {name}}}"
-        else:
-            bits = "uint32_t" if len(port.members) == 2 else f"{element}::Bits"
-            yield [f"{bits}* {name}", f"Strides {name}_strides"], f"{kind}{{{{}}, {{{name}, {name}_strides}}}}"
+            parameters, made = [*parameters, f"TensorMap {name}_map"], f"{{{made}}}, {name}_map"
+        yield parameters, f"{kind}{{{made}}}"

@@ -16,6 +16,7 @@ from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime import environment
 
 IMPLEMENTATIONS = ("auto", "cutlass", "xla")
+PRODUCT = "the product's shape"
 
 
 def array(name: str, value: Any) -> jax.Array:
@@ -44,11 +45,11 @@ def scalar(name: str, value: Any) -> Any:
     return array(name, value)
 
 
-def broadcastable(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+def broadcastable(name: str, value: Any, shape: tuple[int, ...], what: str = PRODUCT) -> jax.Array:
     result = array(name, value)
     extents = zip(reversed(result.shape), reversed(shape))
     if result.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in extents):
-        raise ValueError(f"{name} has shape {result.shape}, and must broadcast to the product's shape {shape}")
+        raise ValueError(f"{name} has shape {result.shape}, and must broadcast to {what} {shape}")
     return result
 
 

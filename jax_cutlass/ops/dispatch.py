@@ -1,6 +1,8 @@
 """Decides whether a product runs on a kernel or in XLA."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from jax.sharding import AbstractMesh
 
@@ -11,6 +13,7 @@ from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.product import Product
 from jax_cutlass.ops.target import Target
 from jax_cutlass.plan import arch, heuristic, maths
+from jax_cutlass.plan.layout import RUNS
 from jax_cutlass.runtime import environment, jax_internals
 
 # Coordinates are 32-bit, and a tile may reach beyond the edge.
@@ -30,18 +33,32 @@ class Unsupported(NotImplementedError):
     """A kernel was demanded, and there is none."""
 
 
+@dataclass(eq=False)
+class Decision:
+    """What became of one product, or of several that share a kernel."""
+
+    products: list[Step]
+    fallback: str | None  # why it runs in XLA
+    call: Step | None = None  # or else its kernel
+    declined: Step | None = None  # the kernel that it would have had, if XLA is taken to be faster
+    unfused: list[tuple[Step, str]] = field(default_factory=list)  # steps that stayed out of it, and why
+
+
 def sizes_of(step: Step) -> dict[int, int]:
     spec: Product = step.params["spec"]
-    return dict(zip(spec.lhs + spec.rhs, step.inputs[0].aval.shape + step.inputs[1].aval.shape))
+    sizes = dict(zip(spec.lhs + spec.rhs, step.inputs[0].aval.shape + step.inputs[1].aval.shape))
+    return sizes | {spec.ragged.group: spec.groups, RUNS: step.inputs[2].aval.shape[-1]} if spec.ragged else sizes
 
 
 def type_of(value: Value) -> str:
     return f"{value.aval.dtype.name}[{','.join(map(str, value.aval.shape))}]"
 
 
-def describe(step: Step) -> str:
-    lhs, rhs, out = map(type_of, (*step.inputs, *step.outputs))
-    return f"{lhs} @ {rhs} -> {out}"
+def describe(step: Step, results: Sequence[Value] = (), gated: bool = False) -> str:
+    lhs, rhs, *sizes = map(type_of, step.inputs)
+    rhs = f"({rhs}, {rhs})" if gated else rhs
+    rhs += "".join(f" in groups {each}" for each in sizes)
+    return f"{lhs} @ {rhs} -> {', '.join(map(type_of, results or step.outputs))}"
 
 
 def math_of(step: Step, gpu: arch.Gpu) -> maths.Math:
@@ -80,7 +97,7 @@ def _groups(step: Step) -> tuple[int, ...]:
 
 def _unsupported(step: Step, target: Target) -> str | None:
     spec: Product = step.params["spec"]
-    lhs, rhs = (value.aval.dtype.name for value in step.inputs)
+    lhs, rhs = (value.aval.dtype.name for value in step.inputs[:2])
     if target.gpu is None:
         return target.why_none
     if target.gpu.capability not in arch.ARCHITECTURES:
@@ -137,6 +154,8 @@ def why_slower(step: Step, call: Call, sharded: bool) -> str | None:
         return f"no kernel was right when it was tuned, as {kernel.tuned.file} says"
     if kernel.tuned and not sharded:
         return f"XLA was faster when it was tuned, as {kernel.tuned.file} says" if call.tuned_to_xla else None
+    if kernel.layout.listing:
+        return None
     rows, columns, terms, batch = _groups(step)
     if rows * columns <= 1024 and batch >= 1024:
         return f"XLA is faster for many products as small as {rows} by {columns}"

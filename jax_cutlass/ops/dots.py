@@ -1,23 +1,27 @@
-"""Turns JAX's dot_general steps into products."""
+"""Turns JAX's dots, dense or ragged, into products."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jax_cutlass.epilogue.program import Program, Step, Value
-from jax_cutlass.ops.product import Choice, product_p, spec_of_dot
+from jax_cutlass.epilogue.program import Program, Step, Value, inline, trace
+from jax_cutlass.ops import groups
+from jax_cutlass.ops.product import Choice, product_p, spec_of_dot, spec_of_ragged_dot
 
-_PARAMS = {"dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
+NAMES = ("dot_general", "ragged_dot_general")
+_PARAMS = {"dimension_numbers", "ragged_dot_dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
 # The scope that `fuse` puts round what holds a dot that it leaves as it is, so that `explain` finds that.
 LEFT_ALONE = "jax_cutlass_left_alone"
 
 
 def holds_dot(primitive: core.Primitive, params: Mapping[str, Any]) -> bool:
     inner = (equation for jaxpr in core.jaxprs_in_params(params) for equation in jaxpr.eqns)
-    return primitive is primitives.dot_general_p or any(holds_dot(x.primitive, x.params) for x in inner)
+    return primitive.name in NAMES or any(holds_dot(x.primitive, x.params) for x in inner)
 
 
 def with_products(program: Program, choice: Choice) -> Program:
@@ -35,12 +39,13 @@ def refusal(operands: Sequence[Any], result: Any, params: Mapping[str, Any]) -> 
 
 
 def _converted(step: Step, choice: Choice) -> Step:
-    if step.primitive is not primitives.dot_general_p:
+    if step.name not in NAMES:
         return step
     operands, result = [value.aval for value in step.inputs], step.outputs[0].aval
     if refusal(operands, result, step.params):
         return step
-    return replace(step, primitive=product_p, params={"spec": spec_of_dot(operands, result.dtype, step.params, choice)})
+    spec = (spec_of_dot if len(operands) == 2 else spec_of_ragged_dot)(operands, result.dtype, step.params, choice)
+    return replace(step, primitive=product_p, params={"spec": spec}, inputs=step.inputs[: 2 + bool(spec.ragged)])
 
 
 def without_transposes(program: Program) -> Program:
@@ -75,3 +80,21 @@ def without_conjugates(program: Program) -> Program:
 
     steps = [folded(step) if step.primitive is product_p else step for step in program.steps]
     return without_transposes(replace(program, steps=steps))
+
+
+def with_kernel_dtypes(program: Program) -> Program:
+    """Ragged products get sizes in int32, and floats of one dtype. For them a copy costs far less than XLA would."""
+
+    def converted(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> list[jax.Array]:
+        if all(jnp.issubdtype(x.dtype, jnp.inexact) and x.dtype.itemsize > 1 for x in (lhs, rhs)):
+            with jax.numpy_dtype_promotion("standard"):
+                lhs, rhs = (x.astype(jnp.promote_types(lhs.dtype, rhs.dtype)) for x in (lhs, rhs))
+        return [lhs, rhs, groups.as_int32(sizes)]
+
+    steps: list[Step] = []
+    for step in program.steps:
+        if step.primitive is product_p and step.params["spec"].ragged:
+            conversions, _ = trace(converted, [value.aval for value in step.inputs])
+            step = replace(step, inputs=inline(conversions, step.inputs, steps))
+        steps.append(step)
+    return replace(program, steps=steps)

@@ -9,7 +9,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jax_cutlass.ops import survey
-from jax_cutlass.ops.fusion import Decision
+from jax_cutlass.ops.dispatch import Decision
 from jax_cutlass.ops.target import Target
 from jax_cutlass.plan.arch import Gpu
 

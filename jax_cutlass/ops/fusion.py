@@ -13,25 +13,17 @@ from jax_cutlass.epilogue.build import build
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.program import Program, Step, Value
 from jax_cutlass.epilogue.simplify import simplify
-from jax_cutlass.ops import dispatch
-from jax_cutlass.ops.dots import without_conjugates, without_transposes
+from jax_cutlass.ops import dispatch, members
+from jax_cutlass.ops.dispatch import Decision
+from jax_cutlass.ops.dots import with_kernel_dtypes, without_conjugates, without_transposes
 from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.pairing import pair_up
 from jax_cutlass.ops.product import Product, product_p
 from jax_cutlass.ops.sharding import kernel_p
+from jax_cutlass.ops.spread import Unspreading
 from jax_cutlass.ops.target import Target
+from jax_cutlass.plan.layout import RUNS
 from jax_cutlass.runtime import environment
-
-
-@dataclass(eq=False)
-class Decision:
-    """What became of one product, or of two that share a kernel."""
-
-    products: list[Step]
-    fallback: str | None  # why it runs in XLA
-    call: Step | None = None  # or else its kernel
-    declined: Step | None = None  # the kernel that it would have had, if XLA is taken to be faster
-    unfused: list[tuple[Step, str]] = field(default_factory=list)  # steps that stayed out of it, and why
 
 
 @dataclass(eq=False)
@@ -52,7 +44,8 @@ def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple
 
     Results may overwrite the inputs in `reuse`.
     """
-    program = without_conjugates(without_transposes(program.undifferentiable())).merged(operations.is_elementwise)
+    program, grouped = members.planned(program.undifferentiable(), target)
+    program = without_conjugates(without_transposes(with_kernel_dtypes(program))).merged(operations.is_elementwise)
     fallbacks = {step: dispatch.fallback_reason(step, target) for step in program.steps if step.primitive is product_p}
     program, pairs = pair_up(program, [step for step, reason in fallbacks.items() if reason is None])
     limits: dict[Step, int] = {}
@@ -77,7 +70,7 @@ def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple
         for decision in fuser.decisions:
             decision.declined = declined.get(decision.products[0])
         _alias(fused, [program.inputs[index] for index in reuse])
-        return fused, fuser.decisions
+        return fused, grouped + fuser.decisions
 
 
 def _why_slower(product: Step, call: Step) -> str | None:
@@ -117,7 +110,8 @@ class _Fuser:
         spec: Product = decision.products[0].params["spec"]
         columns = tuple(label for label in spec.rhs if label not in spec.lhs)
         self.latest.update(dict.fromkeys(results, len(self.stages)))
-        self.stages.append(_Stage(decision, Epilogue(results, views.label(results[0], spec.out), columns)))
+        ragged = (spec.ragged.axis,) if spec.ragged else ()
+        self.stages.append(_Stage(decision, Epilogue(results, views.label(results[0], spec.out), columns, ragged)))
 
     def _assign(self, step: Step) -> None:
         index = max((self.latest.get(value, -1) for value in step.inputs), default=-1)
@@ -166,13 +160,15 @@ class _Fuser:
         absorbed = self._absorbed(stage.epilogue, computing=step not in self.limits)
         assert self.target.gpu
         math = dispatch.math_of(step, self.target.gpu)
-        traced, sources = build(
-            stage.epilogue, absorbed, results, list(filter(self._is_coarse, results)), math.accumulator
-        )
+        coarse, stored = list(filter(self._is_coarse, results)), Unspreading(step, self.program.makers())
+        traced, sources = build(stage.epilogue, absorbed, results, coarse, math.accumulator, stored)
         graph = simplify(traced, spec.loose)
         lhs, rhs = (views.labels_of(views.label(*each)) for each in zip(step.inputs, (spec.lhs, spec.rhs)))
         names = tuple(node.op for node in traced.nodes if node.args)
-        operation = kernels.Operation(lhs, rhs, math, graph, spec.conjugates, environment.batch_invariant(), names)
+        if ragged := spec.ragged:
+            ragged = replace(ragged, sizes=(*views.labels_of(views.label(step.inputs[2], ragged.sizes[:-1])), RUNS))
+        invariant = environment.batch_invariant()
+        operation = kernels.Operation(lhs, rhs, math, graph, spec.conjugates, invariant, names, ragged)
         try:
             kernel = kernels.plan(dispatch.sizes_of(step), operation, self.target.gpu, spec.config)
         except kernels.TooLarge:
@@ -181,11 +177,13 @@ class _Fuser:
         stage.decision.unfused[:0] = self._computed_ahead(sources)
         weights = [product.inputs[1] for product in stage.decision.products]
         params = {
-            "call": Call(kernel, replace(spec, lhs=lhs, rhs=rhs, out=graph.labels, sharding=None), traced),
+            "call": Call(
+                kernel, replace(spec, lhs=lhs, rhs=rhs, out=graph.labels, sharding=None, ragged=ragged), traced
+            ),
             "mesh": dispatch.mesh_of(step, self.target),
             "results": tuple(value.aval for value in results),
         }
-        return Step(kernel_p, params, [step.inputs[0], *weights, *sources], results)
+        return Step(kernel_p, params, [step.inputs[0], *weights, *sources, *step.inputs[2:]], results)
 
     def _absorbed(self, epilogue: Epilogue, computing: bool) -> list[Step]:
         """The steps from outside that save XLA a pass over memory if the kernel runs them.

@@ -30,16 +30,18 @@ def weights(name: str, value: Any, split: Any) -> list[jax.Array]:
     return [first, second]
 
 
-def biases(name: str, value: Any, count: int, shape: tuple[int, ...]) -> list[jax.Array | None]:
+def biases(
+    name: str, value: Any, count: int, shape: tuple[int, ...], what: str = arguments.PRODUCT
+) -> list[jax.Array | None]:
     """One for each of `count` weights."""
     if value is None:
         return [None] * count
     if count == 1:
-        return [arguments.broadcastable(name, value, shape)]
+        return [arguments.broadcastable(name, value, shape, what)]
     if not isinstance(value, tuple | list) or len(value) != 2:
         found = f"has shape {value.shape}" if hasattr(value, "shape") else f"is {arguments.shortened(value)}"
         raise TypeError(f"{name} {found}, and must be a pair, as the weights are. Either entry may be None")
-    return [None if x is None else arguments.broadcastable(f"{name}[{i}]", x, shape) for i, x in enumerate(value)]
+    return [None if x is None else arguments.broadcastable(f"{name}[{i}]", x, shape, what) for i, x in enumerate(value)]
 
 
 def check_columns(name: str, weight: jax.Array, transposed: bool, split: Split) -> None:

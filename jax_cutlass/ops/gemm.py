@@ -85,7 +85,7 @@ def gemm(
     a, weights = arguments.array("a", a), gating.weights("b", b, split)
     matmul = shapes.matmul(a.shape, weights[0].shape, bool(trans_a), bool(trans_b))
     alpha, beta = (_scale(name, value, a) for name, value in (("alpha", alpha), ("beta", beta)))
-    function = _function(activation, epilogue, c, gated=len(weights) == 2 or split is not None)
+    function = function_of(activation, epilogue, c, gated=len(weights) == 2 or split is not None)
     c = None if c is None else arguments.broadcastable("c", c, matmul.shape)
     biases = gating.biases("bias", bias, len(weights), matmul.shape)
     preference = Preference.of(preferred_element_type)
@@ -154,7 +154,7 @@ def _scale(name: str, value: Any, operand: jax.Array) -> Any:
     return jnp.asarray(scale) if eager and isinstance(scale, float) and scale not in (0, 1) else scale
 
 
-def _function(activation: Any, epilogue: Any, c: Any, gated: bool) -> Callable[..., Any] | None:
+def function_of(activation: Any, epilogue: Any, c: Any, gated: bool) -> Callable[..., Any] | None:
     """The activation and then the epilogue, or None if there is neither."""
     if gated:
         for name, value in (("c", c), ("activation", activation)):

@@ -13,8 +13,11 @@ from jax_cutlass import kernels
 from jax_cutlass.epilogue.evaluate import evaluate
 from jax_cutlass.epilogue.graph import Graph, Output
 from jax_cutlass.epilogue.operations import REDUCTIONS
-from jax_cutlass.ops.product import Product, reference, vary_alike
-from jax_cutlass.plan.layout import PARTS, Labels, Placement
+from jax_cutlass.ops import groups, spread
+from jax_cutlass.ops.product import Product, vary_alike
+from jax_cutlass.ops.references import reference
+from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.layout import PARTS, RUNS, Labels, Placement
 from jax_cutlass.runtime import ffi
 
 _FINISHES = {"kSum": lax.reduce_sum, "kMax": lax.reduce_max, "kMin": lax.reduce_min}
@@ -31,7 +34,8 @@ class Call:
     @property
     def operand_labels(self) -> tuple[Labels, ...]:
         weights = [self.spec.rhs] * (len(self.kernel.operands) - 1)
-        return (self.spec.lhs, *weights, *(array.labels for array in self.traced.inputs))
+        sizes = [self.spec.ragged.sizes] if self.spec.ragged else []
+        return (self.spec.lhs, *weights, *(array.labels for array in self.traced.inputs), *sizes)
 
     @property
     def result_labels(self) -> tuple[Labels, ...]:
@@ -39,7 +43,8 @@ class Call:
 
     @property
     def operand_dtypes(self) -> list[str]:
-        return [self.kernel.problem.math.dtype] * len(self.kernel.operands) + [x.dtype for x in self.traced.inputs]
+        operands = [self.kernel.problem.math.dtype] * len(self.kernel.operands)
+        return [*operands, *(array.dtype for array in self.traced.inputs), *["int32"] * bool(self.spec.ragged)]
 
     @property
     def may_use_xla(self) -> bool:
@@ -53,7 +58,13 @@ class Call:
         return tuple(self.kernel.layout.sizes[label] for label in labels)
 
     def resized(self, sizes: Mapping[int, int]) -> "Call":
-        return replace(self, kernel=kernels.plan(sizes, self.kernel.operation, self.kernel.gpu, self.spec.config))
+        sizes = {**self.kernel.layout.sizes, **sizes}
+        spec = replace(self.spec, groups=sizes[self.spec.ragged.group]) if self.spec.ragged else self.spec
+        return replace(self, spec=spec, kernel=kernels.plan(sizes, self.kernel.operation, self.kernel.gpu, spec.config))
+
+    def configured(self, config: Config) -> "Call":
+        kernel = self.kernel
+        return replace(self, kernel=kernels.plan(kernel.layout.sizes, kernel.operation, kernel.gpu, config))
 
     def run(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """Each array has one axis for each of its labels."""
@@ -70,14 +81,27 @@ class Call:
         return self.launch(operands)
 
     def in_xla(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        count = len(self.kernel.operands)
-        sums = [reference(operands[0], weight, spec=self.spec) for weight in operands[1:count]]
-        return evaluate(self.traced, sums, operands[count:])
+        weights, sizes = operands[1 : len(self.kernel.operands)], operands[-1:] if self.spec.ragged else ()
+        sums = [reference(operands[0], weight, *sizes, spec=self.spec) for weight in weights]
+        return self.finish(self.traced, sums, operands)
+
+    def finish(self, graph: Graph, sums: Sequence[jax.Array], operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """The epilogue in JAX."""
+        inputs = list(operands[len(self.kernel.operands) :])
+        if self.spec.ragged:
+            graph, inputs = spread.by_rows(graph, inputs[:-1], inputs[-1], self.spec.ragged, sums[0].shape)
+        return evaluate(graph, sums, inputs)
+
+    def stored(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """As the kernel reads them."""
+        kernel, sizes = self.kernel, self.kernel.layout.sizes
+        arrays = list(zip(operands, self.operand_labels, kernel.operand_placements, strict=True))
+        if not kernel.regroups:
+            return [_stored(*each, sizes) for each in arrays]
+        return _regrouped(kernel, [_stored(*each, sizes) for each in arrays[:-1]], *arrays[-1])
 
     def launch(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        kernel, sizes = self.kernel, self.kernel.layout.sizes
-        arrays = zip(operands, self.operand_labels, kernel.operand_placements, strict=True)
-        stored = vary_alike(*(_stored(*each, sizes) for each in arrays))
+        kernel, sizes, stored = self.kernel, self.kernel.layout.sizes, vary_alike(*self.stored(operands))
         shapes = [jax.ShapeDtypeStruct(buffer.placement.shape, jnp.dtype(buffer.dtype)) for buffer in kernel.outputs]
         if size := kernel.workspace_bytes:
             shapes.append(jax.ShapeDtypeStruct((size,), jnp.uint8))
@@ -110,6 +134,21 @@ def _stored(array: jax.Array, labels: Labels, placement: Placement, sizes: Mappi
     *leading, pitch = placement.shape
     array = array.reshape(*leading, pitch - placement.padding)
     return jnp.pad(array, [(0, 0)] * len(leading) + [(0, placement.padding)])
+
+
+def _regrouped(
+    kernel: kernels.Kernel, stored: list[jax.Array], sizes: jax.Array, labels: Labels, placement: Placement
+) -> list[jax.Array]:
+    """A ragged sum over several axes has each group's terms in several places. This gathers them into one."""
+    *sets, axis = kernel.layout.groups["k"]
+    extents, wanted = kernel.layout.sizes, (*placement.labels[:-1], *sets, RUNS)
+    sizes = jnp.broadcast_to(groups.aligned(sizes, labels, wanted), [extents[label] for label in wanted])
+    sizes = sizes.reshape(*placement.shape[:-1], -1, extents[RUNS])
+    order, totals = groups.regrouped(sizes, kernel.problem.groups, extents[axis])
+    for index, operand in enumerate(kernel.operands):
+        places = groups.aligned(order, (*placement.roles[:-1], "k"), operand.roles)
+        stored[index] = jnp.take_along_axis(stored[index], places, operand.roles.index("k"), mode="promise_in_bounds")
+    return [*stored, totals]
 
 
 def _restored(array: jax.Array, output: Output, placement: Placement, sizes: Mapping[int, int]) -> jax.Array:

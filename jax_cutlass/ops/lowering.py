@@ -1,4 +1,4 @@
-"""Runs the product and region primitives: lowered inside `jit`, or called eagerly."""
+"""Runs the primitives of products and regions: lowered inside `jit`, or called eagerly."""
 
 import contextlib
 import functools
@@ -13,10 +13,12 @@ from jax.interpreters import mlir
 
 from jax_cutlass import kernels
 from jax_cutlass.epilogue.program import Program
-from jax_cutlass.ops import remat, survey  # noqa: F401  (remat has rules)
+from jax_cutlass.ops import members, remat, survey  # noqa: F401  (remat has rules)
 from jax_cutlass.ops.dispatch import Unsupported
 from jax_cutlass.ops.fusion import fuse
-from jax_cutlass.ops.product import Product, product_p, reference
+from jax_cutlass.ops.grouped import grouped_p
+from jax_cutlass.ops.product import Product, product_p
+from jax_cutlass.ops.references import reference
 from jax_cutlass.ops.region import as_program, region_p
 from jax_cutlass.ops.target import Target, find_gpu
 from jax_cutlass.runtime import compiler, jax_internals
@@ -61,7 +63,9 @@ def _lower(
         _compile_ahead(target)
     program, reuse = as_program(primitive, context.avals_in, context.avals_out, params)
     fused, _ = fuse(program, target, reuse)
-    return mlir.lower_fun(lambda *args: fused.run(args, {product_p: reference}))(context, *operands)
+    return mlir.lower_fun(lambda *args: fused.run(args, {product_p: reference, grouped_p: members.run}))(
+        context, *operands
+    )
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,11 @@ def _run_eagerly(call: _EagerCall, args: Sequence[Any]) -> Any:
 @product_p.def_impl
 def _run_product(*args: Any, spec: Product) -> Any:
     return _run_eagerly(_EagerCall(spec, functools.partial(product_p.bind, spec=spec)), args)
+
+
+@grouped_p.def_impl
+def _run_grouped(*args: Any, spec: Product) -> Any:
+    return _run_eagerly(_EagerCall((grouped_p, spec), functools.partial(grouped_p.bind, spec=spec)), args)
 
 
 @region_p.def_impl

@@ -97,7 +97,7 @@ def _sharding_rule(call: Call) -> Any:
     operands = [mapping(x, index if index in vectors else None) for index, x in enumerate(call.operand_labels)]
     operands += [mapping(call.spec.out) for _ in vectors]
     results = list(map(mapping, call.result_labels))
-    summed = {*call.spec.lhs, *call.spec.out}.difference(*call.result_labels)
+    summed = {*call.spec.lhs, *call.spec.rhs, *call.spec.out}.difference(*call.result_labels)
     return sdy.OpShardingRuleAttr.get(
         factor_sizes=list(factors.values()),
         operand_mappings=operands,

@@ -1,9 +1,10 @@
-"""The primitive for a plain product, with its reference and its rules.
+"""The primitive for a plain product, with its rules.
 
 Axes carry labels, as in einsum, so each derivative and each batched form is another such product, and
 none needs a transpose.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,15 +17,18 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cutlass.epilogue.operations import NARROW_FLOATS
+from jax_cutlass.ops.references import reference
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.layout import Labels
+from jax_cutlass.plan.layout import RUNS, Labels, Ragged
 from jax_cutlass.plan.maths import DTYPES
 
 
 @dataclass(frozen=True)
 class Product:
-    """Each label is in two or three of `lhs`, `rhs` and `out`, and no more than once in any."""
+    """Each label is in two or three of `lhs`, `rhs` and `out`, and no more than once in any.
+
+    A ragged product has group sizes as a third operand, and a label for its groups that is in one array only.
+    """
 
     lhs: Labels
     rhs: Labels
@@ -40,6 +44,8 @@ class Product:
     loose: bool = False
     for_gain: bool = False  # "auto" runs a kernel only where it expects one
     conjugates: tuple[bool, bool] = (False, False)  # of the operands. Only lowering sets it, so no rule knows it.
+    ragged: Ragged | None = None
+    groups: int = 0
 
 
 @dataclass(frozen=True)
@@ -63,24 +69,35 @@ def spec_of_dot(operands: Sequence[Any], dtype: np.dtype, params: Mapping[str, A
     return Product(lhs, rhs, out, dtype, params["precision"], sharding=sharding, **vars(choice))
 
 
+def spec_of_ragged_dot(operands: Sequence[Any], dtype: np.dtype, params: Mapping[str, Any], choice: Choice) -> Product:
+    """A ragged batch is a dense product, which takes no sizes."""
+    numbers = params["ragged_dot_dimension_numbers"]
+    dense = {**params, "dimension_numbers": numbers.dot_dimension_numbers, "out_sharding": None}
+    spec, axis = spec_of_dot(operands, dtype, dense, choice), int(numbers.lhs_ragged_dimensions[0])
+    summed, batch = (tuple(map(int, lhs)) for lhs, _ in numbers.dot_dimension_numbers)
+    if axis not in batch:
+        if axis in summed:
+            group, alike = len(spec.lhs) + len(spec.rhs), summed
+            out = (group, *spec.out)
+        else:
+            group = spec.rhs[numbers.rhs_group_dimensions[0]]
+            alike, out = tuple(x for x in spec.lhs if x not in spec.rhs), tuple(x for x in spec.out if x != group)
+        outer = batch + alike[: alike.index(axis)] if operands[2].ndim > 1 else ()
+        ragged = Ragged(axis, group, (*outer, RUNS), axis in summed)
+        spec = replace(spec, out=out, ragged=ragged, groups=operands[2].shape[-1])
+    return replace(spec, sharding=params["out_sharding"] and padded(params["out_sharding"], len(spec.out)))
+
+
 def padded(sharding: NamedSharding, rank: int) -> NamedSharding:
     """With an entry for each axis."""
     return sharding.update(spec=PartitionSpec(*sharding.spec, *[None] * (rank - len(sharding.spec))))
 
 
-def dimension_numbers(spec: Product) -> Any:
-    summed = [label for label in spec.lhs if label not in spec.out]
-    batch = [label for label in spec.out if label in spec.lhs and label in spec.rhs]
-    return tuple(
-        tuple(tuple(map(operand.index, labels)) for operand in (spec.lhs, spec.rhs)) for labels in (summed, batch)
-    )
-
-
 product_p = core.Primitive("jax_cutlass_product")
 
 
-def product(lhs: jax.Array, rhs: jax.Array, spec: Product) -> jax.Array:
-    return product_p.bind(*vary_alike(lhs, rhs), spec=spec)
+def product(lhs: jax.Array, rhs: jax.Array, spec: Product, *sizes: jax.Array) -> jax.Array:
+    return product_p.bind(*vary_alike(lhs, rhs, *sizes), spec=spec)
 
 
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
@@ -90,65 +107,69 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     return [lax.pcast(array, axes, to="varying") if axes else array for array, axes in zip(arrays, missing)]
 
 
-def reference(lhs: jax.Array, rhs: jax.Array, *, spec: Product) -> jax.Array:
-    summed = [label for label in spec.lhs if label not in spec.out]
-    batch = [label for label in spec.out if label in spec.lhs and label in spec.rhs]
-    order = batch + [label for label in spec.lhs + spec.rhs if label not in summed + batch]
-    lhs, rhs = (lax.conj(x) if conjugate else x for x, conjugate in zip((lhs, rhs), spec.conjugates))
-    sharding = spec.sharding
-    if sharding is not None:
-        sharding = sharding.update(spec=PartitionSpec(*(sharding.spec[spec.out.index(x)] for x in order)))
-    # lax.dot_general refuses a result narrower than its operands.
-    widest = max((spec.dtype, lhs.dtype, rhs.dtype), key=lambda dtype: dtype.itemsize)
-    if {spec.dtype.name, lhs.dtype.name, rhs.dtype.name} == {*NARROW_FLOATS}:  # neither holds the other's values
-        widest = jnp.dtype(jnp.float32)
-        lhs, rhs = (lhs, rhs) if lhs.dtype == rhs.dtype else (lhs.astype(widest), rhs.astype(widest))
-    result = lax.dot_general(lhs, rhs, dimension_numbers(spec), spec.precision, widest, out_sharding=sharding)
-    result = lax.transpose(result, [order.index(label) for label in spec.out])
-    return (result if jnp.issubdtype(spec.dtype, jnp.complexfloating) else result.real).astype(spec.dtype)
-
-
 @product_p.def_abstract_eval
-def _abstract_eval(lhs: Any, rhs: Any, *, spec: Product) -> Any:
-    return jax.make_jaxpr(lambda x, y: reference(x, y, spec=spec))(lhs, rhs).out_avals[0]
+def _abstract_eval(*operands: Any, spec: Product) -> Any:
+    return jax.make_jaxpr(lambda *arrays: reference(*arrays, spec=spec))(*operands).out_avals[0]
 
 
-def _gradient(lhs: jax.Array, rhs: jax.Array, spec: Product, wanted: Any) -> jax.Array:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Product) -> tuple[jax.Array, jax.Array]:
+    result = product_p.bind(*primals, spec=spec)
+    terms = [
+        product_p.bind(*primals[:side], tangent, *primals[side + 1 :], spec=spec)
+        for side, tangent in enumerate(tangents[:2])
+        if not isinstance(tangent, ad.Zero)
+    ]
+    return result, functools.reduce(ad.add_jaxvals, terms)
+
+
+def for_gradient(spec: Product, lhs: jax.Array, rhs: jax.Array, wanted: Any) -> Product:
+    """With the labels as they are."""
     # A cotangent in another dtype is not the caller's choice of operand, so it is no reason to raise.
-    on_kernel = lhs.dtype == rhs.dtype and lhs.dtype.name in DTYPES
+    on_kernel = (lhs.dtype == rhs.dtype or spec.ragged) and lhs.dtype.name in DTYPES
     implementation = "auto" if spec.implementation == "cutlass" and not on_kernel else spec.implementation
     sharding = wanted.sharding if wanted.sharding.mesh.explicit_axes else None
-    spec = replace(
+    return replace(
         spec, dtype=wanted.dtype, implementation=implementation, config=None, narrow_dtype=None, sharding=sharding
     )
-    return product(lhs, rhs, spec)
 
 
-def _narrowed(cotangent: jax.Array, spec: Product) -> jax.Array:
-    return cotangent if spec.narrow_dtype is None else cotangent.astype(spec.narrow_dtype)
-
-
-def _transpose_lhs(cotangent: jax.Array, lhs: Any, rhs: jax.Array, *, spec: Product) -> jax.Array:
-    return _gradient(_narrowed(cotangent, spec), rhs, replace(spec, lhs=spec.out, out=spec.lhs), lhs.aval)
-
-
-def _transpose_rhs(cotangent: jax.Array, lhs: jax.Array, rhs: Any, *, spec: Product) -> jax.Array:
-    return _gradient(lhs, _narrowed(cotangent, spec), replace(spec, rhs=spec.out, out=spec.rhs), rhs.aval)
+def _transpose(cotangent: Any, lhs: Any, rhs: Any, *sizes: Any, spec: Product) -> list[jax.Array | None]:
+    found: list[jax.Array | None] = [None] * (2 + len(sizes))
+    if isinstance(cotangent, ad.Zero):
+        return found
+    cotangent = cotangent if spec.narrow_dtype is None else cotangent.astype(spec.narrow_dtype)
+    # The array that has the groups never becomes the left operand.
+    flipped = spec.ragged and replace(spec.ragged, summed=not spec.ragged.summed)
+    if side := int(ad.is_undefined_primal(rhs)):
+        operands, spec = (lhs, cotangent), replace(spec, rhs=spec.out, out=spec.rhs, ragged=flipped)
+    elif spec.ragged and spec.ragged.summed:
+        operands, spec = (rhs, cotangent), replace(spec, lhs=spec.rhs, rhs=spec.out, out=spec.lhs, ragged=flipped)
+    else:
+        operands, spec = (cotangent, rhs), replace(spec, lhs=spec.out, out=spec.lhs)
+    found[side] = product(*operands, for_gradient(spec, *operands, (lhs, rhs)[side].aval), *sizes)
+    return found
 
 
 def _batch(operands: Any, axes: Any, *, spec: Product) -> tuple[jax.Array, int]:
-    new = max(spec.lhs + spec.rhs, default=0) + 1
+    new = max(spec.lhs + spec.rhs + spec.out, default=0) + 1
+    sharding, ragged = spec.sharding, spec.ragged
+    if sharding is not None:
+        mapped = next(jax.typeof(x).sharding.spec[axis] for x, axis in zip(operands, axes) if axis is not None)
+        sharding = sharding.update(spec=PartitionSpec(mapped, *sharding.spec))
+    if ragged and axes[2] is not None:  # whatever has the ragged axis must have this one too
+        operands, axes = [*operands[:2], jnp.moveaxis(operands[2], axes[2], 0)], list(axes)
+        ragged = replace(ragged, sizes=(new, *ragged.sizes))
+        for side in range(1 + ragged.summed):
+            if axes[side] is None:
+                operands[side], axes[side] = lax.broadcast(operands[side], operands[2].shape[:1]), 0
     lhs, rhs = (
         labels if axis is None else (*labels[:axis], new, *labels[axis:])
         for labels, axis in zip((spec.lhs, spec.rhs), axes)
     )
-    sharding = spec.sharding
-    if sharding is not None:
-        mapped = next(jax.typeof(x).sharding.spec[axis] for x, axis in zip(operands, axes) if axis is not None)
-        sharding = sharding.update(spec=PartitionSpec(mapped, *sharding.spec))
-    spec = replace(spec, lhs=lhs, rhs=rhs, out=(new, *spec.out), sharding=sharding)
+    spec = replace(spec, lhs=lhs, rhs=rhs, out=(new, *spec.out), sharding=sharding, ragged=ragged)
     return product_p.bind(*operands, spec=spec), 0
 
 
-ad.defbilinear(product_p, _transpose_lhs, _transpose_rhs)
+ad.primitive_jvps[product_p] = _jvp
+ad.primitive_transposes[product_p] = _transpose
 batching.primitive_batchers[product_p] = _batch

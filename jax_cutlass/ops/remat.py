@@ -12,7 +12,9 @@ from jax.interpreters import partial_eval
 
 from jax_cutlass.epilogue.program import Program, Step, Value, trace
 from jax_cutlass.ops import residuals
-from jax_cutlass.ops.product import dimension_numbers, product_p
+from jax_cutlass.ops.grouped import grouped_p
+from jax_cutlass.ops.product import product_p
+from jax_cutlass.ops.references import dimension_numbers
 from jax_cutlass.ops.region import as_program, region_p
 
 Policy = Callable[..., Any]
@@ -20,16 +22,16 @@ Policy = Callable[..., Any]
 
 def _ask(policy: Policy, step: Step) -> Any:
     """Something false to compute it again, an Offloadable to move it, or else something true."""
-    primitive, params = step.primitive, step.params
-    if primitive is product_p:
-        spec, primitive = params["spec"], primitives.dot_general_p
+    primitive, params, inputs = step.primitive, step.params, step.inputs
+    if primitive in (product_p, grouped_p):
+        spec, primitive, inputs = params["spec"], primitives.dot_general_p, inputs[:2]
         params = {
             "dimension_numbers": dimension_numbers(spec),
             "precision": spec.precision,
             "preferred_element_type": spec.dtype,
             "out_sharding": spec.sharding,
         }
-    answer = policy(primitive, *(value.aval for value in step.inputs), **params)
+    answer = policy(primitive, *(value.aval for value in inputs), **params)
     return answer is not ad_checkpoint.Recompute and answer
 
 
@@ -91,5 +93,5 @@ def _move(value: Value, kind: str) -> Step:
     return replace(step, inputs=[value])
 
 
-for _primitive in (product_p, region_p):
+for _primitive in (product_p, grouped_p, region_p):
     partial_eval.partial_eval_jaxpr_custom_rules[_primitive] = _split

@@ -11,8 +11,8 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_cutlass.epilogue.evaluate import evaluate
 from jax_cutlass.epilogue.operations import REDUCTIONS
+from jax_cutlass.ops import groups
 from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.product import product
 from jax_cutlass.plan.layout import Labels
@@ -54,7 +54,8 @@ class Division:
 
         summed = {name for label, names in chosen.items() if label not in call.spec.out for name in names}
         scattered: dict[int, tuple[Any, ...]] = {}
-        for label, names in (each for wanted in results for each in wanted.items()):
+        whole = call.spec.ragged.sizes if call.spec.ragged else ()  # the product and the epilogue read the same sizes
+        for label, names in (each for wanted in results for each in wanted.items() if each[0] not in whole):
             own = chosen.get(label, ())
             rest = names[len(own) :]
             if rest and own + rest == names and summed >= {*rest} and label not in scattered and divides(label, names):
@@ -81,22 +82,49 @@ class Division:
     def run(self, *operands: jax.Array) -> list[jax.Array]:
         """One device's part. Each array has one axis for each of its labels."""
         call, count = self.call, len(self.call.kernel.operands)
-        if self._names(label for label in call.spec.lhs if label not in call.spec.out):
-            sums = [self._summed(operands[0], weight) for weight in operands[1:count]]
-            results = evaluate(call.traced, sums, operands[count:])
+        ragged, own = call.spec.ragged, list(operands)
+        if self._summed_names:
+            sizes = [self._own_sizes(operands[-1], self.axes)] if ragged else []
+            sums = [self._summed(operands[0], weight, *sizes) for weight in operands[1:count]]
+            if ragged and not ragged.summed:  # the epilogue has all the groups, and its own share of the rows
+                own[-1] = self._own_sizes(operands[-1], {ragged.axis: self._names([ragged.axis])})
+            results = call.finish(call.traced, sums, own)
         else:
-            sizes = {x: size for each in zip(call.operand_labels, operands) for x, size in zip(each[0], each[1].shape)}
-            results = call.resized(sizes).run(operands)
+            extents = {ragged.group: self._share(ragged.group, self.axes)[1]} if ragged else {}
+            own[-1] = self._own_sizes(operands[-1], self.axes) if ragged else own[-1]
+            extents |= {x: size for each in zip(call.operand_labels, own) for x, size in zip(each[0], each[1].shape)}
+            results = call.resized(extents).run(own)
         for index, output in enumerate(call.traced.outputs):
             if output.reduction and (names := self._names(x for x in call.spec.out if x not in output.labels)):
                 results[index] = _COLLECTIVES[REDUCTIONS[output.reduction]](results[index], names)
         return results
 
-    def _summed(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    @property
+    def _summed_names(self) -> tuple[Any, ...]:
+        spec = self.call.spec
+        return self._names(label for label in dict.fromkeys(spec.lhs + spec.rhs) if label not in spec.out)
+
+    def _share(self, label: int, axes: Axes) -> tuple[Any, int]:
+        """Where this device's part of a label starts, and its extent."""
+        names = axes.get(label, ())
+        extent = self.call.shape((label,))[0] // math.prod(self.mesh.shape[name] for name in names)
+        return lax.axis_index(names) * extent if names else 0, extent
+
+    def _own_sizes(self, sizes: jax.Array, axes: Axes) -> jax.Array:
+        """Of this device's groups, within its rows."""
+        ragged = self.call.spec.ragged
+        assert ragged
+        if not (axes.get(ragged.axis) or axes.get(ragged.group)):
+            return sizes
+        edges = groups.bounds(sizes, *self.call.shape((ragged.group, ragged.axis)))
+        return groups.window(edges, *self._share(ragged.group, axes), *self._share(ragged.axis, axes))
+
+    def _summed(self, lhs: jax.Array, rhs: jax.Array, *sizes: jax.Array) -> jax.Array:
         """The parts travel in bfloat16 where a dot's would. They could be out of float16's range."""
         spec = self.call.spec
-        sums = product(lhs, rhs, replace(spec, dtype=spec.narrow_dtype) if spec.narrow_dtype == jnp.bfloat16 else spec)
-        remaining = self._names(label for label in spec.lhs if label not in spec.out)
+        spec = replace(spec, dtype=spec.narrow_dtype) if spec.narrow_dtype == jnp.bfloat16 else spec
+        spec = replace(spec, groups=self._share(spec.ragged.group, self.axes)[1]) if spec.ragged else spec
+        sums, remaining = product(lhs, rhs, spec, *sizes), self._summed_names
         for label, names in self.scattered.items():
             sums = lax.psum_scatter(sums, names, scatter_dimension=spec.out.index(label), tiled=True)
             remaining = tuple(name for name in remaining if name not in names)
@@ -104,7 +132,10 @@ class Division:
 
     def _spec(self, labels: Labels) -> PartitionSpec:
         """Of one of the epilogue's arrays."""
-        return PartitionSpec(*(self.axes.get(x, ()) + self.scattered.get(x, ()) or None for x in labels))
+        names = (self.axes.get(x, ()) + self.scattered.get(x, ()) for x in labels)
+        ragged = self.call.spec.ragged
+        whole = ragged.group if ragged and not ragged.summed else None
+        return PartitionSpec(*(None if label == whole else each or None for label, each in zip(labels, names)))
 
     def _names(self, labels: Iterable[int]) -> tuple[Any, ...]:
         names = (name for x in labels for name in self.axes.get(x, ()) + self.scattered.get(x, ()))

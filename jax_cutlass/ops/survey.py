@@ -8,13 +8,15 @@ from jax.extend import core
 
 from jax_cutlass.epilogue.program import Step, Value
 from jax_cutlass.ops import dots
+from jax_cutlass.ops.dispatch import Decision
 from jax_cutlass.ops.effects import why_outside
-from jax_cutlass.ops.fusion import Decision, fuse
+from jax_cutlass.ops.fusion import fuse
+from jax_cutlass.ops.grouped import grouped_p
 from jax_cutlass.ops.product import product_p
 from jax_cutlass.ops.region import as_program, region_p
 from jax_cutlass.ops.target import Target
 
-PRIMITIVES = (product_p, region_p)
+PRIMITIVES = (product_p, grouped_p, region_p)
 
 
 def decisions(jaxpr: core.Jaxpr, target: Target) -> Iterator[Decision]:
@@ -37,7 +39,7 @@ def decisions(jaxpr: core.Jaxpr, target: Target) -> Iterator[Decision]:
 
 
 def _left_alone(equation: core.JaxprEqn, reason: str | None) -> Iterator[Decision]:
-    if equation.primitive is core.primitives.dot_general_p:
+    if equation.primitive.name in dots.NAMES:
         operands, results = ([Value(atom.aval) for atom in atoms] for atoms in (equation.invars, equation.outvars))
         reason = reason or dots.refusal([x.aval for x in operands], results[0].aval, equation.params)
         step = Step(equation.primitive, equation.params, operands, results)

@@ -13,6 +13,7 @@ from jax_cutlass.plan.geometry import Geometry
 from jax_cutlass.plan.hopper_cost import blend
 from jax_cutlass.plan.problem import Problem
 from jax_cutlass.plan.resources import Resources
+from jax_cutlass.plan.stand_ins import stand_ins
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ RATES = Rates()
 
 
 def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates = RATES) -> float:
+    byte = 1 / (gpu.architecture.memory_rate * gpu.multiprocessors)
+    copies = sum(rates.copy + 2.2 * items * problem.math.item_size * byte for items in problem.copied_items(config))
+    return copies + sum(share * _kernel(each, config, gpu, resources, rates) for share, each in stand_ins(problem))
+
+
+def _kernel(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates) -> float:
     division = divide(problem, config, resources.wave(gpu))
     byte = 1 / (gpu.architecture.memory_rate * gpu.multiprocessors)
     busy = min(1, division.items * resources.shape.cluster / gpu.multiprocessors)
@@ -49,9 +56,7 @@ def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rat
     if division.spans:
         partials = workspace_bytes(problem, config, division) / gpu.multiprocessors
         total += rates.finish + partials * rates.partial_byte + division.span_parts / division.span_tiles * rates.slot
-    return total + sum(
-        rates.copy + 2.2 * items * problem.math.item_size * byte for items in problem.copied_items(config)
-    )
+    return total
 
 
 def _traffic(problem: Problem, shape: Geometry, busy: float, rates: Rates) -> float:

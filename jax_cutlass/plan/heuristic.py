@@ -12,6 +12,7 @@ from jax_cutlass.plan.division import divide
 from jax_cutlass.plan.geometry import geometry
 from jax_cutlass.plan.problem import Problem
 from jax_cutlass.plan.resources import Resources, allocate
+from jax_cutlass.plan.stand_ins import typical
 
 # A few rows count as the next of these, so that a decoder whose batch changes compiles few kernels.
 _ROW_COUNTS = (1, 2, 4, 16, 32, 64, 128, 192, 256, 384)
@@ -22,9 +23,11 @@ def candidates(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
     found = {}
     for tile in catalog.tiles(gpu.architecture, problem.math):
         resources = allocate(tile, problem.math, problem.demands, gpu.architecture)
-        if isinstance(resources, Resources) and _is_sensible(problem, tile, gpu):
+        if isinstance(resources, Resources) and _is_sensible(typical(problem), tile, gpu):
             found[tile] = resources
-            for config in () if problem.invariant else _splits(problem, tile, resources.wave(gpu), gpu):
+            for config in (
+                () if problem.invariant or problem.demands.listing else _splits(problem, tile, resources.wave(gpu), gpu)
+            ):
                 split = allocate(config, problem.math, problem.demands, gpu.architecture)
                 if isinstance(split, Resources):
                     found[config] = split

@@ -11,15 +11,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from jax_cutlass.plan.problem import Needs, ceil_div
+from jax_cutlass.plan.problem import Listing, Needs, ceil_div
 
 Labels = tuple[int, ...]
 OUTER = ("z0", "z1", "z2")  # as kOuterRank in scheduler.cuh
 PAIR = "p"  # the role of an axis that holds the two sides of a gated epilogue
+SIZES = "s"  # the role of the last axis of group sizes
 TMA_ALIGNMENT = 16
 
-# Labels that no product has: for sides that only the epilogue has, and for the parts of a reduction.
-NEW_PAIR, PARTS = -1, {"m": -2, "n": -3}
+# Labels that no product has: for sides that only the epilogue has, the parts of a reduction, and group sizes.
+NEW_PAIR, PARTS, RUNS = -1, {"m": -2, "n": -3}, -4
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Of a product's three arrays, two have the label `axis` and the third has `group`.
+
+    A term counts only where its place along the axis lies in its group. The sizes' last axis has an entry for each
+    group, and may have one more ahead of those, for places in no group. Their other labels are in both of the two.
+    """
+
+    axis: int
+    group: int
+    sizes: Labels  # with RUNS for the last axis
+    summed: bool  # whether the result has the groups. If not, the right operand has them.
 
 
 class Array(NamedTuple):
@@ -54,6 +69,7 @@ class Layout:
     swapped: bool  # the left operand supplies the columns, since they are the output's contiguous axis
     sums_outer: bool  # whether the first outer role is summed over
     gated: bool  # whether a tile has two accumulators for each row and column
+    listing: Listing | None = None  # a ragged product's group is its first outer role
 
     def extent(self, role: str) -> int:
         return math.prod(self.sizes[label] for label in self.groups[role])
@@ -61,6 +77,11 @@ class Layout:
     @property
     def batched(self) -> bool:
         return any(self.groups[role] for role in OUTER)
+
+    @property
+    def result_roles(self) -> tuple[str, ...]:
+        """The outer roles that results vary with."""
+        return tuple(role for role in OUTER[self.sums_outer or self.listing == "rows" :] if self.groups[role])
 
     def interleaved(self) -> "Layout":
         """For an operand whose columns alternate between the sides."""
@@ -74,10 +95,10 @@ class Layout:
     def place_operand(self, array: Array, free: str, needs: Needs) -> tuple[Placement, bool]:
         """A placement that meets a kernel's needs, and whether K is contiguous in it. `free` is "m" or "n"."""
         placement = self.place(array)
-        for role in ("k", free)[: 2 - needs.k_major]:
+        for role in ("k", free)[needs.k_minor : 2 - needs.k_major]:
             if self.mappable(placement, role) if needs.aligned else self._is_contiguous(placement, role):
                 return placement, role == "k"
-        inner = free if placement.roles[-1] == free and not needs.k_major else "k"
+        inner = free if needs.k_minor or (placement.roles[-1] == free and not needs.k_major) else "k"
         # Whole cache lines are faster to fetch, and cost little where rows are long.
         unit = (128 if self.extent(inner) > 512 else TMA_ALIGNMENT) // array.item_size
         needs_padding = self.extent(inner) * array.item_size % TMA_ALIGNMENT
@@ -144,6 +165,26 @@ def fold(
     groups = {"m": m, "n": n, "k": k, PAIR: () if pair is None else (pair,)}
     groups |= {role: outer[index] if index < len(outer) else () for index, role in enumerate(OUTER)}
     return Layout({**sizes, NEW_PAIR: 2}, groups, swapped, bool(other_k), gated)
+
+
+def fold_ragged(
+    sizes: Mapping[int, int], ragged: Ragged, arrays: Sequence[Labels], pair: int | None, gated: bool
+) -> Layout:
+    """As `fold`, for the operands, the result and then the epilogue's arrays. The ragged axis ends its role."""
+    lhs, rhs, out = (tuple(x for x in array if x not in (ragged.axis, ragged.group, pair)) for array in arrays[:3])
+    swapped = ragged.summed and bool(out) and out[-1] not in rhs and not gated
+    a, b = (rhs, lhs) if swapped else (lhs, rhs)
+    rows, columns = (tuple(x for x in out if x not in other) for other in (b, a))
+    summed, shared = tuple(x for x in a if x not in out), tuple(x for x in out if x in a and x in b)
+    if ragged.summed:
+        m, k = rows, (*summed, ragged.axis)
+    else:
+        m, k, shared = (ragged.axis,), summed, tuple(x for x in out if x in a)
+    outer = _runs(shared, [*arrays, ragged.sizes])
+    outer = [(ragged.group,), *(outer if len(outer) < len(OUTER) else [shared]), (), ()]
+    groups = {"m": m, "n": columns, "k": k, PAIR: () if pair is None else (pair,), SIZES: (RUNS,)}
+    groups |= dict(zip(OUTER, outer))
+    return Layout({**sizes, NEW_PAIR: 2}, groups, swapped, False, gated, "sums" if ragged.summed else "rows")
 
 
 def _runs(labels: Labels, arrays: Sequence[Labels]) -> list[Labels]:

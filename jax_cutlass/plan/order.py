@@ -6,6 +6,7 @@ from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.geometry import geometry
 from jax_cutlass.plan.problem import Problem, ceil_div
+from jax_cutlass.plan.stand_ins import typical
 
 # How much of a band's operand survives in L2 from one wave to the next.
 _RESIDENT_BYTES = 16 * 2**20
@@ -17,6 +18,7 @@ def band(problem: Problem, config: Config, gpu: Gpu) -> int:
 
     Where a wave holds whole rows of tiles anyway, the band can suit a group of multiprocessors.
     """
+    problem = typical(problem)
     shape, (rows, columns) = geometry(config), problem.tile_grid(config)
     height, width = shape.rows * shape.cluster_rows, shape.columns * shape.cluster_columns
     wave = gpu.multiprocessors / shape.cluster

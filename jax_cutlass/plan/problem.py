@@ -1,7 +1,7 @@
 """A product, reduced to what the choice of a config depends on."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.geometry import Geometry, geometry
@@ -11,10 +11,16 @@ from jax_cutlass.plan.maths import MATHS, Math
 _MANY_READS = 2048
 _MAX_UNROLLED_WORK = 8192  # of a thread for one tile
 
+# Why a kernel reads its tiles from a list: its rows are ragged, its sum is, or it runs several products.
+Listing = Literal["rows", "sums", "members"]
+# By the names that users and tuning files have for them.
+OPERATIONS: dict[str, Listing | None] = {"gemm": None, "ragged": "rows", "ragged_sum": "sums", "grouped": "members"}
+
 
 class Needs(NamedTuple):
     k_major: bool
     aligned: bool
+    k_minor: bool = False  # the other axis must be the contiguous one
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -36,6 +42,7 @@ class Demands:
     sides: int = 1  # how many accumulators it takes
     interleaved: bool = False  # whether lanes must exchange those first
     width: int = 1  # how many registers its widest value takes
+    listing: Listing | None = None
 
     def unrolled(self, shape: Geometry) -> bool:
         """Whether the function has a copy for each slice."""
@@ -47,7 +54,8 @@ class Demands:
         vectors += self.column_vectors * 2 * shape.row_blocks
         moving = 2 * sum(self.loads) + 24 * self.direct_loads + 2 * max(sum(self.stores) - 2, 0)
         computing = 8 * self.reductions + min(self.work // 4, 32) + 16 * (not self.unrolled(shape))
-        return (vectors + moving + computing + 10 * self.interleaved) * self.width + 16 * (self.width - 1)
+        listed = 12 * bool(self.listing)
+        return (vectors + moving + computing + 10 * self.interleaved) * self.width + 16 * (self.width - 1) + listed
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,8 @@ class Problem:
     alignment_b: int = 16
     demands: Demands = Demands()
     invariant: bool = False  # whether a row's bits must not depend on the other extents
+    groups: int = 1  # of ragged rows or a ragged sum, which `m` or `k` counts together
+    members: tuple[tuple[int, int, int], ...] = ()  # the m, n and k of each product of a grouped one
 
     def tile_grid(self, config: Config) -> tuple[int, int]:
         """The rows and columns of one batch entry, counted in clusters' tiles."""
@@ -73,8 +83,14 @@ class Problem:
         )
 
     def tiles(self, config: Config) -> int:
-        rows, columns = self.tile_grid(config)
-        return rows * columns * self.batch
+        """Of ragged rows, the most that any sizes need. Rows in no group make two more runs."""
+        shape, (rows, columns) = geometry(config), self.tile_grid(config)
+        height, width = shape.rows * shape.cluster_rows, shape.columns * shape.cluster_columns
+        if self.members:
+            return sum(ceil_div(m, height) * ceil_div(n, width) for m, n, _ in self.members)
+        if self.demands.listing == "rows":
+            rows = (self.m + min(self.m, self.groups + 2) * (height - 1)) // height
+        return rows * columns * self.batch * (self.groups if self.demands.listing == "sums" else 1)
 
     @property
     def steps(self) -> int:
@@ -90,16 +106,24 @@ class Problem:
         size, hopper = self.math.item_size, config.family == "hopper"
         # Only 16-bit items transpose on their way to wgmma, and no 8-bit ones on their way to any tensor core.
         fixed = size == 1 or (size != 2 and config.schedule in ("cooperative", "pingpong"))
-        return (
-            Needs(fixed or config.schedule in ("swapped", "gemv"), hopper or self.n >= _MANY_READS),
-            Needs(fixed, hopper or self.m >= _MANY_READS),
-        )
+        a = Needs(fixed or config.schedule in ("swapped", "gemv"), hopper or self.n >= _MANY_READS)
+        b = Needs(fixed, hopper or self.m >= _MANY_READS)
+        # A group starts anywhere, and only single bytes can be read from there along a contiguous axis.
+        if self.demands.listing == "rows":
+            return a._replace(k_major=True), b
+        if self.demands.listing == "sums":
+            return (Needs(True, False),) * 2 if size == 1 else (a._replace(k_minor=True), b._replace(k_minor=True))
+        if self.demands.listing == "members":  # they must all lie alike, even where an extent is 1
+            a, b = (x._replace(k_major=x.k_major or lies) for x, lies in ((a, self.k_major_a), (b, self.k_major_b)))
+            return a._replace(k_minor=not a.k_major), b._replace(k_minor=not b.k_major)
+        return a, b
 
     def copied_items(self, config: Config) -> list[int]:
         """The size of each operand that XLA must copy for the kernel."""
-        operands = (self.m, self.k_major_a, self.alignment_a), (self.n, self.k_major_b, self.alignment_b)
+        weights = self.groups if self.demands.listing == "rows" else 1
+        operands = (self.m, self.k_major_a, self.alignment_a), (self.n * weights, self.k_major_b, self.alignment_b)
         return [
             extent * self.k * self.k_repeats * self.batch
             for (extent, k_major, alignment), needs in zip(operands, self.needs(config))
-            if (needs.k_major and not k_major) or (needs.aligned and alignment < 16)
+            if (needs.k_minor if k_major else needs.k_major) or (needs.aligned and alignment < 16)
         ]

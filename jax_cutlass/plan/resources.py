@@ -41,6 +41,8 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
     if (config.family == "hopper" and not math.on_wgmma) or (config.schedule == "gemv" and not math.on_gemv):
         precision = " at full precision" * (math.dtype == "float32")
         return f"does not multiply {math.dtype}{precision}: use one with schedule='multistage'"
+    if demands.listing and (reason := _why_unlisted(config, math, demands)):
+        return reason
     field, unit = {"multistage": ("warp_n", 32), "swapped": ("tile_m", 128)}.get(config.schedule, ("tile_n", 32))
     if getattr(config, field) % (unit * demands.sides):
         return (
@@ -54,6 +56,21 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
     if config.schedule == "multistage":
         return _multistage(config, shape, math, demands, architecture)
     return _hopper(config, shape, demands, architecture)
+
+
+def _why_unlisted(config: Config, math: Math, demands: Demands) -> str | None:
+    if config.schedule == "gemv":
+        return "does not run ragged or grouped products: use another schedule"
+    if config.cluster_k > 1 or config.split_k > 1 or config.stream_k:
+        return "divides K, which ragged and grouped products do not: drop cluster_k, split_k and stream_k"
+    if (
+        demands.listing == "sums"
+        and config.family == "hopper"
+        and (math.item_size != 2 or config.schedule == "swapped")
+    ):
+        others = "'cooperative', 'pingpong' or " * (math.item_size == 2)
+        return f"does not run a ragged sum of {math.dtype}: use one with schedule={others}'multistage'"
+    return None
 
 
 def _hopper(config: Config, shape: Geometry, demands: Demands, architecture: Architecture) -> Resources | str:

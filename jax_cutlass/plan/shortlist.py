@@ -7,6 +7,7 @@ from jax_cutlass.plan import heuristic
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.problem import Problem
+from jax_cutlass.plan.stand_ins import typical
 
 _COUNT = 30  # two waves of compiles on 16 cores
 _HOPELESS = 1.6  # times the best estimate
@@ -29,7 +30,7 @@ def shortlist(problem: Problem, gpu: Gpu) -> list[Config]:
 
 def neighbours(problem: Problem, config: Config) -> list[Config]:
     """Other orders of its tiles and other counts of parts, which are only other arguments to its kernel."""
-    rows, columns = problem.tile_grid(config)
+    rows, columns = typical(problem).tile_grid(config)
     found = []
     if rows > 1 and columns > 1:
         found += [replace(config, raster="m", band=min(band, rows)) for band in (1, 2, 4, 8, 16, 32)]

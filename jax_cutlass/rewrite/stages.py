@@ -90,7 +90,7 @@ class _Order:
 def _may_be_kernel(step: Step) -> bool:
     if step.primitive is not product_p:
         return False
-    lhs, rhs = (value.aval for value in step.inputs)
+    lhs, rhs = (value.aval for value in step.inputs[:2])
     known = all(isinstance(extent, int) and extent for extent in lhs.shape + rhs.shape)
     return known and lhs.dtype == rhs.dtype and lhs.dtype.name in DTYPES
 
@@ -148,5 +148,7 @@ def _shared_side(first: Step, second: Step, sources: Mapping[Value, Value]) -> i
     """Which operand two products of one form have in common."""
     if first.params != second.params or [x.aval for x in first.inputs] != [x.aval for x in second.inputs]:
         return None
-    pairs = enumerate(zip(first.inputs, second.inputs))
+    if any(x is not y for x, y in zip(first.inputs[2:], second.inputs[2:])):
+        return None
+    pairs = enumerate(zip(first.inputs[: 1 if first.params["spec"].ragged else 2], second.inputs))
     return next((side for side, (x, y) in pairs if sources.get(x, x) is sources.get(y, y)), None)

@@ -8,7 +8,7 @@ import struct
 import zlib
 from dataclasses import dataclass
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,14 @@ class TensorMap:
     tf32: bool = False  # whether floats are rounded to TF32 as they arrive
 
 
-Argument = bytes | Pointer | TensorMap
+@dataclass(frozen=True)
+class Several:
+    """One parameter that is an array."""
+
+    entries: tuple[Pointer | TensorMap, ...]
+
+
+Argument = bytes | Pointer | TensorMap | Several
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +57,8 @@ class Launch:
 
     def encode(self) -> bytes:
         head = _words(self.blocks, self.threads, self.cluster, self.shared_bytes, self.persistent, self.overlaps)
-        head += _words(len(self.suffix)) + self.suffix.encode() + _words(len(self.arguments))
+        count = sum(2 * len(each.entries) - 1 if isinstance(each, Several) else 1 for each in self.arguments)
+        head += _words(len(self.suffix)) + self.suffix.encode() + _words(count)
         return head + b"".join(map(_encode_argument, self.arguments))
 
 
@@ -69,6 +77,8 @@ def _words(*numbers: int) -> bytes:
 
 
 def _encode_argument(argument: Argument) -> bytes:
+    if isinstance(argument, Several):
+        return _words(4).join(map(_encode_argument, argument.entries))
     if isinstance(argument, bytes):
         return _words(0, len(argument)) + argument
     if isinstance(argument, Pointer):

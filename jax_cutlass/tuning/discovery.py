@@ -10,7 +10,7 @@ from jax_cutlass.ops import kernel_call, partitioner
 from jax_cutlass.ops.functions import Function
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.runtime.compiler import Source
-from jax_cutlass.tuning.products import ProductTask
+from jax_cutlass.tuning.products import task_of
 from jax_cutlass.tuning.task import Task
 
 
@@ -23,7 +23,7 @@ def tasks(function: Function, gpu: Gpu) -> list[Task]:
             partitioner.lower_shards(jax.jit(lambda arrays: function.call(arrays)).lower(function.arrays).compiler_ir())
         calls += seen
     distinct = {call.kernel.key: call for call in calls if call.spec.config is None}
-    return list(map(ProductTask, distinct.values()))
+    return list(map(task_of, distinct.values()))
 
 
 def kernels_of(fn: Callable[..., Any], args: Sequence[Any], gpu: Gpu) -> list[kernels.Kernel]:

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+Pattern = Literal["even", "random", "skewed", "awkward"]
 _seeds = itertools.count()
 
 
@@ -24,6 +26,20 @@ def moderate(shape: Sequence[int], dtype: Any, seed: int) -> jax.Array:
     """Floats near 1 in size, and small integers."""
     array = normal(*shape, dtype=dtype, seed=seed)
     return array % 16 if jnp.issubdtype(dtype, jnp.integer) else array
+
+
+def group_sizes(rows: int, groups: int, pattern: Pattern, seed: int | None = None) -> jax.Array:
+    """With "random" each row picks a group. With "skewed" it picks the nth most likely with odds of 1 / n^1.2.
+
+    "awkward" is for checks: like "random", but every fourth group is empty, and some rows are in none.
+    """
+    rng = np.random.default_rng(next(_seeds) if seed is None else seed)
+    if pattern == "even":
+        return jnp.asarray(np.diff(np.arange(groups + 1) * rows // groups), jnp.int32)
+    odds = rng.permutation(np.arange(1, groups + 1) ** -1.2) if pattern == "skewed" else np.ones(groups)
+    if pattern == "awkward":
+        rows, odds[2::4] = rows - rows // 16, 0
+    return jnp.asarray(rng.multinomial(rows, odds / odds.sum()), jnp.int32)
 
 
 def unsigned(array: jax.Array) -> jax.Array:

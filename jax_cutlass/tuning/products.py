@@ -1,5 +1,6 @@
-"""Describes a product with its epilogue to the tuner."""
+"""Describes products to the tuner: one with its epilogue, dense or ragged, or several that share a launch."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -10,12 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_cutlass import kernels
-from jax_cutlass.epilogue.evaluate import evaluate
 from jax_cutlass.epilogue.graph import Output
 from jax_cutlass.epilogue.operations import NARROW_FLOATS
 from jax_cutlass.epilogue.simplify import widened
+from jax_cutlass.ops.grouped import pairs
 from jax_cutlass.ops.kernel_call import Call
-from jax_cutlass.ops.product import reference
+from jax_cutlass.ops.members import GroupedCall
+from jax_cutlass.ops.references import group_by_group, reference
 from jax_cutlass.plan import shortlist
 from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime.compiler import Source
@@ -32,6 +34,8 @@ class ProductTask:
         self._terms = problem.k * problem.k_repeats
         self.key, self.tuned, self.may_use_xla = kernel.key, kernel.tuned, not problem.invariant
         self.flops = 2.0 * problem.m * problem.n * self._terms * problem.batch * problem.math.passes
+        if kernel.layout.listing == "sums":
+            self._terms = -(-self._terms // problem.groups)
         operands = zip(call.operand_labels, call.operand_dtypes)
         self.arguments: Any = [jax.ShapeDtypeStruct(call.shape(labels), jnp.dtype(dtype)) for labels, dtype in operands]
         self.results: Any = [
@@ -50,8 +54,7 @@ class ProductTask:
         return shortlist.neighbours(self._call.kernel.posed, config)
 
     def on_kernel(self, config: Config) -> tuple[Callable[..., Any], Collection[Source]]:
-        given = self._call.kernel
-        call = replace(self._call, kernel=kernels.plan(given.layout.sizes, given.operation, given.gpu, config))
+        call = self._call.configured(config)
         return lambda *arrays: call.launch(arrays), [kernels.emit(call.kernel)]
 
     def in_xla(self, *arrays: jax.Array) -> Any:
@@ -59,9 +62,8 @@ class ProductTask:
 
     def sample(self) -> list[jax.Array]:
         scales = [self._terms**-0.5, *[1.0] * (len(self.arguments) - 1)]
-        return [
-            inputs.normal(*each.shape, scale=scale, dtype=each.dtype) for each, scale in zip(self.arguments, scales)
-        ]
+        arrays = [inputs.normal(*x.shape, scale=scale, dtype=x.dtype) for x, scale in zip(self.arguments, scales)]
+        return self._with_sizes(arrays, "random")
 
     def probes(self) -> Iterator[list[jax.Array]]:
         """The sums are exact in any order. Later probes drop signs, which can make a root or a logarithm all NaN."""
@@ -72,6 +74,7 @@ class ProductTask:
             for seed, each in enumerate(self.arguments[:count])
         ]
         others = [inputs.moderate(each.shape, each.dtype, seed) for seed, each in enumerate(self.arguments[count:], 3)]
+        others = self._with_sizes(others, "awkward")
         yield operands + others
         others = list(map(inputs.unsigned, others))
         yield operands + others
@@ -82,14 +85,24 @@ class ProductTask:
         call, count = self._call, len(self._call.kernel.operands)
         spec = replace(call.spec, dtype=jnp.dtype(call.traced.accumulator))
         graph = widened(call.traced) if spec.loose else call.traced
-        sums = [reference(arrays[0], weight, spec=spec) for weight in arrays[1:count]]
-        results = evaluate(graph, sums, arrays[count:])
+        multiply = functools.partial(group_by_group, sizes=arrays[-1]) if spec.ragged else reference
+        sums = [multiply(arrays[0], weight, spec=spec) for weight in arrays[1:count]]
+        results = call.finish(graph, sums, arrays)
         if not (any(self.roundings) and jnp.issubdtype(spec.dtype, jnp.inexact)):
             return [(result, jnp.zeros(())) for result in results]
         nudge = 32 * float(jnp.finfo(spec.dtype).eps)
-        above, below = (evaluate(graph, [x * (1 + each) for x in sums], arrays[count:]) for each in (nudge, -nudge))
+        above, below = (call.finish(graph, [x * (1 + each) for x in sums], arrays) for each in (nudge, -nudge))
         slacks = [2 * (gap(x, up) + gap(x, down)) for x, up, down in zip(results, above, below)]
         return [(x, jnp.where(slack > gap(x, jnp.zeros_like(x)), jnp.inf, slack)) for x, slack in zip(results, slacks)]
+
+    def _with_sizes(self, arrays: list[jax.Array], pattern: inputs.Pattern) -> list[jax.Array]:
+        """In place of the last array, if the product is ragged."""
+        if (ragged := self._call.spec.ragged) is None:
+            return arrays
+        groups, rows = self._call.shape((ragged.group, ragged.axis))
+        sizes = inputs.group_sizes(rows, groups, pattern)
+        sizes = jnp.pad(sizes, (arrays[-1].shape[-1] - groups, 0), constant_values=pattern == "awkward")
+        return [*arrays[:-1], jnp.broadcast_to(sizes, arrays[-1].shape)]
 
     def _rounding(self, output: Output) -> float:
         nodes = self._call.traced.nodes
@@ -102,3 +115,30 @@ class ProductTask:
         unit = max(float(jnp.finfo(each).eps) * (0.5 if each.itemsize < 4 else 64) for each in floats)
         is_coarse = output.coarse or output.dtype in NARROW_FLOATS or not jnp.issubdtype(output.dtype, jnp.inexact)
         return max(unit, 2**-8 * is_coarse, 2**-12 * bool(output.reduction))
+
+
+class GroupedTask(ProductTask):
+    """Its arrays are those of its members in turn."""
+
+    def __init__(self, call: GroupedCall) -> None:
+        super().__init__(call)
+        self._members = list(map(ProductTask, call.members))
+        self.flops = sum(member.flops for member in self._members)
+        self.arguments, self.results, self.roundings = (
+            [x for member in self._members for x in getattr(member, name)]
+            for name in ("arguments", "results", "roundings")
+        )
+
+    def sample(self) -> list[jax.Array]:
+        return [x for member in self._members for x in member.sample()]
+
+    def probes(self) -> Iterator[list[jax.Array]]:
+        for arrays in zip(*(member.probes() for member in self._members)):
+            yield [x for pair in arrays for x in pair]
+
+    def reference(self, *arrays: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+        return [x for member, pair in zip(self._members, pairs(arrays)) for x in member.reference(*pair)]
+
+
+def task_of(call: Call) -> ProductTask:
+    return GroupedTask(call) if isinstance(call, GroupedCall) else ProductTask(call)

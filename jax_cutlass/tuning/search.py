@@ -1,5 +1,6 @@
 """Finds the fastest right way to run one problem: a short heat of many candidates, and a long final of a few."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class Standing:
 
     @property
     def xla_wins(self) -> bool:
-        return self.best is None or self.times[None] * _MARGIN < self.times[self.best]
+        return self.best is None or self.times.get(None, math.inf) * _MARGIN < self.times[self.best]
 
 
 class Failed(Exception):
@@ -51,7 +52,7 @@ def search(task: Task, gpu: Gpu, deadline: float, advance: Callable[[float], Non
         field.enter([None, *shortlist], lambda: advance(0.6 / (len(shortlist) + 1)))
         times = field.time(field.programs, _HEAT_ROUNDS, _HEAT_BURST_S)
         advance(0.1)
-        yield Standing(times, shortlist[0], dict(field.rejected), len(times) - 1, final=False)
+        yield Standing(times, shortlist[0], dict(field.rejected), len(_fastest(times)), final=False)
         if time.monotonic() > deadline:
             return
         leaders = _fastest(times)[:_FINALISTS]
@@ -60,7 +61,7 @@ def search(task: Task, gpu: Gpu, deadline: float, advance: Callable[[float], Non
             field.enter(others, lambda: advance(0.15 / len(others)))
             leaders = _fastest(field.time([*leaders, *others], _HEAT_ROUNDS, _HEAT_BURST_S))[:_FINALISTS]
         times = field.time([None, shortlist[0], *leaders], _FINAL_ROUNDS, timing.BURST_S)
-        yield Standing(times, shortlist[0], field.rejected, len(field.programs) - 1, final=not field.cut_short)
+        yield Standing(times, shortlist[0], field.rejected, len({*field.programs} - {None}), final=not field.cut_short)
 
 
 def _fastest(times: dict[Candidate, float]) -> list[Config]:
@@ -111,10 +112,11 @@ class _Field:
         compiled = timing.compile_all(contenders, self.deadline, tick)
         self.cut_short |= len(compiled) < len(contenders)
         for candidate, program in compiled.items():
-            if reason := self._admit(candidate, program):
-                if candidate is None:
-                    raise Failed(f"XLA {reason}")
+            reason = self._admit(candidate, program)
+            if reason and candidate:
                 self.rejected[candidate] = reason
+            elif reason and not bench.is_out_of_memory(Failed(reason)):  # XLA's ragged products can be too large
+                raise Failed(f"XLA {reason}")
 
     def time(self, candidates: Iterable[Candidate], rounds: int, burst_s: float) -> dict[Candidate, float]:
         return self.rig.microseconds({x: self.programs[x] for x in candidates if x in self.programs}, rounds, burst_s)
@@ -125,7 +127,7 @@ class _Field:
         try:
             results = self.rig.result(program, self.probe)
         except Exception as error:
-            if bench.is_out_of_memory(error):
+            if bench.is_out_of_memory(error) and candidate:
                 raise
             return f"failed to run: {bench.headline(error)}"
         # XLA's own program may round more than the reference does, and is right by definition.

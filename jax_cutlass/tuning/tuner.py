@@ -31,7 +31,7 @@ class Outcome:
       path: What "auto" runs from now on, "cutlass" or "xla".
       config, microseconds: The fastest kernel that was right.
       heuristic_config, heuristic_microseconds: The kernel that runs without tuning.
-      xla_microseconds: Of the same operation in plain JAX.
+      xla_microseconds: Of the same operation in plain JAX, unless that does not fit the GPU.
       rejected: Each candidate that failed or gave wrong values, with the cause.
     """
 
@@ -131,7 +131,7 @@ def _outcome(task: Task, standing: search.Standing) -> Outcome:
         microseconds=times[best] if best else None,
         heuristic_config=standing.heuristic,
         heuristic_microseconds=times.get(standing.heuristic),
-        xla_microseconds=times[None],
+        xla_microseconds=times.get(None),
         rejected=tuple(f"{config} {reason}" for config, reason in standing.rejected.items()),
     )
     if best is None:

@@ -5,13 +5,20 @@
 
 namespace jc {
 
+// An array with a value for each group gives 0 to the rows that are in none.
+template <class C, class Bits>
+JC_INLINE Bits load_for_group(const View<Bits>& view, const Warp& warp, const Tile& tile, int column) {
+  const bool has_none = C::kRaggedRows && view.strides.outer[0] != 0 && tile.outer[0] == warp.extents.batch[0];
+  return has_none ? Bits{} : *view.at(0, column, tile.outer);
+}
+
 // One value for the whole tile.
 template <class C, class F>
 struct ScalarInput : Port<F> {
   View<typename F::Bits> view;
   Word<typename F::Bits> bits;
 
-  JC_INLINE void begin(const Warp&, const Tile& tile) { bits = *view.at(0, 0, tile.outer); }
+  JC_INLINE void begin(const Warp& warp, const Tile& tile) { bits = load_for_group<C>(view, warp, tile, 0); }
 
   template <class Values>
   JC_INLINE void read(const Warp&, const Tile&, int, char*, Values& values) {
@@ -31,7 +38,7 @@ struct RowVectorInput : Port<F> {
 #pragma unroll
     for (int i = 0; i < ceil_div(S::kColumns, 64) * 2; ++i) {
       const int column = tile.column + i / 2 * 64 + warp.lane * 2 + i % 2;
-      held[i / 2][i % 2] = *view.at(0, least(column, warp.extents.n - 1), tile.outer);
+      held[i / 2][i % 2] = load_for_group<C>(view, warp, tile, least(column, warp.extents.n - 1));
     }
   }
 

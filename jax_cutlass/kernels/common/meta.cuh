@@ -47,6 +47,12 @@ struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Vector {
   JC_INLINE const T& operator[](int index) const { return items[index]; }
 };
 
+// A kernel's parameter with a value for each member of a grouped product.
+template <class T, int Count>
+struct Several {
+  T items[Count];
+};
+
 constexpr int least(int x, int y) { return x < y ? x : y; }
 constexpr int most(int x, int y) { return x < y ? y : x; }
 constexpr int ceil_div(int x, int y) { return (x + y - 1) / y; }

@@ -77,7 +77,7 @@ struct Reduction : Port<F> {
 #pragma unroll
       for (int bit = 1; bit < kLanes; bit *= 2) parts[i] = combine(parts[i], shuffle_xor(parts[i], bit));
       const int row = OverRows ? part_of_rows(tile) : tile.row + i / 2 * 64 + S::row(2 * i, warp.lane);
-      const bool inside = OverRows ? group_has_rows(warp, tile) : row < warp.extents.m;
+      const bool inside = OverRows ? group_has_rows(warp, tile) : row < row_end<C>(warp, tile);
       if (warp.lane % kLanes == 0 && inside && tile.column < warp.extents.n)
         *view.at(row, unsigned(tile.column) / kColumns, tile.outer) = T::encode(parts[i]);
     }

@@ -26,6 +26,7 @@ struct Extents {
 struct Tile {
   int row, column;
   int outer[kOuterRank];
+  int m, n;  // where its group or its member ends, if it comes from a list
 };
 
 // Tiles are numbered band by band, across the band first, so that the tiles which run together share

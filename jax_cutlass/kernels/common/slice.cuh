@@ -16,6 +16,17 @@ struct Warp {
   int lane;
 };
 
+// Where the results that a tile may write end.
+template <class C>
+JC_INLINE int row_end(const Warp& warp, const Tile& tile) {
+  return C::kRaggedRows || C::kMembers ? tile.m : warp.extents.m;
+}
+
+template <class C>
+JC_INLINE int column_end(const Warp& warp, const Tile& tile) {
+  return C::kMembers ? tile.n : warp.extents.n;
+}
+
 // A warp has kRowBlocks blocks of 16 rows, which are kBlockPitch rows apart, by kWarpN accumulators.
 template <class C>
 struct Slices {

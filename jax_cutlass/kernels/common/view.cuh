@@ -21,6 +21,20 @@ struct View {
     for (int axis = 0; axis < kOuterRank; ++axis) offset += outer[axis] * strides.outer[axis];
     return data + offset;
   }
+
+  JC_INLINE View of(const Tile&) const { return *this; }
 };
+
+// One for each member of a grouped product.
+template <class Bits>
+struct Views {
+  Bits* const* data;
+  const Strides* strides;
+
+  JC_INLINE View<Bits> of(const Tile& tile) const { return {data[tile.outer[0]], strides[tile.outer[0]]}; }
+};
+
+template <class C, class Bits>
+using Destination = Either<C::kMembers, Views<Bits>, View<Bits>>;
 
 }  // namespace jc

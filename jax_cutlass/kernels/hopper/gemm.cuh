@@ -3,12 +3,14 @@
 // (ping-pong), so that one's epilogue hides behind the other's products.
 #pragma once
 
+#include "kernels/common/list.cuh"
 #include "kernels/common/partials.cuh"
 #include "kernels/hopper/cluster_sum.cuh"
 #include "kernels/hopper/epilogue.cuh"
 #include "kernels/hopper/multipliers.cuh"
 #include "kernels/hopper/operand.cuh"
 #include "kernels/hopper/pipeline.cuh"
+#include "kernels/hopper/window.cuh"
 
 namespace jc::hopper {
 
@@ -39,6 +41,7 @@ struct Gemm {
   // What this block has to do. Ranks in a cluster run along M first, then N, then K.
   struct Work {
     const Extents& extents;
+    const Item* items;  // if the tiles are listed
     const int rank = blockIdx.x % kCluster;
     const unsigned stride = gridDim.x / kCluster;
     const unsigned first = kCluster > 1 ? first_item(blockIdx.x / kCluster, stride) : blockIdx.x;
@@ -48,8 +51,17 @@ struct Gemm {
     JC_INLINE int split() const { return C::kClusterK > 1 ? rank / kSharers : 0; }
     JC_INLINE int share_of_steps(int splits) const { return uint64_t(extents.steps) * splits / C::kClusterK; }
 
+    // The walk of one of `turns` that take tiles in turn. That of a list has the others' tiles too.
+    JC_INLINE auto walk(unsigned turn = 0, unsigned turns = 1) const {
+      if constexpr (C::kListed)
+        return ListWalk{extents, items, first, stride};
+      else
+        return Walk<C::kSplits>{extents, first + turn * stride, turns * stride};
+    }
+
     // This block's part of the cluster's next segment.
-    JC_INLINE Segment take(Walk<C::kSplits>& walk) const {
+    template <class AnyWalk>
+    JC_INLINE Segment take(AnyWalk& walk) const {
       Segment segment = walk.take();
       if constexpr (C::kClusterK > 1)
         segment.first = share_of_steps(split()), segment.steps = share_of_steps(split() + 1) - segment.first;
@@ -58,6 +70,11 @@ struct Gemm {
 
     // This block's part of the cluster's tile, in elements.
     JC_INLINE Tile tile(unsigned index) const {
+      if constexpr (C::kListed) {
+        Tile tile = items[index].tile;
+        tile.row += rank_m() * C::kTileM, tile.column += rank_n() * (C::kTileN / C::kSides);
+        return tile;
+      }
       Tile tile = locate<C::kBatched>(extents, index);
       tile.row = (tile.row * C::kClusterM + rank_m()) * C::kTileM;
       tile.column = (tile.column * C::kClusterN + rank_n()) * (C::kTileN / C::kSides);
@@ -71,22 +88,29 @@ struct Gemm {
     const uint16_t same_columns = ((1 << C::kClusterM) - 1) << (work.rank - work.rank_m());
     const int steps_per_repeat = work.extents.steps_per_repeat;
     Cursor<C::kStages> cursor;
-    for (Walk<C::kSplits> walk{work.extents, work.first, work.stride}; !walk.done();) {
+    for (auto walk = work.walk(); !walk.done();) {
       const Segment segment = work.take(walk);
       Tile tile = work.tile(segment.tile);
-      int k_step = segment.first;
-      if constexpr (C::kBatched) tile.outer[0] += k_step / steps_per_repeat, k_step %= steps_per_repeat;
+      constexpr bool kRepeats = C::kBatched && !C::kListed;
+      const int member = C::kMembers ? tile.outer[0] : 0, last = C::kRaggedSums ? work.items[segment.tile].last : 0;
+      int k_step = C::kListed ? 0 : segment.first;
+      if constexpr (kRepeats) tile.outer[0] += k_step / steps_per_repeat, k_step %= steps_per_repeat;
 #pragma unroll 1  // unrolled, this loop spills under the producer's register limit
       for (int step = 0; step < segment.steps; ++step, cursor.advance()) {
         FullBarrier& done = shared.pipeline.acquire(cursor, kStageBytes);
         char* stage = shared.stages[cursor.slot];
-        const int k = k_step * A::kTileK;
-        A::template fetch<C::kBatched>(a, tile.row, k, tile.outer, stage, done, work.rank_n(), same_rows);
+        int k = k_step * A::kTileK + (C::kListed ? segment.first : 0);
+        if constexpr (C::kRaggedSums) {
+          const int first = segment.first + step * Window::width(work.extents.k, A::kTileK);
+          const Window window = Window::over(first, last, work.extents.k, A::kTileK);
+          k = window.k, tile.outer[0] = window.start;
+        }
+        A::template fetch<C::kBatched>((&a)[member], tile.row, k, tile.outer, stage, done, work.rank_n(), same_rows);
 #pragma unroll
         for (int part = 0; part < kPartsB; ++part)
-          B::template fetch<C::kBatched>(*b[part], tile.column * (C::kSides / kPartsB), k, tile.outer,
+          B::template fetch<C::kBatched>(b[part][member], tile.column * (C::kSides / kPartsB), k, tile.outer,
                                          stage + A::kBytes + part * B::kBytes, done, work.rank_m(), same_columns);
-        if (++k_step == steps_per_repeat && C::kBatched) k_step = 0, ++tile.outer[0];
+        if (++k_step == steps_per_repeat && kRepeats) k_step = 0, ++tile.outer[0];
       }
     }
     shared.pipeline.drain(cursor);
@@ -106,17 +130,31 @@ struct Gemm {
       return tile;
     };
     Cursor<C::kStages> cursor;
+    constexpr int kTurns = C::kPingPong ? 2 : 1;
+    auto walk = work.walk(group % kTurns, kTurns);
     const auto await_turn = [&] { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); };
     const auto pass_turn = [&] {
       asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
-      cursor.advance(work.extents.steps);  // over the other group's stages
+      // Over the other group's stages.
+      cursor.advance(!C::kListed ? work.extents.steps : walk.done() ? 0 : walk.take().steps);
     };
     if (C::kPingPong && group == 1) pass_turn();
 
-    constexpr int kTurns = C::kPingPong ? 2 : 1;
-    Walk<C::kSplits> walk{work.extents, work.first + group % kTurns * work.stride, kTurns * work.stride};
     while (!walk.done()) {
       const Segment segment = work.take(walk);
+      if constexpr ((C::kRaggedRows || C::kMembers) && !C::kPingPong && !C::kSwapped) {
+        // A warpgroup that has no rows of a group's last tile leaves the tensor cores to the others.
+        const Tile tile = work.tile(segment.tile);
+        if (shuffle(tile.m - tile.row, 0) <= multiplier.first_block() * 64) {
+#pragma unroll 1
+          for (int step = 0; step < segment.steps; ++step, cursor.advance()) {
+            shared.pipeline.wait(cursor);
+            __syncwarp();  // the stage must not be refilled while a lane still waits for it
+            release(cursor.slot);
+          }
+          continue;
+        }
+      }
       const bool whole = C::kWholeTiles && segment.slot < 0;
       typename Multiplier::Accumulators acc;
       if constexpr (C::kClears) clear(acc);
@@ -148,9 +186,10 @@ struct Gemm {
     epilogue.close();
   }
 
+  // With kMembers each map is the first of an array.
   template <class Function, class... Ports>
-  static JC_INLINE void run(const Extents& extents, const TensorMap& a, const MapsB& b, Partials<C> partials,
-                            const Function& function, Ports... ports) {
+  static JC_INLINE void run(const Extents& extents, const Item* items, const TensorMap& a, const MapsB& b,
+                            Partials<C> partials, const Function& function, Ports... ports) {
     extern __shared__ __align__(1024) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
@@ -170,7 +209,7 @@ struct Gemm {
       __syncthreads();
     await_predecessor<true>();
 
-    const Work work{extents};
+    const Work work{extents, items};
     if (warp < 4) {
       if constexpr (C::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
       if (warp == 0 && cute::elect_one_sync()) produce(shared, work, a, b);

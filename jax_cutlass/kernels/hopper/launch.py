@@ -6,6 +6,7 @@ from jax_cutlass.kernels.instance import Grid
 from jax_cutlass.kernels.kernel import Kernel
 from jax_cutlass.kernels.ports import Port
 from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, Layout, Placement
+from jax_cutlass.plan.problem import Problem
 from jax_cutlass.runtime.recipe import TensorMap
 
 
@@ -24,7 +25,20 @@ def grid(kernel: Kernel) -> Grid:
 def port_map(kernel: Kernel, buffer: int, port: Port) -> TensorMap:
     assert kernel.resources.staging
     box = (kernel.resources.staging.box_n, 16)
-    return replace(_map(kernel.layout, buffer, port.placement, ("n", "m"), box), offset=port.offset)
+    found = replace(_map(kernel.layout, buffer, port.placement, ("n", "m"), box), offset=port.offset)
+    # Ragged rows that are in no group have the one after the last.
+    return _along_groups(found, kernel.problem.groups + 1, 0) if kernel.layout.listing == "rows" else found
+
+
+def window_width(problem: Problem) -> int:
+    """See window.cuh."""
+    return min((problem.k + 1) // 2, problem.math.tile_k)
+
+
+def _along_groups(found: TensorMap, extent: int, stride: int) -> TensorMap:
+    """With another first outer dimension."""
+    extents, strides = ((*old[:2], new, *old[3:]) for old, new in ((found.extents, extent), (found.strides, stride)))
+    return replace(found, extents=extents, strides=strides)
 
 
 def _operand_map(
@@ -36,7 +50,11 @@ def _operand_map(
         roles, box = ("k", free), (tile_k, extent // sharers)
     else:
         roles, box = (free, "k"), (tile_k // 2 if extent % tile_k else tile_k, tile_k // sharers)
-    return replace(_map(layout, buffer, placement, roles, box), offset=offset, tf32=problem.math.unit == "tf32")
+    found = replace(_map(layout, buffer, placement, roles, box), offset=offset, tf32=problem.math.unit == "tf32")
+    if layout.listing != "sums":
+        return found
+    found = replace(found, extents=(found.extents[0], window_width(problem), *found.extents[2:]))
+    return _along_groups(found, problem.k - window_width(problem) + 1, found.strides[1])
 
 
 def _map(layout: Layout, buffer: int, placement: Placement, roles: tuple[str, str], box: tuple[int, int]) -> TensorMap:

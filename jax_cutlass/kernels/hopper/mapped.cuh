@@ -42,4 +42,16 @@ struct MappedOutput : Output<C, F, Offset> {
   }
 };
 
+// TMA knows nothing of where a group's rows end, so the warp itself writes a box that reaches beyond them.
+template <class C, class F, int Offset>
+struct ClippedOutput : VectorOutput<C, F, Offset> {
+  const TensorMap& map;
+
+  JC_INLINE void send(const Warp& warp, const Tile& tile, int box, char* buffer) {
+    const int rows = tile.m - corner<C>(tile, box).y;
+    if (rows >= 16 && warp.lane == 0) store(map, corner<C>(tile, box), buffer + Offset);
+    if (rows > 0 && rows < 16) VectorOutput<C, F, Offset>::send(warp, tile, box, buffer);
+  }
+};
+
 }  // namespace jc::hopper

@@ -21,7 +21,12 @@ def instance(kernel: Kernel) -> Instance:
     constants = {
         "Hopper": True,
         "Groups": shape.groups,
-        **dict(zip(("Registers", "ProducerRegisters"), registers(config, shape, kernel.layout.batched))),
+        **dict(
+            zip(
+                ("Registers", "ProducerRegisters"),
+                registers(config, shape, kernel.layout.batched or bool(kernel.members)),
+            )
+        ),
         "PingPong": config.schedule == "pingpong",
         "Swapped": config.schedule == "swapped",
         "ClusterM": shape.cluster_rows,
@@ -40,6 +45,7 @@ def instance(kernel: Kernel) -> Instance:
     types, tail = _ATOMS[kernel.problem.math.name]
     atom = f"MMA_64x{config.tile_n}x{types}_{'RS' if config.schedule == 'swapped' else 'SS'}{tail}"
     maps = [f"b{part}" for part in range(len(kernel.sides) - 1)]
+    first = ".items[0]" * bool(kernel.members)
     return Instance(
         header="kernels/hopper/gemm.cuh",
         template="Gemm",
@@ -49,6 +55,6 @@ def instance(kernel: Kernel) -> Instance:
             "using StoreMatrices = cute::SM90_U32x4_STSM_N;",
         ),
         parameters=[f"TensorMap {name}" for name in ("a", *maps)],
-        operands=f"a, {{{', '.join(f'&{name}' for name in maps)}}}",
+        operands=f"a{first}, {{{', '.join(f'&{name}{first}' for name in maps)}}}",
         flags=() if config.tile_n in _COMMON_WIDTHS else ("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",),
     )

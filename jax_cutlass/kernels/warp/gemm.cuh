@@ -2,6 +2,7 @@
 // they load the next from shared memory, and copies from global memory run kStages - 1 steps ahead.
 #pragma once
 
+#include "kernels/common/list.cuh"
 #include "kernels/common/partials.cuh"
 #include "kernels/warp/multipliers.cuh"
 #include "kernels/warp/operand.cuh"
@@ -17,7 +18,9 @@ struct Gemm {
   static constexpr int kPartsB = C::kInterleaved ? 1 : C::kSides, kPartN = C::kWarpN / kPartsB;
   using A = Operand<C, C::kTileM, C::kKMajorA, C::kAlignmentA>;
   using B = Operand<C, C::kTileN / kPartsB, C::kKMajorB, C::kAlignmentB>;
-  using MatricesB = Matrix[kPartsB];
+  using Source = Either<C::kMembers, Matrices, Matrix>;
+  using SourcesB = Source[kPartsB];
+  static constexpr bool kRepeats = C::kBatched && !C::kListed;
   static constexpr int kStageBytes = A::kBytes + kPartsB * B::kBytes, kWarpsN = C::kTileN / C::kWarpN;
 
   struct Copier {
@@ -26,8 +29,9 @@ struct Gemm {
     int k, steps;  // where the next step starts, and how many are left
 
     JC_INLINE void start(const Extents& extents, const Segment& segment, Tile tile) {
-      k = (C::kBatched ? segment.first % extents.steps_per_repeat : segment.first) * A::kTileK, steps = segment.steps;
-      if constexpr (C::kBatched) tile.outer[0] += segment.first / extents.steps_per_repeat;
+      k = (kRepeats ? segment.first % extents.steps_per_repeat : segment.first) * (C::kListed ? 1 : A::kTileK);
+      steps = segment.steps;
+      if constexpr (kRepeats) tile.outer[0] += segment.first / extents.steps_per_repeat;
       a.start(tile.row, extents.m, k, tile.outer);
       constexpr int kSides = C::kSides / kPartsB;
 #pragma unroll
@@ -46,7 +50,7 @@ struct Gemm {
     JC_INLINE void advance(const Extents& extents) {
       commit_copies();
       --steps;
-      const bool repeats = C::kBatched && extents.k - k <= A::kTileK;
+      const bool repeats = kRepeats && extents.k - k <= A::kTileK;
       k = repeats ? 0 : steps > 0 ? k + A::kTileK : k;
       const auto move = [&](auto& operand) {
         operand.advance();
@@ -128,8 +132,8 @@ struct Gemm {
   }
 
   template <class Function, class... Ports>
-  static JC_INLINE void run(const Extents& extents, Matrix a, const MatricesB& b, Partials<C> partials,
-                            const Function& function, Ports... ports) {
+  static JC_INLINE void run(const Extents& extents, const Item* items, Source a, const SourcesB& b,
+                            Partials<C> partials, const Function& function, Ports... ports) {
     extern __shared__ __align__(128) char stages[];
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     DirectEpilogue<C, Function, Ports...> epilogue{
@@ -138,13 +142,22 @@ struct Gemm {
 
     Walk<C::kSplits> walk{extents, blockIdx.x, 0};
     do {
-      const Segment segment = walk.take();
-      Tile tile = locate<C::kBatched>(extents, segment.tile);
-      tile.row *= C::kTileM, tile.column *= C::kTileN / C::kSides;
-      Copier copier = make_copier(a, b, indices<kPartsB>());
-      copier.start(extents, segment, tile);
+      Segment segment = walk.take();
+      Tile tile;
+      Extents ends = extents;  // of what the tile reads
+      if constexpr (C::kListed) {
+        const Item item = items[blockIdx.x];
+        if (item.steps == Item::kUnused || item.steps == Item::kEnd) return;
+        tile = item.tile, segment.first = item.first, segment.steps = item.steps;
+        ends.m = tile.m, ends.n = tile.n, ends.k = item.last;
+      } else {
+        tile = locate<C::kBatched>(extents, segment.tile);
+        tile.row *= C::kTileM, tile.column *= C::kTileN / C::kSides;
+      }
+      Copier copier = make_copier(a, b, tile, indices<kPartsB>());
+      copier.start(ends, segment, tile);
       Accumulators sums{};
-      sum(extents, copier, stages, warp, lane, sums);
+      sum(ends, copier, stages, warp, lane, sums);
       typename Slices<C>::Accumulators acc;
 #pragma unroll
       for (int i = 0; i < C::kRowBlocks * C::kWarpN / 2; ++i)
@@ -161,8 +174,8 @@ struct Gemm {
   }
 
   template <int... Part>
-  static JC_INLINE Copier make_copier(Matrix a, const MatricesB& b, Indices<Part...>) {
-    return {{a}, {{b[Part]}...}};
+  static JC_INLINE Copier make_copier(Source a, const SourcesB& b, const Tile& tile, Indices<Part...>) {
+    return {{a.of(tile)}, {{b[Part].of(tile)}...}};
   }
 };
 

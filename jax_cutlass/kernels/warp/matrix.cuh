@@ -26,6 +26,16 @@ struct Matrix {
   }
 
   JC_INLINE const char* end() const { return buffer + pitches.size; }
+
+  JC_INLINE Matrix of(const Tile&) const { return *this; }
+};
+
+// One for each member of a grouped product.
+struct Matrices {
+  const char* const* buffers;
+  const Pitches* pitches;
+
+  JC_INLINE Matrix of(const Tile& tile) const { return {buffers[tile.outer[0]], pitches[tile.outer[0]]}; }
 };
 
 // The chunk at `from`, with zeros after its first `bytes`, which may be any number. Lines start and end at multiples

@@ -33,7 +33,8 @@ def instance(kernel: Kernel) -> Instance:
         constants |= {"Stages": kernel.resources.stages, "ConjugateA": conjugates[0], "ConjugateB": conjugates[1]}
         constants["TallDoubles"] = kernel.gpu.architecture.tall_doubles
     names = ["a", *(f"b{part}" for part in range(len(kernel.sides) - 1))]
-    a, *bs = (f"{{{name}, {name}_pitches}}" for name in names)
+    entries = ".items" * bool(kernel.members)
+    a, *bs = (f"{{{name}{entries}, {name}_pitches{entries}}}" for name in names)
     return Instance(
         header=f"kernels/warp/{template.lower()}.cuh",
         template=template,

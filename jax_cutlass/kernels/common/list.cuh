@@ -1,0 +1,37 @@
+// Tiles that are read from a list, where arithmetic cannot find them: those of ragged groups, which groups.cuh lists
+// on the device, and those of the members of a grouped product, which kernels/members.py lists on the host.
+// This file also compiles for the host.
+#pragma once
+
+#include "kernels/common/scheduler.cuh"
+
+namespace jc {
+
+struct Item {
+  static constexpr int kUnused = 0, kEnd = -1;  // in place of `steps`
+
+  Tile tile;        // a cluster's, in elements. Its first outer coordinate is its group or its member.
+  int first, last;  // the summed terms. An empty sum takes one step over zeros.
+  int steps;
+};
+
+// As Walk. A segment's `tile` is its place in the list, and `first` counts terms.
+struct ListWalk {
+  const Extents& extents;
+  const Item* items;
+  unsigned item, stride;
+
+  JC_INLINE bool done() {
+    for (; item < extents.items; item += stride)
+      if (const int steps = items[item].steps; steps != Item::kUnused) return steps == Item::kEnd;
+    return true;
+  }
+
+  JC_INLINE Segment take() {
+    const Segment segment{item, items[item].first, items[item].steps, -1};
+    item += stride;
+    return segment;
+  }
+};
+
+}  // namespace jc

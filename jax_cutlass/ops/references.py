@@ -1,0 +1,109 @@
+"""A product in plain JAX."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jax_cutlass.epilogue.operations import NARROW_FLOATS
+from jax_cutlass.ops import groups
+from jax_cutlass.plan.layout import Labels
+
+if TYPE_CHECKING:
+    from jax_cutlass.ops.product import Product
+
+
+def dimension_numbers(spec: "Product") -> Any:
+    summed = [label for label in spec.lhs if label not in spec.out]
+    batch = [label for label in spec.out if label in spec.lhs and label in spec.rhs]
+    return tuple(
+        tuple(tuple(map(operand.index, labels)) for operand in (spec.lhs, spec.rhs)) for labels in (summed, batch)
+    )
+
+
+def reference(lhs: jax.Array, rhs: jax.Array, sizes: Any = None, *, spec: "Product") -> jax.Array:
+    if (ragged := spec.ragged) is None:
+        return _dot(lax.dot_general, lhs, rhs, spec)
+    if not _is_plain(lhs, rhs, sizes, spec):
+        return _masked(lhs, rhs, sizes, spec)
+
+    def dot(lhs: jax.Array, rhs: jax.Array, numbers: Any, *options: Any, out_sharding: None) -> jax.Array:
+        assert ragged
+        held = [] if ragged.summed else [spec.rhs.index(ragged.group)]
+        numbers = lax.RaggedDotDimensionNumbers(numbers, [spec.lhs.index(ragged.axis)], held)
+        return lax.ragged_dot_general(lhs, rhs, groups.as_int32(sizes), numbers, *options)
+
+    return _dot(dot, lhs, rhs, spec)
+
+
+def _dot(dot: Callable[..., jax.Array], lhs: jax.Array, rhs: jax.Array, spec: "Product") -> jax.Array:
+    """JAX puts groups and batch axes first."""
+    leading = [label for label in spec.out if (label in spec.lhs) == (label in spec.rhs)]
+    order = leading + [label for label in spec.lhs + spec.rhs if label in spec.out and label not in leading]
+    lhs, rhs = (lax.conj(x) if conjugate else x for x, conjugate in zip((lhs, rhs), spec.conjugates))
+    sharding = spec.sharding
+    if sharding is not None:
+        sharding = sharding.update(spec=PartitionSpec(*(sharding.spec[spec.out.index(x)] for x in order)))
+    # lax.dot_general refuses a result narrower than its operands.
+    widest = max((spec.dtype, lhs.dtype, rhs.dtype), key=lambda dtype: dtype.itemsize)
+    if {spec.dtype.name, lhs.dtype.name, rhs.dtype.name} == {*NARROW_FLOATS}:  # neither holds the other's values
+        widest = jnp.dtype(jnp.float32)
+        lhs, rhs = (lhs, rhs) if lhs.dtype == rhs.dtype else (lhs.astype(widest), rhs.astype(widest))
+    result = dot(lhs, rhs, dimension_numbers(spec), spec.precision, widest, out_sharding=sharding)
+    result = lax.transpose(result, [order.index(label) for label in spec.out])
+    return (result if jnp.issubdtype(spec.dtype, jnp.complexfloating) else result.real).astype(spec.dtype)
+
+
+def _is_plain(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: "Product") -> bool:
+    """Whether it has the form of lax.ragged_dot or of one of its gradients, which every back end takes."""
+    assert spec.ragged
+    ranks = (2, 2, 3) if spec.ragged.summed else (2, 3, 2)
+    labelled = spec.ragged.axis in spec.lhs and spec.ragged.group in spec.rhs + spec.out
+    unbatched = len({*spec.lhs, *spec.rhs, *spec.out}) == 4 and len({*spec.lhs} & {*spec.rhs}) == 1
+    explicit = spec.sharding or any(jax.typeof(x).sharding.mesh.explicit_axes for x in (lhs, rhs, sizes))
+    whole = sizes.shape == (spec.groups,) and 0 not in (*lhs.shape, *rhs.shape, spec.groups)
+    return (lhs.ndim, rhs.ndim, len(spec.out)) == ranks and labelled and unbatched and whole and not explicit
+
+
+def _masked(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: "Product") -> jax.Array:
+    """A dense product of a masked copy for each group. A planned product has no labels for extents of 1."""
+    assert spec.ragged
+    axis, group, summed = spec.ragged.axis, spec.ragged.group, spec.ragged.summed
+    rows = lhs.shape[spec.lhs.index(axis)] if axis in spec.lhs else 1
+    mask = groups.of_rows(sizes, spec.groups, rows)[..., None] == jnp.arange(spec.groups, dtype=jnp.int32)
+    labelled = functools.partial(groups.aligned, mask, (*spec.ragged.sizes[:-1], axis, group))
+
+    def having(labels: Labels, *wanted: int) -> Labels:
+        return (*(label for label in wanted if label not in labels), *labels)
+
+    labels = having(spec.lhs, group, axis), having(spec.rhs, group, *[axis] * summed)
+    lhs, rhs = (groups.aligned(*each) for each in zip((lhs, rhs), (spec.lhs, spec.rhs), labels))
+    lhs = jnp.where(labelled(labels[0]), lhs, jnp.zeros((), lhs.dtype))
+    rhs = jnp.where(labelled(labels[1]), rhs, jnp.zeros((), rhs.dtype)) if summed else rhs
+    out = having(spec.out, group if summed else axis)
+    result = _dot(lax.dot_general, lhs, rhs, replace(spec, lhs=labels[0], rhs=labels[1], out=out))
+    return result[0] if out != spec.out else result
+
+
+def group_by_group(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, spec: "Product") -> jax.Array:
+    """A ragged product's reference that holds one masked copy at a time, where XLA would hold one for each group."""
+    assert spec.ragged
+    axis, group = spec.ragged.axis, spec.ragged.group
+    if group not in spec.rhs + spec.out:
+        return _masked(lhs, rhs, sizes, spec)
+    rows = lhs.shape[spec.lhs.index(axis)] if axis in spec.lhs else 1
+    edges, indices = groups.bounds(sizes, spec.groups, rows), jnp.arange(spec.groups, dtype=jnp.int32)
+    without: Any = {name: tuple(x for x in getattr(spec, name) if x != group) for name in ("rhs", "out")}
+
+    def one(index: jax.Array) -> jax.Array:
+        own = lax.dynamic_index_in_dim(rhs, index, spec.rhs.index(group), False) if group in spec.rhs else rhs
+        return _masked(lhs, own, groups.window(edges, index, 1, 0, rows), replace(spec, groups=1, **without))
+
+    if spec.ragged.summed:
+        return jnp.moveaxis(lax.map(one, indices), 0, spec.out.index(group))
+    return lax.scan(lambda total, index: (total + one(index), None), one(indices[0]), indices[1:])[0]
