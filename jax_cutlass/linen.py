@@ -1,10 +1,10 @@
-"""Flax Linen layers on kernels. They are Flax's own with three more fields, so its checkpoints load unchanged."""
+"""Flax Linen layers on kernels. The dense ones are Flax's own with three more fields, so its checkpoints load."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jax_cutlass import _layers  # first, for its message where Flax is missing
+from jax_cutlass import _experts, _layers  # first, for its message where Flax is missing
 
 # isort: split
 import jax
@@ -15,7 +15,7 @@ from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gemm import Implementation
 from jax_cutlass.plan.config import Config
 
-__all__ = ["MLP", "Dense", "DenseGeneral"]
+__all__ = ["MLP", "Dense", "DenseGeneral", "MoE"]
 
 
 def _run(module: Any, function: Callable[[], jax.Array]) -> jax.Array:
@@ -118,3 +118,45 @@ class _Inner(linen.Dense):
     @linen.compact
     def project(self, x: jax.Array) -> jax.Array:
         return inspect.unwrap(linen.Dense.__call__)(self, x)
+
+
+class MoE(linen.Module):
+    """A mixture of gated experts. Each token goes to its `top_k` likeliest, and none is dropped.
+
+    An expert computes `down(activation(gate(x)) * up(x))`. The parameters are `router`, and `gate`, `up` and `down`,
+    which have the experts on their first axis.
+
+    >>> layer, x = MoE(32, num_experts=4, top_k=2), jnp.ones((3, 5, 8))
+    >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
+    (3, 5, 8)
+
+    Attributes:
+      hidden_features: The width within each expert.
+      num_experts, top_k: How many experts there are, and how many each token uses.
+      normalize: Whether a token's shares are scaled to sum to 1. If not, they are the router's softmax.
+      activation, implementation, config: As for `gemm`. The router's product takes no `config`.
+      dtype, param_dtype, precision: As for Flax's layers. The router computes in float32.
+      kernel_init, router_init: For the experts' arrays, and for the router's matrix.
+    """
+
+    hidden_features: int
+    num_experts: int
+    top_k: int = 2
+    activation: Activation = "silu"
+    normalize: bool = True
+    dtype: Any = None
+    param_dtype: Any = jnp.float32
+    precision: Any = None
+    kernel_init: Callable[..., Any] = _experts.KERNEL_INIT
+    router_init: Callable[..., Any] = _experts.ROUTER_INIT
+    implementation: Implementation = "auto"
+    config: Config | str | None = None
+
+    @linen.compact
+    def __call__(self, x: jax.Array, *, return_balance_loss: bool = False) -> Any:
+        """With `return_balance_loss`, also a scalar to add to the loss, which is 1 if experts are used evenly."""
+        _experts.check(self)
+        router = self.param("router", self.router_init, (x.shape[-1], self.num_experts), self.param_dtype)
+        shapes = _experts.shapes(self.num_experts, x.shape[-1], self.hidden_features)
+        weights = [self.param(name, self.kernel_init, shape, self.param_dtype) for name, shape in shapes.items()]
+        return _experts.mixture(self, x, router, weights, return_balance_loss)

@@ -1,19 +1,20 @@
-"""Flax NNX layers on kernels. They are Flax's own with three more arguments, so its checkpoints load unchanged."""
+"""Flax NNX layers on kernels. The dense ones are Flax's own with three more arguments, so its checkpoints load."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jax_cutlass import _layers  # first, for its message where Flax is missing
+from jax_cutlass import _experts, _layers  # first, for its message where Flax is missing
 
 # isort: split
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gemm import Implementation
 from jax_cutlass.plan.config import Config
 
-__all__ = ["MLP", "Linear", "LinearGeneral"]
+__all__ = ["MLP", "Linear", "LinearGeneral", "MoE"]
 
 
 class _Fused(nnx.Module):
@@ -105,3 +106,52 @@ class MLP(nnx.Module):
             return _layers.mlp([getattr(mlp, name) for name in mlp.names], x, mlp.activation, residual, **options)
 
         return _layers.on_kernels(self, run)
+
+
+class MoE(nnx.Module):
+    """A mixture of gated experts. Each token goes to its `top_k` likeliest, and none is dropped.
+
+    An expert computes `down(activation(gate(x)) * up(x))`. The parameters are `router`, and `gate`, `up` and `down`,
+    which have the experts on their first axis.
+
+    >>> MoE(8, 32, num_experts=4, top_k=2, rngs=nnx.Rngs(0))(jnp.ones((3, 5, 8))).shape
+    (3, 5, 8)
+
+    Args:
+      in_features, hidden_features: The widths of the input and the result, and within each expert.
+      num_experts, top_k: How many experts there are, and how many each token uses.
+      normalize: Whether a token's shares are scaled to sum to 1. If not, they are the router's softmax.
+      activation, implementation, config: As for `gemm`. The router's product takes no `config`.
+      dtype, param_dtype, precision: As for Flax's layers. The router computes in float32.
+      kernel_init, router_init: For the experts' arrays, and for the router's matrix.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        num_experts: int,
+        top_k: int = 2,
+        *,
+        activation: Activation = "silu",
+        normalize: bool = True,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        precision: Any = None,
+        kernel_init: Callable[..., Any] = _experts.KERNEL_INIT,
+        router_init: Callable[..., Any] = _experts.ROUTER_INIT,
+        implementation: Implementation = "auto",
+        config: Config | str | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.num_experts, self.top_k, self.activation, self.normalize = num_experts, top_k, activation, normalize
+        self.dtype, self.precision, self.implementation, self.config = dtype, precision, implementation, config
+        _experts.check(self)
+        self.router = nnx.Param(router_init(rngs.params(), (in_features, num_experts), param_dtype))
+        for name, shape in _experts.shapes(num_experts, in_features, hidden_features).items():
+            setattr(self, name, nnx.Param(kernel_init(rngs.params(), shape, param_dtype)))
+
+    def __call__(self, x: jax.Array, *, return_balance_loss: bool = False) -> Any:
+        """With `return_balance_loss`, also a scalar to add to the loss, which is 1 if experts are used evenly."""
+        weights = [getattr(self, name)[...] for name in _experts.NAMES]
+        return _experts.mixture(self, x, self.router[...], weights, return_balance_loss)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from jax_cutlass.ops import lowering
 from jax_cutlass.ops.kernel_call import Call
-from jax_cutlass.ops.product import vary_alike
 from jax_cutlass.plan.arch import Gpu
 
 H100 = Gpu.typical(90)
@@ -22,7 +21,7 @@ def install(monkeypatch, gpu=H100):
     def launch(call, operands):
         problems.append(call.kernel.problem)
         call = replace(call, spec=replace(call.spec, dtype=jnp.dtype(call.traced.accumulator)))
-        return call.in_xla(vary_alike(*operands))
+        return call.in_xla(operands)
 
     monkeypatch.setattr(lowering, "fuse", lambda program, target, reuse: fuse(program, replace(target, gpu=gpu), reuse))
     monkeypatch.setattr(Call, "launch", launch)

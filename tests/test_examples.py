@@ -51,3 +51,8 @@ def test_gpt2_writes_english():
     if "random weights" in output:
         pytest.skip("needs the network")
     assert "Wednesday, Thursday, Friday" in output
+
+
+def test_the_mixture_of_experts_learns(run):
+    errors = [*map(float, re.search(r"error (.*)", run("train_moe.py"))[1].split())]
+    assert errors[-1] < errors[0] / 4

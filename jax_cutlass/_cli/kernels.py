@@ -18,6 +18,9 @@ from jax_cutlass.tuning import discovery
 class Operation(enum.StrEnum):
     gemm = "gemm"
     gated = "gated"
+    ragged = "ragged"
+    ragged_sum = "ragged_sum"
+    grouped = "grouped"
 
 
 class Code(enum.StrEnum):
@@ -39,7 +42,8 @@ def list_(
     with output.reporting():
         form, arch = output.form_of(as_json, as_csv), f"sm{options.gpu_of(arch).capability}"
         dtype = values.read("--dtype", dtype, values.dtype)
-        found = offered(arch, dtype, values.read("--precision", precision, values.precision), op == Operation.gated)
+        level, gated = values.read("--precision", precision, values.precision), op == Operation.gated
+        found = offered(arch, dtype, level, gated, "gemm" if gated else op.value)
         wanted = pattern.lower() if options.is_pattern(pattern) else f"*{pattern.lower()}*"
         rows = [
             {"name": config.name, "arch": arch, "op": op.value, "dtype": dtype, "family": config.family}

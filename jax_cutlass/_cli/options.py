@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jax_cutlass._cli import problem_file, values
+from jax_cutlass._cli import group_problems, problem_file, values
 from jax_cutlass._cli.problems import Gemm
 from jax_cutlass.ops.target import find_gpu
 from jax_cutlass.plan.arch import ARCHITECTURES, NAMES, Gpu
@@ -38,9 +38,14 @@ _FIELDS = (
     _parameter("precision", str, "--precision", text="default, which allows TF32, or highest."),
     _parameter("alpha", str, "--alpha", text="Scales the product. 1 by default."),
     _parameter("beta", str, "--beta", text="Scales a matrix that is added. 0 by default."),
+    _parameter("op", str, "--op", text="gemm, ragged, ragged_sum or grouped. gemm by default."),
+    _parameter(
+        "groups", str, "--groups", text="Into how many the rows fall, or with ragged_sum the terms. 8 by default."
+    ),
+    _parameter("sizes", str, "--sizes", text="Of the groups: even, random or skewed. random by default."),
 )
 _FILE = _parameter("file", Path, "--problems", text="A CSV file whose columns are named as these options.")
-OPTIONAL = tuple(name for name in Gemm.READERS if name not in Gemm.REQUIRED)
+OPTIONAL = tuple(name for name in Gemm.READERS | group_problems.READERS if name not in Gemm.REQUIRED)
 Arch = Annotated[str | None, typer.Option(help="Such as sm90. By default the GPU's.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
@@ -97,7 +102,7 @@ def selected(problem: Gemm, selectors: Sequence[str], gpu: Gpu) -> list[Config |
 
 def problems_of(given: Mapping[str, Any]) -> dict[Gemm, list[str]]:
     """From a command's parameters: each problem, with its selectors of configs. Options fill a file's gaps."""
-    readers = Gemm.READERS | {"config": selector}
+    readers = Gemm.READERS | group_problems.READERS | {"config": selector}
     swept = {
         name: values.sweep(_flag(name), given[name], readers[name]) for name in readers if given.get(name) is not None
     }
@@ -117,7 +122,7 @@ def problems_of(given: Mapping[str, Any]) -> dict[Gemm, list[str]]:
         selectors = sweep.pop("config", ["auto"])
         for combination in itertools.product(*sweep.values()):
             try:
-                found.setdefault(Gemm(**dict(zip(sweep, combination))), []).extend(selectors)
+                found.setdefault(group_problems.problem_of(dict(zip(sweep, combination))), []).extend(selectors)
             except ValueError as error:
                 raise ValueError(f"{place}: {error}".removeprefix(": ")) from None
     return found

@@ -46,7 +46,8 @@ def reporting() -> Iterator[None]:
 
 def show(rows: Sequence[Row], form: Form, hidden: Sequence[str] = (), shared: Sequence[str] = ()) -> None:
     """A table drops `hidden` and empty columns, and says once above itself those of `shared` that do not vary."""
-    rows = [{name: _plain(value) for name, value in row.items()} for row in rows]
+    columns = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
+    rows = [{name: _plain(row.get(name)) for name in columns} for row in rows]
     if form == "json":
         typer.echo(json.dumps(rows, indent=2))
     elif form == "csv" and rows:

@@ -1,4 +1,4 @@
-"""The problems that the command line knows. Each describes itself, so the commands hold nothing of one operation."""
+"""A dense problem of the command line. Each kind describes itself, so the commands hold nothing of one operation."""
 
 import contextlib
 import functools
@@ -96,18 +96,18 @@ class Gemm:
         options = {"alpha": self.alpha, "beta": self.beta, "precision": self.precision, "config": config}
         return functools.partial(gemm, trans_a=trans_a, trans_b=trans_b, implementation="cutlass", **options)  # type: ignore[arg-type]
 
-    def in_jax(self, a: jax.Array, b: jax.Array, c: jax.Array | None = None) -> jax.Array:
+    def in_jax(self, *arrays: Any) -> Any:
         """As a user would write it."""
-        sums = jnp.int32 if "int" in self.dtype else None
-        return self._scaled(jnp.matmul(*self._flipped(a, b), precision=self.precision, preferred_element_type=sums), c)
+        (a, b, *c), sums = arrays, jnp.int32 if "int" in self.dtype else None
+        return self._scaled(jnp.matmul(*self._flipped(a, b), precision=self.precision, preferred_element_type=sums), *c)
 
     def on_host(self, *arrays: jax.Array) -> np.ndarray:
-        a, b, *c = (np.asarray(each).astype(np.complex128 if self._is_complex else np.float64) for each in arrays)
-        sums = np.matmul(*self._flipped(a, b))
-        if "int" in self.dtype:  # they wrap around
-            sums, c = sums.astype(np.int64).astype(np.int32), [each.astype(self.result.dtype) for each in c]
-        wide = self.result.dtype if self.result.dtype.itemsize >= 4 else np.float32
-        return self._scaled(sums, *c).astype(wide)
+        a, b, *c = map(self._widened, arrays)
+        return self._narrowed(np.matmul(*self._flipped(a, b)), *c)
+
+    def joined(self, result: Any) -> jax.Array:
+        """What its functions return, as the one array that `result` describes."""
+        return result
 
     def sample(self, index: int) -> list[jax.Array]:
         """The same random arguments for the same index."""
@@ -117,6 +117,14 @@ class Gemm:
     @property
     def _is_complex(self) -> bool:
         return "complex" in self.dtype
+
+    def _widened(self, array: jax.Array) -> np.ndarray:
+        return np.asarray(array).astype(np.complex128 if self._is_complex else np.float64)
+
+    def _narrowed(self, sums: np.ndarray, *c: np.ndarray) -> np.ndarray:
+        if "int" in self.dtype:  # they wrap around
+            sums, c = sums.astype(np.int64).astype(np.int32), tuple(each.astype(self.result.dtype) for each in c)
+        return self._scaled(sums, *c).astype(self.result.dtype if self.result.dtype.itemsize >= 4 else np.float32)
 
     def _array(self, shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.batch,) * (self.batch > 1) + shape, jnp.dtype(dtype))

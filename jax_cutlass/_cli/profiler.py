@@ -107,7 +107,8 @@ class Profiler:
         reference = jnp.asarray(problem.on_host(*rig.sets[0])) if self.reference == Reference.host else None
         if isinstance(baseline, timing.Program):
             programs[None] = baseline
-            reference = rig.result(baseline, rig.sets[0]) if self.reference == Reference.baseline else reference
+            if self.reference == Reference.baseline:
+                reference = problem.joined(rig.result(baseline, rig.sets[0]))
         if problem.overflows:
             reference, note = None, f"results overflow {problem.result.dtype}, so they cannot be compared"
         for index in entered:
@@ -136,7 +137,7 @@ def _verified(
     try:
         if isinstance(program, Exception):
             raise program
-        result = rig.result(program, rig.sets[0])
+        result = problem.joined(rig.result(program, rig.sets[0]))
     except Exception as error:
         too_large = bench.is_out_of_memory(error)
         row.verdict = "not supported" if too_large else "failed"

@@ -32,7 +32,7 @@ def evaluate(graph: Graph, sums: Sequence[jax.Array], inputs: Sequence[jax.Array
         if node.op == "input":
             return spread(inputs[attribute[0]], graph.inputs[attribute[0]].labels, attribute[1])
         if node.op == "constant":
-            return jnp.full(shape, np.frombuffer(attribute, jnp.dtype(node.dtype))[0])
+            return lax.full_like(sums[0], np.frombuffer(attribute, jnp.dtype(node.dtype))[0], node.dtype, shape)
         if node.op == "convert_element_type":
             return values[node.args[0]].astype(node.dtype)
         assert node.step

@@ -81,6 +81,7 @@ class Call:
         return self.launch(operands)
 
     def in_xla(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        operands = vary_alike(*operands)
         weights, sizes = operands[1 : len(self.kernel.operands)], operands[-1:] if self.spec.ragged else ()
         sums = [reference(operands[0], weight, *sizes, spec=self.spec) for weight in weights]
         return self.finish(self.traced, sums, operands)

@@ -127,7 +127,8 @@ def for_gradient(spec: Product, lhs: jax.Array, rhs: jax.Array, wanted: Any) -> 
     # A cotangent in another dtype is not the caller's choice of operand, so it is no reason to raise.
     on_kernel = (lhs.dtype == rhs.dtype or spec.ragged) and lhs.dtype.name in DTYPES
     implementation = "auto" if spec.implementation == "cutlass" and not on_kernel else spec.implementation
-    sharding = wanted.sharding if wanted.sharding.mesh.explicit_axes else None
+    meshes = (each.sharding.mesh for each in (wanted, jax.typeof(lhs), jax.typeof(rhs)))  # an argument may have none
+    sharding = next((wanted.sharding.update(mesh=mesh) for mesh in meshes if mesh.explicit_axes), None)
     return replace(
         spec, dtype=wanted.dtype, implementation=implementation, config=None, narrow_dtype=None, sharding=sharding
     )

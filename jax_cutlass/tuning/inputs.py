@@ -29,17 +29,21 @@ def moderate(shape: Sequence[int], dtype: Any, seed: int) -> jax.Array:
 
 
 def group_sizes(rows: int, groups: int, pattern: Pattern, seed: int | None = None) -> jax.Array:
+    return jnp.asarray(host_group_sizes(rows, groups, pattern, next(_seeds) if seed is None else seed), jnp.int32)
+
+
+def host_group_sizes(rows: int, groups: int, pattern: Pattern, seed: int) -> np.ndarray:
     """With "random" each row picks a group. With "skewed" it picks the nth most likely with odds of 1 / n^1.2.
 
     "awkward" is for checks: like "random", but every fourth group is empty, and some rows are in none.
     """
-    rng = np.random.default_rng(next(_seeds) if seed is None else seed)
+    rng = np.random.default_rng(seed)
     if pattern == "even":
-        return jnp.asarray(np.diff(np.arange(groups + 1) * rows // groups), jnp.int32)
+        return np.diff(np.arange(groups + 1) * rows // groups)
     odds = rng.permutation(np.arange(1, groups + 1) ** -1.2) if pattern == "skewed" else np.ones(groups)
     if pattern == "awkward":
         rows, odds[2::4] = rows - rows // 16, 0
-    return jnp.asarray(rng.multinomial(rows, odds / odds.sum()), jnp.int32)
+    return rng.multinomial(rows, odds / odds.sum())
 
 
 def unsigned(array: jax.Array) -> jax.Array:

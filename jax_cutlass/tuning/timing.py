@@ -124,12 +124,10 @@ class Rig:
 
     def microseconds(self, programs: Mapping[K, Program], rounds: int, burst_s: float = BURST_S) -> dict[K, float]:
         """The median for one call of each."""
-        runs = {
-            name: lambda repeats, program=program: self._run(program, repeats) for name, program in programs.items()
-        }
+        runs = {name: lambda repeats, program=program: self.run(program, repeats) for name, program in programs.items()}
         return {name: seconds / len(self.sets) * 1e6 for name, seconds in medians(runs, rounds, burst_s).items()}
 
-    def _run(self, program: Program, repeats: int) -> None:
+    def run(self, program: Program, repeats: int) -> None:
         results = self._take(program)
         for _ in range(repeats):
             results = program.compiled(self.sets, results)

@@ -144,3 +144,17 @@ def test_the_kernels_of_a_training_layer(rows, width, gated):
     arrays = spec(rows, width), spec(width, 4 * width), spec(4 * width, width), spec(4 * width)
     for _, binary in compiled_kernels(jax.value_and_grad(step, range(4)), *arrays):
         assert_sound(binary)
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm90", "sm120"])
+def test_the_kernels_of_a_mixture_of_experts_and_of_a_grouped_product(arch):
+    def step(x, w, bias, sizes):
+        layer = lambda x, w: jc.ragged_dot(x, w, sizes, bias=bias, split="halves", epilogue=lambda g, u: g * u)
+        y, pull_back = jax.vjp(layer, x, w)
+        return pull_back(y), jc.grouped_gemm([(x, w[0]), (y, w[1, :768])])
+
+    args = spec(32768, 2048), spec(128, 2048, 1536), spec(128, 1536), spec(128, dtype="int32")
+    found = compiled_kernels(step, *args, arch=arch)
+    assert sorted(source.name.rsplit("_", 1)[1] for source, _ in found) == ["members", "rows", "rows", "sums"]
+    for _, binary in found:
+        assert_sound(binary)

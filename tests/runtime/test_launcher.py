@@ -11,7 +11,7 @@ from _jax_cutlass_launcher import Launcher
 from host import library
 
 from jax_cutlass.runtime import toolchain
-from jax_cutlass.runtime.recipe import Launch, Pointer, Recipe, TensorMap
+from jax_cutlass.runtime.recipe import Launch, Pointer, Recipe, Several, TensorMap
 
 CUBIN = b"a cubin\0with a zero"
 COUNT, MAP, POINTER = (
@@ -21,7 +21,7 @@ COUNT, MAP, POINTER = (
 )
 LAUNCH = Launch(blocks=132, threads=384, cluster=4, shared_bytes=1000, overlaps=True, arguments=(COUNT, MAP, POINTER))
 RECIPE = Recipe((LAUNCH,))
-# RECIPE as version 1 wrote it. Exported functions hold such bytes, so every later launcher must take them.
+# RECIPE as versions 1 and 2 wrote it. Exported functions hold such bytes, so every later launcher must take them.
 STORED = bytes.fromhex(
     "0100000000000000efe78ce7000000006bd88d82ee00d55649af12f8f70b5d53bffea291000000008400000000000000"
     "80010000000000000400000000000000e803000000000000000000000000000001000000000000000000000000000000"
@@ -29,6 +29,14 @@ STORED = bytes.fromhex(
     "000000000200000000000000200000000000000002000000000000002000000000000000040000000000000040000000"
     "000000000200000000000000010000000000000001000000000000000000000000000000000100000000000010000000"
     "00000000"
+)
+STORED_2 = bytes.fromhex(
+    "0200000000000000dc25a6d1000000006bd88d82ee00d55649af12f8f70b5d53bffea291000000008400000000000000"
+    "80010000000000000400000000000000e803000000000000000000000000000001000000000000000000000000000000"
+    "030000000000000000000000000000000400000000000000000100000200000000000000000000000000000000000000"
+    "000000000200000000000000400000000000000002000000000000002000000000000000020000000000000020000000"
+    "000000000400000000000000400000000000000002000000000000000100000000000000010000000000000000000000"
+    "0000000000010000000000001000000000000000"
 )
 
 
@@ -63,7 +71,7 @@ def device():
     return Device()
 
 
-@pytest.mark.parametrize("recipe", [RECIPE, STORED], ids=["current", "version 1"])
+@pytest.mark.parametrize("recipe", [RECIPE, STORED, STORED_2], ids=["current", "version 1", "version 2"])
 def test_the_recipe_reaches_the_driver(recipe, device):
     device.copy(recipe)
     assert device.log() == ["load 1", "map 1 2 32 4 64 32 2 2", "launch 132 384 1000 2"]
@@ -75,6 +83,17 @@ def test_launches_run_in_turn_on_the_same_aligned_buffers(device):
     device.copy(Recipe((first, Launch(blocks=3, threads=128, arguments=LAUNCH.arguments, suffix="_again"))), offset=2)
     steps = [line for line in device.log() if line.startswith(("map", "launch"))]
     assert steps == ["map 11 2 16 4 64 16 2 2", "launch 132 384 1000 2", "map 1 2 32 4 64 32 2 2", "launch 3 128 0 0"]
+
+
+def test_an_array_is_one_parameter(device):
+    """The double copies from the first map to the first pointer."""
+    maps, pointers = Several((MAP, replace(MAP, buffer=1))), Several((POINTER, replace(POINTER, buffer=0)) * 20)
+    device.copy(changed(arguments=(COUNT, maps, pointers)))
+    assert len(device.log("map")) == 2
+    with pytest.raises(RuntimeError, match="an array has entries of different kinds"):
+        device.copy(changed(arguments=(COUNT, Several((MAP, POINTER)))))
+    with pytest.raises(RuntimeError, match="buffer 1 has 256 bytes"):
+        device.copy(changed(arguments=(COUNT, MAP, Several((POINTER, replace(POINTER, offset=16))))))
 
 
 def test_a_persistent_grid_shrinks_to_the_clusters_that_fit(device):
