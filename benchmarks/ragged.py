@@ -138,7 +138,7 @@ def race(case: Case, programs: Mapping[str, timing.Program], sizes: np.ndarray, 
 
 
 def training(shape: Shape) -> list[Case]:
-    tiles = {f"pallas {tile}": functools.partial(pallas, tile) for tile in PALLAS_TILES if shape[3] % tile[1] == 0}
+    tiles: Any = {f"pallas {tile}": functools.partial(pallas, tile) for tile in PALLAS_TILES if shape[3] % tile[1] == 0}
     return [
         Case(shape, {"ours": functools.partial(ours, x)} | (tiles if x == "forward" else {}), x) for x in DIRECTIONS
     ]
