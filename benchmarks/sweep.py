@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ from jax_cutlass.tuning import discovery, inputs, timing
 GPU = Gpu.typical(90)
 _SEED = 1000  # tuning.py judges the result on the shapes of other seeds
 _POOL_BYTES = 4 * 2**30 - 2**20
+_PATTERNS: tuple[inputs.Pattern, ...] = ("even", "random", "skewed")  # of group sizes, which take turns
 _EPILOGUES: tuple[tuple[int, Callable[..., Any]], ...] = (
     (1, lambda bias, _: lambda acc: jax.nn.gelu(acc + bias)),
     (1, lambda _, residual: lambda acc: acc + residual),
@@ -47,6 +48,7 @@ class Entry:
     cubin: bytes
     recipe: bytes
     sizes: tuple[tuple[int, bool], ...]  # of each buffer, and whether it is a result
+    last_operand: int  # which has any group sizes
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,10 @@ class Case:
     entries: dict[jc.Config, Entry]
 
 
-def _functions(count: int) -> Iterator[tuple[Callable[..., Any], list[tuple[int, ...]]]]:
+Posed = tuple[Callable[..., Any], list[tuple[int, ...]]]  # with its arguments' shapes
+
+
+def _dense(count: int) -> Iterator[Posed]:
     """Random products, every fifth with an epilogue, and half of the models' own."""
     rng = np.random.default_rng(_SEED)
     shapes = [tuning.problem(rng) for _ in range(count)]
@@ -84,6 +89,30 @@ def _functions(count: int) -> Iterator[tuple[Callable[..., Any], list[tuple[int,
         yield fused, [operands[0], (n,), (m, n), *[operands[1]] * sides]
 
 
+def _ragged(count: int) -> Iterator[Posed]:
+    """Random layers of experts, forward, gated and backward. A third have too few rows to be trained."""
+    rng = np.random.default_rng(_SEED)
+    dot = functools.partial(jc.ragged_dot, implementation="cutlass")
+
+    def gradient(which: int, x: Any, w: Any, dy: Any, sizes: Any) -> Any:
+        return jax.vjp(lambda x, w: dot(x, w, sizes), x, w)[1](dy)[which]
+
+    def gated(x: Any, gate: Any, up: Any, sizes: Any) -> Any:
+        return dot(x, (gate, up), sizes, epilogue=lambda gate, up: jax.nn.silu(gate) * up)
+
+    for index in range(count):
+        groups, k, n, rows = 0, 0, 0, 0
+        while not (2**25 <= groups * k * n <= 2**29 and rows * k * n <= 4e11):
+            groups, k, n = int(2 ** rng.integers(3, 9)), *(256 * round(2 ** rng.uniform(1, 5.5)) for _ in range(2))
+            rows = round(groups * 2 ** (rng.uniform(6, 11) if index % 3 else rng.uniform(0, 6)))
+        x, w, dy, sizes = (rows, k), (groups, k, n), (rows, n), (groups,)
+        yield (gated, [x, *[(groups, k, n // 2)] * 2, sizes]) if index % 4 == 0 else (dot, [x, w, sizes])
+        if index % 3:
+            yield functools.partial(gradient, 1), [x, w, dy, sizes]
+        if index % 3 == 1:
+            yield functools.partial(gradient, 0), [x, w, dy, sizes]
+
+
 def _entry(kernel: kernels.Kernel) -> Entry:
     source, (first, *rest) = kernels.emit(kernel), kernels.recipe(kernel).launches
     cubin = compiler.build(source).cubin
@@ -91,23 +120,26 @@ def _entry(kernel: kernels.Kernel) -> Entry:
     recipe = replace(kernels.recipe(kernel), launches=(replace(first, overlaps=False), *rest))
     results = [buffer.placement.size_bytes for buffer in kernel.outputs] + [kernel.workspace_bytes]
     sizes = [(x.size_bytes, False) for x in kernel.operand_placements] + [(size, True) for size in results if size]
-    return Entry(source.name, cubin, recipe.encode(cubin), tuple(sizes))
+    return Entry(source.name, cubin, recipe.encode(cubin), tuple(sizes), len(kernel.operand_placements) - 1)
 
 
-def prepare(count: int) -> list[Case]:
+def prepare(count: int, ragged: bool) -> list[Case]:
     planned = []
-    for function, shapes in _functions(count):
+    for function, shapes in (_ragged if ragged else _dense)(count):
         arguments = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+        if ragged:
+            arguments[-1] = jax.ShapeDtypeStruct(shapes[-1], jnp.int32)
         (given,) = discovery.kernels_of(function, arguments, GPU)
         problem, configs = given.posed, shortlist.shortlist(given.posed, GPU)
         flops = 2 * problem.m * problem.n * problem.k
         sets = timing.set_count(arguments, jax.eval_shape(function, *arguments), flops, GPU)
         # The clocks take a while to follow a kernel's power, which matters only where that is high.
-        hot = problem.m > 192 and flops > 1e10
+        hot = problem.m > 192 and flops > 1e10 and not ragged
         if hot:
             configs = configs[:12] + shortlist.neighbours(problem, configs[0])[1:8]
-        plans = [kernels.plan(given.layout.sizes, given.operation, GPU, config) for config in configs[:22]]
-        planned.append((Case(problem, sets, 0.01 if hot else 0.0012, {}), plans))
+        configs = configs if ragged else configs[:22]
+        plans = [kernels.plan(given.layout.sizes, given.operation, GPU, config) for config in configs]
+        planned.append((Case(problem, len(_PATTERNS) if ragged else sets, 0.01 if hot else 0.0012, {}), plans))
     compiler.build_all({kernels.emit(kernel) for _, plans in planned for kernel in plans})
     return [replace(case, entries={kernel.config: _entry(kernel) for kernel in plans}) for case, plans in planned]
 
@@ -125,10 +157,10 @@ class _Rig:
         self.stream = _checked(driver.cuStreamCreate(1))
         self.launcher = _jax_cutlass_launcher.Launcher("libcuda.so.1")
 
-    def graph(self, entry: Entry, sets: int) -> Any:
-        self._launch(entry, 1)  # which loads the kernel
+    def graph(self, entry: Entry, sets: int, group_sizes: Sequence[jax.Array]) -> Any:
+        self._launch(entry, 1, group_sizes)  # which loads the kernel
         _checked(driver.cuStreamBeginCapture(self.stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-        self._launch(entry, sets)
+        self._launch(entry, sets, group_sizes)
         captured = _checked(driver.cuStreamEndCapture(self.stream))
         graph = _checked(driver.cuGraphInstantiate(captured, 0))
         _checked(driver.cuGraphDestroy(captured))
@@ -139,14 +171,16 @@ class _Rig:
             _checked(driver.cuGraphLaunch(graph, self.stream))
         _checked(driver.cuStreamSynchronize(self.stream))
 
-    def _launch(self, entry: Entry, sets: int) -> None:
+    def _launch(self, entry: Entry, sets: int, group_sizes: Sequence[jax.Array]) -> None:
         used = [0, 0]
-        for _ in range(sets):
+        for turn in range(sets):
             buffers = []
             for size, is_result in entry.sizes:
                 start = used[is_result] if used[is_result] + size <= _POOL_BYTES else 0
                 buffers.append((self.pools[is_result].unsafe_buffer_pointer() + start, size, is_result))
                 used[is_result] = start + math.ceil(size / 256) * 256
+            if group_sizes:
+                buffers[entry.last_operand] = group_sizes[turn].unsafe_buffer_pointer(), group_sizes[turn].nbytes, False
             self.launcher.launch(int(self.stream), entry.kernel, entry.cubin, entry.recipe, buffers)
 
 
@@ -154,11 +188,14 @@ def run(cases: list[Case]) -> Iterator[tuple[Problem, dict[jc.Config, float]]]:
     """The microseconds of each config."""
     rig = _Rig()
     for case in cases:
-        graphs = {config: rig.graph(entry, case.sets) for config, entry in case.entries.items()}
+        problem = case.problem
+        rows, patterns = problem.m if problem.demands.listing == "rows" else problem.k, _PATTERNS * (problem.groups > 1)
+        sizes = jax.block_until_ready([inputs.group_sizes(rows, problem.groups, each) for each in patterns])
+        graphs = {config: rig.graph(entry, case.sets, sizes) for config, entry in case.entries.items()}
         seconds = timing.medians({x: functools.partial(rig.run, graph) for x, graph in graphs.items()}, 3, case.burst_s)
         for graph in graphs.values():
             _checked(driver.cuGraphExecDestroy(graph))
-        yield case.problem, {config: each / case.sets * 1e6 for config, each in seconds.items()}
+        yield problem, {config: each / case.sets * 1e6 for config, each in seconds.items()}
 
 
 def main() -> None:
@@ -167,9 +204,10 @@ def main() -> None:
     parser.add_argument("cases", type=Path, help="written by prepare, and read by run")
     parser.add_argument("--timings", type=Path, default="timings.pickle", help="written by run, a problem at a time")
     parser.add_argument("--count", type=int, default=260, help="of random problems")
+    parser.add_argument("--ragged", action="store_true", help="prepare ragged products in place of dense ones")
     options = parser.parse_args()
     if options.stage == "prepare":
-        options.cases.write_bytes(pickle.dumps(prepare(options.count)))
+        options.cases.write_bytes(pickle.dumps(prepare(options.count, options.ragged)))
         return
     with options.timings.open("wb") as file:
         for timed in run(pickle.loads(options.cases.read_bytes())):
