@@ -120,7 +120,8 @@ class MoE(nnx.Module):
     Args:
       in_features, hidden_features: The widths of the input and the result, and within each expert.
       num_experts, top_k: How many experts there are, and how many each token uses.
-      normalize: Whether a token's shares are scaled to sum to 1. If not, they are the router's softmax.
+      normalize: Whether a token's shares are scaled to sum to 1. If not, they are the router's softmax. With
+        `top_k=1` pass False, since a share of 1 gives the router no gradient.
       activation, implementation, config: As for `gemm`. The router's product takes no `config`.
       dtype, param_dtype, precision: As for Flax's layers. The router computes in float32.
       kernel_init, router_init: For the experts' arrays, and for the router's matrix.

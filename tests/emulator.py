@@ -59,7 +59,7 @@ def _sides(buffers, arguments, port, shape):
     if isinstance(first, TensorMap):
         _mapped(buffers, first)
         strides = (0,) * (5 - len(first.strides)) + first.strides[::-1]
-        assert first.extents == shape[::-1][: len(first.extents)]
+        assert all(x == y or (y == 1 and not stride) for x, y, stride in zip(first.extents, shape[::-1], first.strides))
     else:
         row, column, z0, z1, z2 = struct.unpack("<5q", next(arguments))
         strides = [stride * port.placement.item_size for stride in (z2, z1, z0, row, column)]

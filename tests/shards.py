@@ -3,9 +3,12 @@
 XLA's partitioner takes no callbacks, so the emulator cannot run there.
 """
 
+import re
+from collections import Counter
 from dataclasses import replace
 
 import jax.numpy as jnp
+import numpy as np
 
 from jax_cutlass.ops import lowering
 from jax_cutlass.ops.kernel_call import Call
@@ -26,3 +29,14 @@ def install(monkeypatch, gpu=H100):
     monkeypatch.setattr(lowering, "fuse", lambda program, target, reuse: fuse(program, replace(target, gpu=gpu), reuse))
     monkeypatch.setattr(Call, "launch", launch)
     return problems
+
+
+def collectives(compiled):
+    """The elements that each kind moves. XLA may combine several into one, or split an all-reduce."""
+    found = Counter()
+    kinds = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
+    for types, kind in re.findall(rf" = (\(.*?\)|\S+) ({kinds})(?:-start)?\(", compiled.as_text()):
+        for shape in re.findall(r"\[([\d,]*)\]", types):
+            elements = np.prod([int(x) for x in shape.split(",") if x], dtype=int)
+            found["all-reduce" if kind == "reduce-scatter" else kind] += elements
+    return found

@@ -95,6 +95,9 @@ def with_kernel_dtypes(program: Program) -> Program:
     for step in program.steps:
         if step.primitive is product_p and step.params["spec"].ragged:
             conversions, _ = trace(converted, [value.aval for value in step.inputs])
-            step = replace(step, inputs=inline(conversions, step.inputs, steps))
+            inputs = inline(conversions, step.inputs, steps)
+            sides = zip(("left", "right"), step.inputs, inputs)
+            widened = tuple(side for side, old, new in sides if old.aval.dtype != new.aval.dtype)
+            step = replace(step, params={"spec": replace(step.params["spec"], widened=widened)}, inputs=inputs)
         steps.append(step)
     return replace(program, steps=steps)

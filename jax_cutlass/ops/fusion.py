@@ -20,8 +20,8 @@ from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.pairing import pair_up
 from jax_cutlass.ops.product import Product, product_p
 from jax_cutlass.ops.sharding import kernel_p
-from jax_cutlass.ops.spread import Unspreading
 from jax_cutlass.ops.target import Target
+from jax_cutlass.ops.unspreading import Unspreading
 from jax_cutlass.plan.layout import RUNS
 from jax_cutlass.runtime import environment
 

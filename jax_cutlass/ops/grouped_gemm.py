@@ -27,6 +27,8 @@ def grouped_gemm(
 ) -> list[jax.Array]:
     """Computes `[a @ b for a, b in pairs]`, with one launch for up to 64 pairs of one dtype.
 
+    Under `vmap`, and in a program that is partitioned over a mesh, each is a product of its own.
+
     >>> ones = lambda *shape: jnp.ones(shape, jnp.bfloat16)
     >>> [y.shape for y in grouped_gemm([(ones(4, 8), ones(8, 16)), (ones(3, 5), ones(5, 7))])]
     [(4, 16), (3, 7)]

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_cutlass.plan.layout import Labels
 
@@ -39,10 +40,15 @@ def bounds(sizes: jax.Array, groups: int, rows: Any) -> jax.Array:
 
 def of_rows(sizes: jax.Array, groups: int, rows: Any) -> jax.Array:
     """Each row's group, or `groups` if it has none."""
-    passed = (bounds(sizes, groups, rows)[..., None, :] <= jnp.arange(rows, dtype=jnp.int32)[:, None]).sum(
+    edges = bounds(sizes, groups, rows)[..., None, :]
+    passed = (edges <= lax.broadcasted_iota(jnp.int32, (*[1] * (sizes.ndim - 1), rows, 1), sizes.ndim - 1)).sum(
         -1, jnp.int32
     )
     return jnp.where(passed == 0, groups, passed - 1)
+
+
+def one_hot(ids: jax.Array, groups: int) -> jax.Array:
+    return ids[..., None] == lax.broadcasted_iota(ids.dtype, (*[1] * ids.ndim, groups), ids.ndim)
 
 
 def window(edges: jax.Array, first_group: Any, groups: int, first_row: Any, rows: int) -> jax.Array:

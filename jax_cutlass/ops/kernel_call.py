@@ -13,7 +13,7 @@ from jax_cutlass import kernels
 from jax_cutlass.epilogue.evaluate import evaluate
 from jax_cutlass.epilogue.graph import Graph, Output
 from jax_cutlass.epilogue.operations import REDUCTIONS
-from jax_cutlass.ops import groups, spread
+from jax_cutlass.ops import groups, unspreading
 from jax_cutlass.ops.product import Product, vary_alike
 from jax_cutlass.ops.references import reference
 from jax_cutlass.plan.config import Config
@@ -90,7 +90,7 @@ class Call:
         """The epilogue in JAX."""
         inputs = list(operands[len(self.kernel.operands) :])
         if self.spec.ragged:
-            graph, inputs = spread.by_rows(graph, inputs[:-1], inputs[-1], self.spec.ragged, sums[0].shape)
+            graph, inputs = unspreading.by_rows(graph, inputs[:-1], inputs[-1], self.spec.ragged, sums[0].shape)
         return evaluate(graph, sums, inputs)
 
     def stored(self, operands: Sequence[jax.Array]) -> list[jax.Array]:

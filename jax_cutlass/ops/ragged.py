@@ -63,8 +63,10 @@ def ragged_dot(
     if lhs.shape[1] != weights[0].shape[1]:
         raise ValueError(f"lhs has shape {lhs.shape} and rhs has shape {weights[0].shape}: k must be the same in both")
     function = function_of(activation, epilogue, None, gated=len(weights) == 2 or split is not None)
-    options = precision, preferred_element_type, group_offset, out_sharding, config, implementation
-    spec, sizes, preference = _described(lhs, weights, group_sizes, _BASIC, *options)
+    choice, preference = Choice(*arguments.kernel_choice(implementation, config)), Preference.of(preferred_element_type)
+    spec, sizes = _described(
+        lhs, weights, group_sizes, _BASIC, precision, preference, group_offset, out_sharding, choice
+    )
 
     count, _, columns = weights[0].shape
     biases = gating.biases("bias", bias, len(weights), (count, columns), "[groups, n], which is")
@@ -111,8 +113,10 @@ def ragged_dot_general(
         )
     lhs, weights = arguments.array("lhs", lhs), gating.weights("rhs", rhs, None)
     function = function_of(None, epilogue, None, gated=len(weights) == 2)
-    options = precision, preferred_element_type, group_offset, out_sharding, config, implementation
-    spec, sizes, preference = _described(lhs, weights, group_sizes, numbers, *options)
+    choice, preference = Choice(*arguments.kernel_choice(implementation, config)), Preference.of(preferred_element_type)
+    spec, sizes = _described(
+        lhs, weights, group_sizes, numbers, precision, preference, group_offset, out_sharding, choice
+    )
     return _multiplied(lhs, weights, sizes, spec, preference, function, [None] * len(weights), None)
 
 
@@ -122,15 +126,17 @@ def _described(
     group_sizes: Any,
     numbers: lax.RaggedDotDimensionNumbers,
     precision: Any,
-    preferred: Any,
+    preference: Preference,
     offset: Any,
     sharding: Any,
-    config: Any,
-    implementation: Any,
-) -> tuple[Product, list[jax.Array], Preference]:
+    choice: Choice,
+) -> tuple[Product, list[jax.Array]]:
     """The product with its result's dtype, and the sizes that it takes."""
-    choice, preference = Choice(*arguments.kernel_choice(implementation, config)), Preference.of(preferred)
-    sizes, rhs, level = _integers("group_sizes", group_sizes), weights[0], arguments.precision(precision)
+    sizes, rhs, level = (
+        groups.as_int32(_integers("group_sizes", group_sizes)),
+        weights[0],
+        arguments.precision(precision),
+    )
     held = [axis for axis in numbers.rhs_group_dimensions if 0 <= axis < rhs.ndim]
     count = rhs.shape[held[0]] if held else sizes.shape[-1] if sizes.ndim else 0
     if not sizes.ndim or (count != sizes.shape[-1] and offset is None) or (numbers is _BASIC and sizes.ndim > 1):
@@ -148,19 +154,19 @@ def _described(
     params = {"ragged_dot_dimension_numbers": numbers, "precision": level, "out_sharding": sharding}
     spec = spec_of_ragged_dot(operands, dtype, params, choice)
     if spec.ragged and offset is not None:
-        offset, rows = _integers("group_offset", offset), lhs.shape[spec.ragged.axis]
+        offset, rows = _integers("group_offset", offset).astype(jnp.int32), lhs.shape[spec.ragged.axis]
         if offset.size != 1:
             raise ValueError(f"group_offset has shape {offset.shape}, and must be one integer")
         edges = groups.bounds(sizes, sizes.shape[-1], rows)
         sizes = groups.window(edges, jnp.clip(offset.reshape(()), -count, sizes.shape[-1]), count, 0, rows)
-    return spec, [sizes] if spec.ragged else [], preference
+    return spec, [sizes] if spec.ragged else []
 
 
 def _integers(name: str, value: Any) -> jax.Array:
     array = arguments.array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {array.dtype}, and must hold integers")
-    return array.astype(jnp.int32) if name == "group_offset" else groups.as_int32(array)
+    return array
 
 
 def _promoted(weights: Sequence[jax.Array], **others: jax.Array) -> Any:
@@ -193,7 +199,7 @@ def _multiplied(
 
     def fused() -> Any:
         totals = [product(lhs, weight, spec, *sizes) for weight in weights]
-        rows = (None if x is None else spread(x, sizes[0], len(lhs), spec.implementation) for x in biases)
+        rows = (None if x is None else spread(x, sizes[0], totals[0], spec.implementation) for x in biases)
         totals = [scale_and_add(total, 1, 1, each) for total, each in zip(totals, rows)]
         if split is not None:
             totals = list(unstack(totals[0], totals[0].ndim + gating.side_axis(split)))

@@ -32,11 +32,14 @@ def reference(lhs: jax.Array, rhs: jax.Array, sizes: Any = None, *, spec: "Produ
     if not _is_plain(lhs, rhs, sizes, spec):
         return _masked(lhs, rhs, sizes, spec)
 
+    # JAX's own operation lets a negative size or a sum that overflows move the later groups.
+    sizes = jnp.diff(groups.bounds(sizes, spec.groups, lhs.shape[spec.lhs.index(ragged.axis)]))
+
     def dot(lhs: jax.Array, rhs: jax.Array, numbers: Any, *options: Any, out_sharding: None) -> jax.Array:
         assert ragged
         held = [] if ragged.summed else [spec.rhs.index(ragged.group)]
         numbers = lax.RaggedDotDimensionNumbers(numbers, [spec.lhs.index(ragged.axis)], held)
-        return lax.ragged_dot_general(lhs, rhs, groups.as_int32(sizes), numbers, *options)
+        return lax.ragged_dot_general(lhs, rhs, sizes, numbers, *options)
 
     return _dot(dot, lhs, rhs, spec)
 
@@ -65,7 +68,8 @@ def _is_plain(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: "Product")
     ranks = (2, 2, 3) if spec.ragged.summed else (2, 3, 2)
     labelled = spec.ragged.axis in spec.lhs and spec.ragged.group in spec.rhs + spec.out
     unbatched = len({*spec.lhs, *spec.rhs, *spec.out}) == 4 and len({*spec.lhs} & {*spec.rhs}) == 1
-    explicit = spec.sharding or any(jax.typeof(x).sharding.mesh.explicit_axes for x in (lhs, rhs, sizes))
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in (lhs, rhs, sizes))
+    explicit = spec.sharding or any(mesh.explicit_axes for mesh in meshes)
     whole = sizes.shape == (spec.groups,) and 0 not in (*lhs.shape, *rhs.shape, spec.groups)
     return (lhs.ndim, rhs.ndim, len(spec.out)) == ranks and labelled and unbatched and whole and not explicit
 
@@ -75,7 +79,7 @@ def _masked(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: "Product") -
     assert spec.ragged
     axis, group, summed = spec.ragged.axis, spec.ragged.group, spec.ragged.summed
     rows = lhs.shape[spec.lhs.index(axis)] if axis in spec.lhs else 1
-    mask = groups.of_rows(sizes, spec.groups, rows)[..., None] == jnp.arange(spec.groups, dtype=jnp.int32)
+    mask = groups.one_hot(groups.of_rows(sizes, spec.groups, rows), spec.groups)
     labelled = functools.partial(groups.aligned, mask, (*spec.ragged.sizes[:-1], axis, group))
 
     def having(labels: Labels, *wanted: int) -> Labels:

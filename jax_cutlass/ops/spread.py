@@ -4,8 +4,6 @@ An epilogue reads those values where they lie. The transpose, a sum over each gr
 it gives the same bits each time.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,10 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cutlass.epilogue.graph import Graph
-from jax_cutlass.epilogue.program import Step, Value
-from jax_cutlass.epilogue.views import Axes, label
 from jax_cutlass.ops import arguments, groups
 from jax_cutlass.ops.product import Product, for_gradient, product, vary_alike
 from jax_cutlass.plan.layout import RUNS, Ragged
@@ -25,11 +21,14 @@ from jax_cutlass.plan.layout import RUNS, Ragged
 spread_p = core.Primitive("jax_cutlass_spread")
 
 
-def spread(values: jax.Array, sizes: jax.Array, rows: int, implementation: str) -> jax.Array:
-    return spread_p.bind(*vary_alike(values, sizes), rows=rows, implementation=implementation)
+def spread(values: jax.Array, sizes: jax.Array, like: jax.Array, implementation: str) -> jax.Array:
+    """With the rows of `like`, sharded as those are."""
+    sharding = jax.typeof(like).sharding
+    divided = (sharding.mesh, sharding.spec[0]) if sharding.spec[0] else None
+    return spread_p.bind(*vary_alike(values, sizes), rows=like.shape[0], divided=divided, implementation=implementation)
 
 
-def _gathered(values: jax.Array, sizes: jax.Array, *, rows: int, **_: Any) -> jax.Array:
+def gathered(values: jax.Array, sizes: jax.Array, *, rows: int, divided: Any = None, **_: Any) -> jax.Array:
     axis = sizes.ndim - 1
     values = groups.unsharded(values, axis)
 
@@ -40,6 +39,9 @@ def _gathered(values: jax.Array, sizes: jax.Array, *, rows: int, **_: Any) -> ja
         return padded[groups.of_rows(sizes, len(values), rows)]
 
     sharding = jax.typeof(values).sharding
+    if divided:
+        mesh, names = divided
+        sharding = NamedSharding(mesh, PartitionSpec(*sharding.spec[:axis], names, *sharding.spec[axis + 1 :]))
     if not any(sharding.spec) and not any(jax.typeof(sizes).sharding.spec):
         return gather(values, sizes)
     return jax.sharding.auto_axes(gather, out_sharding=sharding)(values, sizes)
@@ -47,18 +49,20 @@ def _gathered(values: jax.Array, sizes: jax.Array, *, rows: int, **_: Any) -> ja
 
 @spread_p.def_abstract_eval
 def _abstract_eval(*avals: Any, **params: Any) -> Any:
-    return jax.make_jaxpr(lambda *arrays: _gathered(*arrays, **params))(*avals).out_avals[0]
+    return jax.make_jaxpr(lambda *arrays: gathered(*arrays, **params))(*avals).out_avals[0]
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
     return spread_p.bind(*primals, **params), spread_p.bind(tangents[0], primals[1], **params)
 
 
-def _transpose(cotangent: Any, values: Any, sizes: jax.Array, *, rows: int, implementation: str) -> list[Any]:
+def _transpose(cotangent: Any, values: Any, sizes: jax.Array, *, implementation: str, **_: Any) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None, None]
     labels, axis, group = tuple(range(cotangent.ndim)), sizes.ndim - 1, cotangent.ndim
-    ones = jnp.ones(cotangent.shape[: axis + 1], cotangent.dtype)
+    sharding = jax.typeof(cotangent).sharding
+    sharding = sharding.update(spec=PartitionSpec(*sharding.spec[: axis + 1])) if any(sharding.spec) else None
+    ones = jnp.ones(cotangent.shape[: axis + 1], cotangent.dtype, out_sharding=sharding)
     spec = Product(
         labels[: axis + 1],
         labels,
@@ -81,41 +85,8 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
     return spread_p.bind(values, sizes, **params), 0
 
 
-spread_p.def_impl(_gathered)
-mlir.register_lowering(spread_p, mlir.lower_fun(_gathered, multiple_results=False))
+spread_p.def_impl(gathered)
+mlir.register_lowering(spread_p, mlir.lower_fun(gathered, multiple_results=False))
 ad.primitive_jvps[spread_p] = _jvp
 ad.primitive_transposes[spread_p] = _transpose
 batching.primitive_batchers[spread_p] = _batch
-
-
-@dataclass(frozen=True)
-class Unspreading:
-    """Finds the arrays that the epilogue of a product can read by its tiles' groups."""
-
-    step: Step
-    makers: Mapping[Value, Step]
-
-    def __call__(self, value: Value, axes: Axes) -> tuple[Value, Axes]:
-        maker, spec = self.makers.get(value), self.step.params["spec"]
-        if not (maker and maker.primitive is spread_p and spec.ragged and not spec.ragged.summed):
-            return value, axes
-        (values, sizes), axis = maker.inputs, len(spec.ragged.sizes) - 1
-        leading = (*label(sizes, spec.ragged.sizes)[:-1], spec.ragged.axis)
-        # With one group there is no label by which a kernel could tell that the array has groups.
-        if (
-            sizes is not self.step.inputs[2]
-            or axes[: axis + 1] != leading
-            or not 1 < spec.groups == values.aval.shape[axis]
-        ):
-            return value, axes
-        return values, (*axes[:axis], spec.ragged.group, *axes[axis + 1 :])
-
-
-def by_rows(graph: Graph, inputs: list[jax.Array], sizes: jax.Array, ragged: Ragged, shape: Any) -> tuple[Graph, Any]:
-    """The graph and its inputs, with rows in place of groups. `shape` is that of the sums."""
-    arrays, inputs = list(graph.inputs), list(inputs)
-    for index, array in enumerate(arrays):
-        if ragged.group in array.labels and not ragged.summed:
-            inputs[index] = _gathered(inputs[index], sizes, rows=shape[graph.labels.index(ragged.axis)])
-            arrays[index] = replace(array, labels=tuple(ragged.axis if x == ragged.group else x for x in array.labels))
-    return replace(graph, inputs=tuple(arrays)), inputs

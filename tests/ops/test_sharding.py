@@ -1,9 +1,7 @@
 """The real partitioning path on eight CPU devices. In place of a kernel, each shard runs its formula in JAX."""
 
 import functools
-import re
 import threading
-from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -60,17 +58,6 @@ def placed(mesh, shapes, specs):
     return arrays, [jax.device_put(x, NamedSharding(mesh, each)) for x, each in zip(arrays, specs)]
 
 
-def collectives(compiled):
-    """The elements that each kind moves. XLA may combine several into one, or split an all-reduce."""
-    found = Counter()
-    kinds = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
-    for types, kind in re.findall(rf" = (\(.*?\)|\S+) ({kinds})(?:-start)?\(", compiled.as_text()):
-        for shape in re.findall(r"\[([\d,]*)\]", types):
-            elements = np.prod([int(x) for x in shape.split(",") if x], dtype=int)
-            found["all-reduce" if kind == "reduce-scatter" else kind] += elements
-    return found
-
-
 def plain(x, gate, up, bias, down, out_sharding=None):
     return x + jnp.matmul(nn.silu(x @ gate + bias) * (x @ up), down, out_sharding=out_sharding)
 
@@ -99,7 +86,7 @@ def test_forward_and_backward_with_the_collectives_of_matmul(kind, strategy, way
         wanted = (NamedSharding(mesh, P()), tuple(arg.sharding for arg in args))
         ours, stock = (jax.jit(each, out_shardings=wanted).lower(*args).compile() for each in (ours, step(plain)))
     assert_close(ours(*args), on_cpu(step(plain, None), *map(wide, arrays)), 3e-2)
-    assert not collectives(ours) - collectives(stock)
+    assert not shards.collectives(ours) - shards.collectives(stock)
     devices = 4 if strategy == "fsdp" else 8
     assert launched and {x.m * x.n * x.k // x.demands.sides for x in launched} == {ROWS * D * HIDDEN // devices}
 
@@ -111,7 +98,7 @@ def test_shardings_that_contradict_each_other_are_settled_as_for_a_dot(launched)
     ours, stock = (jax.jit(each).lower(*args).compile() for each in (jc.fuse(step, implementation="cutlass"), step))
     assert_close(ours(*args), on_cpu(step, *map(wide, arrays)), 3e-2)
     assert launched and ours.output_shardings == stock.output_shardings
-    assert not collectives(ours) - collectives(stock)
+    assert not shards.collectives(ours) - shards.collectives(stock)
 
 
 @pytest.mark.parametrize("out", [P(("data", "model")), P("data", "model")])
@@ -127,7 +114,7 @@ def test_a_residual_stays_sharded_over_the_axis_that_divided_k(kind, out, launch
         ours = functools.partial(layer, implementation="cutlass", out_sharding=out if kind == "explicit" else None)
         compiled = jax.jit(ours).lower(*args).compile()
     assert_close(compiled(*args), on_cpu(functools.partial(layer, implementation="xla"), *map(wide, arrays)), 2e-2)
-    assert launched and set(collectives(compiled)) == {"all-reduce"}
+    assert launched and set(shards.collectives(compiled)) == {"all-reduce"}
 
 
 def test_the_kernels_of_auto_shards_compile_side_by_side(launched, monkeypatch):

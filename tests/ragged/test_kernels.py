@@ -11,6 +11,7 @@ from groups import CONFIGS, SUM_CONFIGS, SUMMED, group_ids, random_sizes, rows_b
 from support import BF16, F16, F32, assert_same, integers, random_config, wide
 
 import jax_cutlass as jc
+from jax_cutlass.runtime import ffi
 
 ragged_dot = functools.partial(jc.ragged_dot, implementation="cutlass")
 ragged_sum = functools.partial(jc.ragged_dot_general, ragged_dot_dimension_numbers=SUMMED, implementation="cutlass")
@@ -54,6 +55,39 @@ def test_one_compiled_function_takes_any_sizes_of_sums(config, on_kernels):
     compiled = jax.jit(functools.partial(ragged_sum, config=config)).lower(x, y, np.zeros(6, np.int32)).compile()
     for sizes in list(size_patterns(rng))[0 if on_kernels else -10 :]:
         assert_same(compiled(with_nan(x, sizes), with_nan(y, sizes), sizes), sums_by_groups(x, y, sizes))
+
+
+@pytest.mark.parametrize("sizes", HAZARDS, ids=str)
+def test_xla_reads_sizes_as_kernels_do(sizes):
+    rng, sizes = np.random.default_rng(0), np.int32(sizes)
+    x, w = integers(rng, 700, 16), integers(rng, 6, 16, 8)
+    assert_same(ragged_dot(x, w, sizes, implementation="xla"), rows_by_groups(x, w, sizes))
+    assert_same(ragged_sum(x, x, sizes, implementation="xla"), sums_by_groups(x, x, sizes))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", SUM_CONFIGS[::4])
+def test_an_exported_function_replays_in_a_cuda_graph_with_new_sizes(config, poisoned):
+    def products(x, w, sizes):
+        pairs = [(x[: 8 + index], w[index % 6]) for index in range(64)]
+        return (
+            ragged_dot(x, w, sizes, config=config),
+            ragged_sum(x, x, sizes, config=config),
+            jc.grouped_gemm(pairs, config=config),
+        )
+
+    rng, checks = np.random.default_rng(0), [jax.export.DisabledSafetyCheck.custom_call(ffi.TARGET)]
+    x, w = integers(rng, 700, 72), integers(rng, 6, 72, 40)
+    stored = jax.export.export(jax.jit(products), disabled_checks=checks)(x, w, np.zeros(6, np.int32)).serialize()
+    options = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL", "xla_gpu_graph_min_graph_size": 1}
+    replay, kept = jax.jit(jax.export.deserialize(stored).call, compiler_options=options), []
+    for sizes in map(np.int32, HAZARDS):
+        x = integers(rng, 700, 72)
+        kept.append(replay(x, w, sizes))  # kept, so that each replay has new addresses
+        assert_same(kept[-1][0], rows_by_groups(x, w, sizes))
+        assert_same(kept[-1][1], sums_by_groups(x, x, sizes))
+        for index, found in enumerate(kept[-1][2]):
+            assert_same(found, wide(x[: 8 + index]) @ wide(w[index % 6]))
 
 
 @pytest.mark.parametrize("rows", [1, 2, 63, 64, 65, 127, 128, 129])

@@ -1,5 +1,7 @@
 """The mixture-of-experts layers, against every expert applied to every token."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -64,6 +66,14 @@ def test_a_layer_under_vmap_and_jvp():
         for f in (mapped, whole)
     ]
     assert_close(*results, 1e-4)
+
+
+def test_a_layer_takes_a_symbolic_batch_and_promotes_no_rank():
+    layer = jc.linen.MoE(32, 4)
+    apply = functools.partial(layer.apply, {"params": initialised(layer)}, return_balance_loss=True)
+    with jax.numpy_rank_promotion("raise"):
+        exported = jax.export.export(jax.jit(apply))(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 50, 64"), F32))
+    assert_close(exported.call(X), apply(X), 0.01)
 
 
 def test_a_training_step_fuses_and_copies_nothing():

@@ -67,6 +67,49 @@ def test_each_device_multiplies_its_shard(strategy, kind, launched):
     assert_close(found, on_cpu(step(plain), *ARGS), 0.02)
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_sharded_rows_move_only_the_gradients_of_the_weights(kind, launched):
+    layer = lambda x, w, bias, sizes: jc.ragged_dot(x, w, sizes, bias=bias, activation="gelu", implementation="cutlass")
+    with jax.set_mesh(mesh_of(kind)):
+        compiled = jax.jit(step(layer)).lower(jax.device_put(ARGS[0], P("data")), *ARGS[1:]).compile()
+    assert shards.collectives(compiled) == {"all-reduce": ARGS[1].size + ARGS[2].size}
+
+
+def test_arguments_that_know_nothing_of_the_mesh_around_them(launched):
+    layer = lambda x, w, bias, sizes: jc.ragged_dot(x, w, sizes, bias=bias, activation="gelu")
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        found = jax.jit(step(layer))(*ARGS)
+    assert_close(found, on_cpu(step(plain), *ARGS), 0.02)
+
+
+@pytest.mark.parametrize(
+    "tokens, weights, extents",
+    [
+        (P("data"), (None, None, None), (32, 8, 48)),
+        (P(None, "data"), (None, "data", None), (32, 8, 48)),
+        (P("data"), ("model", None, None), (32, 4, 48)),
+        (P(), ("data", None, "model"), (128, 2, 24)),
+        (P(("data", "model")), ("model", None, None), (16, 8, 48)),
+    ],
+    ids=str,
+)
+def test_a_layer_routes_each_devices_own_tokens(tokens, weights, extents, launched):
+    layer, x = jc.linen.MoE(48, 8, precision="highest"), normal(rng, 8, 8, 32, dtype=F32)
+    params = on_cpu(jc.linen.MoE(48, 8, implementation="xla").init, jax.random.PRNGKey(0), x)["params"]
+
+    def loss(params, x, layer):
+        y, balance = layer.apply({"params": params}, x, return_balance_loss=True)
+        return jnp.sin(y).sum() + balance, y
+
+    gradients = jax.jit(jax.grad(loss, (0, 1), has_aux=True), static_argnums=2)
+    wanted = on_cpu(lambda params, x: gradients(params, x, layer.clone(implementation="xla")), params, x)
+    specs = {"router": P(weights[1]), "gate": P(*weights), "up": P(*weights), "down": P(weights[0], *weights[:0:-1])}
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        found = gradients(jax.device_put(params, specs), jax.device_put(x, tokens), layer)
+    assert extents in {(each.m, each.groups, each.k) for each in launched}
+    assert_close(found, wanted, 1e-4)
+
+
 def test_expert_parallelism_under_shard_map(launched):
     mesh = mesh_of(AxisType.Explicit)
 

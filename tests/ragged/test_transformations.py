@@ -116,7 +116,28 @@ def test_unused_rows_put_no_nan_in_any_gradient(on_kernels):
 def test_a_float32_result_has_its_gradients_on_kernels_too(on_kernels):
     function = jax.grad(loss(lambda x, w: ragged_dot(x, w, SIZES, preferred_element_type=F32)), (0, 1))
     assert_close(jax.jit(function)(X, W), on_cpu(jax.grad(loss(lambda x, w: plain(x, w, SIZES)), (0, 1)), X, W), 0.01)
-    assert [each.path for each in plan_of(function, X, W)] == ["cutlass"] * 3
+    plan = plan_of(function, X, W)
+    assert [each.path for each in plan] == ["cutlass"] * 3
+    assert [sum("is converted to float32" in line for line in each.copies) for each in plan] == [0, 1, 1]
+
+
+def test_symbolic_rows_export_through_the_reference():
+    (rows,) = jax.export.symbolic_shape("rows")
+    layer = lambda x: jc.ragged_dot(x, W, SIZES, bias=BIAS)
+    assert_close(jax.export.export(jax.jit(layer))(spec(rows, X.shape[1])).call(X), layer(X), 0.01)
+
+
+def test_no_rank_is_promoted():
+    layer = lambda x, sizes: jc.ragged_dot(x, W, sizes, bias=BIAS, group_offset=0)
+    with jax.numpy_rank_promotion("raise"):
+        found = jax.vmap(layer)(X[None], SIZES[None])
+    assert_close(found[0], layer(X, SIZES), 0.01)
+
+
+def test_a_member_whose_result_is_unused_is_not_computed(emulated):
+    first = jax.jit(lambda x, w: grouped_gemm([(x, w[0]), (x[:8], w[1])])[1])
+    assert_close(first(X, W), wide(X[:8]) @ wide(W[1]), 0.01)
+    assert [len(each.members) for each in emulated] == [1]
 
 
 @pytest.mark.parametrize("policy, products", [(None, 4), (jax.checkpoint_policies.dots_saveable, 3)])

@@ -1,0 +1,53 @@
+"""The arithmetic of listed tiles, compiled for the host."""
+
+import ctypes
+import itertools
+
+import numpy as np
+import pytest
+from groups import bounds, random_sizes
+from host import library
+
+from jax_cutlass.kernels.hopper.launch import window_width
+from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.problem import Demands, Problem
+
+CODE = """
+#include "kernels/common/list.cuh"
+#include "kernels/hopper/window.cuh"
+extern "C" void window(int first, int last, int extent, jc::hopper::Window* found) {
+  *found = jc::hopper::Window::over(first, last, extent, 64);
+}
+extern "C" int walk(const jc::Item* items, int count, unsigned first, unsigned stride, int* found) {
+  jc::Extents extents{};
+  extents.items = count;
+  int taken = 0;
+  for (jc::ListWalk walk{extents, items, first, stride}; !walk.done();) found[taken++] = walk.take().tile;
+  return taken;
+}"""
+
+
+@pytest.mark.parametrize("extent", [1, 2, 3, 63, 64, 65, 127, 128, 129, 200])
+def test_a_window_shows_a_groups_next_terms_and_no_others(extent):
+    width, found, code = window_width(Problem(8, 8, extent)), np.zeros(2, np.int32), ctypes.CDLL(library(CODE))
+    for first, last in itertools.combinations_with_replacement(range(extent + 1), 2):
+        code.window(first, last, extent, found.ctypes)
+        start, k = found.tolist()
+        assert 0 <= start <= extent - width
+        assert range(start + max(k, 0), start + min(k + 64, width)) == range(first, min(last, first + width))
+
+
+def test_a_walk_skips_unused_items_and_stops_at_the_end():
+    items, found = np.zeros((9, 10), np.int32), np.zeros(9, np.int32)
+    items[:, -1] = [3, 1, 0, 0, 2, 5, 1, -1, -1]
+    walk = lambda *turn: found[: ctypes.CDLL(library(CODE)).walk(items.ctypes, 9, *turn, found.ctypes)].tolist()
+    assert [walk(0, 1), walk(0, 2), walk(1, 2), walk(2, 3)] == [[0, 1, 4, 5, 6], [0, 4, 6], [1, 5], [5]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_list_has_room_for_any_sizes(seed):
+    rng = np.random.default_rng(seed)
+    rows, count = int(rng.integers(1, 3000)), int(rng.integers(1, 40))
+    room = Problem(rows, 8, 8, demands=Demands(listing="rows"), groups=count).tiles(Config(tile_m=128))
+    for sizes in (random_sizes(rng, rows, count + 1), np.ones(count + 1, int), np.full(count + 1, 129)):
+        assert sum(-(-np.diff([*bounds(sizes, rows), rows]) // 128)) <= room
