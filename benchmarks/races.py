@@ -17,6 +17,13 @@ from jax_cutlass.tuning.inputs import normal
 
 _FLOAT64_ERROR = 1e-14  # allowed where the baseline is the reference itself
 
+# Rows, groups, K and N of ragged products. They are here since ragged.py needs PyTorch.
+EXPERTS = {
+    "Mixtral": [(8192, 8, 4096, 28672), (8192, 8, 14336, 4096)],
+    "Qwen3 30B": [(32768, 128, 2048, 1536), (32768, 128, 768, 2048)],
+    "DeepSeek-V3": [(16384, 32, 7168, 4096), (16384, 32, 2048, 7168)],
+}
+
 
 @jax.jit
 def relative_error(result: Any, exact: Any) -> jax.Array:

@@ -21,12 +21,6 @@ from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu
 import jax_cutlass as jc
 from jax_cutlass.tuning import bench, discovery, inputs, timing
 
-# Rows, groups, K and N.
-SHAPES = {
-    "Mixtral": [(8192, 8, 4096, 28672), (8192, 8, 14336, 4096)],
-    "Qwen3 30B": [(32768, 128, 2048, 1536), (32768, 128, 768, 2048)],
-    "DeepSeek-V3": [(16384, 32, 7168, 4096), (16384, 32, 2048, 7168)],
-}
 DECODE = (512, 128, 2048, 1536)
 PATTERNS: tuple[inputs.Pattern, ...] = ("even", "random", "skewed")
 DIRECTIONS = ("forward", "input gradient", "weight gradient")
@@ -157,7 +151,7 @@ GATED = Case(
     "gated",
 )
 AGAINST_XLA = Case(
-    SHAPES["Qwen3 30B"][0],
+    races.EXPERTS["Qwen3 30B"][0],
     {"xla": lambda x, w, _, sizes: jax.lax.ragged_dot(x, w, sizes), "kernel": functools.partial(ours, "forward")},
 )
 
@@ -186,12 +180,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--shape", type=int, nargs=4, action="append", metavar=("ROWS", "GROUPS", "K", "N"))
+    parser.add_argument("--xla", action="store_true", help="also time XLA on one shape, which is slow to compile")
     options = parser.parse_args()
     print(f"{races.setting()}, PyTorch {torch.__version__}\nEach cell: time, and speed over PyTorch's.\n")
-    suite = {"": list(map(tuple, options.shape))} if options.shape else SHAPES
+    suite = {"": list(map(tuple, options.shape))} if options.shape else races.EXPERTS
     lines = [(model, training(shape)) for model, shapes in suite.items() for shape in shapes]
-    others = [] if options.shape else [training(DECODE)[0], GATED, AGAINST_XLA]
+    others = [] if options.shape else [training(DECODE)[0], GATED]
     programs = compiled([*(case for _, cases in lines for case in cases), *others])
+    if options.xla:
+        others, programs = [*others, AGAINST_XLA], itertools.chain(programs, compiled([AGAINST_XLA]))
 
     print(f"| Model | Rows×K→N | Sizes | {' | '.join(map(str.capitalize, DIRECTIONS))} | Forward over Pallas |")
     print("|---|---|---|--:|--:|--:|--:|")
@@ -214,7 +211,7 @@ def main() -> None:
             print(
                 f"{title(case.shape)}, {case.direction}, {name}: {cells}, floor {case.floor(sizes):.1f} µs", flush=True
             )
-    for found in races.run([grouped()] * bool(others), options.rounds):
+    for found in races.run([grouped()] * (not options.shape), options.rounds):
         print(
             "16 products of 128 to 1472 on a side:", *(f"{x} {each.microseconds:.1f} µs" for x, each in found.items())
         )

@@ -20,6 +20,7 @@ import dense
 import jax
 import jax.numpy as jnp
 import numpy as np
+import races
 import tuning
 from cuda.bindings import driver
 
@@ -90,7 +91,7 @@ def _dense(count: int) -> Iterator[Posed]:
 
 
 def _ragged(count: int) -> Iterator[Posed]:
-    """Random layers of experts, forward, gated and backward. A third have too few rows to be trained."""
+    """Random layers of experts, a third with too few rows to be trained, and the models' own."""
     rng = np.random.default_rng(_SEED)
     dot = functools.partial(jc.ragged_dot, implementation="cutlass")
 
@@ -100,14 +101,20 @@ def _ragged(count: int) -> Iterator[Posed]:
     def gated(x: Any, gate: Any, up: Any, sizes: Any) -> Any:
         return dot(x, (gate, up), sizes, epilogue=lambda gate, up: jax.nn.silu(gate) * up)
 
-    for index in range(count):
-        groups, k, n, rows = 0, 0, 0, 0
-        while not (2**25 <= groups * k * n <= 2**29 and rows * k * n <= 4e11):
+    def layer() -> tuple[int, int, int, int]:
+        while True:
             groups, k, n = int(2 ** rng.integers(3, 9)), *(256 * round(2 ** rng.uniform(1, 5.5)) for _ in range(2))
             rows = round(groups * 2 ** (rng.uniform(6, 11) if index % 3 else rng.uniform(0, 6)))
+            if 2**25 <= groups * k * n <= 2**29 and rows * k * n <= 4e11:
+                return rows, groups, k, n
+
+    models = [*itertools.chain(*races.EXPERTS.values())][1:]  # the first takes too long
+    for index in range(count + len(models)):
+        rows, groups, k, n = layer() if index < count else models[index - count]
         x, w, dy, sizes = (rows, k), (groups, k, n), (rows, n), (groups,)
-        yield (gated, [x, *[(groups, k, n // 2)] * 2, sizes]) if index % 4 == 0 else (dot, [x, w, sizes])
-        if index % 3:
+        is_gated, is_trained = index % 4 == 0 and index < count, index % 3 or index >= count
+        yield (gated, [x, *[(groups, k, n // 2)] * 2, sizes]) if is_gated else (dot, [x, w, sizes])
+        if is_trained:
             yield functools.partial(gradient, 1), [x, w, dy, sizes]
         if index % 3 == 1:
             yield functools.partial(gradient, 0), [x, w, dy, sizes]

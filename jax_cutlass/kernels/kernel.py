@@ -96,7 +96,7 @@ class Kernel:
     @property
     def workspace_bytes(self) -> int:
         if self.operation.ragged:
-            return self.division.items * ITEM_BYTES
+            return self.division.items * ITEM_BYTES + 4  # and the count of claims
         return workspace_bytes(self.problem, self.config, self.division)
 
 

@@ -28,10 +28,10 @@ extern "C" int segments(const jc::Extents* extents, unsigned clusters, jc::Segme
 
 
 def walk(rows, columns, batch, band, bands_of_rows):
-    tiles = np.zeros((rows * columns * np.prod(batch), 5), np.int32)
+    tiles = np.zeros((rows * columns * np.prod(batch), 7), np.int32)
     extents = np.array([0, 0, 0, 1, *batch, rows, columns, len(tiles), band, bands_of_rows, *[0] * 11], np.int32)
     ctypes.CDLL(library(CODE)).walk(extents.ctypes, tiles.ctypes)
-    return tiles
+    return tiles[:, :5]
 
 
 def segments(tiles, steps, division, clusters):

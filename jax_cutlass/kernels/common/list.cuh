@@ -13,6 +13,11 @@ struct Item {
   Tile tile;        // a cluster's, in elements. Its first outer coordinate is its group or its member.
   int first, last;  // the summed terms. An empty sum takes one step over zeros.
   int steps;
+
+  // A ragged product's list is followed by the count of tiles that hopper/queue.cuh has handed out.
+  static JC_INLINE int* claims(const Item* items, const Extents& extents) {
+    return reinterpret_cast<int*>(const_cast<Item*>(items) + extents.items);
+  }
 };
 
 // As Walk. A segment's `tile` is its place in the list, and `first` counts terms.

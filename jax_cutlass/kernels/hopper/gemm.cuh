@@ -10,6 +10,7 @@
 #include "kernels/hopper/multipliers.cuh"
 #include "kernels/hopper/operand.cuh"
 #include "kernels/hopper/pipeline.cuh"
+#include "kernels/hopper/queue.cuh"
 #include "kernels/hopper/window.cuh"
 
 namespace jc::hopper {
@@ -28,6 +29,8 @@ struct Gemm {
   static constexpr int kStageBytes = A::kBytes + kPartsB * B::kBytes;
   // The epilogue's inputs are requested this many steps before they are needed.
   static constexpr int kLead = 6;
+  static constexpr bool kQueued = C::kRaggedRows || C::kRaggedSums;
+  using Tiles = Queue<kQueued ? C::kStages : 0, kCluster>;
 
   struct Shared {
     char stages[C::kStages][kStageBytes];
@@ -35,6 +38,7 @@ struct Gemm {
     Pipeline<C::kStages, C::kPingPong ? 4 : kWarps, kSharers> pipeline;
     FullBarrier loaded[kWarps][most(C::kLoadBuffers, 1)];
     FullBarrier summed[kWarps];
+    Tiles queue;
   };
   static_assert(sizeof(Shared) <= C::kSharedBytes);
 
@@ -52,8 +56,11 @@ struct Gemm {
     JC_INLINE int share_of_steps(int splits) const { return uint64_t(extents.steps) * splits / C::kClusterK; }
 
     // The walk of one of `turns` that take tiles in turn. That of a list has the others' tiles too.
-    JC_INLINE auto walk(unsigned turn = 0, unsigned turns = 1) const {
-      if constexpr (C::kListed)
+    template <bool WholeWarp>
+    JC_INLINE auto walk(Tiles& queue, unsigned turn = 0, unsigned turns = 1) const {
+      if constexpr (kQueued)
+        return QueueWalk<Tiles, WholeWarp>{extents, items, queue, rank == 0, first, stride};
+      else if constexpr (C::kListed)
         return ListWalk{extents, items, first, stride};
       else
         return Walk<C::kSplits>{extents, first + turn * stride, turns * stride};
@@ -88,7 +95,7 @@ struct Gemm {
     const uint16_t same_columns = ((1 << C::kClusterM) - 1) << (work.rank - work.rank_m());
     const int steps_per_repeat = work.extents.steps_per_repeat;
     Cursor<C::kStages> cursor;
-    for (auto walk = work.walk(); !walk.done();) {
+    for (auto walk = work.template walk<false>(shared.queue); !walk.done();) {
       const Segment segment = work.take(walk);
       Tile tile = work.tile(segment.tile);
       constexpr bool kRepeats = C::kBatched && !C::kListed;
@@ -131,7 +138,7 @@ struct Gemm {
     };
     Cursor<C::kStages> cursor;
     constexpr int kTurns = C::kPingPong ? 2 : 1;
-    auto walk = work.walk(group % kTurns, kTurns);
+    auto walk = work.template walk<true>(shared.queue, group % kTurns, kTurns);
     const auto await_turn = [&] { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); };
     const auto pass_turn = [&] {
       asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
@@ -197,6 +204,7 @@ struct Gemm {
       prefetch_map(a);
       for (const TensorMap* map : b) prefetch_map(*map);
       shared.pipeline.init();
+      if constexpr (kQueued) shared.queue.init();
       for (auto& barriers : shared.loaded)
         for (int buffer = 0; buffer < C::kLoadBuffers; ++buffer) barriers[buffer].init(1);
       if constexpr (C::kClusterK > 1)
