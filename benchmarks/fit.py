@@ -3,9 +3,10 @@
 import argparse
 import contextlib
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy import optimize
@@ -19,6 +20,9 @@ from jax_cutlass.plan.resources import Resources, allocate
 GPU = Gpu.typical(90)
 _NOISE = 0.02  # of a timing. Larger errors count less than their squares.
 _PRIOR = 0.2  # the error that it costs to multiply a rate by e, so that those which the timings leave open stay
+# The rates that ragged products have of their own.
+_RAGGED = {"outside", "skipped", "l2_fetch", "l2_line", "tile", "store", "deferred_store", "turn", "box_request"}
+_RAGGED |= {"power_request", "power_shared_read", "power_pingpong"}
 
 
 @dataclass(frozen=True)
@@ -53,24 +57,37 @@ def read(path: Path) -> Iterator[Case]:
             yield Case(problem, resources, np.log(list(kept.values())))  # type: ignore[arg-type]
 
 
-def scaled(logs: np.ndarray) -> cost.Rates:
-    """Today's rates, with the shared ones and Hopper's multiplied by the exponentials."""
-    factors = iter(np.exp(logs))
-    own, hopper = (
-        {name: x * next(factors) for name, x in asdict(rates).items() if not isinstance(x, dict)}
-        for rates in (cost.RATES, cost.RATES.hopper)
-    )
-    return replace(cost.RATES, hopper=replace(cost.RATES.hopper, **hopper), **own)
+def free_rates(listing: str | None) -> dict[tuple[str, str], float]:
+    """Today's values of those that a fit moves, by their field of cost.Rates, if any, and their name."""
+    rates = asdict(cost.RATES)
+    if listing:
+        return {(listing, name): x for name, x in rates[listing].items() if name in _RAGGED and x}
+    shared = {("", name): x for name, x in rates.items() if not isinstance(x, dict)}
+    return shared | {("hopper", name): x for name, x in rates["hopper"].items() if x}
 
 
-def fit(cases: Sequence[Case]) -> cost.Rates:
+def changed(values: Mapping[tuple[str, str], float]) -> cost.Rates:
+    rates = cost.RATES
+    for field in {field for field, _ in values}:
+        own: Any = {name: x for (owner, name), x in values.items() if owner == field}
+        rates = replace(rates, **({field: replace(getattr(rates, field), **own)} if field else own))
+    return rates
+
+
+def fit(cases: Sequence[Case]) -> dict[tuple[str, str], float]:
+    listing = cases[0].problem.demands.listing
+    today = free_rates(listing)
+
+    def scaled(logs: np.ndarray) -> dict[tuple[str, str], float]:
+        return {key: x * factor for (key, x), factor in zip(today.items(), np.exp(logs))}
+
     def errors(logs: np.ndarray) -> np.ndarray:
-        rates = scaled(logs)
+        rates = changed(scaled(logs))
         found = np.concatenate([case.errors(rates) for case in cases]) / _NOISE
-        return np.append(np.sign(found) * np.sqrt(2 * np.sqrt(1 + found**2) - 2) * _NOISE, logs * _PRIOR)
+        found = np.sign(found) * np.sqrt(2 * np.sqrt(1 + found**2) - 2) * _NOISE
+        return np.append(found, logs * _PRIOR / (4 if listing else 1))  # they start far from their values
 
-    count = len(asdict(cost.RATES)) - 2 + len(asdict(cost.RATES.hopper))
-    return scaled(optimize.least_squares(errors, np.zeros(count), max_nfev=8).x)
+    return scaled(optimize.least_squares(errors, np.zeros(len(today)), max_nfev=8).x)
 
 
 def summary(cases: Sequence[Case], rates: cost.Rates) -> str:
@@ -81,14 +98,18 @@ def summary(cases: Sequence[Case], rates: cost.Rates) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("timings", type=Path)
-    cases = list(read(parser.parse_args().timings))
-    fitted, held_out = [case for index, case in enumerate(cases) if index % 4], cases[::4]
-    rates = fit(fitted)
-    for name, each in (("fitted", fitted), ("held-out", held_out)):
-        print(f"On {len(each)} {name} problems the choice loses {summary(each, rates)}.")
-        print(f"  With today's rates: {summary(each, cost.RATES)}.")
-    for title, values in (("cost.py", asdict(rates)), ("hopper_cost.py", asdict(rates.hopper))):
-        print(title, *(f"{name}={x:.3g}" for name, x in values.items() if not isinstance(x, dict)))
+    timed = list(read(parser.parse_args().timings))
+    for listing in dict.fromkeys(case.problem.demands.listing for case in timed):
+        cases = [case for case in timed if case.problem.demands.listing == listing]
+        fitted, held_out = [case for index, case in enumerate(cases) if index % 4], cases[::4]
+        values = fit(fitted)
+        for name, each in (("fitted", fitted), ("held-out", held_out)):
+            print(f"On {len(each)} {name} problems the choice loses {summary(each, changed(values))}.")
+            print(f"  With today's rates: {summary(each, cost.RATES)}.")
+        for field in dict.fromkeys(field for field, _ in values):
+            print(
+                field or "shared", ", ".join(f"{name}={x:.3g}" for (owner, name), x in values.items() if owner == field)
+            )
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import tempfile
 
 # Before JAX starts. Test processes share a GPU, and some tests need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers fill the cores already
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 for name in ("JAX_CUTLASS_ARCH", "JAX_CUTLASS_DISABLE", "JAX_CUTLASS_TUNING_FILE"):
     os.environ.pop(name, None)

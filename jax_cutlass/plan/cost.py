@@ -3,7 +3,7 @@
 A family's own model gives the bounds that its kernel sets. Memory bandwidth is one more.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_cutlass.plan import hopper_cost, warp_cost
 from jax_cutlass.plan.arch import Gpu
@@ -21,10 +21,13 @@ class Rates:
     """Fitted to timings on an H100: docs/performance.md gives the method."""
 
     hopper: hopper_cost.Rates = hopper_cost.H100
+    rows: hopper_cost.Rates = hopper_cost.ROWS
+    sums: hopper_cost.Rates = hopper_cost.SUMS
     warp: warp_cost.Rates = warp_cost.RATES
     bound_blend: float = 1.13
+    other_dtypes: float = 0.85  # which the fit lacks. It makes a Hopper kernel's estimate meet TF32's measured times.
     memory_blend: float = 2.93
-    memory: float = 1.07  # of the time at the architecture's rate. It is under 1 since the blend adds to it.
+    memory: float = 1.07  # of the time at the architecture's rate
     crowding: float = 0.0493  # more, when every multiprocessor reads
     narrow: float = 0.0583  # more, for lines of 64 bytes
     copy: float = 3440  # to start XLA's copy of an operand
@@ -39,6 +42,8 @@ RATES = Rates()
 def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates = RATES) -> float:
     byte = 1 / (gpu.architecture.memory_rate * gpu.multiprocessors)
     copies = sum(rates.copy + 2.2 * items * problem.math.item_size * byte for items in problem.copied_items(config))
+    if problem.demands.listing in ("rows", "sums"):
+        rates = replace(rates, hopper=getattr(rates, problem.demands.listing))
     return copies + sum(share * _kernel(each, config, gpu, resources, rates) for share, each in stand_ins(problem))
 
 
@@ -49,7 +54,7 @@ def _kernel(problem: Problem, config: Config, gpu: Gpu, resources: Resources, ra
     memory = _traffic(problem, resources.shape, busy, rates) * byte
     if config.family == "hopper":
         start, path, power = hopper_cost.bounds(problem, config, gpu, resources, division, rates.hopper)
-        path = blend(rates.bound_blend, path, power)
+        path = blend(rates.bound_blend, path, power) * (1 if problem.math.item_size == 2 else rates.other_dtypes)
     else:
         start, path = warp_cost.bounds(problem, config, gpu, resources, division, rates.warp)
     total = start + blend(rates.memory_blend, path, memory)

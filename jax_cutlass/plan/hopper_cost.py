@@ -4,7 +4,7 @@ An H100 that multiplies real data on all its multiprocessors meets its power lim
 speed, and a last wave that leaves some of them idle costs less than it seems to.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
@@ -59,9 +59,39 @@ class Rates:
     power_line: float = 0.3
     power_pingpong: float = 0.95  # of a cooperative kernel's
     path_blend: float = 10.6
+    skipped: float = 0  # the share of its work that a warpgroup with no rows saves
 
 
 H100 = Rates()
+# Fitted to ragged products, whose tiles come from a queue and read on into the next group.
+ROWS = replace(
+    H100,
+    outside=0.316,
+    l2_fetch=1.38,
+    l2_line=2.4,
+    box_request=1.74,
+    turn=106,
+    tile=532,
+    store=0.0578,
+    deferred_store=0.0188,
+    power_shared_read=0.136,
+    power_request=0.474,
+    power_pingpong=0.957,
+    skipped=0.606,
+)
+SUMS = replace(
+    H100,
+    l2_fetch=1.51,
+    l2_line=2.78,
+    box_request=1.14,
+    turn=327,
+    tile=737,
+    store=0.0342,
+    deferred_store=0.0281,
+    power_shared_read=0.585,
+    power_request=0.218,
+    power_pingpong=0.921,
+)
 
 
 def blend(sharpness: float, *bounds: float) -> float:
@@ -84,6 +114,10 @@ def bounds(
 
     # One step of one block.
     mma = area / 32
+    if config.schedule == "cooperative":
+        warpgroups = problem.tile_grid(config)[0] * shape.cluster_rows * shape.groups
+        mma *= 1 - rates.skipped * (1 - ceil_div(problem.m, shape.rows // shape.groups) / warpgroups)
+    energy = mma * rates.power_mma
     shared_reads = config.tile_m / 64 * (64 + config.tile_n)
     parts = 1 if demands.interleaved else demands.sides
     narrow_boxes = not problem.k_major_b and problem.math.item_size == 2 and shape.columns // parts % 64 != 0
@@ -135,7 +169,7 @@ def bounds(
         path += waves * (rates.split + rates.split_sum * area * (1 - 1 / config.cluster_k))
 
     block_steps = problem.tiles(config) * shape.cluster * steps / gpu.multiprocessors
-    energy = area / 32 * rates.power_mma + shared_reads * rates.power_shared_read
+    energy += shared_reads * rates.power_shared_read
     power = block_steps * (energy + (fetched + boxes / steps) * rates.power_request + distinct * rates.power_line)
     power *= rates.power_pingpong if pingpong else 1
     start = rates.launch + rates.swapped_launch * swapped
