@@ -63,7 +63,7 @@ def _on_shards(layer: Any, *arrays: jax.Array) -> jax.Array:
     held, hidden = (tuple(x for x in names(shardings[3].spec[axis]) if x not in names(*tokens)) for axis in (0, 2))
     specs = *[tokens] * 3, *[PartitionSpec(held, None, hidden)] * 2, PartitionSpec(held, hidden, None)
 
-    @jax.shard_map(mesh=mesh, in_specs=specs, out_specs=tokens, axis_names=set(mesh.explicit_axes))
+    @jax.shard_map(mesh=mesh, in_specs=specs, out_specs=tokens)
     def run(*own: jax.Array) -> jax.Array:
         first = lax.axis_index(held) * len(own[-1]) if held else None
         return lax.psum(_routed(layer, *own, first=first), held + hidden)
@@ -79,8 +79,8 @@ def _routed(
     inverse = jnp.zeros_like(order).at[order].set(jnp.arange(order.size, dtype=order.dtype), unique_indices=True)
     sizes = groups.one_hot(experts.ravel(), layer.num_experts).sum(0, jnp.int32)
     rows = jnp.broadcast_to(x[..., None, :], (*experts.shape, x.shape[-1])).reshape(order.size, x.shape[-1])
-    rows, shares = (permute(each, order, inverse) for each in (rows, shares.reshape(order.size, 1)))
-    rows = _through_experts(layer, rows, shares, sizes, weights, first)
+    rows, shares = (permute(each, order, inverse) for each in (rows, shares.ravel()))
+    rows = _through_experts(layer, rows, shares[:, None], sizes, weights, first)
     return permute(rows, inverse, order).reshape(*experts.shape, rows.shape[-1]).sum(-2)
 
 

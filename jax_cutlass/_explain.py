@@ -119,7 +119,7 @@ def _copies(call: Step, kernel: kernels.Kernel) -> Iterator[str]:
     if not kernel.members:
         yield from _copies_of([*call.inputs, *call.outputs], kernel)
     for side in call.params["call"].spec.widened:
-        yield f"the {side} operand is converted to {kernel.problem.math.dtype}, which the other is"
+        yield f"the {side} operand is converted to {kernel.problem.math.dtype}, since the operands' dtypes differ"
     if kernel.regroups:
         yield "the operands are sorted by group, since the ragged sum runs over several axes"
 

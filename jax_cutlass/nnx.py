@@ -123,7 +123,7 @@ class MoE(nnx.Module):
       normalize: Whether a token's shares are scaled to sum to 1. If not, they are the router's softmax. With
         `top_k=1` pass False, since a share of 1 gives the router no gradient.
       activation, implementation, config: As for `gemm`. The router's product takes no `config`.
-      dtype, param_dtype, precision: As for Flax's layers. The router computes in float32.
+      dtype, param_dtype, precision: As for Flax's layers. The router's product has float32 operands.
       kernel_init, router_init: For the experts' arrays, and for the router's matrix.
     """
 

@@ -44,7 +44,7 @@ class Product:
     loose: bool = False
     for_gain: bool = False  # "auto" runs a kernel only where it expects one
     conjugates: tuple[bool, bool] = (False, False)  # of the operands. Only lowering sets it, so no rule knows it.
-    widened: tuple[str, ...] = ()  # the operands that lowering has converted to the other's dtype, for `explain`
+    widened: tuple[str, ...] = ()  # the operands that lowering has converted to a common dtype, for `explain`
     ragged: Ragged | None = None
     groups: int = 0
 

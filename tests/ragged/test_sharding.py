@@ -110,6 +110,16 @@ def test_a_layer_routes_each_devices_own_tokens(tokens, weights, extents, launch
     assert_close(found, wanted, 1e-4)
 
 
+def test_a_layer_with_sharded_experts_mapped_over_a_sharded_axis(launched):
+    layer, x = jc.linen.MoE(48, 8, precision="highest"), normal(rng, 4, 8, 32, dtype=F32)
+    params = on_cpu(layer.init, jax.random.PRNGKey(0), x)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        found = jax.jit(jax.vmap(layer.apply, (None, 0)))(
+            jax.device_put(params, P("model")), jax.device_put(x, P("data"))
+        )
+    assert_close(found, on_cpu(layer.apply, params, x), 1e-4)
+
+
 def test_expert_parallelism_under_shard_map(launched):
     mesh = mesh_of(AxisType.Explicit)
 
