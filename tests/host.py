@@ -25,7 +25,20 @@ def library(code, *flags):
     folder = tempfile.mkdtemp(prefix="jax-cutlass-host-")
     atexit.register(shutil.rmtree, folder)
     path = Path(folder) / "library.so"
-    command = [compiler, "-std=c++17", "-shared", "-fPIC", f"-I{FOLDER}", *flags, "-xc++", "-", "-o", path]
+    # The C++ library's headers would take most of the time.
+    command = [
+        compiler,
+        "-std=c++17",
+        "-nostdinc++",
+        "-shared",
+        "-fPIC",
+        f"-I{FOLDER}",
+        *flags,
+        "-xc++",
+        "-",
+        "-o",
+        path,
+    ]
     compiled = subprocess.run(command, input=code, text=True, capture_output=True)
     assert compiled.returncode == 0, compiled.stderr
     return path
