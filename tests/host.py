@@ -25,20 +25,7 @@ def library(code, *flags):
     folder = tempfile.mkdtemp(prefix="jax-cutlass-host-")
     atexit.register(shutil.rmtree, folder)
     path = Path(folder) / "library.so"
-    # The C++ library's headers would take most of the time.
-    command = [
-        compiler,
-        "-std=c++17",
-        "-nostdinc++",
-        "-shared",
-        "-fPIC",
-        f"-I{FOLDER}",
-        *flags,
-        "-xc++",
-        "-",
-        "-o",
-        path,
-    ]
+    command = [compiler, "-std=c++17", "-shared", "-fPIC", f"-I{FOLDER}", *flags, "-xc++", "-", "-o", path]
     compiled = subprocess.run(command, input=code, text=True, capture_output=True)
     assert compiled.returncode == 0, compiled.stderr
     return path
@@ -76,5 +63,6 @@ def run_function(graph, given):
     results = {name: np.empty(shape, _dtype(kind)) for name, kind in outputs.items()}
     arrays += results.values()
     pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
-    ctypes.CDLL(library(code)).run(function.constants, ctypes.c_long(arrays[0].size), pointers)
+    # The C++ library's headers would take most of the time.
+    ctypes.CDLL(library(code, "-nostdinc++")).run(function.constants, ctypes.c_long(arrays[0].size), pointers)
     return results
