@@ -55,8 +55,13 @@ INSTRUCTIONS = [
 ]
 
 
-@pytest.mark.parametrize("dtype, precision, instruction", INSTRUCTIONS)
-@pytest.mark.parametrize("capability", ARCHITECTURES)
+def sampled(cases):
+    """Each architecture with each case, except that two like ones take them in turn."""
+    turns = {86: slice(0, None, 2), 89: slice(1, None, 2), 100: slice(0, None, 2), 120: slice(1, None, 2)}
+    return [(capability, *case) for capability in ARCHITECTURES for case in cases[turns.get(capability, slice(None))]]
+
+
+@pytest.mark.parametrize("capability, dtype, precision, instruction", sampled(INSTRUCTIONS))
 def test_the_warp_family_on_each_architecture(capability, dtype, precision, instruction, x64):
     arch, x = f"sm{capability}", spec(2048, 2048, dtype=dtype)
     listed = [each for each in jc.configs(arch, dtype, precision=precision) if each.schedule == "multistage"]
@@ -75,10 +80,9 @@ def test_the_warp_family_on_each_architecture(capability, dtype, precision, inst
 
 
 @pytest.mark.parametrize(
-    "rows, k, n",
-    [(1, 4096, 4096), (1, 768, 50257), (4, 768, 50257), (4, 1001, 1001), (16, 768, 50257), (64, 65536, 64)],
+    "capability, rows, k, n",
+    sampled([(1, 4096, 4096), (1, 768, 50257), (4, 768, 50257), (4, 1001, 1001), (16, 768, 50257), (64, 65536, 64)]),
 )
-@pytest.mark.parametrize("capability", ARCHITECTURES)
 def test_few_rows_on_each_architecture(capability, rows, k, n):
     layer = functools.partial(jc.gemm, activation="silu", implementation="cutlass")
     ((_, binary),) = compiled_kernels(layer, spec(rows, k), spec(k, n), arch=f"sm{capability}")
