@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh
 
 from jax_cutlass import kernels
 from jax_cutlass.epilogue.program import Step, Value
-from jax_cutlass.ops import convolutions, precisions
+from jax_cutlass.ops import precisions
 from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.product import Product
 from jax_cutlass.ops.target import Target
@@ -58,8 +58,7 @@ def describe(step: Step, results: Sequence[Value] = (), gated: bool = False) -> 
     lhs, rhs, *sizes = map(type_of, step.inputs)
     rhs = f"({rhs}, {rhs})" if gated else rhs
     rhs += "".join(f" in groups {each}" for each in sizes)
-    operator = "convolved with" if step.name == convolutions.NAME else "@"
-    return f"{lhs} {operator} {rhs} -> {', '.join(map(type_of, results or step.outputs))}"
+    return f"{lhs} @ {rhs} -> {', '.join(map(type_of, results or step.outputs))}"
 
 
 def math_of(step: Step, gpu: arch.Gpu) -> maths.Math:

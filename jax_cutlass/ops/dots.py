@@ -1,4 +1,4 @@
-"""Turns JAX's dots, dense or ragged, and the convolutions that are dots, into products."""
+"""Turns JAX's dots, dense or ragged, into products."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,10 +10,10 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from jax_cutlass.epilogue.program import Program, Step, Value, inline, trace
-from jax_cutlass.ops import convolutions, groups
+from jax_cutlass.ops import groups
 from jax_cutlass.ops.product import Choice, product_p, spec_of_dot, spec_of_ragged_dot
 
-NAMES = ("dot_general", "ragged_dot_general", convolutions.NAME)
+NAMES = ("dot_general", "ragged_dot_general")
 _PARAMS = {"dimension_numbers", "ragged_dot_dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
 # The scope that `fuse` puts round what holds a dot that it leaves as it is, so that `explain` finds that.
 LEFT_ALONE = "jax_cutlass_left_alone"
@@ -25,14 +25,11 @@ def holds_dot(primitive: core.Primitive, params: Mapping[str, Any]) -> bool:
 
 
 def with_products(program: Program, choice: Choice) -> Program:
-    steps = [_converted(each, choice) for step in program.steps for each in convolutions.as_dot(step)]
-    return without_transposes(replace(program, steps=steps))
+    return without_transposes(replace(program, steps=[_converted(step, choice) for step in program.steps]))
 
 
 def refusal(operands: Sequence[Any], result: Any, params: Mapping[str, Any]) -> str | None:
     """Why no product can stand for a dot of these types."""
-    if "window_strides" in params:
-        return convolutions.refusal(operands, params)
     if unknown := [name for name, value in params.items() if name not in _PARAMS and value is not None]:
         return f"it has the option {unknown[0]}, which kernels lack"
     shardings = (params["out_sharding"], *(aval.sharding for aval in operands))
