@@ -27,6 +27,7 @@ namespace jax_cutlass {
   X(cuOccupancyMaxActiveClusters)       \
   X(cuStreamGetCaptureInfo)             \
   X(cuStreamGetCtx)                     \
+  X(cuTensorMapEncodeIm2col)            \
   X(cuTensorMapEncodeTiled)             \
   X(cuThreadExchangeStreamCaptureMode)  \
   X(cuUserObjectCreate)

@@ -178,13 +178,21 @@ Launcher::Kernel Launcher::Load(const Call& call, const Recipe& recipe, const St
 }
 
 CUtensorMap Launcher::Encode(const TensorMap& map, void* address) const {
-  static constexpr cuuint32_t kDense[TensorMap::kMaxRank] = {1, 1, 1, 1, 1};
+  std::array<cuuint32_t, TensorMap::kMaxRank> steps{1, 1, 1, 1, 1};
+  const CUtensorMapDataType type = map.tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : ItemType(map.item_size);
   CUtensorMap encoded;
-  driver_.Check(driver_.cuTensorMapEncodeTiled(
-                    &encoded, map.tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : ItemType(map.item_size), map.rank, address,
-                    map.extents.data(), map.strides.data() + 1, map.box.data(), kDense, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                    Swizzle(map.swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-                "encoding a tensor map");
+  const auto encode = [&](auto function, auto... box) {
+    driver_.Check(function(&encoded, type, map.rank, address, map.extents.data(), map.strides.data() + 1, box...,
+                           steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, Swizzle(map.swizzle),
+                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                  "encoding a tensor map");
+  };
+  if (map.im2col) {
+    std::copy(map.box.begin() + 1, map.box.begin() + map.rank - 1, steps.begin() + 1);
+    encode(driver_.cuTensorMapEncodeIm2col, map.lower.data(), map.upper.data(), map.box[0], map.box[map.rank - 1]);
+  } else {
+    encode(driver_.cuTensorMapEncodeTiled, map.box.data());
+  }
   return encoded;
 }
 

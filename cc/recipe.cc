@@ -8,8 +8,8 @@
 namespace jax_cutlass {
 namespace {
 
-constexpr uint64_t kVersion = 3;
-enum Kind : uint64_t { kBytes, kPointer, kTensorMap, kTf32Map, kJoin };
+constexpr uint64_t kVersion = 4;
+enum Kind : uint64_t { kBytes, kPointer, kTensorMap, kTf32Map, kJoin, kIm2colMap, kTf32Im2colMap };
 
 [[noreturn]] void Damaged(const char* cause) {
   throw std::runtime_error(std::string("the launch recipe is damaged: ") + cause);
@@ -34,6 +34,12 @@ class Reader {
     std::memcpy(&word, Take(sizeof word).data(), sizeof word);
     if (word > static_cast<uint64_t>(std::numeric_limits<T>::max())) Damaged("a number is out of range");
     return static_cast<T>(word);
+  }
+
+  int Signed() {
+    const auto word = static_cast<int64_t>(Word());
+    if (word != static_cast<int>(word)) Damaged("a number is out of range");
+    return static_cast<int>(word);
   }
 
  private:
@@ -70,6 +76,14 @@ TensorMap ReadTensorMap(Reader& reader, bool tf32) {
   return map;
 }
 
+TensorMap ReadIm2colMap(Reader& reader, bool tf32) {
+  TensorMap map = ReadTensorMap(reader, tf32);
+  if (map.rank < 3) Damaged("an im2col map's rank is not 3 to 5");
+  map.im2col = true;
+  for (uint32_t i = 0; i < map.rank - 2; ++i) map.lower[i] = reader.Signed(), map.upper[i] = reader.Signed();
+  return map;
+}
+
 Argument ReadArgument(Reader& reader) {
   switch (reader.Word()) {
     case kBytes:
@@ -82,6 +96,10 @@ Argument ReadArgument(Reader& reader) {
       return ReadTensorMap(reader, true);
     case kJoin:
       return Join{};
+    case kIm2colMap:
+      return ReadIm2colMap(reader, false);
+    case kTf32Im2colMap:
+      return ReadIm2colMap(reader, true);
   }
   Damaged("an argument is of an unknown kind");
 }

@@ -25,6 +25,9 @@ struct TensorMap {
   bool tf32;                                        // floats are rounded to TF32 as they arrive
   std::array<uint64_t, kMaxRank> extents, strides;  // innermost first; strides in bytes
   std::array<uint32_t, kMaxRank> box;
+  // An im2col map's `box` has the count of channels, the step along each spatial dimension, and the count of pixels.
+  bool im2col;
+  std::array<int, kMaxRank - 2> lower, upper;  // the corners of its bounding box
 };
 
 // The next argument goes on with the parameter that the last one began, as the next entry of an array.

@@ -8,7 +8,7 @@ import struct
 import zlib
 from dataclasses import dataclass
 
-VERSION = 3
+VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class TensorMap:
     swizzle: int
     offset: int = 0
     tf32: bool = False  # whether floats are rounded to TF32 as they arrive
+    # An im2col map has its bounding box's lower and upper corner for each dimension but the first and the last.
+    # Its `box` has the count of channels, each of those dimensions' steps, and the count of pixels.
+    corners: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -83,8 +86,8 @@ def _encode_argument(argument: Argument) -> bytes:
         return _words(0, len(argument)) + argument
     if isinstance(argument, Pointer):
         return _words(1, argument.buffer, argument.offset, argument.size, argument.alignment)
-    head = _words(
-        2 + argument.tf32, argument.buffer, argument.offset, argument.strides[0], argument.swizzle, len(argument.box)
-    )
+    kind = (5 if argument.corners else 2) + argument.tf32
+    head = _words(kind, argument.buffer, argument.offset, argument.strides[0], argument.swizzle, len(argument.box))
     dimensions = zip(argument.extents, argument.strides, argument.box, strict=True)
-    return head + b"".join(_words(*dimension) for dimension in dimensions)
+    corners = b"".join(struct.pack("<2q", *each) for each in argument.corners)
+    return head + b"".join(_words(*dimension) for dimension in dimensions) + corners

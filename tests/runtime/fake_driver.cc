@@ -73,6 +73,15 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   return Log("map", {type, rank, extents[0], extents[1], strides[0], box[0], box[1], swizzle}), CUDA_SUCCESS;
 }
 
+CUresult cuTensorMapEncodeIm2col(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                                 const cuuint64_t*, const cuuint64_t*, const int* lower, const int* upper,
+                                 cuuint32_t channels, cuuint32_t pixels, const cuuint32_t* steps, CUtensorMapInterleave,
+                                 CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  std::memcpy(map, &address, sizeof address);
+  const std::string corners = std::to_string(lower[0]) + " " + std::to_string(upper[0]);
+  return Log("im2col " + corners, {type, rank, channels, pixels, steps[0], steps[1], steps[2]}), CUDA_SUCCESS;
+}
+
 // The one kernel is copy(int bytes, CUtensorMap from, char* to).
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void**) {
   if (uintptr_t(function) != Current() || contexts.size() != 1) return CUDA_ERROR_INVALID_CONTEXT;

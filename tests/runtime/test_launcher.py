@@ -85,6 +85,14 @@ def test_launches_run_in_turn_on_the_same_aligned_buffers(device):
     assert steps == ["map 11 2 16 4 64 16 2 2", "launch 132 384 1000 2", "map 1 2 32 4 64 32 2 2", "launch 3 128 0 0"]
 
 
+def test_an_im2col_map_has_its_corners_and_steps(device):
+    image = TensorMap(0, (8, 8, 2), (2, 16, 128), (64, 2, 96), 128, corners=((-3, 1),))
+    device.copy(changed(arguments=(COUNT, image, POINTER)))
+    assert device.log("im2col") == ["im2col -3 1 1 3 64 96 1 2 1"]
+    with pytest.raises(RuntimeError, match="buffer 0 has 256 bytes"):
+        device.copy(changed(arguments=(COUNT, replace(image, extents=(8, 9, 2)), POINTER)))
+
+
 def test_an_array_is_one_parameter(device):
     """The double copies from the first map to the first pointer."""
     maps, pointers = Several((MAP, replace(MAP, buffer=1))), Several((POINTER, replace(POINTER, buffer=0)) * 20)
