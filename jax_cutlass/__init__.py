@@ -10,7 +10,8 @@ from jax_cutlass._autotune import autotune
 from jax_cutlass._configs import configs
 from jax_cutlass._explain import explain
 from jax_cutlass._fuse import fuse
-from jax_cutlass.ops.drop_ins import dot_general, einsum
+from jax_cutlass.ops.conv import conv, conv_dgrad, conv_wgrad
+from jax_cutlass.ops.drop_ins import conv_general_dilated, conv_transpose, dot_general, einsum
 from jax_cutlass.ops.gemm import gemm
 from jax_cutlass.ops.grouped_gemm import grouped_gemm
 from jax_cutlass.ops.mlp import mlp
@@ -21,6 +22,11 @@ __all__ = [
     "Config",
     "autotune",
     "configs",
+    "conv",
+    "conv_dgrad",
+    "conv_general_dilated",
+    "conv_transpose",
+    "conv_wgrad",
     "dot_general",
     "einsum",
     "explain",

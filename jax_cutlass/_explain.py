@@ -129,12 +129,19 @@ def _copies_of(values: Sequence[Value], kernel: kernels.Kernel) -> Iterator[str]
     names += ["an input"] * (len(kernel.operand_placements) - len(names)) + ["a result"] * len(kernel.outputs)
     placements = [*kernel.operand_placements, *(buffer.placement for buffer in kernel.outputs)]
     for index, (name, value, placement) in enumerate(zip(names, values, placements, strict=True)):
-        if placement.padding or placement.rearranged:
+        if placement.copied:
             size = f"{list(placement.shape)} ({placement.size_bytes} bytes)"
             how, why = "rearranged", "strides cannot express its axes"
             needs = kernel.problem.needs(kernel.config)[bool(index) != kernel.layout.swapped]
             is_ragged = kernel.operation.ragged and (index == 0 or needs.k_minor)
-            if not placement.rearranged:
+            if placement.pads:
+                how, why = (
+                    "padded",
+                    "the kernel reads several pixels as one line, or cannot skip the zeros between them",
+                )
+            elif kernel.unfolding and placement is kernel.unfolding.image and placement.rearranged:
+                why = "the kernel reads an image with its channels last, and most groups one after another"
+            elif not placement.rearranged:
                 how, why = "padded", "the kernel copies rows that start at multiples of 16 bytes"
             elif index < len(kernel.operands) and is_ragged and placement.item_size > 1:
                 why = "the kernel reads it only with the ragged axis outside the others"
@@ -150,6 +157,8 @@ def _details(call: Any, kernel: kernels.Kernel, compile: bool) -> Iterator[str]:
         extents = f"{len(kernel.members)} products in one launch"
     elif kernel.layout.listing:
         extents += f", {'m' if kernel.layout.listing == 'rows' else 'k'} in {problem.groups} groups"
+    elif kernel.layout.phases > 1:
+        extents += f", with {kernel.layout.phases} phases in place of inserted zeros"
     yield f"{extents}, {resources.stages} stages, {resources.shared_bytes // 1024} KiB of shared memory"
     if kernel.tuned and kernel.tuned.entry.config and not call.params["mesh"]:
         yield f"tuned, as {kernel.tuned.file} says"

@@ -18,6 +18,7 @@ import emulator
 import jax
 import poison
 import pytest
+import shards
 
 from jax_cutlass.ops.target import attached_gpu
 
@@ -55,6 +56,14 @@ def emulated(monkeypatch):
     """Kernels run on the emulator. The list holds each one that has been lowered."""
     jax.clear_caches()
     yield emulator.install(monkeypatch)
+    jax.clear_caches()
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Each shard runs its kernel's formula. The list holds their problems."""
+    jax.clear_caches()
+    yield shards.install(monkeypatch)
     jax.clear_caches()
 
 

@@ -10,9 +10,11 @@ from dataclasses import replace
 import jax
 import numpy as np
 from host import run_function
+from unfolded import Image, Scattered
 
 import jax_cutlass.kernels as families
 from jax_cutlass.epilogue.operations import REDUCTIONS
+from jax_cutlass.kernels.ports import SCATTERED
 from jax_cutlass.ops import lowering
 from jax_cutlass.ops.target import find_gpu
 from jax_cutlass.runtime import environment, ffi
@@ -51,7 +53,7 @@ def _mapped(buffers, map):
     return view[(None,) * (5 - view.ndim)]
 
 
-def _sides(buffers, arguments, port, shape):
+def _sides(kernel, buffers, arguments, port, shape):
     """A view for each member of the port."""
     first = next(arguments)
     size = buffers[first.buffer].itemsize
@@ -69,6 +71,9 @@ def _sides(buffers, arguments, port, shape):
             _mapped(buffers, map)
             assert (map.buffer, map.offset, map.extents) == (first.buffer, first.offset, shape[::-1])
             assert all(x == y for x, y, extent in zip(map.strides[::-1], strides, shape) if extent > 1)
+    if port.kind in SCATTERED:
+        view_of = functools.partial(_strided, buffers[first.buffer], first.offset, strides=strides)
+        return {port.members[0]: Scattered(next(arguments), kernel.layout.phases > 1, shape, view_of)}
     return {
         name: _strided(buffers[first.buffer], offset, shape, strides) for name, offset in zip(port.members, offsets)
     }
@@ -108,13 +113,17 @@ def _operands(kernel, buffers, arguments, outer):
     """A as [z2, z1, z0, m, k], and each part of B as [z2, z1, z0, k, n]."""
     problem, interleaved = kernel.problem, kernel.problem.demands.interleaved
     parts = 1 if interleaved else kernel.graph.accumulators
+    image = Image(kernel, buffers, arguments) if kernel.unfolding else None
     if kernel.config.family == "hopper":
-        operands = [_mapped(buffers, next(arguments)) for _ in range(1 + parts)]
+        operands = [_mapped(buffers, next(arguments)) for _ in range((not image) + parts)]
         operands = list(map(_unwindowed, operands)) if kernel.layout.listing == "sums" else operands
     else:
-        sides = [(problem.m, problem.k_major_a, problem.alignment_a)]
+        sides = [(problem.m, problem.k_major_a, problem.alignment_a)] * (not image)
         sides += [(problem.n // parts, problem.k_major_b, problem.alignment_b)] * parts
         operands = [_matrix(kernel, buffers, arguments, outer, *side) for side in sides]
+    if image:
+        b = operands[0].astype(problem.math.accumulator)
+        return image, b.mT if problem.k_major_b else b
     first, second = kernel.operation.conjugates[:: -1 if kernel.layout.swapped else 1]
     a, *bs = (
         (x.conj() if conjugate else x).astype(problem.math.accumulator)
@@ -134,7 +143,8 @@ def _computed(kernel, buffers, arguments, ports, accumulators):
     for port in ports:
         if port.buffer < len(kernel.inputs):
             lacks_last = kernel.layout.listing == "rows" and "z0" in port.placement.roles
-            views = _sides(buffers, arguments, port, (*shape[:2], shape[2] - lacks_last, *shape[3:]))
+            views = _sides(kernel, buffers, arguments, port, (*shape[:2], shape[2] - lacks_last, *shape[3:]))
+            views = {name: x.read() if isinstance(x, Scattered) else x for name, x in views.items()}
             given |= {name: _with_zeros(x) if lacks_last else x for name, x in views.items()}
     computed = run_function(kernel.graph, given)
     for port in ports:
@@ -142,7 +152,7 @@ def _computed(kernel, buffers, arguments, ports, accumulators):
             values = {name: computed[name] for name in port.members}
             if port.reduction:
                 values = {name: _reduce_in_parts(each, port, kernel) for name, each in values.items()}
-            for name, view in _sides(buffers, arguments, port, values[port.members[0]].shape).items():
+            for name, view in _sides(kernel, buffers, arguments, port, values[port.members[0]].shape).items():
                 yield view, values[name]
 
 
@@ -205,8 +215,11 @@ def _run_members(kernel, recipe, buffers):
 def _run_dense(kernel, recipe, buffers):
     arguments = iter(recipe.launches[0].arguments)
     m, n, _, k_repeats, z0, z1, z2 = struct.unpack_from("<7i", next(arguments))
-    a, *bs = _operands(kernel, buffers, arguments, (z2, z1, z0 * k_repeats))
-    sums = _by_side(kernel, [(a @ b).sum(2, keepdims=True) if k_repeats > 1 else a @ b for b in bs])
+    a, *bs = _operands(kernel, buffers, arguments, (z2, z1, kernel.layout.extent("z0")))
+    if kernel.unfolding:
+        sums = [a.times(*bs, (z2, z1, z0))]
+    else:
+        sums = _by_side(kernel, [(a @ b).sum(2, keepdims=True) if k_repeats > 1 else a @ b for b in bs])
     assert sums[0].shape == (z2, z1, z0, m, n)
     ports = kernel.ports
     if len(recipe.launches) > 1:

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -29,6 +30,10 @@ def install(monkeypatch, gpu=H100):
     monkeypatch.setattr(lowering, "fuse", lambda program, target, reuse: fuse(program, replace(target, gpu=gpu), reuse))
     monkeypatch.setattr(Call, "launch", launch)
     return problems
+
+
+def mesh_of(*kinds):
+    return jax.make_mesh((4, 2), ("data", "model"), (kinds * 2)[:2], devices=jax.devices("cpu")[:8])
 
 
 def collectives(compiled):

@@ -1,12 +1,13 @@
 """Gathers the steps that can run on a product's accumulators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jax_cutlass.epilogue import operations, views
 from jax_cutlass.epilogue.program import Step, Value
 from jax_cutlass.epilogue.views import Axes
 from jax_cutlass.plan.layout import NEW_PAIR, Labels
 
+Unreduced = Callable[[Labels], str | None]
 _GROWS = "it broadcasts the product to a larger shape"
 _MIXES = "it combines different elements of the product"
 
@@ -15,11 +16,11 @@ class Epilogue:
     """The steps that follow a product, or two that share a kernel, inside that kernel. It grows in program order.
 
     `columns` are the labels that only the right operand has. One of them may turn out to hold two sides.
-    `ragged` is that of any ragged rows, whose tiles have no fixed places for the parts of a reduction.
+    `unreduced` says why the kernel cannot reduce over some labels, if it cannot.
     """
 
-    def __init__(self, products: Sequence[Value], axes: Axes, columns: Labels, ragged: Labels = ()) -> None:
-        self.products, self.columns, self.ragged = products, columns, ragged
+    def __init__(self, products: Sequence[Value], axes: Axes, columns: Labels, unreduced: Unreduced) -> None:
+        self.products, self.columns, self.unreduced = products, columns, unreduced
         self.axes = dict.fromkeys(products, axes)  # of every value that the kernel has, element by element
         self.steps: dict[Value, Step] = {}  # by their results, which for a reduction are not in `axes`
         self.pair: int | None = None  # see graph.py
@@ -30,10 +31,9 @@ class Epilogue:
         if any(self.axes[value] != self.axes[held[0]] for value in held if value.aval.ndim):
             return _MIXES
         if step.name in operations.REDUCTIONS:
-            if reason := operations.reduction_refusal(step):
+            reduced = views.labels_of(tuple(self.axes[held[0]][axis] for axis in step.params["axes"]))
+            if reason := operations.reduction_refusal(step) or self.unreduced(reduced):
                 return reason
-            if any(self.axes[held[0]][axis] in self.ragged for axis in step.params["axes"]):
-                return "it reduces ragged rows"
         else:
             axes = self._follow(step, held[0])
             if isinstance(axes, str):

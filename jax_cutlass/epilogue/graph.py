@@ -4,8 +4,8 @@ A gated epilogue works on two sides at once. An array that holds both has an axi
 `Graph.pair`, and each of its sides is a value of its own to the function.
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -59,6 +59,11 @@ class Graph:
     accumulators: int = 1
     pair: int | None = None
     accumulator: str = "float32"  # their dtype
+
+    def relabelled(self, change: Callable[[Labels], Labels]) -> "Graph":
+        inputs = tuple(replace(array, labels=change(array.labels)) for array in self.inputs)
+        outputs = tuple(replace(array, labels=change(array.labels)) for array in self.outputs)
+        return replace(self, inputs=inputs, outputs=outputs, labels=change(self.labels))
 
     def sides(self, array: Input | Output) -> int:
         return len(array.nodes) if isinstance(array, Output) else 1 + (self.pair in array.labels)

@@ -3,22 +3,33 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax.numpy as jnp
 
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.epilogue.simplify import work
 from jax_cutlass.kernels.key import key_of
+from jax_cutlass.kernels.operation import Operation
 from jax_cutlass.kernels.ports import STORES, Buffer, Kind, Parts, Port, connect, item_sizes
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.choice import Tuned, choose
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.division import Division, divide, workspace_bytes
 from jax_cutlass.plan.hopper_resources import can_stage
-from jax_cutlass.plan.layout import OUTER, PAIR, Array, Labels, Layout, Placement, Ragged, fold, fold_ragged
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands, Needs, Problem
+from jax_cutlass.plan.layout import (
+    OUTER,
+    PAIR,
+    TMA_ALIGNMENT,
+    Array,
+    Layout,
+    Placement,
+    fold,
+    fold_ragged,
+)
+from jax_cutlass.plan.problem import Demands, Needs, Problem, ceil_div
 from jax_cutlass.plan.resources import Resources, allocate
+from jax_cutlass.plan.unfolding import Unfolding, unfold
 
 MAX_PORTS, MAX_WORK = 24, 1024
 ITEM_BYTES = 40  # of Item in common/list.cuh
@@ -26,21 +37,6 @@ ITEM_BYTES = 40  # of Item in common/list.cuh
 
 class TooLarge(Exception):
     """The epilogue is more than one kernel can hold."""
-
-
-@dataclass(frozen=True)
-class Operation:
-    """A product of operands with these labels, followed by a graph. It holds no extents."""
-
-    lhs: Labels
-    rhs: Labels
-    math: Math
-    graph: Graph
-    conjugates: tuple[bool, bool] = (False, False)
-    invariant: bool = False
-    steps: tuple[str, ...] = ()  # the primitives that the graph was traced from, which name it in a tuning file
-    ragged: Ragged | None = None
-    member: bool = False  # of a grouped product. Then its arrays are matrices, with labels for extents of 1 too.
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +61,7 @@ class Kernel:
     config: Config
     resources: Resources
     division: Division
+    unfolding: Unfolding | None = None
     members: tuple["Kernel", ...] = ()
 
     @property
@@ -100,53 +97,66 @@ class Kernel:
         return workspace_bytes(self.problem, self.config, self.division)
 
 
+def _folded(sizes: Mapping[int, int], operation: Operation, gpu: Gpu) -> tuple[Layout, Unfolding | None]:
+    graph, gated = operation.graph, operation.graph.accumulators == 2
+    whole = [output.labels for output in graph.outputs if not output.reduction]
+    others = [array.labels for array in graph.inputs] + [array.labels for array in graph.outputs]
+    own = operation.lhs, operation.rhs, whole[0] if whole else graph.labels
+    if operation.convolution:
+        wgmma = "hopper" in gpu.architecture.families and operation.math.on_wgmma
+        return unfold(sizes, operation.convolution, [*own, *others], operation.math, wgmma)
+    if operation.ragged:
+        return fold_ragged(sizes, operation.ragged, [*own, *others], graph.pair, gated), None
+    # Swapping complex operands reorders the two terms of each imaginary part.
+    may_swap = not (operation.invariant and operation.math.passes > 1)
+    layout = fold(sizes, *own, others, graph.pair, gated, may_swap, operation.invariant)
+    return replace(layout, listing="members") if operation.member else layout, None
+
+
+def _extents(layout: Layout, unfolding: Unfolding | None, operation: Operation) -> dict[str, Any]:
+    """The fields of a Problem."""
+    k_repeats = layout.extent(OUTER[0]) if layout.sums_outer else 1
+    groups = layout.extent(OUTER[0]) if operation.ragged else 1
+    batch = math.prod(map(layout.extent, OUTER)) // k_repeats // groups * layout.phases
+    extents = {role: layout.extent(role) for role in "mk"} | {"k_repeats": k_repeats}
+    if unfolding:
+        extents = unfolding.extents | {"image": ceil_div(math.prod(unfolding.image.shape), batch)}
+    return extents | {"n": layout.extent("n") * operation.graph.accumulators, "batch": batch, "groups": groups}
+
+
 def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Config | None) -> Kernel:
     graph, size = operation.graph, operation.math.item_size
     gated = graph.accumulators == 2
-    whole = [output.labels for output in graph.outputs if not output.reduction]
-    others = [array.labels for array in graph.inputs] + [array.labels for array in graph.outputs]
-    out = whole[0] if whole else graph.labels
-    # Swapping complex operands reorders the two terms of each imaginary part.
-    may_swap = not (operation.invariant and operation.math.passes > 1)
-    if operation.ragged:
-        layout = fold_ragged(sizes, operation.ragged, [operation.lhs, operation.rhs, out, *others], graph.pair, gated)
-    else:
-        layout = fold(
-            sizes, operation.lhs, operation.rhs, out, others, graph.pair, gated, may_swap, operation.invariant
-        )
-        layout = replace(layout, listing="members") if operation.member else layout
-    interleaved = layout.place(Array(operation.rhs, size)).roles[-2:] == ("n", PAIR)
+    layout, unfolding = _folded(sizes, operation, gpu)
+    interleaved = gated and layout.place(Array(operation.rhs, size)).roles[-2:] == ("n", PAIR)
     a, b = (operation.rhs, operation.lhs) if layout.swapped else (operation.lhs, operation.rhs)
-    k_repeats = layout.extent(OUTER[0]) if layout.sums_outer else 1
-    groups = layout.extent(OUTER[0]) if operation.ragged else 1
+    demands = _demands(graph, connect(graph, layout, Parts(), tma=True)[1], interleaved, layout)
     bare = Problem(
-        m=layout.extent("m"),
-        n=layout.extent("n") * graph.accumulators,
-        k=layout.extent("k"),
-        batch=math.prod(map(layout.extent, OUTER)) // k_repeats // groups,
-        k_repeats=k_repeats,
+        **_extents(layout, unfolding, operation),
         math=operation.math,
-        demands=_demands(graph, connect(graph, layout, Parts(), tma=True)[1], interleaved, layout),
+        demands=replace(demands, unfolds=unfolding.unfolds) if unfolding else demands,
         invariant=operation.invariant,
-        groups=groups,
     )
 
     def placed(needs_a: Needs, needs_b: Needs) -> tuple[Problem, Placement, Placement]:
         layout_b = layout.interleaved() if interleaved else layout
-        first, k_major_a = layout.place_operand(Array(a, size), "m", needs_a)
+        if unfolding:
+            first, k_major_a = unfolding.image, not unfolding.sums_places
+        else:
+            first, k_major_a = layout.place_operand(Array(a, size), "m", needs_a)
         second, k_major_b = layout_b.place_operand(Array(b, size), "n", needs_b)
         problem = replace(
             bare,
             k_major_a=k_major_a,
             k_major_b=k_major_b,
-            alignment_a=layout.alignment(first, "k" if k_major_a else "m"),
+            alignment_a=TMA_ALIGNMENT if unfolding else layout.alignment(first, "k" if k_major_a else "m"),
             alignment_b=layout_b.alignment(second, "k" if k_major_b else "n"),
         )
         return problem, first, second
 
     lying = (x[-1:] == layout.groups["k"] for x in (a, b))
     posed = placed(*(Needs(operation.member and x, False, operation.member and not x) for x in lying))[0]
-    key = key_of(posed, layout, graph, operation.steps)
+    key = key_of(posed, layout, operation)
     config, tuned = (config, None) if config else choose(posed, key, gpu)
     resources = allocate(config, operation.math, bare.demands, gpu.architecture)
     if isinstance(resources, str):
@@ -176,6 +186,7 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
         config=config,
         resources=resources,
         division=divide(problem, config, resources.wave(gpu)),
+        unfolding=unfolding,
     )
 
 
@@ -186,8 +197,8 @@ def _demands(graph: Graph, ports: list[Port], interleaved: bool, layout: Layout)
     demands = Demands(
         loads=item_sizes(ports, Kind.MAPPED_INPUT),
         stores=item_sizes(ports, *STORES),
-        direct_loads=count(Kind.DIRECT_INPUT),
-        direct_stores=count(Kind.DIRECT_OUTPUT, Kind.WIDE_OUTPUT),
+        direct_loads=count(Kind.DIRECT_INPUT, Kind.SCATTERED_INPUT),
+        direct_stores=count(Kind.DIRECT_OUTPUT, Kind.WIDE_OUTPUT, Kind.SCATTERED_ITEMS),
         row_vectors=count(Kind.ROW_VECTOR),
         column_vectors=count(Kind.COLUMN_VECTOR),
         reductions=count(Kind.REDUCTION),

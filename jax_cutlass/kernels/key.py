@@ -1,38 +1,69 @@
 """Names a problem for the tuning file. Stored files hold these names, so a change needs a migration."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 
-from jax_cutlass.epilogue.graph import Graph, Input, Output
+from jax_cutlass.epilogue.graph import Input, Output
+from jax_cutlass.kernels.operation import Operation
 from jax_cutlass.plan.layout import OUTER, PAIR, Layout
 from jax_cutlass.plan.maths import Math
 from jax_cutlass.plan.problem import OPERATIONS, Problem
+from jax_cutlass.plan.windows import CONVOLUTIONS, FILTER, IMAGE, RESULT, Convolution
 
 
-def key_of(problem: Problem, layout: Layout, graph: Graph, steps: Sequence[str]) -> str:
+def key_of(problem: Problem, layout: Layout, operation: Operation) -> str:
     """Such as "gemm bfloat16 m=64 n=32 k=16 layout=nn in=bfloat16[n] ops=add,max out=bfloat16[m,n]"."""
+    graph, convolution = operation.graph, operation.convolution
     inputs, outputs = [_array(x, layout) for x in graph.inputs], [_array(x, layout) for x in graph.outputs]
-    counts = Counter(name for name in steps if name != "convert_element_type")
+    counts = Counter(name for name in operation.steps if name != "convert_element_type")
     counts.update(output.reduction for output in graph.outputs if output.reduction)
     alignments = problem.alignment_a, problem.alignment_b
-    operation = next(name for name, listing in OPERATIONS.items() if listing == layout.listing)
-    parts = (
-        (layout.listing or graph.accumulators == 1) and operation,
+    name = next(name for name, listing in OPERATIONS.items() if listing == layout.listing)
+    layouts = f"layout={'n' if problem.k_major_a else 't'}{'t' if problem.k_major_b else 'n'}"
+    product = (
+        (layout.listing or graph.accumulators == 1) and name,
         graph.accumulators == 2 and "gated",
         _multiplier(problem.math),
         _members(problem) or f"m={problem.m} n={problem.n // graph.accumulators} k={problem.k}",
         layout.listing in ("rows", "sums") and f"groups={problem.groups}",
         problem.k_repeats > 1 and f"k_repeats={problem.k_repeats}",
         problem.batch > 1 and f"batch={problem.batch}",
-        f"layout={'n' if problem.k_major_a else 't'}{'t' if problem.k_major_b else 'n'}",
+        layouts,
         min(alignments) < 16 and "alignment={},{}".format(*alignments),
         problem.demands.interleaved and "interleaved",
+    )
+    parts = (
+        *(_convolution(convolution, operation, layout.sizes) if convolution else product),
         problem.invariant and "invariant",
         inputs and f"in={','.join(sorted(inputs))}",
         counts and "ops=" + ",".join(op + f"*{count}" * (count > 1) for op, count in sorted(counts.items())),
         f"out={','.join(sorted(outputs))}",
     )
     return " ".join(part for part in parts if isinstance(part, str))
+
+
+def _convolution(convolution: Convolution, operation: Operation, sizes: Mapping[int, int]) -> Iterator[str]:
+    """By its geometry alone, since how that folds into a product may change."""
+    arrays = operation.lhs, operation.rhs, operation.graph.labels
+    image, filter, result = (arrays[convolution.parts.index(part)] for part in (IMAGE, FILTER, RESULT))
+    yield f"{CONVOLUTIONS[convolution.parts[2]]} {_multiplier(operation.math)}"
+    kinds = {
+        "images": (image, result, filter),
+        "channels": (image, filter, result),
+        "features": (filter, result, image),
+    }
+    for name, (first, second, third) in kinds.items():
+        yield f"{name}={math.prod(sizes[x] for x in first if x in second and x not in third)}"
+    if (batch := math.prod(sizes[x] for x in image if x in filter and x in result)) > 1:
+        yield f"batch={batch}"
+    for name, part in (("input", IMAGE), ("filter", FILTER), ("output", RESULT)):
+        yield f"{name}={'x'.join(str(window.extents[part]) for window in convolution.windows)}"
+    for name, usual in (("stride", 1), ("dilation", 1), ("spread", 1), ("padding", 0)):
+        if {*(values := [getattr(window, name) for window in convolution.windows])} != {usual}:
+            yield f"{name}={'x'.join(map(str, values))}"
+    if filter[-1:] and filter[-1] not in result and {*filter} & {*result}:
+        yield "layout=t"
 
 
 def _members(problem: Problem) -> str:

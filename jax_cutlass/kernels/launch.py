@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from jax_cutlass.epilogue.codegen import generate
+from jax_cutlass.kernels import unfolding
 from jax_cutlass.kernels.hopper import launch as hopper
 from jax_cutlass.kernels.instance import capacity
 from jax_cutlass.kernels.kernel import ITEM_BYTES, Kernel
-from jax_cutlass.kernels.ports import Kind, Port
+from jax_cutlass.kernels.ports import SCATTERED, Kind, Port
 from jax_cutlass.kernels.source import FINISH, LIST, LIST_THREADS
 from jax_cutlass.kernels.warp import launch as warp
 from jax_cutlass.plan.division import finish_teams, slices, slot_shape
@@ -30,6 +31,8 @@ def recipe(kernel: Kernel) -> Recipe:
     workspace = Pointer(len(kernel.operand_placements) + len(kernel.outputs), kernel.workspace_bytes, alignment=16)
     shared: list[Argument] = [generate(kernel.graph).constants]
     operands, ports, launches = grid.arguments, list(_port_arguments(kernel, kernel.ports)), []
+    if kernel.unfolding:
+        operands = [unfolding.geometry(kernel.unfolding), *operands]
     if kernel.members:
         operands, ports = _of_members(kernel)
     elif kernel.operation.ragged:
@@ -93,7 +96,7 @@ def _extents(kernel: Kernel) -> bytes:
     """Extents in scheduler.cuh."""
     config, problem, division = kernel.config, kernel.problem, kernel.division
     batch = [kernel.layout.extent(role) for role in OUTER]
-    batch[0] //= problem.k_repeats
+    batch[0] = kernel.layout.phases if kernel.layout.sums_outer else batch[0]
     rows, columns = problem.tile_grid(config)
     band = min(config.band, rows if config.raster == "m" else columns)
     # A block of a cluster that would have no step of its own multiplies zeros from beyond the end of K.
@@ -114,8 +117,11 @@ def _port_arguments(kernel: Kernel, ports: Sequence[Port]) -> Iterator[Argument]
         after_sizes = bool(kernel.operation.ragged) and port.buffer >= len(kernel.inputs)
         buffer, placement = len(kernel.operands) + port.buffer + after_sizes, port.placement
         if port.addressed:
-            alignment = 16 if port.kind in (Kind.VECTOR_OUTPUT, Kind.CLIPPED_OUTPUT) else placement.item_size
+            in_vectors = port.kind in (Kind.VECTOR_OUTPUT, Kind.CLIPPED_OUTPUT, Kind.SCATTERED_VECTORS)
+            alignment = 16 if in_vectors else placement.item_size
             yield Pointer(buffer, placement.size_bytes - port.offset, alignment, port.offset)
             yield struct.pack("<5q", *(placement.stride(role) for role in ("m", "n", *OUTER)))
+        if kernel.unfolding and port.kind in SCATTERED:
+            yield unfolding.scatter(kernel.unfolding)
         if port.mapped:
             yield hopper.port_map(kernel, buffer, port)

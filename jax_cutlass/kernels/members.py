@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from jax_cutlass.kernels.kernel import ITEM_BYTES, Kernel, Operation, plan
+from jax_cutlass.kernels.kernel import ITEM_BYTES, Kernel, plan
 from jax_cutlass.kernels.key import key_of
+from jax_cutlass.kernels.operation import Operation
 from jax_cutlass.kernels.ports import Kind
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.choice import choose
@@ -38,7 +39,7 @@ def plan_members(
 
     drafts = planned(_ANY)
     posed = joined([each.posed for each in drafts])
-    key = key_of(posed, drafts[0].layout, operation.graph, ())
+    key = key_of(posed, drafts[0].layout, operation)
     config, tuned = (config, None) if config else choose(posed, key, gpu)
     members = planned(config)
     problem = joined([each.problem for each in members])

@@ -16,7 +16,7 @@ from jax_cutlass.plan.problem import ceil_div
 
 
 class Kind(enum.Enum):
-    """The port templates of inputs.cuh, outputs.cuh, reductions.cuh and hopper/mapped.cuh."""
+    """The port templates of inputs.cuh, outputs.cuh, reductions.cuh, scattered.cuh and hopper/mapped.cuh."""
 
     SCALAR = "ScalarInput"
     ROW_VECTOR = "RowVectorInput"
@@ -29,10 +29,14 @@ class Kind(enum.Enum):
     WIDE_OUTPUT = "WideOutput"
     DIRECT_OUTPUT = "DirectOutput"
     REDUCTION = "Reduction"
+    SCATTERED_INPUT = "ScatteredInput"
+    SCATTERED_VECTORS = "ScatteredVectors"
+    SCATTERED_ITEMS = "ScatteredItems"
 
 
 # Those that pass through shared memory.
-STORES = (Kind.MAPPED_OUTPUT, Kind.CLIPPED_OUTPUT, Kind.VECTOR_OUTPUT, Kind.DIRECT_OUTPUT)
+STORES = (Kind.MAPPED_OUTPUT, Kind.CLIPPED_OUTPUT, Kind.VECTOR_OUTPUT, Kind.DIRECT_OUTPUT, Kind.SCATTERED_VECTORS)
+SCATTERED = (Kind.SCATTERED_INPUT, Kind.SCATTERED_VECTORS, Kind.SCATTERED_ITEMS)
 
 
 @dataclass(frozen=True)
@@ -141,10 +145,14 @@ def _kind(layout: Layout, placement: Placement, direction: str) -> Kind:
     whole_rows = layout.extent("n") * placement.item_size % TMA_ALIGNMENT == 0
     wide = placement.item_size > 4
     mappable = whole_rows and layout.mappable(placement, "n") and not wide
+    if direction == "out" and layout.scattered:
+        return Kind.SCATTERED_VECTORS if mappable else Kind.SCATTERED_ITEMS
     if direction == "out":
         return Kind.WIDE_OUTPUT if wide else Kind.MAPPED_OUTPUT if mappable else Kind.DIRECT_OUTPUT
     if "m" not in placement.roles:
         return Kind.ROW_VECTOR if "n" in placement.roles else Kind.SCALAR
+    if layout.scattered:
+        return Kind.SCATTERED_INPUT
     if "n" not in placement.roles:
         return Kind.COLUMN_VECTOR
     return Kind.MAPPED_INPUT if mappable else Kind.DIRECT_INPUT

@@ -8,7 +8,7 @@ from jax_cutlass.kernels import headers
 from jax_cutlass.kernels.hopper import source as hopper
 from jax_cutlass.kernels.instance import several
 from jax_cutlass.kernels.kernel import Kernel
-from jax_cutlass.kernels.ports import STORES, Kind, Port
+from jax_cutlass.kernels.ports import SCATTERED, STORES, Kind, Port
 from jax_cutlass.kernels.warp import source as warp
 from jax_cutlass.plan.division import finish_ahead_bytes, max_finish_teams
 from jax_cutlass.plan.hopper_resources import box_bytes
@@ -25,7 +25,8 @@ def emit(kernel: Kernel) -> Source:
     majors = "".join("k" if k_major else axis for k_major, axis in zip((problem.k_major_a, problem.k_major_b), "mn"))
     listing, members = kernel.layout.listing, len(kernel.members)
     name = f"jax_cutlass_{config.schedule}_{config.tile_m}x{config.tile_n}_{problem.math.name}_{majors}"
-    name += f"_{listing}" * bool(listing)
+    axes = len(kernel.unfolding.axes) if kernel.unfolding else 0
+    name += f"_{listing}" * bool(listing) + f"_conv{axes}d" * bool(axes)
     # What the epilogue asks about a kernel, with the values of the one that finishes a slice.
     finish = {
         "Hopper": False,
@@ -35,6 +36,8 @@ def emit(kernel: Kernel) -> Source:
         "RaggedRows": listing == "rows",
         "RaggedSums": listing == "sums",
         "Members": listing == "members",
+        "WindowAxes": axes,
+        "Phased": kernel.layout.phases > 1,
         "Sides": sides,
         "Interleaved": False,
         "RowBlocks": 1,
@@ -63,9 +66,12 @@ def emit(kernel: Kernel) -> Source:
     # The atoms for integers take unsigned ones, which also wrap around.
     total = f"using Sum = {VALUE_TYPES[problem.math.accumulator].replace('int32', 'uint32')};"
     staged = kernel.resources.staging
+    # What a kernel's tiles depend on beside its extents: their list, or a convolution's geometry.
+    guide = ["const Item* items"] * bool(listing) + ["Unfolding<C> unfolding"] * bool(axes)
     lines = [
         f'#include "{instance.header}"',
         *['#include "kernels/common/groups.cuh"'] * bool(kernel.operation.ragged),
+        *['#include "kernels/common/scattered.cuh"'] * kernel.layout.scattered,
         "using namespace jc;",
         f"using namespace jc::{config.family};",
         "",
@@ -77,8 +83,8 @@ def emit(kernel: Kernel) -> Source:
             instance.template,
             "C",
             (
-                ["const Item* items"] * bool(listing) + [several(each, members) for each in instance.parameters],
-                ["items" if listing else "nullptr", instance.operands],
+                guide + [several(each, members) for each in instance.parameters],
+                ["items" if listing else "nullptr", "&unfolding" if axes else "nullptr", instance.operands],
             ),
             list(_ports("C", kernel.ports, staged.box_n if staged else 0, members)),
             bool(kernel.finish_ports),
@@ -157,6 +163,8 @@ def _ports(constants: str, ports: Sequence[Port], box_n: int, members: int = 0) 
         if port.addressed:
             parameters = [several(f"{bits}* {name}", members), several(f"Strides {name}_strides", members)]
             made = f"{{}}, {{{name}{entries}, {name}_strides{entries}}}"
+        if port.kind in SCATTERED:
+            parameters, made = [*parameters, f"Scatter {name}_rows"], f"{made}, {name}_rows"
         if port.mapped:
             parameters, made = [*parameters, f"TensorMap {name}_map"], f"{{{made}}}, {name}_map"
         yield parameters, f"{kind}{{{made}}}"

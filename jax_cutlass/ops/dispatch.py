@@ -8,12 +8,13 @@ from jax.sharding import AbstractMesh
 
 from jax_cutlass import kernels
 from jax_cutlass.epilogue.program import Step, Value
-from jax_cutlass.ops import precisions
+from jax_cutlass.ops import convolution_paths, precisions
 from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.product import Product
 from jax_cutlass.ops.target import Target
 from jax_cutlass.plan import arch, heuristic, maths
-from jax_cutlass.plan.layout import RUNS
+from jax_cutlass.plan.layout import RUNS, Labels
+from jax_cutlass.plan.windows import CONVOLUTIONS
 from jax_cutlass.runtime import environment, jax_internals
 
 # Coordinates are 32-bit, and a tile may reach beyond the edge.
@@ -47,6 +48,8 @@ class Decision:
 def sizes_of(step: Step) -> dict[int, int]:
     spec: Product = step.params["spec"]
     sizes = dict(zip(spec.lhs + spec.rhs, step.inputs[0].aval.shape + step.inputs[1].aval.shape))
+    if spec.convolution:
+        return sizes | spec.convolution.sizes
     return sizes | {spec.ragged.group: spec.groups, RUNS: step.inputs[2].aval.shape[-1]} if spec.ragged else sizes
 
 
@@ -58,7 +61,9 @@ def describe(step: Step, results: Sequence[Value] = (), gated: bool = False) -> 
     lhs, rhs, *sizes = map(type_of, step.inputs)
     rhs = f"({rhs}, {rhs})" if gated else rhs
     rhs += "".join(f" in groups {each}" for each in sizes)
-    return f"{lhs} @ {rhs} -> {', '.join(map(type_of, results or step.outputs))}"
+    convolution = step.params["spec"].convolution if "spec" in step.params else None
+    name = CONVOLUTIONS[convolution.parts[2]] if convolution else "conv" if "padding" in step.params else "@"
+    return f"{lhs} {name} {rhs} -> {', '.join(map(type_of, results or step.outputs))}"
 
 
 def math_of(step: Step, gpu: arch.Gpu) -> maths.Math:
@@ -110,13 +115,24 @@ def _unsupported(step: Step, target: Target) -> str | None:
         return f"the result is {spec.dtype.name}, and kernels for {lhs} give {', '.join(results)}"
     if not all(isinstance(extent, int) for extent in sizes_of(step).values()):
         return "a shape is symbolic"
-    if max(_groups(step)) > MAX_EXTENT:
+    if spec.convolution and (reason := convolution_paths.why_unsupported(spec, sizes_of(step), lhs)):
+        return reason
+    if not spec.convolution and max(_groups(step)) > MAX_EXTENT:
         return f"an extent of {max(_groups(step))} is over the limit of {MAX_EXTENT}"
     values = (*step.inputs, *step.outputs)
     if any(value.aval.sharding.spec.unreduced or value.aval.sharding.spec.reduced for value in values):
         return "it has an unreduced or a reduced sharding"
     sharded = any(axis for value in values for axis in value.aval.sharding.spec)
     return _why_whole(step, target) if sharded else None
+
+
+def why_unreduced(step: Step, labels: Labels) -> str | None:
+    """Why the product's kernel cannot reduce its epilogue's values over these labels."""
+    spec: Product = step.params["spec"]
+    if spec.convolution:
+        return convolution_paths.why_unreduced(spec, sizes_of(step), labels)
+    # Their tiles have no fixed places for the parts of a reduction.
+    return "it reduces ragged rows" if spec.ragged and spec.ragged.axis in labels else None
 
 
 def mesh_of(step: Step, target: Target) -> AbstractMesh | None:
@@ -156,6 +172,8 @@ def why_slower(step: Step, call: Call, sharded: bool) -> str | None:
         return f"XLA was faster when it was tuned, as {kernel.tuned.file} says" if call.tuned_to_xla else None
     if kernel.layout.listing:
         return None
+    if kernel.unfolding:
+        return convolution_paths.why_slower(call.spec, kernel, _is_bare(call.spec, kernel))
     rows, columns, terms, batch = _groups(step)
     if rows * columns <= 1024 and batch >= 1024:
         return f"XLA is faster for many products as small as {rows} by {columns}"
@@ -169,11 +187,14 @@ def why_slower(step: Step, call: Call, sharded: bool) -> str | None:
     return _no_gain(call.spec, kernel) if call.spec.for_gain else None
 
 
+def _is_bare(spec: Product, kernel: kernels.Kernel) -> bool:
+    outputs = [(x.dtype, x.reduction) for x in kernel.graph.outputs]
+    return len(kernel.graph.nodes) <= 2 and outputs == [(spec.dtype.name, None)] and not kernel.problem.demands.work
+
+
 def _no_gain(spec: Product, kernel: kernels.Kernel) -> str | None:
     """Why a dot in unchanged code is best left as it is."""
-    graph = kernel.graph
-    bare = len(graph.nodes) <= 2 and [(x.dtype, x.reduction) for x in graph.outputs] == [(spec.dtype.name, None)]
-    if not bare or kernel.problem.demands.work:
+    if not _is_bare(spec, kernel):
         return None
     problem, on_hopper = kernel.posed, kernel.config.family == "hopper"
     # Those of layers with one input, XLA merges by copying their cotangents side by side.

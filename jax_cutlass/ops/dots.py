@@ -1,4 +1,4 @@
-"""Turns JAX's dots, dense or ragged, into products."""
+"""Turns JAX's dots, dense or ragged, and its convolutions into products."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.extend.core import primitives
 
 from jax_cutlass.epilogue.program import Program, Step, Value, inline, trace
-from jax_cutlass.ops import groups
+from jax_cutlass.ops import convolutions, groups
 from jax_cutlass.ops.product import Choice, product_p, spec_of_dot, spec_of_ragged_dot
 
-NAMES = ("dot_general", "ragged_dot_general")
+NAMES = ("dot_general", "ragged_dot_general", convolutions.NAME)
 _PARAMS = {"dimension_numbers", "ragged_dot_dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
 # The scope that `fuse` puts round what holds a dot that it leaves as it is, so that `explain` finds that.
 LEFT_ALONE = "jax_cutlass_left_alone"
@@ -30,11 +31,14 @@ def with_products(program: Program, choice: Choice) -> Program:
 
 def refusal(operands: Sequence[Any], result: Any, params: Mapping[str, Any]) -> str | None:
     """Why no product can stand for a dot of these types."""
-    if unknown := [name for name, value in params.items() if name not in _PARAMS and value is not None]:
+    known = _PARAMS | convolutions.PARAMS
+    if unknown := [name for name, value in params.items() if name not in known and value is not None]:
         return f"it has the option {unknown[0]}, which kernels lack"
     shardings = (params["out_sharding"], *(aval.sharding for aval in operands))
     if any(each is not None and (each.spec.unreduced or each.spec.reduced) for each in shardings):
         return "it has an unreduced or a reduced sharding"
+    if "padding" in params and not all(isinstance(x, int | np.integer) for each in params["padding"] for x in each):
+        return "its padding is symbolic"
     return "its result is weakly typed" if result.weak_type else None
 
 
@@ -44,14 +48,22 @@ def _converted(step: Step, choice: Choice) -> Step:
     operands, result = [value.aval for value in step.inputs], step.outputs[0].aval
     if refusal(operands, result, step.params):
         return step
-    spec = (spec_of_dot if len(operands) == 2 else spec_of_ragged_dot)(operands, result.dtype, step.params, choice)
+    if step.name == convolutions.NAME:
+        spec = convolutions.spec_of_convolution(operands, result, step.params, choice)
+    else:
+        spec = (spec_of_dot if len(operands) == 2 else spec_of_ragged_dot)(operands, result.dtype, step.params, choice)
     return replace(step, primitive=product_p, params={"spec": spec}, inputs=step.inputs[: 2 + bool(spec.ragged)])
 
 
 def without_transposes(program: Program) -> Program:
-    """Each product reads a transposed operand where it lies."""
+    """Each product reads a transposed operand, or a reversed filter, where it lies."""
+    makers = program.makers()
     transposes = {step.outputs[0]: step for step in program.steps if step.primitive is primitives.transpose_p}
-    steps = [_folded(step, transposes) if step.primitive is product_p else step for step in program.steps]
+
+    def folded(step: Step) -> Step:
+        return _folded(convolutions.without_reversal(_folded(step, transposes), makers), transposes)
+
+    steps = [folded(step) if step.primitive is product_p else step for step in program.steps]
     return replace(program, steps=steps).pruned()
 
 

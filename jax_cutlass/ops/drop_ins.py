@@ -1,4 +1,4 @@
-"""`dot_general` and `einsum`. JAX's own are traced and their dots replaced, so checks and dtypes are JAX's."""
+"""Stand-ins for JAX's functions. Those are traced and their products replaced, so checks and dtypes are JAX's."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import primitives
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.epilogue.program import Program, Step, trace
 from jax_cutlass.ops import arguments, dtypes
-from jax_cutlass.ops.dots import with_products
+from jax_cutlass.ops.dots import NAMES, with_products
 from jax_cutlass.ops.gemm import Implementation
 from jax_cutlass.ops.product import Choice, product_p
 from jax_cutlass.ops.region import region
@@ -70,14 +69,76 @@ def einsum(
     return _on_kernels(lambda: jnp.einsum(subscripts, *operands, **options), epilogue, config, implementation)
 
 
+def conv_general_dilated(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    window_strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    *,
+    epilogue: Callable[..., Any] | None = None,
+    config: Config | str | None = None,
+    implementation: Implementation = "auto",
+) -> Any:
+    """`jax.lax.conv_general_dilated` on a kernel. It serves as Flax's `conv_general_dilated=`.
+
+    >>> x, w = jnp.ones((2, 8, 8, 4), jnp.bfloat16), jnp.ones((3, 3, 4, 16), jnp.bfloat16)
+    >>> conv_general_dilated(x, w, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")).shape
+    (2, 4, 4, 16)
+
+    `epilogue`, `config` and `implementation` are as for `gemm`. The other arguments are JAX's.
+    """
+    geometry = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
+    options = feature_group_count, batch_group_count, precision, preferred_element_type, out_sharding
+    return _on_kernels(
+        lambda: lax.conv_general_dilated(lhs, rhs, *geometry, *options), epilogue, config, implementation
+    )
+
+
+def conv_transpose(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
+    transpose_kernel: bool = False,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    use_consistent_padding: bool = False,
+    *,
+    epilogue: Callable[..., Any] | None = None,
+    config: Config | str | None = None,
+    implementation: Implementation = "auto",
+) -> Any:
+    """`jax.lax.conv_transpose` on a kernel, which multiplies none of the zeros that the strides insert.
+
+    >>> x, w = jnp.ones((2, 8, 8, 4), jnp.bfloat16), jnp.ones((3, 3, 4, 16), jnp.bfloat16)
+    >>> conv_transpose(x, w, (2, 2), "SAME").shape
+    (2, 16, 16, 16)
+
+    `epilogue`, `config` and `implementation` are as for `gemm`. The other arguments are JAX's.
+    """
+    geometry = strides, padding, rhs_dilation, dimension_numbers, transpose_kernel
+    options = precision, preferred_element_type, use_consistent_padding
+    return _on_kernels(lambda: lax.conv_transpose(lhs, rhs, *geometry, *options), epilogue, config, implementation)
+
+
 def _on_kernels(plain: Callable[[], jax.Array], epilogue: Any, config: Any, implementation: Any) -> Any:
     choice = Choice(*arguments.kernel_choice(implementation, config))
     if epilogue is not None:
         arguments.function("epilogue", epilogue, "acc")
     program, arrays = trace(lambda: [plain()], [])
     program = with_products(program, choice)
-    if choice.implementation == "cutlass" and any(x.primitive is primitives.dot_general_p for x in program.steps):
-        raise NotImplementedError('implementation="cutlass" has no kernel for a dot with these options: use "auto"')
+    if choice.implementation == "cutlass" and any(step.name in NAMES for step in program.steps):
+        raise NotImplementedError('implementation="cutlass" has no kernel for a product with these options: use "auto"')
     if [step.primitive for step in program.steps] == [product_p] and epilogue is None:
         return program(*arrays)[0]
     if epilogue is None:

@@ -4,6 +4,7 @@ A step can join only the latest kernel that it depends on, and only if it needs 
 from that kernel's results. Then no cycle can form, and one pass over the program finds every epilogue.
 """
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +14,7 @@ from jax_cutlass.epilogue.build import build
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.program import Program, Step, Value
 from jax_cutlass.epilogue.simplify import simplify
-from jax_cutlass.ops import dispatch, members
+from jax_cutlass.ops import convolutions, dispatch, members
 from jax_cutlass.ops.dispatch import Decision
 from jax_cutlass.ops.dots import with_kernel_dtypes, without_conjugates, without_transposes
 from jax_cutlass.ops.kernel_call import Call
@@ -46,6 +47,7 @@ def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple
     """
     program, grouped = members.planned(program.undifferentiable(), target)
     program = without_conjugates(without_transposes(with_kernel_dtypes(program))).merged(operations.is_elementwise)
+    program = convolutions.prepared(program) if target.gpu else program
     fallbacks = {step: dispatch.fallback_reason(step, target) for step in program.steps if step.primitive is product_p}
     program, pairs = pair_up(program, [step for step, reason in fallbacks.items() if reason is None])
     limits: dict[Step, int] = {}
@@ -108,10 +110,10 @@ class _Fuser:
     def _open(self, decision: Decision) -> None:
         results = [step.outputs[0] for step in decision.products]
         spec: Product = decision.products[0].params["spec"]
-        columns = tuple(label for label in spec.rhs if label not in spec.lhs)
+        columns = () if spec.convolution else tuple(label for label in spec.rhs if label not in spec.lhs)
         self.latest.update(dict.fromkeys(results, len(self.stages)))
-        ragged = (spec.ragged.axis,) if spec.ragged else ()
-        self.stages.append(_Stage(decision, Epilogue(results, views.label(results[0], spec.out), columns, ragged)))
+        unreduced = functools.partial(dispatch.why_unreduced, decision.products[0])
+        self.stages.append(_Stage(decision, Epilogue(results, views.label(results[0], spec.out), columns, unreduced)))
 
     def _assign(self, step: Step) -> None:
         index = max((self.latest.get(value, -1) for value in step.inputs), default=-1)
@@ -162,24 +164,27 @@ class _Fuser:
         math = dispatch.math_of(step, self.target.gpu)
         coarse, stored = list(filter(self._is_coarse, results)), Unspreading(step, self.program.makers())
         traced, sources = build(stage.epilogue, absorbed, results, coarse, math.accumulator, stored)
-        graph = simplify(traced, spec.loose)
         lhs, rhs = (views.labels_of(views.label(*each)) for each in zip(step.inputs, (spec.lhs, spec.rhs)))
+        sizes, convolution = dispatch.sizes_of(step), spec.convolution
+        if convolution and (grouping := convolution.grouping):
+            lhs, rhs, traced = grouping.split(lhs), grouping.split(rhs), traced.relabelled(grouping.split)
+            sizes, convolution = grouping.split_sizes(sizes), replace(convolution, grouping=None)
+        graph = simplify(traced, spec.loose)
         names = tuple(node.op for node in traced.nodes if node.args)
         if ragged := spec.ragged:
             ragged = replace(ragged, sizes=(*views.labels_of(views.label(step.inputs[2], ragged.sizes[:-1])), RUNS))
         invariant = environment.batch_invariant()
-        operation = kernels.Operation(lhs, rhs, math, graph, spec.conjugates, invariant, names, ragged)
+        operation = kernels.Operation(lhs, rhs, math, graph, spec.conjugates, invariant, names, ragged, convolution)
         try:
-            kernel = kernels.plan(dispatch.sizes_of(step), operation, self.target.gpu, spec.config)
+            kernel = kernels.plan(sizes, operation, self.target.gpu, spec.config)
         except kernels.TooLarge:
             taken = len(stage.epilogue.steps)
             raise _Overflow(step, min(taken, self.limits[step]) * 7 // 8 if step in self.limits else taken) from None
         stage.decision.unfused[:0] = self._computed_ahead(sources)
         weights = [product.inputs[1] for product in stage.decision.products]
+        spec = replace(spec, lhs=lhs, rhs=rhs, out=graph.labels, sharding=None, ragged=ragged, convolution=convolution)
         params = {
-            "call": Call(
-                kernel, replace(spec, lhs=lhs, rhs=rhs, out=graph.labels, sharding=None, ragged=ragged), traced
-            ),
+            "call": Call(kernel, spec, traced),
             "mesh": dispatch.mesh_of(step, self.target),
             "results": tuple(value.aval for value in results),
         }

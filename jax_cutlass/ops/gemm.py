@@ -11,14 +11,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.epilogue.views import labels_of
-from jax_cutlass.ops import activations, arguments, dtypes, gating, lowering, shapes  # noqa: F401  (lowering has rules)
+from jax_cutlass.ops import arguments, gating, lowering, shapes  # noqa: F401  (lowering has rules)
 from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gating import Split
 from jax_cutlass.ops.product import Product, product, vary_alike
-from jax_cutlass.ops.region import region
-from jax_cutlass.ops.results import Preference, finish
-from jax_cutlass.ops.scaling import is_constant, scale_and_add
+from jax_cutlass.ops.results import Preference
 from jax_cutlass.ops.sides import unstack
+from jax_cutlass.ops.terms import Terms, function_of, scale
 from jax_cutlass.plan.config import Config
 
 Transpose = bool | Literal["conj"]
@@ -84,88 +83,35 @@ def gemm(
         arguments.choice(name, transpose, (False, True, "conj"))
     a, weights = arguments.array("a", a), gating.weights("b", b, split)
     matmul = shapes.matmul(a.shape, weights[0].shape, bool(trans_a), bool(trans_b))
-    alpha, beta = (_scale(name, value, a) for name, value in (("alpha", alpha), ("beta", beta)))
+    alpha, beta = (scale(name, value, a) for name, value in (("alpha", alpha), ("beta", beta)))
     function = function_of(activation, epilogue, c, gated=len(weights) == 2 or split is not None)
     c = None if c is None else arguments.broadcastable("c", c, matmul.shape)
     biases = gating.biases("bias", bias, len(weights), matmul.shape)
-    preference = Preference.of(preferred_element_type)
-
-    operand_dtype = dtypes.promoted(a=a, **{"b" if len(weights) == 1 else f"b[{i}]": w for i, w in enumerate(weights)})
-    dtype = preference.shared
-    if dtype is None:
-        dtype = dtypes.default_output(operand_dtype, dtypes.is_inexact(alpha) or dtypes.is_inexact(beta))
-    terms = [("the product", operand_dtype), ("alpha", alpha), ("beta", beta), ("c", c), *(("bias", x) for x in biases)]
-    dtypes.check_real(dtype, terms)
-    weak = (
-        preferred_element_type is None
-        and dtype == operand_dtype
-        and all(jax.typeof(x).weak_type for x in (a, *weights))
-    )
+    operands = {"a": a, **{"b" if len(weights) == 1 else f"b[{i}]": w for i, w in enumerate(weights)}}
+    terms = Terms(operands, alpha, beta, c, biases, function, Preference.of(preferred_element_type))
 
     sharding = arguments.sharding("out_sharding", out_sharding, len(matmul.shape))
     if split is not None:
         gating.check_columns("b", weights[0], bool(trans_b), split)
         weights = [gating.divided(weights[0], split, axis=-2 if trans_b else -1)]
-        biases = [None if each is None else gating.divided(each, split) for each in biases]
+        terms = replace(terms, biases=[None if each is None else gating.divided(each, split) for each in biases])
         matmul = gating.divided_labels(matmul, split)
         sharding = sharding and gating.divided_sharding(sharding, split)
     a, *weights = vary_alike(
-        shapes.squeezed(a, matmul.lhs).astype(operand_dtype),
-        *(shapes.squeezed(weight, matmul.rhs).astype(operand_dtype) for weight in weights),
+        shapes.squeezed(a, matmul.lhs).astype(terms.operand_dtype),
+        *(shapes.squeezed(weight, matmul.rhs).astype(terms.operand_dtype) for weight in weights),
     )
     labels = labels_of(matmul.lhs), labels_of(matmul.rhs), matmul.out
-    spec = Product(*labels, dtype, arguments.precision(precision), implementation_, config, sharding=sharding)
+    spec = Product(*labels, terms.dtype, arguments.precision(precision), implementation_, config, sharding=sharding)
 
-    if is_constant(beta, 0):
-        c = None
-    bare = c is None and bias is None and function is None and is_constant(alpha, 1) and preference.each is None
-    same_kind = dtypes.is_inexact(dtype) == dtypes.is_inexact(operand_dtype) and dtype.itemsize > 1
-    conjugates = operand_dtype.kind == "c" and "conj" in (trans_a, trans_b)
-    if bare and not conjugates and (same_kind or dtype == operand_dtype):
-        result = product(a, weights[0], spec)
-        return dtypes.weakened(result) if weak else result
+    def multiply(spec: Product) -> list[jax.Array]:
+        return [product(_conjugated(a, trans_a), _conjugated(weight, trans_b), spec) for weight in weights]
 
-    asked = [dtype if each is None else each for each in preference.each or [None]]
-    widest = max(asked, key=lambda each: each.itemsize)
-    spec = replace(
-        spec, dtype=dtypes.accumulator(operand_dtype, widest), narrow_dtype=dtypes.narrow(operand_dtype, asked[0])
-    )
+    def sides(totals: list[jax.Array]) -> list[jax.Array]:
+        return totals if split is None else list(unstack(totals[0], totals[0].ndim + gating.side_axis(split)))
 
-    def fused(*addend: jax.Array) -> Any:
-        totals = [product(_conjugated(a, trans_a), _conjugated(weight, trans_b), spec) for weight in weights]
-        totals = [scale_and_add(total, alpha, beta, *addend) for total in totals]
-        totals = [scale_and_add(total, 1, 1, each) for total, each in zip(totals, biases)]
-        if split is not None:
-            totals = list(unstack(totals[0], totals[0].ndim + gating.side_axis(split)))
-        return finish(function or (lambda total: total), totals, dtype, preference)
-
-    results = region(fused, []) if c is None else region(fused, [c], reuse=[0])
-    return dtypes.weakened(results) if weak and function is None else results
+    return terms.apply(spec, multiply, sides, plain=not (a.dtype.kind == "c" and "conj" in (trans_a, trans_b)))
 
 
 def _conjugated(array: jax.Array, transpose: Transpose) -> jax.Array:
     return jnp.conj(array) if transpose == "conj" else array
-
-
-def _scale(name: str, value: Any, operand: jax.Array) -> Any:
-    """An eager call takes a float as an argument, so that another value does not compile it again."""
-    scale = arguments.scalar(name, value)
-    eager = not isinstance(operand, jax.core.Tracer)
-    return jnp.asarray(scale) if eager and isinstance(scale, float) and scale not in (0, 1) else scale
-
-
-def function_of(activation: Any, epilogue: Any, c: Any, gated: bool) -> Callable[..., Any] | None:
-    """The activation and then the epilogue, or None if there is neither."""
-    if gated:
-        for name, value in (("c", c), ("activation", activation)):
-            if value is not None:
-                raise ValueError(
-                    f"{name}={arguments.shortened(value)} is not allowed in a gated product, since it has two "
-                    "sides: use it in epilogue, as in epilogue=lambda gate, up: jax.nn.silu(gate) * up + c"
-                )
-        return arguments.function("epilogue", epilogue, "gate", "up")
-    last = None if epilogue is None else arguments.function("epilogue", epilogue, "acc")
-    if activation is None:
-        return last
-    first = arguments.function("activation", activations.resolve(activation), "acc")
-    return first if last is None else lambda total: last(first(total))

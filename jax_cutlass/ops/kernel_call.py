@@ -17,7 +17,7 @@ from jax_cutlass.ops import groups, unspreading
 from jax_cutlass.ops.product import Product, vary_alike
 from jax_cutlass.ops.references import reference
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.layout import PARTS, RUNS, Labels, Placement
+from jax_cutlass.plan.layout import PARTS, RUNS, Labels, Pad, Placement
 from jax_cutlass.runtime import ffi
 
 _FINISHES = {"kSum": lax.reduce_sum, "kMax": lax.reduce_max, "kMin": lax.reduce_min}
@@ -45,6 +45,11 @@ class Call:
     def operand_dtypes(self) -> list[str]:
         operands = [self.kernel.problem.math.dtype] * len(self.kernel.operands)
         return [*operands, *(array.dtype for array in self.traced.inputs), *["int32"] * bool(self.spec.ragged)]
+
+    @property
+    def whole_labels(self) -> set[int | None]:
+        """Those that no mesh divides."""
+        return {self.traced.pair, *(self.spec.convolution.labels if self.spec.convolution else ())}
 
     @property
     def may_use_xla(self) -> bool:
@@ -125,11 +130,15 @@ def watching() -> Iterator[list[Call]]:
 
 def _stored(array: jax.Array, labels: Labels, placement: Placement, sizes: Mapping[int, int]) -> jax.Array:
     """The array as the kernel reads it. Unless the placement says otherwise, no element moves."""
-    if placement.rearranged:
+    if placement.rearranged or placement.pads:
         order = [label for label in placement.labels if label in labels]
         array = array.reshape([sizes[label] for label in labels]).transpose([labels.index(x) for x in order])
         shape = [sizes[label] for label in placement.labels]
         array = lax.broadcast_in_dim(array, shape, [placement.labels.index(label) for label in order])
+    if placement.pads:
+        pads = [next((pad for pad in placement.pads if pad.label == x), Pad(x)) for x in placement.labels]
+        array = lax.rev(array, [axis for axis, pad in enumerate(pads) if pad.reverses])
+        array = lax.pad(array, jnp.zeros((), array.dtype), [(pad.low, pad.high, pad.interior) for pad in pads])
     if not placement.padding:
         return array.reshape(placement.shape)
     *leading, pitch = placement.shape

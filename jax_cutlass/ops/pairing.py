@@ -34,7 +34,7 @@ def pair_up(program: Program, products: Sequence[Step]) -> tuple[Program, dict[S
 def _alike(first: Step, second: Step) -> bool:
     same_types = first.inputs[1].aval == second.inputs[1].aval
     shared = all(x is y for x, y in zip(first.inputs[::2], second.inputs[::2]))  # the left operand, and any sizes
-    return shared and same_types and first.params == second.params
+    return shared and same_types and not first.params["spec"].convolution and first.params == second.params
 
 
 def _reach(program: Program, product: Step) -> set[Value]:

@@ -97,12 +97,15 @@ def _sharding_rule(call: Call) -> Any:
     operands = [mapping(x, index if index in vectors else None) for index, x in enumerate(call.operand_labels)]
     operands += [mapping(call.spec.out) for _ in vectors]
     results = list(map(mapping, call.result_labels))
-    summed = {*call.spec.lhs, *call.spec.rhs, *call.spec.out}.difference(*call.result_labels)
+    labels = {*call.spec.lhs, *call.spec.rhs, *call.spec.out}
+    windowed = labels & call.spec.convolution.labels if call.spec.convolution else set()
+    summed = labels.difference(windowed, *call.result_labels)
     return sdy.OpShardingRuleAttr.get(
         factor_sizes=list(factors.values()),
         operand_mappings=operands,
         result_mappings=results,
         reduction_factors=sorted([*factors].index((None, label)) for label in summed),
+        need_replication_factors=sorted([*factors].index((None, label)) for label in windowed),
         is_custom=True,
     )
 

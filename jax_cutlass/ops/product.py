@@ -21,6 +21,7 @@ from jax_cutlass.ops.references import reference
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.layout import RUNS, Labels, Ragged
 from jax_cutlass.plan.maths import DTYPES
+from jax_cutlass.plan.windows import Convolution
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Product:
     """Each label is in two or three of `lhs`, `rhs` and `out`, and no more than once in any.
 
     A ragged product has group sizes as a third operand, and a label for its groups that is in one array only.
+    So has a convolution for each array's part in each window.
     """
 
     lhs: Labels
@@ -47,6 +49,14 @@ class Product:
     widened: tuple[str, ...] = ()  # the operands that lowering has converted to a common dtype, for `explain`
     ragged: Ragged | None = None
     groups: int = 0
+    convolution: Convolution | None = None
+    rounds: bool = False  # whether XLA may round a convolution's sums to `narrow_dtype`, which is far faster
+
+    def permuted(self, lhs: int, rhs: int, out: int) -> "Product":
+        """The product whose arrays are those at these positions."""
+        labels, convolution = (self.lhs, self.rhs, self.out), self.convolution
+        convolution = convolution and convolution.permuted(lhs, rhs, out)
+        return replace(self, lhs=labels[lhs], rhs=labels[rhs], out=labels[out], convolution=convolution)
 
 
 @dataclass(frozen=True)
@@ -143,11 +153,11 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *sizes: Any, spec: Product) -
     # The array that has the groups never becomes the left operand.
     flipped = spec.ragged and replace(spec.ragged, summed=not spec.ragged.summed)
     if side := int(ad.is_undefined_primal(rhs)):
-        operands, spec = (lhs, cotangent), replace(spec, rhs=spec.out, out=spec.rhs, ragged=flipped)
+        operands, spec = (lhs, cotangent), replace(spec.permuted(0, 2, 1), ragged=flipped)
     elif spec.ragged and spec.ragged.summed:
-        operands, spec = (rhs, cotangent), replace(spec, lhs=spec.rhs, rhs=spec.out, out=spec.lhs, ragged=flipped)
+        operands, spec = (rhs, cotangent), replace(spec.permuted(1, 2, 0), ragged=flipped)
     else:
-        operands, spec = (cotangent, rhs), replace(spec, lhs=spec.out, out=spec.lhs)
+        operands, spec = (cotangent, rhs), spec.permuted(2, 1, 0)
     found[side] = product(*operands, for_gradient(spec, *operands, (lhs, rhs)[side].aval), *sizes)
     return found
 

@@ -12,13 +12,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_cutlass.ops import arguments, dtypes, gating, groups
 from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gating import Split
-from jax_cutlass.ops.gemm import Implementation, function_of
+from jax_cutlass.ops.gemm import Implementation
 from jax_cutlass.ops.product import Choice, Product, product, spec_of_ragged_dot, vary_alike
 from jax_cutlass.ops.region import region
 from jax_cutlass.ops.results import Preference, finish
 from jax_cutlass.ops.scaling import scale_and_add
 from jax_cutlass.ops.sides import unstack
 from jax_cutlass.ops.spread import spread
+from jax_cutlass.ops.terms import accumulating, function_of
 from jax_cutlass.plan.config import Config
 
 _BASIC = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
@@ -193,9 +194,7 @@ def _multiplied(
     if function is None and preference.each is None and all(each is None for each in biases):
         return product(lhs, weights[0], spec, *sizes)
 
-    asked = [dtype if each is None else each for each in preference.each or [None]]
-    widest = max(asked, key=lambda each: each.itemsize)
-    spec = replace(spec, dtype=dtypes.accumulator(lhs.dtype, widest), narrow_dtype=dtypes.narrow(lhs.dtype, asked[0]))
+    spec = accumulating(spec, lhs.dtype, preference)
 
     def fused() -> Any:
         totals = [product(lhs, weight, spec, *sizes) for weight in weights]

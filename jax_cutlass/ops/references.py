@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from jax_cutlass.epilogue.operations import NARROW_FLOATS
 from jax_cutlass.ops import groups
+from jax_cutlass.ops.convolved import convolved
 from jax_cutlass.plan.layout import Labels
 
 if TYPE_CHECKING:
@@ -27,8 +28,10 @@ def dimension_numbers(spec: "Product") -> Any:
 
 
 def reference(lhs: jax.Array, rhs: jax.Array, sizes: Any = None, *, spec: "Product") -> jax.Array:
+    if spec.convolution:
+        return convolved(lhs, rhs, spec, _dot_general)
     if (ragged := spec.ragged) is None:
-        return _dot(lax.dot_general, lhs, rhs, spec)
+        return _dot_general(lhs, rhs, spec)
     if not _is_plain(lhs, rhs, sizes, spec):
         return _masked(lhs, rhs, sizes, spec)
 
@@ -42,6 +45,10 @@ def reference(lhs: jax.Array, rhs: jax.Array, sizes: Any = None, *, spec: "Produ
         return lax.ragged_dot_general(lhs, rhs, sizes, numbers, *options)
 
     return _dot(dot, lhs, rhs, spec)
+
+
+def _dot_general(lhs: jax.Array, rhs: jax.Array, spec: "Product") -> jax.Array:
+    return _dot(lax.dot_general, lhs, rhs, spec)
 
 
 def _dot(dot: Callable[..., jax.Array], lhs: jax.Array, rhs: jax.Array, spec: "Product") -> jax.Array:

@@ -1,4 +1,4 @@
-"""Lets the policies of `jax.checkpoint` see a product as a dot, inside a region too."""
+"""Lets the policies of `jax.checkpoint` see a product as a dot or a convolution, inside a region too."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from jax.extend.core import primitives
 from jax.interpreters import partial_eval
 
 from jax_cutlass.epilogue.program import Program, Step, Value, trace
-from jax_cutlass.ops import residuals
+from jax_cutlass.ops import convolutions, residuals
 from jax_cutlass.ops.grouped import grouped_p
 from jax_cutlass.ops.product import product_p
 from jax_cutlass.ops.references import dimension_numbers
@@ -24,9 +24,13 @@ def _ask(policy: Policy, step: Step) -> Any:
     """Something false to compute it again, an Offloadable to move it, or else something true."""
     primitive, params, inputs = step.primitive, step.params, step.inputs
     if primitive in (product_p, grouped_p):
-        spec, primitive, inputs = params["spec"], primitives.dot_general_p, inputs[:2]
+        spec, inputs = params["spec"], inputs[:2]
+        if spec.convolution:
+            primitive, params = primitives.conv_general_dilated_p, convolutions.params_of(spec)
+        else:
+            primitive, params = primitives.dot_general_p, {"dimension_numbers": dimension_numbers(spec)}
         params = {
-            "dimension_numbers": dimension_numbers(spec),
+            **params,
             "precision": spec.precision,
             "preferred_element_type": spec.dtype,
             "out_sharding": spec.sharding,

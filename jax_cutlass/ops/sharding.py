@@ -1,5 +1,6 @@
 """The primitive for one planned kernel, on one device or on a mesh. It exists only while a program is lowered."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,10 +37,15 @@ def _on_explicit_axes(
     operands: Sequence[jax.Array], call: Call, mesh: AbstractMesh, results: Sequence[Any]
 ) -> list[jax.Array]:
     def axes(labels: Labels, aval: Any) -> Axes:
-        return axes_of(labels, PartitionSpec(*(x for x, size in zip(aval.sharding.spec, aval.shape) if size != 1)))
+        """An axis of a convolution's groups has two labels, and its mesh axes go to the first."""
+        before = [math.prod(call.shape(labels[:index])) for index in range(len(labels))]
+        names = {math.prod(aval.shape[:axis]): x for axis, x in enumerate(aval.sharding.spec) if aval.shape[axis] != 1}
+        return axes_of(labels, PartitionSpec(*map(names.get, before)))
 
     def placed(array: jax.Array, shape: Sequence[int], spec: PartitionSpec) -> jax.Array:
-        """With other axes of extent 1, and another sharding."""
+        """With another shape, and another sharding."""
+        if [x for x in array.shape if x != 1] != [x for x in shape if x != 1]:
+            return jax.lax.reshape(array, shape, out_sharding=NamedSharding(mesh, spec))
         array = jax.lax.squeeze(array, [axis for axis, size in enumerate(array.shape) if size == 1])
         array = jax.lax.expand_dims(array, [axis for axis, size in enumerate(shape) if size == 1])
         return jax.sharding.reshard(array, NamedSharding(mesh, spec))

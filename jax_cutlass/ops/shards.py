@@ -43,7 +43,10 @@ class Division:
         results = sorted(results, key=len, reverse=True)
 
         def divides(label: int, names: Iterable[Any]) -> bool:
-            return label != call.traced.pair and call.shape((label,))[0] % math.prod(mesh.shape[x] for x in names) == 0
+            return (
+                label not in call.whole_labels
+                and call.shape((label,))[0] % math.prod(mesh.shape[x] for x in names) == 0
+            )
 
         chosen: dict[int, tuple[Any, ...]] = {}
         for wanted in (agreed, *results, lhs, rhs):

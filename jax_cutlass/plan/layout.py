@@ -21,6 +21,7 @@ TMA_ALIGNMENT = 16
 
 # Labels that no product has: for sides that only the epilogue has, the parts of a reduction, and group sizes.
 NEW_PAIR, PARTS, RUNS = -1, {"m": -2, "n": -3}, -4
+GROUP, CHANNEL = -5, -6  # a convolution's groups, and its channels where it has only one
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,19 @@ class Array(NamedTuple):
     item_size: int
 
 
+class Pad(NamedTuple):
+    """Zeros that XLA puts round and between an operand's entries along one label. A negative count cuts."""
+
+    label: int
+    low: int = 0
+    high: int = 0
+    interior: int = 0
+    reverses: bool = False
+
+    def grown(self, extent: int) -> int:
+        return self.low + extent + (extent - 1) * self.interior + self.high
+
+
 @dataclass(frozen=True)
 class Placement:
     """An array as the kernel sees it."""
@@ -52,6 +66,11 @@ class Placement:
     item_size: int
     rearranged: bool = False  # whether `labels` differ from the caller's
     padding: int = 0
+    pads: tuple[Pad, ...] = ()
+
+    @property
+    def copied(self) -> bool:
+        return bool(self.rearranged or self.padding or self.pads)
 
     def stride(self, role: str) -> int:
         """In items. It is 0 for a role that the array does not vary with."""
@@ -70,13 +89,17 @@ class Layout:
     sums_outer: bool  # whether the first outer role is summed over
     gated: bool  # whether a tile has two accumulators for each row and column
     listing: Listing | None = None  # a ragged product's group is its first outer role
+    pads: tuple[Pad, ...] = ()
+    phases: int = 1  # of a convolution that spreads its image. A tile's first outer coordinate is then its phase.
+    scattered: bool = False  # whether a tile's rows are other than those of the arrays
 
     def extent(self, role: str) -> int:
-        return math.prod(self.sizes[label] for label in self.groups[role])
+        padded = {pad.label: pad.grown(self.sizes[pad.label]) for pad in self.pads}
+        return math.prod(padded.get(label, self.sizes[label]) for label in self.groups[role])
 
     @property
     def batched(self) -> bool:
-        return any(self.groups[role] for role in OUTER)
+        return self.phases > 1 or any(self.groups[role] for role in OUTER)
 
     @property
     def result_roles(self) -> tuple[str, ...]:
@@ -90,7 +113,7 @@ class Layout:
     def place(self, array: Array) -> Placement:
         """The array as it lies, or else transposed and broadcast so that each role is one axis."""
         role_of = {label: role for role, labels in self.groups.items() for label in labels}
-        return self._arrange(array, tuple(dict.fromkeys(role_of[label] for label in array.labels)))
+        return self.arrange(array, tuple(dict.fromkeys(role_of[label] for label in array.labels)))
 
     def place_operand(self, array: Array, free: str, needs: Needs) -> tuple[Placement, bool]:
         """A placement that meets a kernel's needs, and whether K is contiguous in it. `free` is "m" or "n"."""
@@ -104,7 +127,7 @@ class Layout:
         needs_padding = self.extent(inner) * array.item_size % TMA_ALIGNMENT
         padding = ceil_div(self.extent(inner), unit) * unit - self.extent(inner) if needs_padding else 0
         roles = (*(role for role in placement.roles if role != inner), inner)
-        return self._arrange(array, roles, padding), inner == "k"
+        return self.arrange(array, roles, padding), inner == "k"
 
     def mappable(self, placement: Placement, inner: str) -> bool:
         """Whether a tensor map with that contiguous role can describe the array."""
@@ -119,10 +142,11 @@ class Layout:
     def _is_contiguous(self, placement: Placement, role: str) -> bool:
         return placement.stride(role) == 1 or self.extent(role) == 1
 
-    def _arrange(self, array: Array, roles: tuple[str, ...], padding: int = 0) -> Placement:
+    def arrange(self, array: Array, roles: tuple[str, ...], padding: int = 0) -> Placement:
         labels = tuple(label for role in roles for label in self.groups[role])
         shape = tuple(self.extent(role) + padding * (role == roles[-1]) for role in roles)
-        return Placement(labels, shape, roles, array.item_size, labels != array.labels, padding)
+        pads = tuple(pad for pad in self.pads if pad.label in labels)
+        return Placement(labels, shape, roles, array.item_size, labels != array.labels, padding, pads)
 
 
 def fold(
@@ -153,13 +177,13 @@ def fold(
 
     def choose(labels: Labels, *contiguous_in: Labels) -> tuple[Labels, list[Labels]]:
         """The run that is some array's contiguous axis, or else the longest; and the other runs."""
-        runs = _runs(labels, arrays)
+        runs = runs_of(labels, arrays)
         ends = [run for array in contiguous_in for run in runs if array[-1:] == run[-1:]]
         chosen = ends[0] if ends else max(runs, key=lambda run: math.prod(sizes[x] for x in run), default=())
         return chosen, [run for run in runs if run != chosen]
 
     (m, other_m), (n, other_n), (k, other_k) = choose(rows, a), choose(columns, out, b), choose(summed, a, b)
-    outer = other_k + other_m + other_n + _runs(shared, arrays)
+    outer = other_k + other_m + other_n + runs_of(shared, arrays)
     if len(other_k) > (0 if one_sum else 1) or len(outer) > len(OUTER):
         m, n, k, other_k, outer = rows, columns, summed, [], [shared]
     groups = {"m": m, "n": n, "k": k, PAIR: () if pair is None else (pair,)}
@@ -180,14 +204,14 @@ def fold_ragged(
         m, k = rows, (*summed, ragged.axis)
     else:
         m, k, shared = (ragged.axis,), summed, tuple(x for x in out if x in a)
-    outer = _runs(shared, [*arrays, ragged.sizes])
+    outer = runs_of(shared, [*arrays, ragged.sizes])
     outer = [(ragged.group,), *(outer if len(outer) < len(OUTER) else [shared]), (), ()]
     groups = {"m": m, "n": columns, "k": k, PAIR: () if pair is None else (pair,), SIZES: (RUNS,)}
     groups |= dict(zip(OUTER, outer))
     return Layout({**sizes, NEW_PAIR: 2}, groups, swapped, False, gated, "sums" if ragged.summed else "rows")
 
 
-def _runs(labels: Labels, arrays: Sequence[Labels]) -> list[Labels]:
+def runs_of(labels: Labels, arrays: Sequence[Labels]) -> list[Labels]:
     """Splits `labels` wherever some array holds one of two neighbours without the other beside it."""
 
     def joined(x: int, y: int) -> bool:

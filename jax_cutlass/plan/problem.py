@@ -23,6 +23,14 @@ class Needs(NamedTuple):
     k_minor: bool = False  # the other axis must be the contiguous one
 
 
+class Unfolds(NamedTuple):
+    """What a convolution asks of a kernel."""
+
+    sums_places: bool = False  # it is a filter's gradient
+    phased: bool = False
+    fits_tma: bool = True
+
+
 def ceil_div(x: int, y: int) -> int:
     return -(-x // y)
 
@@ -43,6 +51,7 @@ class Demands:
     interleaved: bool = False  # whether lanes must exchange those first
     width: int = 1  # how many registers its widest value takes
     listing: Listing | None = None
+    unfolds: Unfolds | None = None
 
     def unrolled(self, shape: Geometry) -> bool:
         """Whether the function has a copy for each slice."""
@@ -54,7 +63,7 @@ class Demands:
         vectors += self.column_vectors * 2 * shape.row_blocks
         moving = 2 * sum(self.loads) + 24 * self.direct_loads + 2 * max(sum(self.stores) - 2, 0)
         computing = 8 * self.reductions + min(self.work // 4, 32) + 16 * (not self.unrolled(shape))
-        listed = 32 if self.listing == "members" else 12 * bool(self.listing)
+        listed = 32 if self.listing == "members" else 12 * bool(self.listing or (self.unfolds and self.unfolds.phased))
         return (vectors + moving + computing + 10 * self.interleaved) * self.width + 16 * (self.width - 1) + listed
 
 
@@ -74,6 +83,7 @@ class Problem:
     invariant: bool = False  # whether a row's bits must not depend on the other extents
     groups: int = 1  # of ragged rows or a ragged sum, which `m` or `k` counts together
     members: tuple[tuple[int, int, int], ...] = ()  # the m, n and k of each product of a grouped one
+    image: int = 0  # the items that A is unfolded from, for one batch entry of a convolution
 
     def tile_grid(self, config: Config) -> tuple[int, int]:
         """The rows and columns of one batch entry, counted in clusters' tiles."""
@@ -99,7 +109,8 @@ class Problem:
     @property
     def operand_bytes(self) -> int:
         """Of one batch entry."""
-        return (self.m + self.n) * self.k * self.k_repeats * self.math.item_size
+        terms = self.k * self.k_repeats
+        return ((self.image or self.m * terms) + self.n * terms) * self.math.item_size
 
     def needs(self, config: Config) -> tuple[Needs, Needs]:
         """What the kernel asks of A and of B."""
@@ -108,6 +119,8 @@ class Problem:
         fixed = size == 1 or (size != 2 and config.schedule in ("cooperative", "pingpong"))
         a = Needs(fixed or config.schedule in ("swapped", "gemv"), hopper or self.n >= _MANY_READS)
         b = Needs(fixed, hopper or self.m >= _MANY_READS)
+        if self.demands.unfolds:
+            return Needs(False, False), b
         # A group starts anywhere, and only single bytes can be read from there along a contiguous axis.
         if self.demands.listing == "rows":
             return a._replace(k_major=True), b

@@ -10,7 +10,7 @@ from jax_cutlass.plan.geometry import Geometry, geometry
 from jax_cutlass.plan.hopper_resources import Staging
 from jax_cutlass.plan.limits import MAX_WARP_REGISTERS
 from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands
+from jax_cutlass.plan.problem import Demands, Unfolds
 
 _DIRECT_STAGING_BYTES = 2048  # of a warp: see kernels/common/epilogue.cuh
 _REGISTERS, _RESERVED_BYTES = 65536, 1024  # of a multiprocessor; and for each block, beside its shared memory
@@ -43,6 +43,8 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
         return f"does not multiply {math.dtype}{precision}: use one with schedule='multistage'"
     if demands.listing and (reason := _why_unlisted(config, math, demands)):
         return reason
+    if demands.unfolds and (reason := _why_not_unfolded(config, math, demands.unfolds)):
+        return reason
     field, unit = {"multistage": ("warp_n", 32), "swapped": ("tile_m", 128)}.get(config.schedule, ("tile_n", 32))
     if getattr(config, field) % (unit * demands.sides):
         return (
@@ -70,6 +72,19 @@ def _why_unlisted(config: Config, math: Math, demands: Demands) -> str | None:
     ):
         others = "'cooperative', 'pingpong' or " * (math.item_size == 2)
         return f"does not run a ragged sum of {math.dtype}: use one with schedule={others}'multistage'"
+    return None
+
+
+def _why_not_unfolded(config: Config, math: Math, unfolds: Unfolds) -> str | None:
+    if config.schedule == "gemv":
+        return "does not run convolutions: use another schedule"
+    if unfolds.phased and (config.cluster_k > 1 or config.split_k > 1 or config.stream_k):
+        return "divides K, which a convolution of a spread image does not: drop cluster_k, split_k and stream_k"
+    if config.family == "hopper" and not unfolds.fits_tma:
+        return "reads the image by TMA, whose limits its stride, padding or filter exceeds: use schedule='multistage'"
+    if unfolds.sums_places and config.family == "hopper" and (math.item_size != 2 or config.schedule == "swapped"):
+        others = "'cooperative', 'pingpong' or " * (math.item_size == 2)
+        return f"does not compute a filter's gradient in {math.dtype}: use one with schedule={others}'multistage'"
     return None
 
 

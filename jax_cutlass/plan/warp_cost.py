@@ -21,6 +21,7 @@ class Rates:
     step: float = 86.3  # of one block, when nothing else bounds it
     chunk: float = 8.93  # for each one that a thread copies
     slow_chunk: float = 1120  # more for one that is unaligned, and so passes through registers
+    gather: float = 3.0  # to find the addresses of one row of a convolution's A
     shared_read: float = 1.72  # for each 128 bytes
     line: float = 1.43  # for each 128 bytes that a multiprocessor fetches
     latency: float = 232  # of a stage's refill
@@ -62,6 +63,7 @@ def bounds(
     quarters = min(shape.warps * together, 4) / 4
     mma = shape.rows * shape.columns * math.tile_k * math.passes / gpu.architecture.units[math.unit] / quarters
     mma *= rates.lone_warp if shape.warps * together <= 4 else 1
+    mma += shape.rows * rates.gather / quarters * bool(problem.demands.unfolds)
     reading = shape.warps * (16 * shape.row_blocks + shape.warp_columns) * rates.shared_read
     lines = min(shape.rows, problem.m) + min(shape.columns, problem.n)
     alone = rates.step + (shape.rows + shape.columns) * 8 / shape.threads * rates.chunk

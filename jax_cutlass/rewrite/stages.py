@@ -4,13 +4,15 @@ A step joins only the latest stage that it depends on, and only if it needs noth
 So no cycle can form, and the time is linear in the program.
 """
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from jax_cutlass.epilogue import operations, views
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.program import DERIVATIVE_CALLS, Program, Step, Value, has_effects
+from jax_cutlass.ops.dispatch import why_unreduced
 from jax_cutlass.ops.product import product_p
 from jax_cutlass.plan.maths import DTYPES
 
@@ -96,8 +98,8 @@ def _may_be_kernel(step: Step) -> bool:
 
 
 def _stage(products: list[Step]) -> Stage:
-    results = [step.outputs[0] for step in products]
-    return Stage(products, Epilogue(results, views.label(results[0], products[0].params["spec"].out), ()))
+    results, unreduced = [step.outputs[0] for step in products], functools.partial(why_unreduced, products[0])
+    return Stage(products, Epilogue(results, views.label(results[0], products[0].params["spec"].out), (), unreduced))
 
 
 def _extend(epilogue: Epilogue, step: Step) -> bool:
@@ -141,14 +143,14 @@ def _gates(program: Program, elementwise: Collection[Step], tangents: Collection
 def _exchange_operands(products: Sequence[Step]) -> None:
     for step in products:
         spec = step.params["spec"]
-        step.params, step.inputs = {"spec": replace(spec, lhs=spec.rhs, rhs=spec.lhs)}, step.inputs[::-1]
+        step.params, step.inputs = {"spec": spec.permuted(1, 0, 2)}, step.inputs[::-1]
 
 
 def _shared_side(first: Step, second: Step, sources: Mapping[Value, Value]) -> int | None:
     """Which operand two products of one form have in common."""
     if first.params != second.params or [x.aval for x in first.inputs] != [x.aval for x in second.inputs]:
         return None
-    if any(x is not y for x, y in zip(first.inputs[2:], second.inputs[2:])):
+    if first.params["spec"].convolution or any(x is not y for x, y in zip(first.inputs[2:], second.inputs[2:])):
         return None
     pairs = enumerate(zip(first.inputs[: 1 if first.params["spec"].ragged else 2], second.inputs))
     return next((side for side, (x, y) in pairs if sources.get(x, x) is sources.get(y, y)), None)

@@ -83,7 +83,7 @@ class ProductTask:
     def reference(self, *arrays: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
         """It rounds where the kernel does. Sums that are nudged either way tell how firm each element is."""
         call, count = self._call, len(self._call.kernel.operands)
-        spec = replace(call.spec, dtype=jnp.dtype(call.traced.accumulator))
+        spec = replace(call.spec, dtype=jnp.dtype(call.traced.accumulator), rounds=False)
         graph = widened(call.traced) if spec.loose else call.traced
         multiply = functools.partial(group_by_group, sizes=arrays[-1]) if spec.ragged else reference
         sums = [multiply(arrays[0], weight, spec=spec) for weight in arrays[1:count]]

@@ -105,6 +105,20 @@ def test_hoppers_other_dtypes(dtype, config, instruction):
     assert f"wgmma.mma_async.sync.aligned.{instruction}" in compiler.ptx(source)
 
 
+@pytest.mark.parametrize(
+    "arch, x", [("sm90", (128, 56, 56, 128)), ("sm90", (8, 224, 224, 3)), ("sm80", (8, 9, 9, 9, 32))]
+)
+def test_the_kernels_of_a_strided_convolution(arch, x):
+    def step(x, w):
+        y, pull_back = jax.vjp(functools.partial(jc.conv, strides=2, activation="relu", implementation="cutlass"), x, w)
+        return pull_back(y)
+
+    found = compiled_kernels(step, spec(*x), spec(*[3] * (len(x) - 2), x[-1], 128), arch=arch)
+    assert len(found) == 3 and (".im2col" in compiler.ptx(found[0][0])) == (arch == "sm90")
+    for _, binary in found:
+        assert_sound(binary)
+
+
 def test_hoppers_instructions():
     config = "hopper_cooperative_128x256_c2x1_k2_m8"
     ((source, _),) = compiled_kernels(functools.partial(jc.gemm, config=config), *[spec(512, 512, dtype=F16)] * 2)

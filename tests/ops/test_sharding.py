@@ -11,6 +11,7 @@ import shards
 from jax import nn
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from shards import mesh_of
 from support import (
     BF16,
     F32,
@@ -39,17 +40,6 @@ STRATEGIES = {
     "fsdp and tensor": (P("data"), P("data", "model"), P("model"), P("model", "data")),
 }
 KINDS = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    jax.clear_caches()
-    yield shards.install(monkeypatch)
-    jax.clear_caches()
-
-
-def mesh_of(*kinds):
-    return jax.make_mesh((4, 2), ("data", "model"), (kinds * 2)[:2], devices=jax.devices("cpu")[:8])
 
 
 def placed(mesh, shapes, specs):

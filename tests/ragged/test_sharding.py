@@ -8,6 +8,7 @@ import shards
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from shards import mesh_of
 from support import F32, assert_close, normal, on_cpu
 
 import jax_cutlass as jc
@@ -23,17 +24,6 @@ STRATEGIES = {
     "scattered": ((P(None, "data"), P(None, "data"), P(), P(), P("data")), (256, 8, 16, 96)),
     "experts": ((P("data"), P("model"), P("model"), P("model"), P("data")), (64, 4, 64, 96)),
 }
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    jax.clear_caches()
-    yield shards.install(monkeypatch)
-    jax.clear_caches()
-
-
-def mesh_of(kind):
-    return jax.make_mesh((4, 2), ("data", "model"), (kind,) * 2, devices=jax.devices("cpu")[:8])
 
 
 def step(layer):

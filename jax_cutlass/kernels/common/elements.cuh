@@ -16,6 +16,7 @@ struct BFloat16 {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
     return both;
   }
+  static JC_INLINE uint32_t encode(float value) { return pack(value, 0); }
 };
 
 struct Float16 {
@@ -31,6 +32,7 @@ struct Float16 {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
     return both;
   }
+  static JC_INLINE uint32_t encode(float value) { return pack(value, 0); }
 };
 
 struct Float32 {

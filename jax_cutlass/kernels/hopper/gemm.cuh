@@ -7,6 +7,7 @@
 #include "kernels/common/partials.cuh"
 #include "kernels/hopper/cluster_sum.cuh"
 #include "kernels/hopper/epilogue.cuh"
+#include "kernels/hopper/im2col.cuh"
 #include "kernels/hopper/multipliers.cuh"
 #include "kernels/hopper/operand.cuh"
 #include "kernels/hopper/pipeline.cuh"
@@ -45,7 +46,8 @@ struct Gemm {
   // What this block has to do. Ranks in a cluster run along M first, then N, then K.
   struct Work {
     const Extents& extents;
-    const Item* items;  // if the tiles are listed
+    const Item* items;              // if the tiles are listed
+    const Unfolding<C>* unfolding;  // of a convolution
     const int rank = blockIdx.x % kCluster;
     const unsigned stride = gridDim.x / kCluster;
     const unsigned first = kCluster > 1 ? first_item(blockIdx.x / kCluster, stride) : blockIdx.x;
@@ -70,9 +72,21 @@ struct Gemm {
     template <class AnyWalk>
     JC_INLINE Segment take(AnyWalk& walk) const {
       Segment segment = walk.take();
+      if constexpr (C::kPhased) segment.steps = unfolding->steps(extents, segment.tile);
       if constexpr (C::kClusterK > 1)
         segment.first = share_of_steps(split()), segment.steps = share_of_steps(split() + 1) - segment.first;
       return segment;
+    }
+
+    // Of the tile that the other group of a ping-pong kernel has before this walk's next.
+    template <class AnyWalk>
+    JC_INLINE int others_steps(AnyWalk& walk) const {
+      if constexpr (C::kListed)
+        return walk.done() ? 0 : walk.take().steps;
+      else if constexpr (C::kPhased)
+        return unfolding->steps(extents, walk.item - stride);
+      else
+        return extents.steps;
     }
 
     // This block's part of the cluster's tile, in elements.
@@ -101,7 +115,15 @@ struct Gemm {
       constexpr bool kRepeats = C::kBatched && !C::kListed;
       const int member = C::kMembers ? tile.outer[0] : 0, last = C::kRaggedSums ? work.items[segment.tile].last : 0;
       int k_step = C::kListed ? 0 : segment.first;
-      if constexpr (kRepeats) tile.outer[0] += k_step / steps_per_repeat, k_step %= steps_per_repeat;
+      Either<(C::kWindowAxes > 0), Unfolded<C, A>, Int<0>> image;
+      Taps<C> taps{work.unfolding};
+      if constexpr (C::kWindowAxes > 0) image.start(*work.unfolding, work.extents, tile, work.rank_n());
+      if constexpr (kSumsTaps<C>) {
+        taps.start(tile, k_step / steps_per_repeat), tile.outer[0] = taps.in_filter();
+        k_step = taps.empty() ? steps_per_repeat : k_step % steps_per_repeat;
+      } else if constexpr (kRepeats) {
+        tile.outer[0] += k_step / steps_per_repeat, k_step %= steps_per_repeat;
+      }
 #pragma unroll 1  // unrolled, this loop spills under the producer's register limit
       for (int step = 0; step < segment.steps; ++step, cursor.advance()) {
         FullBarrier& done = shared.pipeline.acquire(cursor, kStageBytes);
@@ -112,12 +134,18 @@ struct Gemm {
           const Window window = Window::over(first, last, work.extents.k, A::kTileK);
           k = window.k, tile.outer[0] = window.start;
         }
-        A::template fetch<C::kBatched>((&a)[member], tile.row, k, tile.outer, stage, done, work.rank_n(), same_rows);
+        if constexpr (C::kWindowAxes > 0)
+          image.fetch(a, taps, k, stage, done, work.rank_n(), same_rows);
+        else
+          A::template fetch<C::kBatched>((&a)[member], tile.row, k, tile.outer, stage, done, work.rank_n(), same_rows);
 #pragma unroll
         for (int part = 0; part < kPartsB; ++part)
           B::template fetch<C::kBatched>(b[part][member], tile.column * (C::kSides / kPartsB), k, tile.outer,
                                          stage + A::kBytes + part * B::kBytes, done, work.rank_m(), same_columns);
-        if (++k_step == steps_per_repeat && kRepeats) k_step = 0, ++tile.outer[0];
+        if (++k_step == steps_per_repeat && kRepeats) {
+          k_step = 0, ++tile.outer[0];
+          if constexpr (kSumsTaps<C>) taps.advance(), tile.outer[0] = taps.in_filter();
+        }
       }
     }
     shared.pipeline.drain(cursor);
@@ -142,8 +170,7 @@ struct Gemm {
     const auto await_turn = [&] { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); };
     const auto pass_turn = [&] {
       asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
-      // Over the other group's stages.
-      cursor.advance(!C::kListed ? work.extents.steps : walk.done() ? 0 : walk.take().steps);
+      cursor.advance(work.others_steps(walk));
     };
     if (C::kPingPong && group == 1) pass_turn();
 
@@ -195,8 +222,9 @@ struct Gemm {
 
   // With kMembers each map is the first of an array.
   template <class Function, class... Ports>
-  static JC_INLINE void run(const Extents& extents, const Item* items, const TensorMap& a, const MapsB& b,
-                            Partials<C> partials, const Function& function, Ports... ports) {
+  static JC_INLINE void run(const Extents& extents, const Item* items, const Unfolding<C>* unfolding,
+                            const TensorMap& a, const MapsB& b, Partials<C> partials, const Function& function,
+                            Ports... ports) {
     extern __shared__ __align__(1024) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
@@ -217,7 +245,7 @@ struct Gemm {
       __syncthreads();
     await_predecessor<true>();
 
-    const Work work{extents, items};
+    const Work work{extents, items, unfolding};
     if (warp < 4) {
       if constexpr (C::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
       if (warp == 0 && cute::elect_one_sync()) produce(shared, work, a, b);

@@ -7,6 +7,7 @@ from jax_cutlass.kernels.kernel import Kernel
 from jax_cutlass.kernels.ports import Port
 from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, Layout, Placement
 from jax_cutlass.plan.problem import Problem
+from jax_cutlass.plan.unfolding import Unfolding
 from jax_cutlass.runtime.recipe import TensorMap
 
 
@@ -14,7 +15,10 @@ def grid(kernel: Kernel) -> Grid:
     problem, shape = kernel.problem, kernel.resources.shape
     a, *bs = kernel.sides
     layout_b = kernel.layout.interleaved() if problem.demands.interleaved else kernel.layout
-    maps = [_operand_map(kernel, kernel.layout, a, "m", shape.rows, sharers=shape.cluster_columns)]
+    if kernel.unfolding:
+        maps = [_image_map(kernel, kernel.unfolding, buffer=a[0])]
+    else:
+        maps = [_operand_map(kernel, kernel.layout, a, "m", shape.rows, sharers=shape.cluster_columns)]
     maps += [_operand_map(kernel, layout_b, b, "n", shape.columns // len(bs), sharers=shape.cluster_rows) for b in bs]
     if kernel.config.cluster_k > 1:
         return Grid(kernel.division.items, False, maps)
@@ -55,6 +59,23 @@ def _operand_map(
         return found
     found = replace(found, extents=(found.extents[0], window_width(problem), *found.extents[2:]))
     return _along_groups(found, problem.k - window_width(problem) + 1, found.strides[1])
+
+
+def _image_map(kernel: Kernel, unfolding: Unfolding, buffer: int) -> TensorMap:
+    """The boxes of im2col.cuh. Batch entries are further images, or further channels."""
+    image, axes, shape, tile_k = unfolding.image, unfolding.axes, kernel.resources.shape, kernel.problem.math.tile_k
+    beside = image.roles[-2] in OUTER
+    channels = axes[0].pitch // image.item_size if beside else unfolding.line
+    pixels = (tile_k if unfolding.sums_places else shape.rows) // shape.cluster_columns
+    return TensorMap(
+        buffer,
+        extents=(channels, *(axis.extent for axis in axes), image.size_bytes // unfolding.image_pitch),
+        strides=(image.item_size, *(axis.pitch for axis in axes), unfolding.image_pitch),
+        box=(tile_k, *(axis.stride for axis in axes), pixels),
+        swizzle=tile_k * image.item_size,
+        tf32=kernel.problem.math.unit == "tf32",
+        corners=tuple(axis.corners for axis in axes),
+    )
 
 
 def _map(layout: Layout, buffer: int, placement: Placement, roles: tuple[str, str], box: tuple[int, int]) -> TensorMap:

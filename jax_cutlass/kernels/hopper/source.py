@@ -24,7 +24,7 @@ def instance(kernel: Kernel) -> Instance:
         **dict(
             zip(
                 ("Registers", "ProducerRegisters"),
-                registers(config, shape, kernel.layout.batched or bool(kernel.members)),
+                registers(config, shape, kernel.layout.batched or bool(kernel.members or kernel.unfolding)),
             )
         ),
         "PingPong": config.schedule == "pingpong",

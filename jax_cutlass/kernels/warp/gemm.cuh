@@ -4,6 +4,7 @@
 
 #include "kernels/common/list.cuh"
 #include "kernels/common/partials.cuh"
+#include "kernels/warp/gather.cuh"
 #include "kernels/warp/multipliers.cuh"
 #include "kernels/warp/operand.cuh"
 
@@ -16,7 +17,7 @@ struct Gemm {
   using Accumulators = typename M::Sum[C::kRowBlocks][C::kWarpN / 2];
   // A gated product whose weights lie apart has two parts of B, and each warp has columns of both.
   static constexpr int kPartsB = C::kInterleaved ? 1 : C::kSides, kPartN = C::kWarpN / kPartsB;
-  using A = Operand<C, C::kTileM, C::kKMajorA, C::kAlignmentA>;
+  using A = Either<(C::kWindowAxes > 0), Gather<C>, Operand<C, C::kTileM, C::kKMajorA, C::kAlignmentA>>;
   using B = Operand<C, C::kTileN / kPartsB, C::kKMajorB, C::kAlignmentB>;
   using Source = Either<C::kMembers, Matrices, Matrix>;
   using SourcesB = Source[kPartsB];
@@ -26,12 +27,18 @@ struct Gemm {
   struct Copier {
     A a;
     B b[kPartsB];
+    Taps<C> taps;
     int k, steps;  // where the next step starts, and how many are left
 
     JC_INLINE void start(const Extents& extents, const Segment& segment, Tile tile) {
       k = (kRepeats ? segment.first % extents.steps_per_repeat : segment.first) * (C::kListed ? 1 : A::kTileK);
       steps = segment.steps;
-      if constexpr (kRepeats) tile.outer[0] += segment.first / extents.steps_per_repeat;
+      if constexpr (kSumsTaps<C>) {
+        taps.start(tile, segment.first / extents.steps_per_repeat), tile.outer[0] = taps.in_filter();
+        if (taps.empty()) steps = 0;
+      } else if constexpr (kRepeats) {
+        tile.outer[0] += segment.first / extents.steps_per_repeat;
+      }
       a.start(tile.row, extents.m, k, tile.outer);
       constexpr int kSides = C::kSides / kPartsB;
 #pragma unroll
@@ -41,7 +48,10 @@ struct Gemm {
     template <int Shares>
     JC_INLINE void fetch(const Extents& extents, char* stage, int share) {
       const int remaining = steps > 0 ? extents.k - k : 0;
-      a.template fetch<Shares>(stage, remaining, share);
+      if constexpr (C::kWindowAxes > 0)
+        a.template fetch<Shares>(stage, taps, k, remaining, share);
+      else
+        a.template fetch<Shares>(stage, remaining, share);
 #pragma unroll
       for (int part = 0; part < kPartsB; ++part)
         b[part].template fetch<Shares>(stage + A::kBytes + part * B::kBytes, remaining, share);
@@ -52,11 +62,17 @@ struct Gemm {
       --steps;
       const bool repeats = kRepeats && extents.k - k <= A::kTileK;
       k = repeats ? 0 : steps > 0 ? k + A::kTileK : k;
+      int ahead = 1;
+      if constexpr (kSumsTaps<C>) {
+        ahead = -taps.in_filter();
+        if (repeats) taps.advance();
+        ahead += taps.in_filter();
+      }
       const auto move = [&](auto& operand) {
         operand.advance();
-        if (repeats) operand.repeat(extents.steps_per_repeat);
+        if (repeats) operand.repeat(extents.steps_per_repeat, ahead);
       };
-      move(a);
+      if constexpr (C::kWindowAxes == 0) move(a);
 #pragma unroll
       for (B& part : b) move(part);
     }
@@ -132,8 +148,8 @@ struct Gemm {
   }
 
   template <class Function, class... Ports>
-  static JC_INLINE void run(const Extents& extents, const Item* items, Source a, const SourcesB& b,
-                            Partials<C> partials, const Function& function, Ports... ports) {
+  static JC_INLINE void run(const Extents& extents, const Item* items, const Unfolding<C>* unfolding, Source a,
+                            const SourcesB& b, Partials<C> partials, const Function& function, Ports... ports) {
     extern __shared__ __align__(128) char stages[];
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     DirectEpilogue<C, Function, Ports...> epilogue{
@@ -154,7 +170,8 @@ struct Gemm {
         tile = locate<C::kBatched>(extents, segment.tile);
         tile.row *= C::kTileM, tile.column *= C::kTileN / C::kSides;
       }
-      Copier copier = make_copier(a, b, tile, indices<kPartsB>());
+      if constexpr (C::kPhased) segment.steps = unfolding->steps(extents, segment.tile);
+      Copier copier = make_copier(a, b, unfolding, tile, indices<kPartsB>());
       copier.start(ends, segment, tile);
       Accumulators sums{};
       sum(ends, copier, stages, warp, lane, sums);
@@ -174,8 +191,9 @@ struct Gemm {
   }
 
   template <int... Part>
-  static JC_INLINE Copier make_copier(Source a, const SourcesB& b, const Tile& tile, Indices<Part...>) {
-    return {{a.of(tile)}, {{b[Part].of(tile)}...}};
+  static JC_INLINE Copier make_copier(Source a, const SourcesB& b, const Unfolding<C>* unfolding, const Tile& tile,
+                                      Indices<Part...>) {
+    return {{a.of(tile)}, {{b[Part].of(tile)}...}, {unfolding}};
   }
 };
 

@@ -93,8 +93,8 @@ struct Gemv {
   }
 
   template <class Function, class... Ports>
-  static JC_INLINE void run(const Extents& extents, const void* /* no list */, Matrix a, const MatricesB& b,
-                            Partials<C> partials, const Function& function, Ports... ports) {
+  static JC_INLINE void run(const Extents& extents, const void* /* no list */, const void* /* no unfolding */, Matrix a,
+                            const MatricesB& b, Partials<C> partials, const Function& function, Ports... ports) {
     extern __shared__ __align__(16) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     // Neighbouring lanes read neighbouring chunks.

@@ -24,6 +24,12 @@ JC_INLINE void copy_async(char* to, const char* from, bool wanted) {
                  "r"(wanted * Bytes));
 }
 
+// Reads the first `bytes` of a chunk, and writes zeros after them. Other taps read it again, so L1 keeps it.
+JC_INLINE void copy_part_async(char* to, const char* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(to)), "l"(from),
+               "r"(bytes));
+}
+
 // Follows `Extent` rows of A or columns of B along K. A line is contiguous in memory, and whatever lies outside the
 // matrix arrives as zeros. The threads cover a few lines in each pass.
 template <class C, int Extent, bool KMajor, int Alignment>
@@ -53,8 +59,8 @@ struct Operand {
 
   JC_INLINE void advance() { next += distance(0, kTileK); }
 
-  // From the end of one repeat of K to the start of the next.
-  JC_INLINE void repeat(int steps) { next += matrix.pitches.outer[0] - steps * distance(0, kTileK); }
+  // From the end of one repeat of K to the start of that which is `ahead` of it.
+  JC_INLINE void repeat(int steps, int ahead) { next += ahead * matrix.pitches.outer[0] - steps * distance(0, kTileK); }
 
   // Where a pass puts the thread's chunk, where that comes from, and how many items its line has from there on.
   struct Pass {

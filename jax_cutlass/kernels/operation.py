@@ -1,0 +1,24 @@
+"""What a kernel is planned for."""
+
+from dataclasses import dataclass
+
+from jax_cutlass.epilogue.graph import Graph
+from jax_cutlass.plan.layout import Labels, Ragged
+from jax_cutlass.plan.maths import Math
+from jax_cutlass.plan.windows import Convolution
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A product of operands with these labels, followed by a graph. It holds no extents but its windows'."""
+
+    lhs: Labels
+    rhs: Labels
+    math: Math
+    graph: Graph
+    conjugates: tuple[bool, bool] = (False, False)
+    invariant: bool = False
+    steps: tuple[str, ...] = ()  # the primitives that the graph was traced from, which name it in a tuning file
+    ragged: Ragged | None = None
+    convolution: Convolution | None = None
+    member: bool = False  # of a grouped product. Then its arrays are matrices, with labels for extents of 1 too.

@@ -1,0 +1,139 @@
+"""The geometry of a convolution, as a relation between the labels of a product's three arrays.
+
+The relation does not say which array is computed. So a gradient is the same convolution with other parts.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from jax.core import max_dim, min_dim
+
+from jax_cutlass.plan.layout import GROUP, Labels
+
+IMAGE, FILTER, RESULT = range(3)
+# The names that users and tuning files have for the product that computes each.
+CONVOLUTIONS = {RESULT: "conv", IMAGE: "conv_dgrad", FILTER: "conv_wgrad"}
+
+
+@dataclass(frozen=True)
+class Window:
+    """Along one axis, a term counts where `index * spread == place * stride + tap * dilation - padding`."""
+
+    labels: tuple[int, int, int]  # of the image's index, the filter's tap and the result's place
+    extents: tuple[int, int, int]
+    stride: int = 1
+    dilation: int = 1  # negative where the filter is read backwards
+    spread: int = 1
+    padding: int = 0
+
+    @property
+    def mirrored(self) -> "Window":
+        """With the image and the result in each other's parts."""
+        return Window(self.labels[::-1], self.extents[::-1], self.spread, -self.dilation, self.stride, -self.padding)
+
+    @property
+    def flipped(self) -> "Window":
+        """For the filter reversed."""
+        return replace(self, dilation=-self.dilation, padding=self.padding - (self.extents[FILTER] - 1) * self.dilation)
+
+    @property
+    def forwards(self) -> "Window":
+        return self.flipped if self.dilation < 0 else self
+
+    @property
+    def exchanged(self) -> "Window":
+        """With the filter and the result in each other's parts. The dilation must be positive."""
+        labels, extents = ((x[IMAGE], x[RESULT], x[FILTER]) for x in (self.labels, self.extents))
+        return replace(self, labels=labels, extents=extents, stride=self.dilation, dilation=self.stride)
+
+    @property
+    def tiles(self) -> bool:
+        """Whether the windows cover the image once, side by side."""
+        (indices, taps, places), window = self.extents, self.forwards
+        dense = (window.dilation == window.spread or taps == 1) and (
+            window.stride == taps * window.spread or places == 1
+        )
+        return dense and window.padding == 0 and indices == taps * places
+
+    @property
+    def paddings(self) -> tuple[int, int]:
+        """Before and after the image. Of those after it that give the result's extent, the one most like the first."""
+        indices, taps, places = self.extents
+        least = (places - 1) * self.stride + (taps - 1) * self.dilation - (indices - 1) * self.spread - self.padding
+        return self.padding, max_dim(least, min_dim(self.padding, least + self.stride - 1))
+
+    @property
+    def reach(self) -> int:
+        """No position along the axis is further from 0."""
+        steps = self.spread, abs(self.dilation), self.stride
+        return abs(self.padding) + sum(extent * step for extent, step in zip(self.extents, steps))
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """The image's channels and the result's features fall into groups, and the filter has one group's channels."""
+
+    count: int
+    image_channels: int  # a label, as the next two are
+    channels: int
+    features: int
+    extents: tuple[int, int]  # of one group's channels and features
+
+    @property
+    def sizes(self) -> dict[int, int]:
+        channels, features = self.extents
+        return {
+            self.image_channels: self.count * channels,
+            self.channels: channels,
+            self.features: self.count * features,
+        }
+
+    def split(self, labels: Labels) -> Labels:
+        """With a label for the group, and none for a part of extent 1."""
+        parts = zip((self.image_channels, self.features), (self.channels, self.features), self.extents)
+        halves = {whole: (GROUP, *[part] * (extent != 1)) for whole, part, extent in parts}
+        return tuple(each for label in labels for each in halves.get(label, (label,)))
+
+    def split_sizes(self, sizes: Mapping[int, int]) -> dict[int, int]:
+        return {**sizes, GROUP: self.count, self.features: self.extents[1]}
+
+
+@dataclass(frozen=True)
+class Convolution:
+    windows: tuple[Window, ...]
+    parts: tuple[int, int, int] = (IMAGE, FILTER, RESULT)  # of the left operand, the right one and the product
+    grouping: Grouping | None = None
+
+    @property
+    def sizes(self) -> dict[int, int]:
+        """The extents that the operands' shapes may not show."""
+        sizes = {label: extent for window in self.windows for label, extent in zip(window.labels, window.extents)}
+        return sizes | self.grouping.sizes if self.grouping else sizes
+
+    @property
+    def labels(self) -> set[int]:
+        return {label for window in self.windows for label in window.labels}
+
+    @property
+    def sums_places(self) -> bool:
+        """Whether the product is the filter's gradient. If not, it sums over taps."""
+        return self.parts[2] == FILTER
+
+    @property
+    def spreads(self) -> bool:
+        return any(window.spread > 1 for window in self.windows)
+
+    @property
+    def mirrored(self) -> "Convolution":
+        """Groups must have a label of their own by now."""
+        lhs, rhs, out = (RESULT - part for part in self.parts)
+        return Convolution(tuple(window.mirrored for window in self.windows), (lhs, rhs, out))
+
+    @property
+    def oriented(self) -> "Convolution":
+        """With the image among the operands."""
+        return self.mirrored if self.parts[2] == IMAGE else self
+
+    def permuted(self, lhs: int, rhs: int, out: int) -> "Convolution":
+        """For the product whose arrays are those at these positions."""
+        return replace(self, parts=(self.parts[lhs], self.parts[rhs], self.parts[out]))

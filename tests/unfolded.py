@@ -1,0 +1,132 @@
+"""The emulator's part for convolutions. It follows the bytes that kernels/unfolding.py packs, and the im2col map."""
+
+import math
+import struct
+from types import SimpleNamespace
+
+import numpy as np
+
+from jax_cutlass.runtime.recipe import TensorMap
+
+
+def _divisor(multiplier, shift, value):
+    for number in (value - 1, value, 2**31 - 1, 2**31 // value * value - 1):
+        assert (2 * number * multiplier >> 32) >> shift == number // value
+    return value
+
+
+def geometry(packed, rank):
+    """Unfolding in unfolding.cuh."""
+    *pitches, image_pitch = struct.unpack_from("<4q", packed)
+    axes = []
+    for pitch, fields in zip(pitches[:rank], struct.iter_unpack("<6I5i", packed[32:164])):
+        named = dict(zip(("extent", "start", "stride", "dilation", "tap_pitch"), fields[6:]))
+        axes.append(SimpleNamespace(pitch=pitch, places=_divisor(*fields[:3]), taps=_divisor(*fields[3:6]), **named))
+    fields = struct.unpack_from("<3I8i", packed, 164)
+    phases = [
+        SimpleNamespace(repeats=x[0], first_tap=x[1], taps=x[2 : 2 + rank], offsets=x[5 : 5 + rank])
+        for x in struct.iter_unpack("<8i", packed[208:])
+    ]
+    steps = {"images": fields[5:8], "channels": fields[8:]}
+    return SimpleNamespace(
+        axes=axes, image_pitch=image_pitch, span=_divisor(*fields[:3]), line=fields[3], phases=phases, **steps
+    )
+
+
+def _digits(number, extents):
+    """The lowest first, and then what is left."""
+    for extent in extents:
+        number, digit = divmod(number, extent)
+        yield digit
+    yield number
+
+
+class Image:
+    """A kernel's A. As on the GPU, a map reads on to the end of a step, and threads stop at the end of a line."""
+
+    def __init__(self, kernel, buffers, arguments):
+        self.shape, first = geometry(next(arguments), len(kernel.unfolding.axes)), next(arguments)
+        self.flat, self.map = buffers[first.buffer].reshape(-1), first if isinstance(first, TensorMap) else None
+        self.problem, axes = kernel.problem, self.shape.axes
+        if self.map:
+            self._check(first, 2 ** {1: 16, 2: 8, 3: 5}[len(axes)])
+        else:
+            _, *self.pitches, offset, size = struct.unpack("<6q", next(arguments))
+            assert (offset, size, first.size) == (0, self.flat.nbytes, self.flat.nbytes)
+        assert not any(pitch % 16 for pitch in (self.shape.image_pitch, *(axis.pitch for axis in axes)))
+
+    def _check(self, map, limit):
+        axes = self.shape.axes
+        assert map.strides[1:] == (*(axis.pitch for axis in axes), self.shape.image_pitch)
+        assert map.box[0] * map.strides[0] == map.swizzle == 128 and map.box[-1] <= 256
+        assert sum((x - 1) * stride for x, stride in zip(map.extents, map.strides)) < self.flat.nbytes
+        for axis, extent, step, (lower, upper) in zip(axes, map.extents[1:], map.box[1:], map.corners):
+            assert (extent, lower, step) == (axis.extent, axis.start, axis.stride) and step <= 8
+            assert len(range(lower, extent + upper, step)) == axis.places
+            assert all(-limit // 2 <= corner < limit // 2 for corner in (lower, upper))
+        self.offset_limit = limit
+
+    def _stepped(self, count):
+        return count + -count % self.problem.math.tile_k if self.map else count
+
+    def _read(self, outer, pixels, phase, tap, channels):
+        """[pixels, channels] for one tap."""
+        shape, size = self.shape, self.flat.itemsize
+        *places, images = _digits(np.arange(pixels)[:, None], [axis.places for axis in shape.axes])
+        channels = np.arange(channels)
+        if self.map:
+            images, channels = images + np.dot(outer, shape.images), channels + np.dot(outer, shape.channels)
+            assert channels[0] * size % 16 == 0
+            inside, address = (images < self.map.extents[-1]) & (channels < self.map.extents[0]), 0
+        else:
+            inside, address = channels < shape.line, np.dot(outer, self.pitches)
+        address = address + images * shape.image_pitch + channels * size
+        for axis, place, first, along in zip(shape.axes, places, phase.offsets, _digits(tap, phase.taps)):
+            offset = first + along * axis.dilation
+            assert not self.map or 0 <= offset < self.offset_limit
+            position = axis.start + place * axis.stride + offset
+            inside, address = inside & (position >= 0) & (position < axis.extent), address + position * axis.pitch
+        found = self.flat[np.where(inside, address // size, 0)].astype(self.problem.math.accumulator)
+        return np.where(inside, found, 0)
+
+    def times(self, b, batch):
+        """[z2, z1, z0, m, n], of B as [z2, z1, z0, k, n]."""
+        problem, shape = self.problem, self.shape
+        b = np.pad(b, [(0, 0)] * 3 + [(0, self._stepped(problem.k) - problem.k), (0, 0)])
+        sums = np.zeros((*batch, problem.m, b.shape[-1]), b.dtype)
+        for z2, z1, z0 in np.ndindex(*batch):
+            phase = shape.phases[z0 * problem.k_major_a]
+            assert phase.repeats == math.prod(phase.taps)
+            if len(shape.phases) == 1 and phase.repeats:
+                assert phase.taps == tuple(axis.taps for axis in shape.axes)
+                assert phase.repeats == (problem.k_repeats if problem.k_major_a else problem.m // shape.span)
+            for tap in range(phase.repeats):
+                if problem.k_major_a:
+                    along = _digits(tap, phase.taps)
+                    own = phase.first_tap + sum(axis.tap_pitch * x for axis, x in zip(shape.axes, along))
+                    a = self._read((own, z1, z2), problem.m, phase, tap, b.shape[-2])
+                    sums[z2, z1, z0] += a @ b[z2, z1, own]
+                else:
+                    a = self._read((z0, z1, z2), b.shape[-2], phase, tap, shape.span)
+                    sums[z2, z1, z0, tap * shape.span :][: shape.span] = a.T @ b[z2, z1, z0]
+        return sums
+
+
+class Scattered:
+    """A view whose rows are those that Scatter in scattered.cuh gives."""
+
+    def __init__(self, packed, phased, shape, view_of):
+        row, phase = np.arange(shape[3]), np.arange(shape[2])[:, None] * phased
+        self.rows, self.inside = 0, True
+        for *divisors, step, start, limit, pitch in struct.iter_unpack("<6I4i", packed):
+            (high, row), (turn, phase) = divmod(row, _divisor(*divisors[:3])), divmod(phase, _divisor(*divisors[3:]))
+            value = high * step + start + turn
+            self.rows, self.inside = self.rows + value * pitch, self.inside & (value >= 0) & (value < limit)
+        self.view = view_of((*shape[:3], self.rows[self.inside].max() + 1, shape[4]))
+
+    def read(self):
+        found = self.view[:, :, np.arange(len(self.rows))[:, None], self.rows * self.inside]
+        return np.where(self.inside[..., None], found, np.zeros((), found.dtype))
+
+    def __setitem__(self, _, values):
+        self.view[:, :, np.nonzero(self.inside)[0], self.rows[self.inside]] = values[:, :, self.inside]
