@@ -1,4 +1,4 @@
-"""Flax Linen layers on kernels. The dense ones are Flax's own with three more fields, so its checkpoints load."""
+"""Flax Linen layers on kernels. Most are Flax's own with three more fields, so its checkpoints load."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gemm import Implementation
 from jax_cutlass.plan.config import Config
 
-__all__ = ["MLP", "Dense", "DenseGeneral", "MoE"]
+__all__ = ["MLP", "Conv", "ConvTranspose", "Dense", "DenseGeneral", "MoE"]
 
 
 def _run(module: Any, function: Callable[[], jax.Array]) -> jax.Array:
@@ -65,6 +65,40 @@ class DenseGeneral(linen.DenseGeneral):
     @linen.compact
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         return _activated(self, linen.DenseGeneral, *args, **kwargs)
+
+
+class Conv(linen.Conv):
+    """`flax.linen.Conv`, with the added fields of `Dense`.
+
+    >>> layer, x = Conv(32, (3, 3), strides=2, activation="silu"), jnp.ones((4, 6, 6, 8))
+    >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
+    (4, 3, 3, 32)
+    """
+
+    activation: Activation | None = None
+    implementation: Implementation = "auto"
+    config: Config | str | None = None
+
+    @linen.compact
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        return _activated(self, linen.Conv, *args, **kwargs)
+
+
+class ConvTranspose(linen.ConvTranspose):
+    """`flax.linen.ConvTranspose`, with the added fields of `Dense`.
+
+    >>> layer, x = ConvTranspose(32, (3, 3), strides=2, activation="silu"), jnp.ones((4, 6, 6, 8))
+    >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
+    (4, 12, 12, 32)
+    """
+
+    activation: Activation | None = None
+    implementation: Implementation = "auto"
+    config: Config | str | None = None
+
+    @linen.compact
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        return _activated(self, linen.ConvTranspose, *args, **kwargs)
 
 
 class MLP(linen.Module):

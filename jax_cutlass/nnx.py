@@ -1,4 +1,4 @@
-"""Flax NNX layers on kernels. The dense ones are Flax's own with three more arguments, so its checkpoints load."""
+"""Flax NNX layers on kernels. Most are Flax's own with three more arguments, so its checkpoints load."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gemm import Implementation
 from jax_cutlass.plan.config import Config
 
-__all__ = ["MLP", "Linear", "LinearGeneral", "MoE"]
+__all__ = ["MLP", "Conv", "ConvTranspose", "Linear", "LinearGeneral", "MoE"]
 
 
 class _Fused(nnx.Module):
@@ -53,6 +53,22 @@ class LinearGeneral(_Fused, nnx.LinearGeneral):
 
     >>> LinearGeneral(8, (2, 16), dtype=jnp.bfloat16, rngs=nnx.Rngs(0))(jnp.ones((4, 8))).shape
     (4, 2, 16)
+    """
+
+
+class Conv(_Fused, nnx.Conv):
+    """`flax.nnx.Conv`, with the added arguments of `Linear`.
+
+    >>> Conv(8, 32, (3, 3), strides=2, activation="silu", rngs=nnx.Rngs(0))(jnp.ones((4, 6, 6, 8))).shape
+    (4, 3, 3, 32)
+    """
+
+
+class ConvTranspose(_Fused, nnx.ConvTranspose):
+    """`flax.nnx.ConvTranspose`, with the added arguments of `Linear`.
+
+    >>> ConvTranspose(8, 32, (3, 3), strides=2, rngs=nnx.Rngs(0))(jnp.ones((4, 6, 6, 8))).shape
+    (4, 12, 12, 32)
     """
 
 

@@ -29,8 +29,9 @@ def test_the_short_ones(name):
     assert "cutlass: hopper_" in run_python((FOLDER / name).read_text())
 
 
-def test_the_loss_falls_as_with_stock_layers(run):
-    stock, ours = ([*map(float, line.split())] for line in re.findall(r"loss (.*)", run("train_flax.py")))
+@pytest.mark.parametrize("name", ["train_flax.py", "train_unet.py"])
+def test_the_loss_falls_as_with_stock_layers(name, run):
+    stock, ours = ([*map(float, line.split())] for line in re.findall(r"loss (.*)", run(name)))
     assert ours[0] == pytest.approx(stock[0], rel=0.01) and ours[-1] == pytest.approx(stock[-1], rel=0.1)
     assert ours[-1] < ours[0] / 4
 

@@ -41,6 +41,8 @@ PARTITIONED = linen.with_partitioning(jax.nn.initializers.lecun_normal(), (None,
 LINEN = {
     "Dense": lambda m, **x: m.Dense(40, dtype=BF16, bias_init=BIAS, kernel_init=PARTITIONED, **x),
     "DenseGeneral": lambda m, **x: m.DenseGeneral((2, 8), axis=(-2, -1), param_dtype=BF16, dtype=BF16, **x),
+    "Conv": lambda m, **x: m.Conv(40, 3, padding="CAUSAL", kernel_dilation=2, dtype=BF16, bias_init=BIAS, **x),
+    "ConvTranspose": lambda m, **x: m.ConvTranspose(40, (3,), (2,), dtype=BF16, bias_init=BIAS, **x),
 }
 
 
@@ -75,6 +77,8 @@ def test_linen_records_each_result_once():
 NNX = {
     "Linear": lambda m, **x: m.Linear(16, 40, dtype=BF16, bias_init=BIAS, kernel_metadata={"note": "kept"}, **x),
     "LinearGeneral": lambda m, **x: m.LinearGeneral(16, (2, 8), dtype=BF16, bias_init=BIAS, **x),
+    "Conv": lambda m, **x: m.Conv(16, 40, 3, 2, padding="CIRCULAR", dtype=BF16, bias_init=BIAS, **x),
+    "ConvTranspose": lambda m, **x: m.ConvTranspose(16, 40, 4, 2, transpose_kernel=True, dtype=BF16, **x),
 }
 
 
