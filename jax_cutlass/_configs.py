@@ -13,8 +13,9 @@ from jax_cutlass.ops import arguments, precisions
 from jax_cutlass.plan import catalog, maths
 from jax_cutlass.plan.arch import ARCHITECTURES, parse_capability
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.problem import OPERATIONS, Demands
+from jax_cutlass.plan.problem import OPERATIONS, Demands, Unfolds
 from jax_cutlass.plan.resources import Resources, allocate
+from jax_cutlass.plan.windows import CONVOLUTIONS
 
 _SPLITS: tuple[dict[str, Any], ...] = ({"cluster_k": 2}, {"cluster_k": 4}, {"split_k": 4}, {"stream_k": True})
 
@@ -26,7 +27,7 @@ def configs(
     precision: lax.PrecisionLike = None,
     family: Literal["hopper", "warp"] | None = None,
     gated: bool = False,
-    operation: Literal["gemm", "ragged", "ragged_sum", "grouped"] = "gemm",
+    operation: Literal["gemm", "ragged", "ragged_sum", "grouped", "conv", "conv_dgrad", "conv_wgrad"] = "gemm",
 ) -> tuple[Config, ...]:
     """The tiles that an architecture is offered, each also with the ways to divide K. It needs no GPU.
 
@@ -40,7 +41,8 @@ def configs(
       dtype, precision: The operands' dtype, and as for `gemm`.
       family: Only those of this family.
       gated: Only those that a gated product can have.
-      operation: Only those that run ragged rows, a ragged sum, or `grouped_gemm`.
+      operation: Only those that run ragged rows, a ragged sum, `grouped_gemm`, or a convolution in that direction.
+        A strided `conv_dgrad` takes none that divides K.
     """
     arguments.choice("family", family, ("hopper", "warp", None))
     return tuple(
@@ -53,7 +55,9 @@ def offered(
 ) -> dict[Config, Resources]:
     architecture = ARCHITECTURES.get(parse_capability(arch, "arch"))
     arguments.choice("gated", gated, (False, True))
-    arguments.choice("operation", operation, tuple(OPERATIONS))
+    arguments.choice("operation", operation, (*OPERATIONS, *CONVOLUTIONS.values()))
+    if gated and operation not in OPERATIONS:
+        raise ValueError(f"gated=True is not allowed with operation={operation!r}: use gated=False")
     name, level = arguments.dtype("dtype", dtype, canonical=False).name, arguments.precision(precision)
     if name not in maths.DTYPES:
         raise ValueError(f"dtype={name} has no kernels: use one of {', '.join(maths.DTYPES)}")
@@ -62,7 +66,11 @@ def offered(
     if architecture is None:
         return {}
     math = maths.math_of(name, precisions.is_full(level), architecture)
-    demands = Demands(stores=(4 if math.item_size != 2 else 2,), sides=1 + gated, listing=OPERATIONS[operation])
+    unfolds = None if operation in OPERATIONS else Unfolds(sums_places=operation == "conv_wgrad")
+    if unfolds and unfolds.sums_places and math.item_size == 1:
+        return {}
+    stores = (4 if math.item_size != 2 else 2,)
+    demands = Demands(stores=stores, sides=1 + gated, listing=OPERATIONS.get(operation), unfolds=unfolds)
     return {
         config: resources
         for tile in catalog.tiles(architecture, math)

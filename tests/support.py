@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import subprocess
 import sys
 from unittest import mock
@@ -9,8 +10,10 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from typer.testing import CliRunner
 
 from jax_cutlass import Config, explain
+from jax_cutlass._cli import app
 from jax_cutlass.runtime import ffi
 from jax_cutlass.runtime.compiler import build
 
@@ -112,3 +115,10 @@ def output_of(process):
 
 def run_python(code, *args, **environment):
     return output_of(start_python(code, *args, **environment))
+
+
+def command(line, code=0):
+    """Runs the command line in this process."""
+    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result

@@ -7,7 +7,7 @@ import typer
 
 from jax_cutlass import kernels
 from jax_cutlass._cli import options, output
-from jax_cutlass._cli.problems import Gemm
+from jax_cutlass._cli.problems import Problem
 from jax_cutlass.runtime import compiler, toolchain
 from jax_cutlass.runtime.cache import Cache
 from jax_cutlass.tuning import discovery
@@ -53,7 +53,7 @@ def fill(
     with output.reporting():
         form, gpu = output.form_of(as_json, as_csv), options.gpu_of(arch)
         gpu = replace(gpu, multiprocessors=multiprocessors or gpu.multiprocessors, model=model or gpu.model)
-        planned: list[tuple[Gemm, kernels.Kernel]] = []
+        planned: list[tuple[Problem, kernels.Kernel]] = []
         for problem, selectors in options.problems_of(given | {"config": config}).items():
             for each in options.selected(problem, selectors, gpu):
                 with problem.settings():

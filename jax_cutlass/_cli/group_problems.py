@@ -10,21 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cutlass._cli import values
-from jax_cutlass._cli.problems import Gemm
+from jax_cutlass._cli.dense_problems import Gemm
 from jax_cutlass._configs import configs
 from jax_cutlass.kernels.members import MAX_MEMBERS
 from jax_cutlass.ops.grouped_gemm import grouped_gemm
 from jax_cutlass.ops.ragged import ragged_dot_general
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.problem import OPERATIONS
 from jax_cutlass.tuning import inputs
-
-READERS: dict[str, Callable[..., Any]] = {
-    "op": values.one_of({name: (name.replace("_", "-"), name.replace("_", " ")) for name in OPERATIONS}),
-    "groups": values.extent,
-    "sizes": values.one_of(dict.fromkeys(("even", "random", "skewed"), ())),
-}
 
 
 @dataclass(frozen=True)
@@ -113,6 +105,13 @@ class RaggedSum(Ragged):
 class Grouped(Ragged):
     """As `Ragged`, but each group that has rows is a pair of arrays of static shapes. Its `result` joins theirs."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.groups > MAX_MEMBERS:
+            raise ValueError(
+                f"groups={self.groups} is more than one launch of op=grouped holds: use {MAX_MEMBERS} or fewer"
+            )
+
     @property
     def arguments(self) -> list[jax.ShapeDtypeStruct]:
         return [x for member in self._members for x in member.arguments]
@@ -140,18 +139,3 @@ class Grouped(Ragged):
     def _members(self) -> list[Gemm]:
         rows = inputs.host_group_sizes(self.m, self.groups, self.sizes, seed=0)
         return [Gemm(int(m), self.n, self.k, 1, self.dtype, self.layout, self.precision) for m in rows if m]
-
-
-def problem_of(fields: dict[str, Any]) -> Gemm:
-    """With groups and no `op`, it has ragged rows."""
-    given = sorted(fields.keys() & {"groups", "sizes"})
-    op = fields.pop("op", "ragged" if given else "gemm")
-    if op == "gemm":
-        if given:
-            raise ValueError(f"{given[0]}={fields[given[0]]} is not allowed with op=gemm: drop it, or use another op")
-        return Gemm(**fields)
-    if op == "grouped" and fields.get("groups", 1) > MAX_MEMBERS:
-        raise ValueError(
-            f"groups={fields['groups']} is more than one launch of op=grouped holds: use {MAX_MEMBERS} or fewer"
-        )
-    return {"ragged": Ragged, "ragged_sum": RaggedSum, "grouped": Grouped}[op](op=op, **fields)

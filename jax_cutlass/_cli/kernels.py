@@ -8,11 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from jax_cutlass import kernels
-from jax_cutlass._cli import options, output, values
+from jax_cutlass._cli import kinds, options, output, values
 from jax_cutlass._configs import offered
 from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime import compiler
 from jax_cutlass.tuning import discovery
+
+_EXTENTS = {**dict.fromkeys("mnk", "4096"), "input": "256x256", "channels": "256", "features": "256", "filter": "3"}
 
 
 class Operation(enum.StrEnum):
@@ -21,6 +23,9 @@ class Operation(enum.StrEnum):
     ragged = "ragged"
     ragged_sum = "ragged_sum"
     grouped = "grouped"
+    conv = "conv"
+    conv_dgrad = "conv_dgrad"
+    conv_wgrad = "conv_wgrad"
 
 
 class Code(enum.StrEnum):
@@ -68,10 +73,12 @@ def emit(
     as_csv: options.Csv = False,
     **given: Any,
 ) -> None:
-    """Print a kernel's CUDA source, PTX or SASS, with its registers and shared memory. Extents are 4096 by default."""
+    """Print a kernel's CUDA source, PTX or SASS, with its registers and shared memory. Extents have large defaults."""
     with output.reporting():
         form, gpu = output.form_of(as_json, as_csv), options.gpu_of(arch)
-        problem, *others = options.problems_of(given | {each: given[each] or "4096" for each in "mnk"})
+        op = given["op"] and values.sweep("--op", given["op"], kinds.READERS["op"])[0]
+        required = kinds.required([field for field in given if given[field]], op)
+        problem, *others = options.problems_of(given | {each: given[each] or _EXTENTS[each] for each in required})
         if others:
             raise ValueError(f"The options describe {1 + len(others)} problems, and emit takes one: give single values")
         with problem.settings():

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from jax_cutlass._cli import group_problems, problem_file, values
-from jax_cutlass._cli.problems import Gemm
+from jax_cutlass._cli import kinds, problem_file, values
+from jax_cutlass._cli.problems import Problem
 from jax_cutlass.ops.target import find_gpu
 from jax_cutlass.plan.arch import ARCHITECTURES, NAMES, Gpu
 from jax_cutlass.plan.config import Config
@@ -30,7 +30,7 @@ _FIELDS = (
     _parameter("m", str, "-m", "--m", text="Rows. Lists and ranges: 1,8 or 512:4096:512 or 16:4096:x2."),
     _parameter("n", str, "-n", "--n", text="Columns."),
     _parameter("k", str, "-k", "--k", text="Summed terms."),
-    _parameter("batch", str, "--batch", text="Products in a batch. 1 by default."),
+    _parameter("batch", str, "--batch", text="Products in a batch, or images. 1 by default."),
     _parameter("dtype", str, "--dtype", text="Of the operands, such as bf16,f32,c64. bfloat16 by default."),
     _parameter(
         "layout", str, "--layout", text="For A and B: n as it is, t transposed, c also conjugated. nn by default."
@@ -38,14 +38,24 @@ _FIELDS = (
     _parameter("precision", str, "--precision", text="default, which allows TF32, or highest."),
     _parameter("alpha", str, "--alpha", text="Scales the product. 1 by default."),
     _parameter("beta", str, "--beta", text="Scales a matrix that is added. 0 by default."),
-    _parameter("op", str, "--op", text="gemm, ragged, ragged_sum or grouped. gemm by default."),
+    _parameter("op", str, "--op", text=f"{', '.join(kinds.KINDS)}. By default the first that fits the options."),
     _parameter(
-        "groups", str, "--groups", text="Into how many the rows fall, or with ragged_sum the terms. 8 by default."
+        "groups",
+        str,
+        "--groups",
+        text="Into how many the rows fall, or with ragged_sum the terms: 8 by default. Or a convolution's channels: 1.",
     ),
-    _parameter("sizes", str, "--sizes", text="Of the groups: even, random or skewed. random by default."),
+    _parameter("sizes", str, "--sizes", text="Of ragged groups: even, random or skewed. random by default."),
+    _parameter("input", str, "--input", text="The spatial extents of a convolution's input, such as 56x56."),
+    _parameter("channels", str, "--channels", text="Of that input."),
+    _parameter("features", str, "--features", text="The channels of the forward result."),
+    _parameter("filter", str, "--filter", text="The window, such as 3 or 3x5."),
+    _parameter("stride", str, "--stride", text="Of the window. 1 by default."),
+    _parameter("padding", str, "--padding", text="same, same_lower, valid, or zeros at both ends. same by default."),
+    _parameter("dilation", str, "--dilation", text="Of the window. 1 by default."),
 )
 _FILE = _parameter("file", Path, "--problems", text="A CSV file whose columns are named as these options.")
-OPTIONAL = tuple(name for name in Gemm.READERS | group_problems.READERS if name not in Gemm.REQUIRED)
+OPTIONAL = tuple(name for name in kinds.READERS if not any(name in each for each in kinds.EXTENTS))
 Arch = Annotated[str | None, typer.Option(help="Such as sm90. By default the GPU's.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
@@ -87,7 +97,7 @@ def selector(text: str, points: str = ".") -> str:
     return "*" if text == "all" else text
 
 
-def selected(problem: Gemm, selectors: Sequence[str], gpu: Gpu) -> list[Config | None]:
+def selected(problem: Problem, selectors: Sequence[str], gpu: Gpu) -> list[Config | None]:
     """None is the library's own choice."""
     found: list[Config | None] = []
     for text in selectors:
@@ -100,29 +110,30 @@ def selected(problem: Gemm, selectors: Sequence[str], gpu: Gpu) -> list[Config |
     return list(dict.fromkeys(found))
 
 
-def problems_of(given: Mapping[str, Any]) -> dict[Gemm, list[str]]:
+def problems_of(given: Mapping[str, Any]) -> dict[Problem, list[str]]:
     """From a command's parameters: each problem, with its selectors of configs. Options fill a file's gaps."""
-    readers = Gemm.READERS | group_problems.READERS | {"config": selector}
+    readers = kinds.READERS | {"config": selector}
     swept = {
         name: values.sweep(_flag(name), given[name], readers[name]) for name in readers if given.get(name) is not None
     }
     rows: list[tuple[str, dict[str, Any]]] = [("", {})]
-    flags = ", ".join(map(_flag, Gemm.REQUIRED))
+    required = kinds.required(swept, swept.get("op", [None])[0])
+    flags = ", ".join(map(_flag, required))
     if given.get("file"):
-        if swept.keys() & {*Gemm.REQUIRED}:
+        if swept.keys() & {*required}:
             raise ValueError(f"--problems gives the extents, and so do {flags}: drop one")
-        rows = problem_file.read(Path(given["file"]), readers, Gemm.REQUIRED)
-    elif missing := [name for name in Gemm.REQUIRED if name not in swept]:
+        rows = problem_file.read(Path(given["file"]), readers, kinds.EXTENTS)
+    elif missing := [name for name in required if name not in swept]:
         raise ValueError(f"{_flag(missing[0])} is missing: give {flags}, or a file with --problems")
     sweeps = [(place, swept | {name: [value] for name, value in row.items()}) for place, row in rows]
     if (count := sum(math.prod(map(len, sweep.values())) for _, sweep in sweeps)) > values.MAX_PROBLEMS:
         raise ValueError(f"The sweep has {count} problems, and the limit is {values.MAX_PROBLEMS}: list fewer values")
-    found: dict[Gemm, list[str]] = {}
+    found: dict[Problem, list[str]] = {}
     for place, sweep in sweeps:
         selectors = sweep.pop("config", ["auto"])
         for combination in itertools.product(*sweep.values()):
             try:
-                found.setdefault(group_problems.problem_of(dict(zip(sweep, combination))), []).extend(selectors)
+                found.setdefault(kinds.problem_of(dict(zip(sweep, combination))), []).extend(selectors)
             except ValueError as error:
                 raise ValueError(f"{place}: {error}".removeprefix(": ")) from None
     return found

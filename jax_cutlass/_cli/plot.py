@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from jax_cutlass._cli.dense_problems import Gemm
 from jax_cutlass._cli.output import Row
-from jax_cutlass._cli.problems import Gemm
+from jax_cutlass._cli.problems import Problem
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.tuning import bench, inputs, timing
 
@@ -25,7 +26,7 @@ def check(path: Path) -> None:
         raise ValueError("--plot needs matplotlib: install the `plot` extra of jax-cutlass")
 
 
-def draw(path: Path, rows: Sequence[tuple[Gemm, Row]], gpu: Gpu) -> None:
+def draw(path: Path, rows: Sequence[tuple[Problem, Row]], gpu: Gpu) -> None:
     from matplotlib.figure import Figure
 
     compared = [(problem, row) for problem, row in rows if row["speedup"]]
@@ -37,7 +38,7 @@ def draw(path: Path, rows: Sequence[tuple[Gemm, Row]], gpu: Gpu) -> None:
     figure.savefig(path, dpi=120)
 
 
-def _speedups(axes: Any, rows: Sequence[tuple[Gemm, Row]]) -> None:
+def _speedups(axes: Any, rows: Sequence[tuple[Problem, Row]]) -> None:
     places, speeds = range(len(rows)), [row["speedup"] for _, row in rows]
     wrong = [row["verdict"] == "incorrect" for _, row in rows]
     bars = axes.barh(places, speeds, color=["tab:red" if each else "tab:blue" for each in wrong])
@@ -51,7 +52,7 @@ def _speedups(axes: Any, rows: Sequence[tuple[Gemm, Row]]) -> None:
     axes.set(title="Speed-up", xlabel=f"speed over {' or '.join(sorted({row['baseline'] for _, row in rows}))}")
 
 
-def _roofline(axes: Any, rows: Sequence[tuple[Gemm, Row]]) -> None:
+def _roofline(axes: Any, rows: Sequence[tuple[Problem, Row]]) -> None:
     with bench.alone(0):
         bandwidth = 4 * COPIED_ITEMS / _microseconds(lambda x: -x, [inputs.normal(COPIED_ITEMS)]) / 1e6
     points: dict[Gemm, list[tuple[float, float]]] = {}

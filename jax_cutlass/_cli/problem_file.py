@@ -6,7 +6,7 @@ import io
 import json
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +19,21 @@ _IGNORED = re.compile(
     r"|(\w+_)?microseconds|baseline|heuristic_config"
 )
 # Names that seem to describe a problem. Without them another problem would run.
-_TELLING = re.compile(r"^\w$|^ld|trans|conj|type|layout|major|batch|prec|bias|activ|epilog")
+_TELLING = re.compile(
+    r"^\w$|^ld|trans|conj|type|layout|major|batch|prec|bias|activ|epilog|kernel|window|pad|strid|dilat|chan"
+)
 
 
 def read(
-    path: Path, readers: Mapping[str, Callable[..., Any]], required: Collection[str]
+    path: Path, readers: Mapping[str, Callable[..., Any]], extents: Sequence[Collection[str]]
 ) -> list[tuple[str, dict[str, Any]]]:
-    """Each row's place, and the values of its cells that are not empty."""
+    """Each row's place, and the values of its cells that are not empty. A row has all of one of `extents`."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise ValueError(f"--problems={str(path)!r} cannot be read: {error.strerror}") from error
     lines = io.StringIO(content.decode(json.detect_encoding(content), "replace"), newline=None).readlines()
-    start, delimiter, names = _header(path, lines, required)
+    start, delimiter, names = _header(path, lines, extents)
     _check_names(f"{path}, line {start + 1}", names, readers)
     points = "." if delimiter == "," else ".,"  # a decimal comma is why spreadsheets write semicolons
     found = []
@@ -49,6 +51,7 @@ def read(
             row = {name: values.read(name, cell, readers[name], points) for name, cell in given.items()}
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
+        required = max(extents, key=lambda each: (len(row.keys() & each), {*each} <= {*names}))
         if missing := [name for name in required if name not in row]:
             raise ValueError(f"{place}: {missing[0]} is empty, and each problem needs {', '.join(required)}")
         found.append((place, row))
@@ -61,14 +64,15 @@ def _name(cell: str) -> str:
     return re.sub(r"\W+", "_", cell.lower()).strip("_")
 
 
-def _header(path: Path, lines: list[str], required: Collection[str]) -> tuple[int, str, list[str]]:
+def _header(path: Path, lines: list[str], extents: Sequence[Collection[str]]) -> tuple[int, str, list[str]]:
     """The first line that names the required columns, its delimiter, and its names."""
     for index, line in enumerate(lines):
         for delimiter in _DELIMITERS:
             names = [_name(cell) for cell in line.split(delimiter)]
-            if {*required} <= {*names}:
+            if any({*required} <= {*names} for required in extents):
                 return index, delimiter, [_name(cell) for cell in next(_rows(path, [line], 0, delimiter))[1]]
-    raise ValueError(f"{path}: no line names the columns {', '.join(required)}: add one, such as {','.join(required)}")
+    columns = " or ".join(map(", ".join, extents))
+    raise ValueError(f"{path}: no line names the columns {columns}: add one, such as {','.join(extents[0])}")
 
 
 def _check_names(place: str, names: list[str], known: Collection[str]) -> None:

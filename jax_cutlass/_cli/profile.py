@@ -1,13 +1,12 @@
 """The command that times and verifies kernels."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from jax_cutlass._cli import options, output, plot
-from jax_cutlass._cli.problems import Gemm
+from jax_cutlass._cli.problems import Problem
 from jax_cutlass._cli.profiler import Baseline, Measurement, Profiler, Reference
 from jax_cutlass.tuning import bench, progress, timing
 
@@ -18,7 +17,8 @@ def profile(
         str | None, typer.Option(help="Names, patterns such as '*pingpong*', all, or auto: the library's choice.")
     ] = None,
     baseline: Annotated[
-        Baseline, typer.Option(case_sensitive=False, help="XLA as it is, or cuBLAS's default or best algorithm.")
+        Baseline,
+        typer.Option(case_sensitive=False, help="XLA as it is, cuBLAS's default or best algorithm, or cuDNN's best."),
     ] = Baseline.xla,
     verify: Annotated[
         Reference, typer.Option(case_sensitive=False, help="Against the baseline, or float64 on the host.")
@@ -55,9 +55,9 @@ def profile(
         raise typer.Exit(1)
 
 
-def _row(problem: Gemm, found: Measurement, gpu: str) -> dict[str, Any]:
+def _row(problem: Problem, found: Measurement, gpu: str) -> dict[str, Any]:
     ours, baseline = found.microseconds, found.baseline_microseconds
-    return asdict(problem) | {
+    return vars(problem) | {
         "config": found.config,
         "microseconds": ours,
         "tflops": ours and problem.flops / ours / 1e6,

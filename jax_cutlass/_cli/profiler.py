@@ -8,7 +8,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 
 from jax_cutlass import kernels
-from jax_cutlass._cli.problems import Gemm
+from jax_cutlass._cli.problems import Problem
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.tuning_file import TuningFileError
@@ -19,6 +19,7 @@ class Baseline(enum.StrEnum):
     xla = "xla"
     cublas = "cublas"
     cublas_best = "cublas-best"
+    cudnn = "cudnn"
 
 
 class Reference(enum.StrEnum):
@@ -36,8 +37,11 @@ _OPTIONS: dict[Baseline, dict[str, Any]] = {
     Baseline.xla: {},
     Baseline.cublas: _ONLY_CUBLAS | {"xla_gpu_autotune_level": 0},
     Baseline.cublas_best: _ONLY_CUBLAS | {"xla_gpu_autotune_level": 4},
+    Baseline.cudnn: {},
 }
-_CUBLAS_CALL = 'custom_call_target="__cublas$'
+# The library that a baseline must call, and how the calls' targets begin.
+_LIBRARIES = dict.fromkeys((Baseline.cublas, Baseline.cublas_best), ("cuBLAS", "__cublas$"))
+_LIBRARIES[Baseline.cudnn] = "cuDNN", "__cudnn$conv"
 
 
 @dataclass
@@ -59,7 +63,7 @@ class Profiler:
     rounds: int
 
     def measure(
-        self, problem: Gemm, configs: Sequence[Config | None], advance: Callable[[float], None]
+        self, problem: Problem, configs: Sequence[Config | None], advance: Callable[[float], None]
     ) -> list[Measurement]:
         """None is the library's own choice."""
         rows = [Measurement(config) for config in configs]
@@ -78,7 +82,7 @@ class Profiler:
                     row.note = bench.headline(error)
         return rows
 
-    def _contender(self, problem: Gemm, row: Measurement, count: int) -> timing.Contender | None:
+    def _contender(self, problem: Problem, row: Measurement, count: int) -> timing.Contender | None:
         function = problem.on_kernel(row.config)
         try:
             (kernel,) = discovery.kernels_of(function, problem.arguments, self.gpu)
@@ -92,7 +96,7 @@ class Profiler:
 
     def _race(
         self,
-        problem: Gemm,
+        problem: Problem,
         rows: Sequence[Measurement],
         entered: dict[int, timing.Contender],
         count: int,
@@ -125,13 +129,14 @@ class Profiler:
             if bench.is_out_of_memory(program):
                 raise program
             return None, f"the baseline failed to compile: {bench.headline(program)}"
-        if self.baseline != Baseline.xla and _CUBLAS_CALL not in program.compiled.as_text():
-            return Baseline.xla.value, "XLA does not give this product to cuBLAS"
+        library, target = _LIBRARIES.get(self.baseline, (None, None))
+        if library and f'custom_call_target="{target}' not in program.compiled.as_text():
+            return Baseline.xla.value, f"XLA does not give this product to {library}"
         return self.baseline.value, None
 
 
 def _verified(
-    problem: Gemm, row: Measurement, program: timing.Program | Exception, rig: timing.Rig, reference: Any
+    problem: Problem, row: Measurement, program: timing.Program | Exception, rig: timing.Rig, reference: Any
 ) -> timing.Program | None:
     """Gives the row its verdict. Returns the program if it runs."""
     try:

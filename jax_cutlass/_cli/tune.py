@@ -1,13 +1,12 @@
 """The command that tunes problems."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from jax_cutlass._cli import options, output
-from jax_cutlass._cli.problems import Gemm
+from jax_cutlass._cli.problems import Problem
 from jax_cutlass.ops.functions import Function
 from jax_cutlass.runtime import environment
 from jax_cutlass.tuning import bench, discovery, tuner
@@ -28,7 +27,7 @@ def tune(
     with output.reporting():
         form, problems = output.form_of(as_json, as_csv), options.problems_of(given)
         gpu, path = bench.require_gpu(), tuner.file_of(target)
-        keys: dict[Gemm, str] = {}
+        keys: dict[Problem, str] = {}
 
         def find() -> list[discovery.Task]:
             tasks = []
@@ -51,8 +50,8 @@ def tune(
         raise typer.Exit(1)
 
 
-def _row(problem: Gemm, outcome: tuner.Outcome, gpu: str) -> dict[str, Any]:
+def _row(problem: Problem, outcome: tuner.Outcome, gpu: str) -> dict[str, Any]:
     names = ("status", "path", "config", "microseconds", "heuristic_config", "heuristic_microseconds")
     found = {name: getattr(outcome, name) for name in (*names, "xla_microseconds")}
     note = "; ".join(filter(None, [outcome.reason, *outcome.rejected])) or None
-    return asdict(problem) | found | {"note": note, "problem": outcome.problem, "gpu": gpu}
+    return vars(problem) | found | {"note": note, "problem": outcome.problem, "gpu": gpu}

@@ -1,7 +1,7 @@
 """Reads one value of a problem as people type it. Each error goes on from the value's name."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -59,6 +59,25 @@ def scale(text: str, points: str = ".") -> int | float | complex:
         raise ValueError(f"is not allowed: use {allowed}")
     is_whole = value.real.is_integer() and abs(value.real) < 2**31
     return value if value.imag else int(value.real) if is_whole else value.real
+
+
+def along_axes(least: int, names: Sequence[str] = ()) -> Callable[..., str]:
+    """Counts such as 56x56, or one of some names."""
+
+    def read(text: str, points: str = ".") -> str:
+        if (name := re.sub("[ -]", "_", text)) in names:
+            return name
+        counts = [re.fullmatch(rf"(\d{{1,10}})(?:[{points}]0*)?", each) for each in re.split(" ?[x×*] ?", text)]
+        if not all(
+            each and least <= int(each[1]) <= MAX_EXTENT and not re.fullmatch(r".+\D000", each[0]) for each in counts
+        ):
+            others = "".join(f"{name}, " for name in names)
+            raise ValueError(
+                f"is not allowed: use {others}a whole number from {least} on, or one for each axis as in 3x5"
+            )
+        return "x".join(str(int(each[1])) for each in counts if each)
+
+    return read
 
 
 def one_of(names: Mapping[str, tuple[str, ...]]) -> Callable[..., str]:

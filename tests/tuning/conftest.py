@@ -37,3 +37,13 @@ def bench(pretend_gpu, monkeypatch):
         timing.Rig, "microseconds", lambda _, programs, *__, **___: {x: times.get(x, 100.0) for x in programs}
     )
     return times
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def anywhere(request, monkeypatch):
+    """Runs a test twice, with few candidates. Its value is whether this is the GPU."""
+    monkeypatch.setattr(shortlist, "_COUNT", 3)
+    monkeypatch.setattr(shortlist, "neighbours", lambda *_: [])
+    for name in ("emulated", "bench") if request.param == "emulated" else ():
+        request.getfixturevalue(name)
+    return request.param == "gpu"

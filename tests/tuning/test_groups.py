@@ -1,18 +1,14 @@
 """Ragged and grouped products in the tuner and on the command line."""
 
 import json
-import shlex
 
 import jax
 import jax.numpy as jnp
 import pytest
-from support import plan_of, spec
-from typer.testing import CliRunner
+from support import command, plan_of, spec
 
 import jax_cutlass as jc
-from jax_cutlass._cli import app
 from jax_cutlass.ops.kernel_call import Call
-from jax_cutlass.plan import shortlist
 
 ARGS = spec(200, 64), spec(5, 64, 72), spec(5, 72), spec(5, dtype=jnp.int32)
 
@@ -20,20 +16,6 @@ ARGS = spec(200, 64), spec(5, 64, 72), spec(5, 72), spec(5, dtype=jnp.int32)
 def step(x, w, bias, sizes):
     y, pull_back = jax.vjp(lambda x, w: jc.ragged_dot(x, w, sizes, bias=bias, activation="relu"), x, w)
     return pull_back(y), jc.grouped_gemm([(x, w[0]), (y[:9], w[1].T)])
-
-
-@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-def anywhere(request, monkeypatch):
-    monkeypatch.setattr(shortlist, "_COUNT", 3)
-    monkeypatch.setattr(shortlist, "neighbours", lambda *_: [])
-    for name in ("emulated", "bench") if request.param == "emulated" else ():
-        request.getfixturevalue(name)
-
-
-def run(command, code=0):
-    result = CliRunner().invoke(app, shlex.split(command), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
 
 
 def test_autotune_finds_checks_and_stores_each(anywhere):
@@ -68,24 +50,22 @@ def test_a_grouped_product_that_xla_wins_runs_there(bench, emulated):
 @pytest.mark.parametrize("verify", ["baseline", "host"])
 def test_profile(verify, anywhere):
     layouts = "--layout tt --sizes skewed" if verify == "host" else ""
-    command = (
-        f"profile --op ragged,ragged_sum,grouped --groups 5 -m 200 -n 72 -k 136 {layouts} --verify {verify} --json"
-    )
-    rows = json.loads(run(command).stdout)
+    line = f"profile --op ragged,ragged_sum,grouped --groups 5 -m 200 -n 72 -k 136 {layouts} --verify {verify} --json"
+    rows = json.loads(command(line).stdout)
     assert [(row["op"], row["verdict"]) for row in rows] == [(x, "passed") for x in ("ragged", "ragged_sum", "grouped")]
 
 
 def test_a_file_mixes_operations_and_reads_back(bench, emulated, tmp_path):
     (tmp_path / "a.csv").write_text("m;n;k;Op;Groups\n40;24;72;;\n40;24;72;Ragged sum;3\n40;24;72;;4\n")
-    first = run(f"profile --problems {tmp_path}/a.csv --csv").stdout
+    first = command(f"profile --problems {tmp_path}/a.csv --csv").stdout
     (tmp_path / "b.csv").write_text(first)
-    assert run(f"profile --problems {tmp_path}/b.csv --csv").stdout == first and first.count("passed") == 3
+    assert command(f"profile --problems {tmp_path}/b.csv --csv").stdout == first and first.count("passed") == 3
 
 
 def test_list_and_emit():
-    names = [row["name"] for row in json.loads(run("list --arch sm90 --op ragged_sum --json").stdout)]
+    names = [row["name"] for row in json.loads(command("list --arch sm90 --op ragged_sum --json").stdout)]
     assert names == [*map(str, jc.configs("sm90", operation="ragged_sum"))]
     assert {name.split("_")[1] for name in names} == {"cooperative", "pingpong", "multistage"}
-    assert "Lister<C>" in run("emit --arch sm90 --groups 8").stdout
-    assert "beta=2 is not allowed with op=ragged" in run("emit --arch sm90 --groups 8 --beta 2", 2).stderr
-    assert "groups=8 is not allowed with op=gemm" in run("emit --arch sm90 --groups 8 --op gemm", 2).stderr
+    assert "Lister<C>" in command("emit --arch sm90 --groups 8").stdout
+    assert "beta=2 is not allowed with op=ragged" in command("emit --arch sm90 --groups 8 --beta 2", 2).stderr
+    assert "groups=8 is not allowed with op=gemm" in command("emit --arch sm90 --groups 8 --op gemm", 2).stderr
