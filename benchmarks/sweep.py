@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import _jax_cutlass_launcher
+import convolutions
 import decode
 import dense
 import jax
@@ -120,6 +121,31 @@ def _ragged(count: int) -> Iterator[Posed]:
             yield functools.partial(gradient, 0), [x, w, dy, sizes]
 
 
+def _convolutions(count: int) -> Iterator[Posed]:
+    """The models' own and random ones, in each direction. Every third forward one has an epilogue."""
+    rng = np.random.default_rng(_SEED)
+
+    def shape() -> tuple[Any, ...]:
+        while True:
+            rank, filter, stride = rng.choice([1, 2, 2, 2, 2, 3]), rng.choice([3, 3, 3, 4, 5]), rng.choice([1, 1, 2])
+            channels = int(rng.choice([3, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768]))
+            features = max(32, int(channels * rng.choice([0.5, 1, 1, 2])) // 16 * 16)
+            batch, side = int(2 ** rng.integers(0, 9)), round(2 ** (rng.uniform(6, 16) / rank))
+            found = batch, "x".join([str(side)] * rank), channels, features, str(filter), str(stride)
+            problem = convolutions.problem_of(found, "conv")
+            if 5e8 <= problem.flops <= 1e11 and timing.size_of([problem.arguments, problem.result]) <= 3e8:
+                return found
+
+    shapes = [*itertools.chain(*convolutions.SHAPES.values()), *(shape() for _ in range(count))]
+    for index, (each, op) in enumerate(itertools.product(shapes, ("conv", "conv_dgrad", "conv_wgrad"))):
+        problem = convolutions.problem_of(each, op)
+        options: Any = {"activation": "silu"} if index % 9 == 6 else {}
+        yield functools.partial(problem.on_kernel(), **options), list(problem.shapes[:2])
+
+
+KINDS = {"dense": (_dense, 260), "ragged": (_ragged, 260), "convolutions": (_convolutions, 50)}  # with default counts
+
+
 def _entry(kernel: kernels.Kernel) -> Entry:
     source, (first, *rest) = kernels.emit(kernel), kernels.recipe(kernel).launches
     cubin = compiler.build(source).cubin
@@ -130,21 +156,21 @@ def _entry(kernel: kernels.Kernel) -> Entry:
     return Entry(source.name, cubin, recipe.encode(cubin), tuple(sizes), len(kernel.operand_placements) - 1)
 
 
-def prepare(count: int, ragged: bool) -> list[Case]:
-    planned = []
-    for function, shapes in (_ragged if ragged else _dense)(count):
+def prepare(kind: str, count: int | None) -> list[Case]:
+    (generate, usual), ragged, planned = KINDS[kind], kind == "ragged", []
+    for function, shapes in generate(usual if count is None else count):
         arguments = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
         if ragged:
             arguments[-1] = jax.ShapeDtypeStruct(shapes[-1], jnp.int32)
         (given,) = discovery.kernels_of(function, arguments, GPU)
         problem, configs = given.posed, shortlist.shortlist(given.posed, GPU)
-        flops = 2 * problem.m * problem.n * problem.k
+        flops = 2 * problem.m * problem.n * problem.k * problem.k_repeats
         sets = timing.set_count(arguments, jax.eval_shape(function, *arguments), flops, GPU)
         # The clocks take a while to follow a kernel's power, which matters only where that is high.
-        hot = problem.m > 192 and flops > 1e10 and not ragged
+        hot = problem.m > 192 and flops > 1e10 and kind == "dense"
         if hot:
             configs = configs[:12] + shortlist.neighbours(problem, configs[0])[1:8]
-        configs = configs if ragged else configs[:22]
+        configs = configs[:22] if kind == "dense" else configs
         plans = [kernels.plan(given.layout.sizes, given.operation, GPU, config) for config in configs]
         planned.append((Case(problem, len(_PATTERNS) if ragged else sets, 0.01 if hot else 0.0012, {}), plans))
     compiler.build_all({kernels.emit(kernel) for _, plans in planned for kernel in plans})
@@ -210,11 +236,11 @@ def main() -> None:
     parser.add_argument("stage", choices=("prepare", "run"))
     parser.add_argument("cases", type=Path, help="written by prepare, and read by run")
     parser.add_argument("--timings", type=Path, default="timings.pickle", help="written by run, a problem at a time")
-    parser.add_argument("--count", type=int, default=260, help="of random problems")
-    parser.add_argument("--ragged", action="store_true", help="prepare ragged products in place of dense ones")
+    parser.add_argument("--count", type=int, help="of random problems")
+    parser.add_argument("--kind", choices=KINDS, default="dense", help="of the problems to prepare")
     options = parser.parse_args()
     if options.stage == "prepare":
-        options.cases.write_bytes(pickle.dumps(prepare(options.count, options.ragged)))
+        options.cases.write_bytes(pickle.dumps(prepare(options.kind, options.count)))
         return
     with options.timings.open("wb") as file:
         for timed in run(pickle.loads(options.cases.read_bytes())):
