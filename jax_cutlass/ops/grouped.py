@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad, batching, partial_eval
+from jax.interpreters import ad, batching
 
 from jax_cutlass.kernels.members import COLUMNS, MAX_MEMBERS, ROWS, TERMS
+from jax_cutlass.ops import rules
 from jax_cutlass.ops.product import Product, for_gradient, product_p, vary_alike
 
 # Its operands are those of each product in turn. All have the one `spec`, with the labels of kernels/members.py.
@@ -78,15 +79,14 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, spec: Product
     return [f(*pair) for f, pair in zip(functions, pairs(operands))], [0 if each else None for each in mapped]
 
 
-def _eliminate(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _eliminate(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
     """Drops the members whose results nothing reads."""
-    equation = rest[-1]  # jax 0.12 passes another argument before it
     read = [each for each in used for _ in range(2)]
     inputs, outputs = list(compress(equation.invars, read)), list(compress(equation.outvars, used))
     return read, equation.replace(invars=inputs, outvars=outputs) if outputs else None
 
 
-partial_eval.dce_rules[grouped_p] = _eliminate
+rules.eliminates(grouped_p, _eliminate)
 ad.primitive_jvps[grouped_p] = _jvp
 ad.primitive_transposes[grouped_p] = _transpose
 batching.primitive_batchers[grouped_p] = _batch

@@ -31,10 +31,15 @@ def pair_up(program: Program, products: Sequence[Step]) -> tuple[Program, dict[S
     return program, pairs
 
 
+def of_one_form(first: Step, second: Step) -> bool:
+    """Whether two products differ in no more than the values of their two operands, and could be a pair."""
+    same_types = [x.aval for x in first.inputs] == [x.aval for x in second.inputs]
+    same_sizes = all(x is y for x, y in zip(first.inputs[2:], second.inputs[2:]))
+    return same_types and same_sizes and first.params == second.params and not first.params["spec"].convolution
+
+
 def _alike(first: Step, second: Step) -> bool:
-    same_types = first.inputs[1].aval == second.inputs[1].aval
-    shared = all(x is y for x, y in zip(first.inputs[::2], second.inputs[::2]))  # the left operand, and any sizes
-    return shared and same_types and not first.params["spec"].convolution and first.params == second.params
+    return first.inputs[0] is second.inputs[0] and of_one_form(first, second)
 
 
 def _reach(program: Program, product: Step) -> set[Value]:

@@ -3,11 +3,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jax_cutlass.ops import rules
 from jax_cutlass.ops.product import vary_alike
 
 # The rows have the axes of the order, and then any others.
@@ -34,11 +33,7 @@ def _transpose(cotangent: Any, rows: Any, order: jax.Array, inverse: jax.Array) 
 
 
 def _batch(operands: Any, axes: Any) -> tuple[jax.Array, int]:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
-    leading = (
-        lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes)
-    )
-    return permute_p.bind(*leading), 0
+    return permute_p.bind(*rules.leading(operands, axes)), 0
 
 
 permute_p.def_impl(_gathered)

@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import ad, batching, partial_eval
+from jax.interpreters import ad, batching
 
 from jax_cutlass.epilogue.program import REGION, Program, Step, Value, trace
+from jax_cutlass.ops import rules
 from jax_cutlass.ops.effects import phases
 from jax_cutlass.ops.residuals import separate
 from jax_cutlass.ops.scales import hoist_scales
@@ -137,9 +138,8 @@ def _batch(args: Sequence[Any], axes: Sequence[int | None], *, program: Program,
     return region(jax.vmap(program, tuple(axes), out_axes), args, reuse), out_axes
 
 
-def _eliminate(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _eliminate(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
     """Drops unused results, so that the kernel does not write them."""
-    equation = rest[-1]  # jax 0.12 passes another argument before it
     if not any(used):
         return [False] * len(equation.invars), None
     old, reuse = equation.params["program"], equation.params["reuse"]
@@ -155,4 +155,4 @@ def _eliminate(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
 ad.primitive_jvps[region_p] = _jvp
 ad.primitive_transposes[region_p] = _transpose
 batching.primitive_batchers[region_p] = _batch
-partial_eval.dce_rules[region_p] = _eliminate
+rules.eliminates(region_p, _eliminate)

@@ -13,6 +13,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jax_cutlass.epilogue.operations import STACK, UNSTACK
+from jax_cutlass.ops import rules
 
 stack_p, unstack_p = core.Primitive(STACK), core.Primitive(UNSTACK)
 unstack_p.multiple_results = True
@@ -32,12 +33,7 @@ def _unstack(both: jax.Array, *, axis: int) -> list[jax.Array]:
 
 
 def _batch_stack(sides: Any, axes: Any, *, axis: int) -> tuple[jax.Array, int]:
-    size = next(side.shape[mapped] for side, mapped in zip(sides, axes) if mapped is not None)
-    leading = [
-        lax.broadcast(side, (size,)) if mapped is None else jnp.moveaxis(side, mapped, 0)
-        for side, mapped in zip(sides, axes)
-    ]
-    return stack_p.bind(*leading, axis=axis + 1), 0
+    return stack_p.bind(*rules.leading(sides, axes), axis=axis + 1), 0
 
 
 def _batch_unstack(args: Any, axes: Any, *, axis: int) -> tuple[Sequence[jax.Array], tuple[int, int]]:

@@ -8,12 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cutlass.ops import arguments, groups
+from jax_cutlass.ops import arguments, groups, rules
 from jax_cutlass.ops.product import Product, for_gradient, product, vary_alike
 from jax_cutlass.plan.layout import RUNS, Ragged
 
@@ -80,9 +79,7 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
     values, sizes = operands
     if axes[1] is None:
         return spread_p.bind(jnp.moveaxis(values, axes[0], sizes.ndim), sizes, **params), sizes.ndim
-    sizes = jnp.moveaxis(sizes, axes[1], 0)
-    values = lax.broadcast(values, sizes.shape[:1]) if axes[0] is None else jnp.moveaxis(values, axes[0], 0)
-    return spread_p.bind(values, sizes, **params), 0
+    return spread_p.bind(*rules.leading(operands, axes), **params), 0
 
 
 spread_p.def_impl(gathered)

@@ -13,6 +13,7 @@ from jax_cutlass.epilogue import operations, views
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.program import DERIVATIVE_CALLS, Program, Step, Value, has_effects
 from jax_cutlass.ops.dispatch import why_unreduced
+from jax_cutlass.ops.pairing import of_one_form
 from jax_cutlass.ops.product import product_p
 from jax_cutlass.plan.maths import DTYPES
 
@@ -148,9 +149,7 @@ def _exchange_operands(products: Sequence[Step]) -> None:
 
 def _shared_side(first: Step, second: Step, sources: Mapping[Value, Value]) -> int | None:
     """Which operand two products of one form have in common."""
-    if first.params != second.params or [x.aval for x in first.inputs] != [x.aval for x in second.inputs]:
-        return None
-    if first.params["spec"].convolution or any(x is not y for x, y in zip(first.inputs[2:], second.inputs[2:])):
+    if not of_one_form(first, second):
         return None
     pairs = enumerate(zip(first.inputs[: 1 if first.params["spec"].ragged else 2], second.inputs))
     return next((side for side, (x, y) in pairs if sources.get(x, x) is sources.get(y, y)), None)

@@ -13,17 +13,9 @@ from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.problem import Demands, Problem
 
 CODE = """
-#include "kernels/common/list.cuh"
 #include "kernels/hopper/window.cuh"
 extern "C" void window(int first, int last, int extent, jc::hopper::Window* found) {
   *found = jc::hopper::Window::over(first, last, extent, 64);
-}
-extern "C" int walk(const jc::Item* items, int count, unsigned first, unsigned stride, int* found) {
-  jc::Extents extents{};
-  extents.items = count;
-  int taken = 0;
-  for (jc::ListWalk walk{extents, items, first, stride}; !walk.done();) found[taken++] = walk.take().tile;
-  return taken;
 }"""
 
 
@@ -35,13 +27,6 @@ def test_a_window_shows_a_groups_next_terms_and_no_others(extent):
         start, k = found.tolist()
         assert 0 <= start <= extent - width
         assert range(start + max(k, 0), start + min(k + 64, width)) == range(first, min(last, first + width))
-
-
-def test_a_walk_skips_unused_items_and_stops_at_the_end():
-    items, found = np.zeros((9, 10), np.int32), np.zeros(9, np.int32)
-    items[:, -1] = [3, 1, 0, 0, 2, 5, 1, -1, -1]
-    walk = lambda *turn: found[: ctypes.CDLL(library(CODE)).walk(items.ctypes, 9, *turn, found.ctypes)].tolist()
-    assert [walk(0, 1), walk(0, 2), walk(1, 2), walk(2, 3)] == [[0, 1, 4, 5, 6], [0, 4, 6], [1, 5], [5]]
 
 
 @pytest.mark.parametrize("seed", range(20))

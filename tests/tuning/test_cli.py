@@ -4,14 +4,13 @@ import csv
 import io
 import json
 import re
-import shlex
 
 import pytest
+from support import command as run
 from support import plan_of, run_python, spec
-from typer.testing import CliRunner
 
 import jax_cutlass as jc
-from jax_cutlass._cli import app, plot
+from jax_cutlass._cli import plot
 from jax_cutlass.ops import target
 from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.runtime import compiler
@@ -19,12 +18,6 @@ from jax_cutlass.tuning import timing
 
 SMALL = "-m 40 -n 24 -k 72"
 NAME = "hopper_pingpong_64x64_c1x1_m8"
-
-
-def run(command, code=0):
-    result = CliRunner().invoke(app, shlex.split(command), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
 
 
 def rows(command, code=0):

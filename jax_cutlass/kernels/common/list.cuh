@@ -20,17 +20,13 @@ struct Item {
   }
 };
 
-// As Walk. A segment's `tile` is its place in the list, and `first` counts terms.
+// As Walk, for a list with no unused places. A segment's `tile` is its place in the list, and `first` counts terms.
 struct ListWalk {
   const Extents& extents;
   const Item* items;
   unsigned item, stride;
 
-  JC_INLINE bool done() {
-    for (; item < extents.items; item += stride)
-      if (const int steps = items[item].steps; steps != Item::kUnused) return steps == Item::kEnd;
-    return true;
-  }
+  JC_INLINE bool done() const { return item >= extents.items; }
 
   JC_INLINE Segment take() {
     const Segment segment{item, items[item].first, items[item].steps, -1};
