@@ -47,7 +47,7 @@ class Image:
     def __init__(self, kernel, buffers, arguments):
         self.shape, first = geometry(next(arguments), len(kernel.unfolding.axes)), next(arguments)
         self.flat, self.map = buffers[first.buffer].reshape(-1), first if isinstance(first, TensorMap) else None
-        self.problem, axes = kernel.problem, self.shape.axes
+        self.problem, self.packed, axes = kernel.problem, kernel.unfolding.packed, self.shape.axes
         if self.map:
             self._check(first, 2 ** {1: 16, 2: 8, 3: 5}[len(axes)])
         else:
@@ -99,9 +99,13 @@ class Image:
             assert phase.repeats == math.prod(phase.taps)
             if len(shape.phases) == 1 and phase.repeats:
                 assert phase.taps == tuple(axis.taps for axis in shape.axes)
-                assert phase.repeats == (problem.k_repeats if problem.k_major_a else problem.m // shape.span)
+                spans = (problem.k if problem.k_major_a else problem.m) / shape.span
+                assert phase.repeats == (problem.k_repeats if problem.k_major_a and not self.packed else spans)
             for tap in range(phase.repeats):
-                if problem.k_major_a:
+                if problem.k_major_a and self.packed:
+                    a = self._read((z0, z1, z2), problem.m, phase, tap, shape.span)
+                    sums[z2, z1, z0] += a @ b[z2, z1, z0, tap * shape.span :][: shape.span]
+                elif problem.k_major_a:
                     along = _digits(tap, phase.taps)
                     own = phase.first_tap + sum(axis.tap_pitch * x for axis, x in zip(shape.axes, along))
                     a = self._read((own, z1, z2), problem.m, phase, tap, b.shape[-2])

@@ -1,6 +1,6 @@
 """The commands for the kernel cache."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -69,7 +69,7 @@ def fill(
         cache, nvrtc = Cache.default(), toolchain.load_nvrtc()[1]
         stored = [cache.get(compiler.cache_key(source, nvrtc)) is not None for source in sources]
         rows = [
-            asdict(problem) | {"arch": f"sm{gpu.capability}", "config": kernel.config, "stored": is_stored}
+            vars(problem) | {"arch": f"sm{gpu.capability}", "config": kernel.config, "stored": is_stored}
             for (problem, kernel), is_stored in zip(planned, stored)
         ]
         output.show(rows, form, shared=["arch", *options.OPTIONAL])

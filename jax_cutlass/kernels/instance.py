@@ -9,9 +9,7 @@ from jax_cutlass.runtime.recipe import Argument
 @dataclass(frozen=True)
 class Instance:
     header: str
-    template: (
-        str  # whose `run` takes the extents, any list or unfolding, `operands`, partial sums, a function and ports
-    )
+    template: str  # whose `run` takes extents, any list or unfolding, `operands`, partial sums, a function and ports
     constants: Mapping[str, int | bool]  # members of its argument `C`,
     aliases: Sequence[str]  # which has these declarations too
     parameters: Sequence[str]  # of the kernel, for the operands

@@ -1,7 +1,7 @@
 """Everything that is decided about one kernel before it is compiled."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -97,14 +97,15 @@ class Kernel:
         return workspace_bytes(self.problem, self.config, self.division)
 
 
-def _folded(sizes: Mapping[int, int], operation: Operation, gpu: Gpu) -> tuple[Layout, Unfolding | None]:
+def _folded(
+    sizes: Mapping[int, int], operation: Operation, families: Collection[str]
+) -> tuple[Layout, Unfolding | None]:
     graph, gated = operation.graph, operation.graph.accumulators == 2
     whole = [output.labels for output in graph.outputs if not output.reduction]
     others = [array.labels for array in graph.inputs] + [array.labels for array in graph.outputs]
     own = operation.lhs, operation.rhs, whole[0] if whole else graph.labels
     if operation.convolution:
-        wgmma = "hopper" in gpu.architecture.families and operation.math.on_wgmma
-        return unfold(sizes, operation.convolution, [*own, *others], operation.math, wgmma)
+        return unfold(sizes, operation.convolution, [*own, *others], operation.math, families)
     if operation.ragged:
         return fold_ragged(sizes, operation.ragged, [*own, *others], graph.pair, gated), None
     # Swapping complex operands reorders the two terms of each imaginary part.
@@ -127,7 +128,8 @@ def _extents(layout: Layout, unfolding: Unfolding | None, operation: Operation) 
 def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Config | None) -> Kernel:
     graph, size = operation.graph, operation.math.item_size
     gated = graph.accumulators == 2
-    layout, unfolding = _folded(sizes, operation, gpu)
+    only_hopper = config and config.family == "hopper"
+    layout, unfolding = _folded(sizes, operation, ["hopper"] if only_hopper else gpu.architecture.families)
     interleaved = gated and layout.place(Array(operation.rhs, size)).roles[-2:] == ("n", PAIR)
     a, b = (operation.rhs, operation.lhs) if layout.swapped else (operation.lhs, operation.rhs)
     demands = _demands(graph, connect(graph, layout, Parts(), tma=True)[1], interleaved, layout)

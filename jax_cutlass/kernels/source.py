@@ -37,6 +37,7 @@ def emit(kernel: Kernel) -> Source:
         "RaggedSums": listing == "sums",
         "Members": listing == "members",
         "WindowAxes": axes,
+        "Packed": bool(kernel.unfolding and kernel.unfolding.packed),
         "Phased": kernel.layout.phases > 1,
         "Sides": sides,
         "Interleaved": False,

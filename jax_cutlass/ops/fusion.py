@@ -14,7 +14,7 @@ from jax_cutlass.epilogue.build import build
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.program import Program, Step, Value
 from jax_cutlass.epilogue.simplify import simplify
-from jax_cutlass.ops import convolutions, dispatch, members
+from jax_cutlass.ops import dispatch, members, unwindowing
 from jax_cutlass.ops.dispatch import Decision
 from jax_cutlass.ops.dots import with_kernel_dtypes, without_conjugates, without_transposes
 from jax_cutlass.ops.kernel_call import Call
@@ -47,7 +47,7 @@ def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple
     """
     program, grouped = members.planned(program.undifferentiable(), target)
     program = without_conjugates(without_transposes(with_kernel_dtypes(program))).merged(operations.is_elementwise)
-    program = convolutions.prepared(program) if target.gpu else program
+    program = unwindowing.prepared(program) if target.gpu else program
     fallbacks = {step: dispatch.fallback_reason(step, target) for step in program.steps if step.primitive is product_p}
     program, pairs = pair_up(program, [step for step, reason in fallbacks.items() if reason is None])
     limits: dict[Step, int] = {}

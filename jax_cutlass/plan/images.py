@@ -2,10 +2,14 @@
 
 A pixel's channels are one line of a stage, which starts at a multiple of 16 bytes. Where they would fill little of
 it, a line runs on through the pixels that the filter's last axis covers. That axis then needs its padding in memory.
+TMA takes as long for a short line as for a whole one. So where lines are still short, the warp family packs several
+taps' lines into a stage.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from jax_cutlass.plan.axes import phase_count
 from jax_cutlass.plan.layout import TMA_ALIGNMENT, Pad
@@ -15,6 +19,9 @@ from jax_cutlass.plan.windows import FILTER, IMAGE, RESULT, Convolution, Window
 
 MAX_PHASES = 64  # as kMaxPhases in common/unfolding.cuh
 _COPIED_BYTES_PER_LINE = 25  # XLA moves that many in the time that a kernel takes for a line and 64 columns
+_PACKED_SHARE = 0.55  # of the stages that TMA would fill, up to which packing is faster
+
+Packing = Literal["never", "if far faster", "if smaller"]
 
 
 @dataclass(frozen=True)
@@ -49,23 +56,55 @@ def filled(window: Window) -> tuple[Window, Pad]:
     return replace(window, spread=1, extents=(pad.grown(window.extents[IMAGE]), *window.extents[1:])), pad
 
 
-def merge_of(windows: list[Window], channels: int, columns: int, math_: Math) -> Merge | None:
-    """The merge, if the lines that it saves are worth more than any copy that it adds."""
-    window, unit = windows[-1].forwards, TMA_ALIGNMENT // math_.item_size
+class Form(NamedTuple):
+    merge: Merge | None
+    line: int  # how many items a pixel has for one tap
+    span: int  # and how many it takes up
+    packed: bool
+
+
+def form_of(
+    windows: Sequence[Window], channels: int, columns: int, math_: Math, may_merge: bool, packing: Packing
+) -> Form:
+    unit, taps = TMA_ALIGNMENT // math_.item_size, math.prod(x.extents[FILTER] for x in windows)
+
+    def form(merge: Merge | None, packed: bool) -> Form:
+        line = merge.line if merge else channels
+        return Form(
+            merge, line, _rounded(line, math.lcm(unit, merge.width if merge else 1) if packed else math_.tile_k), packed
+        )
+
+    def items(form: Form) -> int:
+        return form.span * taps // (form.merge.window.extents[FILTER] if form.merge else 1)
+
+    merge = _merge(windows[-1], channels, unit) if may_merge else None
+    in_lines = form(merge if merge and _pays(merge, windows, channels, columns, math_) else None, packed=False)
+    packed = min(form(None, packed=True), form(merge, packed=True), key=items)
+    share = {"never": 0, "if far faster": _PACKED_SHARE, "if smaller": 1}[packing]
+    return packed if items(packed) < share * items(in_lines) else in_lines
+
+
+def _merge(given: Window, channels: int, unit: int) -> Merge | None:
+    window = given.forwards
     indices, taps, places = window.extents
-    if (window.dilation, window.spread) != (1, 1):
+    if (window.dilation, window.spread) != (1, 1) or taps == 1:
         return None
     width = _rounded(channels, unit // math.gcd(unit, window.stride))
     needed = (places - 1) * window.stride + taps
     length = _rounded(needed if window.padding else max(needed, indices), unit // math.gcd(unit, width))
-    pad = Pad(window.labels[IMAGE], window.padding, length - indices - window.padding)
-    merge = Merge(window, window != windows[-1], width, pad)
+    return Merge(
+        window, window != given, width, Pad(window.labels[IMAGE], window.padding, length - indices - window.padding)
+    )
 
+
+def _pays(merge: Merge, windows: Sequence[Window], channels: int, columns: int, math_: Math) -> bool:
+    """Whether the lines that it saves are worth more than any copy that it adds."""
+    indices, taps, places = merge.window.extents
     saved: float = (taps * ceil_div(channels, math_.tile_k) - ceil_div(merge.line, math_.tile_k)) * places
     saved *= math.prod(x.extents[FILTER] * x.extents[RESULT] / x.spread / x.extents[IMAGE] for x in windows[:-1])
-    adds_copy = channels % unit == 0 and (pad.low or pad.high)
-    copied = (indices + length) * width * math_.item_size if adds_copy else 0
-    return merge if saved * max(1, columns / 64) * _COPIED_BYTES_PER_LINE > copied else None
+    adds_copy = channels * math_.item_size % TMA_ALIGNMENT == 0 and (merge.pad.low or merge.pad.high)
+    copied = (indices + merge.pad.grown(indices)) * merge.width * math_.item_size if adds_copy else 0
+    return saved * max(1, columns / 64) * _COPIED_BYTES_PER_LINE > copied
 
 
 def _rounded(value: int, unit: int) -> int:

@@ -1,17 +1,18 @@
 """Folds a convolution into a product whose A is the image, unfolded as it is read.
 
 Where taps are summed, rows are pixels of the result, K is a line of the image, and the first outer role has the taps.
+Or K has each tap's line in turn, if they are packed.
 For a filter's gradient K has the pixels, and the rows are each tap's line in turn.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax_cutlass.plan import images
 from jax_cutlass.plan.axes import Axis, axis_of, period, phase_count
-from jax_cutlass.plan.images import Merge
+from jax_cutlass.plan.images import Form, Merge, Packing
 from jax_cutlass.plan.layout import (
     CHANNEL,
     NEW_PAIR,
@@ -52,7 +53,8 @@ class Unfolding:
     images: int  # of one batch entry
     image_pitch: int  # in bytes
     line: int  # how many items a pixel has for one tap
-    span: int  # the rows of a filter's gradient for each tap
+    span: int  # and how many it takes up, among packed terms or the rows of a filter's gradient
+    packed: bool
     digits: tuple[Digit, ...]  # if rows are scattered
 
     @property
@@ -74,11 +76,14 @@ class Unfolding:
         """The fields of a Problem. Its repeats of K are the mean phase's."""
         if self.sums_places:
             return {"m": self.taps * self.span, "k": self.pixels, "k_repeats": 1}
+        if self.packed:
+            return {"m": self.pixels, "k": self.taps * self.span, "k_repeats": 1}
         return {"m": self.pixels, "k": self.line, "k_repeats": max(1, ceil_div(self.taps, self.phases))}
 
     @property
     def unfolds(self) -> Unfolds:
-        return Unfolds(self.sums_places, self.phases > 1, all(axis.fits_tma(len(self.axes)) for axis in self.axes))
+        fits_tma = not self.packed and all(axis.fits_tma(len(self.axes)) for axis in self.axes)
+        return Unfolds(self.sums_places, self.phases > 1, fits_tma)
 
 
 class _Kinds(NamedTuple):
@@ -91,9 +96,9 @@ class _Kinds(NamedTuple):
 
 
 def unfold(
-    sizes: Mapping[int, int], convolution: Convolution, arrays: Sequence[Labels], math_: Math, wgmma: bool
+    sizes: Mapping[int, int], convolution: Convolution, arrays: Sequence[Labels], math_: Math, families: Collection[str]
 ) -> tuple[Layout, Unfolding]:
-    """`arrays` are the operands, the result and then the epilogue's. `wgmma` says that a Hopper kernel may run it."""
+    """`arrays` are the operands, the result and then the epilogue's. `families` are those that may run it."""
     sizes = {**sizes, NEW_PAIR: 2, CHANNEL: 1}
     convolution = _oriented(convolution, sizes, arrays, math_)
     summed, swapped = convolution.sums_places, convolution.parts[0] != IMAGE
@@ -104,26 +109,36 @@ def unfold(
     )
     channels, columns = (math.prod(sizes[x] for x in labels) for labels in (kinds.channels, kinds.columns))
     may_merge = len(kinds.channels) < 2 and not (summed and kinds.shared)
-    merge = images.merge_of(windows, channels, columns, math_) if may_merge else None
+    form = images.form_of(windows, channels, columns, math_, may_merge, _packing(convolution, kinds, math_, families))
+    merge = form.merge
     fills = list(map(images.filled, windows)) if images.needs_filling(convolution) else []
     windows, pads = [window for window, _ in fills] or windows, [pad for _, pad in fills]
 
-    layout = replace(_layout(sizes, windows, kinds, merge, summed, arrays, filter), swapped=swapped)
+    layout = replace(_layout(sizes, windows, kinds, form, summed, arrays, filter), swapped=swapped)
     placement = _image(layout, Array(image, math_.item_size), windows, kinds, merge, pads, math_)
-    line, unit = merge.line if merge else channels, math_.tile_k if wgmma and math_.item_size == 2 else _unit(math_)
-    count, span = math.prod(sizes[x] for x in kinds.images), ceil_div(line, unit) * unit
-    digits = _line_digits(windows, merge, channels, span) if summed else _phase_digits(windows, count)
+    count = math.prod(sizes[x] for x in kinds.images)
+    digits = _line_digits(windows, merge, channels, form.span) if summed else _phase_digits(windows, count)
     unfolding = Unfolding(
         sums_places=summed,
         image=placement,
         axes=_axes(layout, placement, windows, merge),
         images=count,
         image_pitch=placement.stride(IMAGES) * math_.item_size,
-        line=line,
-        span=span,
+        line=form.line,
+        span=form.span,
+        packed=form.packed,
         digits=digits,
     )
     return replace(layout, phases=unfolding.phases, scattered=bool(digits)), unfolding
+
+
+def _packing(convolution: Convolution, kinds: _Kinds, math_: Math, families: Collection[str]) -> Packing:
+    summed, has_taps = convolution.sums_places, any(x.extents[FILTER] > 1 for x in convolution.windows)
+    if not summed and (convolution.spreads or len(kinds.channels) > 1 or not has_taps):
+        return "never"
+    if "hopper" in families and math_.on_wgmma and (math_.item_size == 2 or not summed):
+        return "if far faster" if "warp" in families else "never"
+    return "if smaller"
 
 
 def _unit(math_: Math) -> int:
@@ -157,7 +172,7 @@ def _layout(
     sizes: Mapping[int, int],
     windows: Sequence[Window],
     kinds: _Kinds,
-    merge: Merge | None,
+    form: Form,
     summed: bool,
     arrays: Sequence[Labels],
     filter: Labels,
@@ -171,10 +186,14 @@ def _layout(
     pixels, pads = kinds.images + places, list[Pad]()
     if summed:
         groups = {"m": taps + kinds.channels, "k": pixels}
-    elif merge:
-        (channel,) = kinds.channels or (CHANNEL,)
-        pads = [Pad(channel, high=merge.width - sizes[channel]), Pad(taps[-1], reverses=merge.reversed)]
-        groups = {"m": pixels, "k": (taps[-1], *(x for x in (channel,) if x != CHANNEL or merge.width > 1))}
+    elif form.merge or form.packed:
+        (channel,), width = kinds.channels or (CHANNEL,), form.merge.width if form.merge else form.span
+        pads = [Pad(channel, high=width - sizes[channel])]
+        if form.merge:
+            beyond = form.span // width - sizes[taps[-1]] if form.packed else 0
+            pads.append(Pad(taps[-1], high=beyond, reverses=form.merge.reversed))
+        terms = taps if form.packed else taps[-1:]
+        groups = {"m": pixels, "k": (*terms, *(x for x in (channel,) if x != CHANNEL or width > 1))}
     else:
         groups = {"m": pixels, "k": kinds.channels}
     if not summed:

@@ -10,6 +10,7 @@ from support import BF16, F16, F32, assert_close, assert_same, integers, normal,
 from windows import DIRECTIONS, Case, random_case
 
 import jax_cutlass as jc
+from jax_cutlass.ops import unwindowing
 from jax_cutlass.tuning import direct
 
 
@@ -135,6 +136,24 @@ def test_every_term_of_the_epilogue(direction, channels, stride, groups, on_kern
         assert_same(scaled, exact * F32(scales))
         assert_same(mask, exact > 5)
         assert not plan_of(function, *arrays, c, bias, scales)[0].unfused
+
+
+@pytest.mark.parametrize(
+    "direction, case",
+    [
+        ("conv", Case((2, 9, 8, 128), (3, 2, 128, 3), dilation=(2, 1))),
+        ("conv", Case((2, 5, 4, 3, 32), (3, 1, 3, 32, 1), padding=((-1, 4), (0, 0), (2, 2)))),
+        ("conv_dgrad", Case((2, 21, 18, 3), (7, 7, 3, 64), 2)),
+    ],
+)
+def test_few_features_are_summed_tap_by_tap(direction, case, on_kernels, monkeypatch):
+    monkeypatch.setattr(unwindowing, "_LEAST_LINES", 1)
+    arrays = operands(np.random.default_rng(0), case, direction)
+    layer = case.ours(direction, bias=1, activation="relu", implementation="cutlass")
+    assert " @ " in plan_of(layer, *arrays)[0].description
+    assert_same(jax.jit(layer)(*arrays), np.maximum(case.exact(direction, *arrays) + 1, 0))
+    doubled = jax.jit(jax.vmap(layer))(*(np.stack([x, x]) for x in arrays))
+    assert_same(doubled[1], np.maximum(case.exact(direction, *arrays) + 1, 0))
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2), (3,), (1, 2)], ids=str)

@@ -46,7 +46,8 @@ struct Unfolding {
     return found;
   }
 
-  // The offset of the tap that a row of a filter's gradient belongs to. It leaves the row's place in that tap's line.
+  // The offset of the tap that a packed term, or a row of a filter's gradient, belongs to. It leaves its place in that
+  // tap's line.
   JC_INLINE Pixel<C> tap_of(int& row) const {
     Pixel<C> found{};
     int tap = span.high(row);
@@ -54,6 +55,14 @@ struct Unfolding {
     for (int axis = 0; axis < C::kWindowAxes; ++axis)
       found.along[axis] = phases[0].offsets[axis] + axes[axis].taps.low(tap) * axes[axis].dilation;
     return found;
+  }
+
+  // In bytes.
+  JC_INLINE long long distance(const Pixel<C>& pixel) const {
+    long long sum = pixel.image * image_pitch;
+#pragma unroll
+    for (int axis = 0; axis < C::kWindowAxes; ++axis) sum += pixel.along[axis] * pitches[axis];
+    return sum;
   }
 
   // Of a tile of a phased kernel. A phase without taps takes one step of zeros.
@@ -65,7 +74,7 @@ struct Unfolding {
 
 // Whether a kernel's repeats of K are the taps of a filter.
 template <class C>
-constexpr bool kSumsTaps = C::kWindowAxes > 0 && C::kKMajorA;
+constexpr bool kSumsTaps = C::kWindowAxes > 0 && C::kKMajorA && !C::kPacked;
 
 // Counts through the taps of a tile's phase.
 template <class C>

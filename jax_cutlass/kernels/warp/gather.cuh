@@ -36,13 +36,13 @@ struct Gather {
       bool inside = row + down < rows && term < remaining;
       int channel = C::kKMajorA ? k + term : row + down;
       const Pixel<C> corner = unfolding.corner(C::kKMajorA ? row + down : k + term);
-      const Pixel<C> offset = C::kKMajorA ? taps.offset() : unfolding.tap_of(channel);
-      const char* from = first + corner.image * unfolding.image_pitch + int64_t(channel) * C::kItemBytes;
+      const Pixel<C> offset = kSumsTaps<C> ? taps.offset() : unfolding.tap_of(channel);
+      // One of the two parts is the same in each step, and the other often in each pass.
+      const char* window = first + unfolding.distance(corner);
+      const char* from = window + (unfolding.distance(offset) + int64_t(channel) * C::kItemBytes);
 #pragma unroll
-      for (int axis = 0; axis < C::kWindowAxes; ++axis) {
-        const unsigned position = corner.along[axis] + offset.along[axis];
-        inside &= position < unsigned(unfolding.axes[axis].extent), from += position * unfolding.pitches[axis];
-      }
+      for (int axis = 0; axis < C::kWindowAxes; ++axis)
+        inside &= unsigned(corner.along[axis] + offset.along[axis]) < unsigned(unfolding.axes[axis].extent);
       const int items = inside ? least(most(unfolding.line - channel, 0), Dense::kItems) : 0;
       copy_part_async(Layout::at(stage, own, Layout::offset(down, on)), from, items * C::kItemBytes);
     }

@@ -1,0 +1,160 @@
+"""Replaces a convolution by a plain product where that is faster: its windows tile an array, or features are few."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import jax
+import numpy as np
+from jax import lax
+
+from jax_cutlass.epilogue.program import Program, Step, inline, trace
+from jax_cutlass.ops.groups import aligned
+from jax_cutlass.ops.product import Product, product_p
+from jax_cutlass.plan.axes import MAX_TMA_STRIDE
+from jax_cutlass.plan.images import MAX_PHASES
+from jax_cutlass.plan.layout import Labels
+from jax_cutlass.plan.maths import STAGE_LINE_BYTES
+from jax_cutlass.plan.problem import ceil_div
+from jax_cutlass.plan.windows import FILTER, IMAGE, RESULT, Convolution
+from jax_cutlass.runtime import environment
+
+_FEW_CHANNELS = 32
+_FEATURES_PER_LINE, _MOST_FEATURES = 4, 16  # up to which each tap's sums take less time to write than lines to read
+_LEAST_LINES = 2**20  # that a kernel would read, from which another pass is worth its launch
+_MOST_GROWTH = 6  # of those sums' bytes over the image's
+
+
+def prepared(program: Program) -> Program:
+    """For a GPU."""
+    steps: list[Step] = []
+    for step in program.steps:
+        if step.primitive is not product_p or not step.params["spec"].convolution:
+            steps.append(step)
+        elif function := _replacement(step):
+            plain, _ = trace(lambda *x, function=function: [function(x)], [value.aval for value in step.inputs])
+            inline(plain, step.inputs, steps)
+            steps[-1] = replace(steps[-1], outputs=step.outputs)
+        else:
+            steps.append(replace(step, params={"spec": replace(step.params["spec"], rounds=True)}))
+    return replace(program, steps=steps)
+
+
+def _replacement(step: Step) -> Callable[[Sequence[jax.Array]], jax.Array] | None:
+    spec: Product = step.params["spec"]
+    assert spec.convolution
+    shapes = (x for value in (*step.inputs, *step.outputs) for x in value.aval.shape)
+    sizes = dict(zip(spec.lhs + spec.rhs + spec.out, shapes))
+    if spec.convolution.grouping or spec.implementation == "xla" or environment.disabled():
+        return None
+    if 0 in sizes.values() or not all(isinstance(x, int) for x in spec.convolution.sizes.values()):
+        return None
+    if convolution := _tiling(spec, sizes):
+        return functools.partial(_by_patches, spec=replace(spec, convolution=convolution), sizes=sizes)
+    spec = replace(spec, convolution=spec.convolution.oriented)
+    if _has_few_features(spec, sizes, [value.aval.dtype for value in step.inputs]):
+        return functools.partial(_tap_by_tap, spec=spec, sizes=sizes)
+    return None
+
+
+def _labels(spec: Product) -> list[Labels]:
+    """Of the image, the filter and the result."""
+    assert spec.convolution
+    return [(spec.lhs, spec.rhs, spec.out)[spec.convolution.parts.index(part)] for part in (IMAGE, FILTER, RESULT)]
+
+
+def _tiling(spec: Product, sizes: Mapping[int, int]) -> Convolution | None:
+    """The convolution, in the form whose windows tile its image."""
+    assert spec.convolution
+    for each in (spec.convolution, spec.convolution.mirrored):
+        if all(window.tiles for window in each.windows):
+            taps = [window.extents[FILTER] for window in each.windows]
+            image, _, result = _labels(replace(spec, convolution=each))
+            channels = math.prod(sizes[x] for x in image if x not in result and x not in each.labels)
+            unwieldy = channels < _FEW_CHANNELS or max(taps, default=1) > MAX_TMA_STRIDE or math.prod(taps) > MAX_PHASES
+            if math.prod(taps) == 1 or (unwieldy and spec.sharding is None):
+                return each
+    return None
+
+
+def _by_patches(operands: Sequence[jax.Array], spec: Product, sizes: Mapping[int, int]) -> jax.Array:
+    """An index is a place and a tap. XLA moves each patch's entries together, which writes none of them twice."""
+    assert spec.convolution
+    windows, parts, (image, filter, result) = spec.convolution.windows, spec.convolution.parts, _labels(spec)
+    single = {x.labels[FILTER] for x in windows if x.extents[FILTER] == 1}
+    halves = {x.labels[IMAGE]: (x.labels[RESULT], x.labels[FILTER]) for x in windows}
+    split = tuple(x for label in image for x in halves.get(label, (label,)) if x not in single)
+    patches = (
+        split
+        if len(single) == len(windows)
+        else (*(x for x in split if x not in filter), *(x for x in filter if x in split))
+    )
+    backwards = [filter.index(x.labels[FILTER]) for x in windows if x.dilation < 0 and x.labels[FILTER] in filter]
+    backwards = [axis for axis in backwards if filter[axis] not in single]
+    dropped = [axis for axis, label in enumerate(filter) if label in single]
+
+    def moved(array: jax.Array, old: Labels, new: Labels, final: Labels) -> jax.Array:
+        """Not by a transpose, which would be folded into the product again."""
+        if old == new:
+            return array
+        return lax.reshape(array.reshape([sizes[x] for x in old]), [sizes[x] for x in final], [*map(old.index, new)])
+
+    labels = {IMAGE: patches, FILTER: tuple(x for x in filter if x not in single), RESULT: result}
+    lhs, rhs, out = (labels[part] for part in parts)
+    sharding = spec.sharding
+    if sharding and parts[2] == FILTER:
+        sharding = sharding.update(spec=jax.P(*(x for x, label in zip(sharding.spec, filter) if label not in single)))
+    prepared = {
+        IMAGE: lambda array: moved(array, split, patches, patches).reshape([sizes[x] for x in patches]),
+        FILTER: lambda array: lax.squeeze(lax.rev(array, backwards), dropped),
+        RESULT: lambda array: array,
+    }
+    spec = replace(spec, lhs=lhs, rhs=rhs, out=out, convolution=None, sharding=sharding)
+    sums = product_p.bind(*(prepared[part](array) for part, array in zip(parts, operands)), spec=spec)
+    if parts[2] == FILTER:
+        return lax.rev(lax.expand_dims(sums, dropped), backwards)
+    return moved(sums, patches, split, image).reshape([sizes[x] for x in image]) if parts[2] == IMAGE else sums
+
+
+def _has_few_features(spec: Product, sizes: Mapping[int, int], dtypes: Sequence[np.dtype]) -> bool:
+    """It depends on the batch, so not for a result that must not."""
+    assert spec.convolution
+    windows, (image, filter, result) = spec.convolution.windows, _labels(spec)
+    if (
+        spec.convolution.sums_places
+        or any(x.stride > 1 for x in windows)
+        or spec.sharding
+        or environment.batch_invariant()
+    ):
+        return False
+    if dtypes[0] != dtypes[1] or any(x.name not in ("bfloat16", "float16", "float32") for x in (dtypes[0], spec.dtype)):
+        return False
+    if not all(isinstance(x, int) for x in sizes.values()):
+        return False
+    features = math.prod(sizes[x] for x in filter if x in result and x not in image)
+    channels = math.prod(sizes[x] for x in filter if x in image and x not in result)
+    taps, pixel_bytes = math.prod(x.extents[FILTER] for x in windows), channels * dtypes[0].itemsize
+    lines, pixels = ceil_div(pixel_bytes, STAGE_LINE_BYTES), math.prod(sizes[x] for x in image) // channels
+    is_few = features <= min(_FEATURES_PER_LINE * pixel_bytes / STAGE_LINE_BYTES, _MOST_FEATURES)
+    return is_few and 4 * taps * features <= _MOST_GROWTH * pixel_bytes and pixels * taps * lines >= _LEAST_LINES
+
+
+def _tap_by_tap(operands: Sequence[jax.Array], spec: Product, sizes: Mapping[int, int]) -> jax.Array:
+    """A product reads the image once, and gives each pixel's sums for every tap. XLA moves them and adds them up."""
+    assert spec.convolution
+    windows, (image, filter, result) = spec.convolution.windows, _labels(spec)
+    labels = tuple(dict.fromkeys(x for x in (*filter, *image) if x in result or x not in {*filter} & {*image}))
+    plain = replace(spec, out=labels, dtype=np.dtype("float32"), narrow_dtype=None, convolution=None, for_gain=False)
+    sums = product_p.bind(*operands, spec=plain)
+    for window in windows:
+        (index, tap, place), (extent, taps, places) = window.labels, window.extents
+        axis, labels = labels.index(tap), tuple(place if x == index else x for x in labels if x != tap)
+        parts = []
+        for number in range(taps):
+            low = window.padding - number * window.dilation
+            pad = low, places - low - (extent - 1) * window.spread - 1, window.spread - 1
+            pads = [pad if x == place else (0, 0, 0) for x in labels]
+            parts.append(lax.pad(lax.index_in_dim(sums, number, axis, keepdims=False), np.float32(0), pads))
+        sums = functools.reduce(lax.add, parts)
+    return aligned(sums, labels, result).astype(spec.dtype)
