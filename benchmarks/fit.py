@@ -20,9 +20,21 @@ from jax_cutlass.plan.resources import Resources, allocate
 GPU = Gpu.typical(90)
 _NOISE = 0.02  # of a timing. Larger errors count less than their squares.
 _PRIOR = 0.2  # the error that it costs to multiply a rate by e, so that those which the timings leave open stay
-# The rates that ragged products have of their own.
+# The rates that ragged products and convolutions have of their own.
 _RAGGED = {"outside", "skipped", "l2_fetch", "l2_line", "tile", "store", "deferred_store", "turn", "box_request"}
 _RAGGED |= {"power_request", "power_shared_read", "power_pingpong"}
+_CONVOLUTIONS = _RAGGED | {
+    "gather",
+    "l2_request",
+    "scattered",
+    "drift",
+    "narrow_box",
+    "edge",
+    "power_line",
+    "shared_read",
+}
+_CONVOLUTIONS |= {"request", "lone_step", "last_store", "streamed_byte", "latency", "lockstep", "split_sum"}
+_OWN = {"rows": _RAGGED, "sums": _RAGGED, "taps": _CONVOLUTIONS, "places": _CONVOLUTIONS}
 
 
 @dataclass(frozen=True)
@@ -57,11 +69,11 @@ def read(path: Path) -> Iterator[Case]:
             yield Case(problem, resources, np.log(list(kept.values())))  # type: ignore[arg-type]
 
 
-def free_rates(listing: str | None) -> dict[tuple[str, str], float]:
+def free_rates(kind: str) -> dict[tuple[str, str], float]:
     """Today's values of those that a fit moves, by their field of cost.Rates, if any, and their name."""
     rates = asdict(cost.RATES)
-    if listing:
-        return {(listing, name): x for name, x in rates[listing].items() if name in _RAGGED and x}
+    if kind in _OWN:
+        return {(kind, name): x for name, x in rates[kind].items() if name in _OWN[kind] and x}
     shared = {("", name): x for name, x in rates.items() if not isinstance(x, dict)}
     return shared | {("hopper", name): x for name, x in rates["hopper"].items() if x}
 
@@ -75,8 +87,8 @@ def changed(values: Mapping[tuple[str, str], float]) -> cost.Rates:
 
 
 def fit(cases: Sequence[Case]) -> dict[tuple[str, str], float]:
-    listing = cases[0].problem.demands.listing
-    today = free_rates(listing)
+    kind = cost.kind_of(cases[0].problem)
+    today = free_rates(kind)
 
     def scaled(logs: np.ndarray) -> dict[tuple[str, str], float]:
         return {key: x * factor for (key, x), factor in zip(today.items(), np.exp(logs))}
@@ -85,7 +97,7 @@ def fit(cases: Sequence[Case]) -> dict[tuple[str, str], float]:
         rates = changed(scaled(logs))
         found = np.concatenate([case.errors(rates) for case in cases]) / _NOISE
         found = np.sign(found) * np.sqrt(2 * np.sqrt(1 + found**2) - 2) * _NOISE
-        return np.append(found, logs * _PRIOR / (4 if listing else 1))  # they start far from their values
+        return np.append(found, logs * _PRIOR / (4 if kind in _OWN else 1))  # they start far from their values
 
     return scaled(optimize.least_squares(errors, np.zeros(len(today)), max_nfev=8).x)
 
@@ -99,8 +111,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("timings", type=Path)
     timed = list(read(parser.parse_args().timings))
-    for listing in dict.fromkeys(case.problem.demands.listing for case in timed):
-        cases = [case for case in timed if case.problem.demands.listing == listing]
+    for kind in dict.fromkeys(cost.kind_of(case.problem) for case in timed):
+        cases = [case for case in timed if cost.kind_of(case.problem) == kind]
         fitted, held_out = [case for index, case in enumerate(cases) if index % 4], cases[::4]
         values = fit(fitted)
         for name, each in (("fitted", fitted), ("held-out", held_out)):

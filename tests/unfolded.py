@@ -50,6 +50,12 @@ class Image:
         self.problem, self.packed, axes = kernel.problem, kernel.unfolding.packed, self.shape.axes
         if self.map:
             self._check(first, 2 ** {1: 16, 2: 8, 3: 5}[len(axes)])
+        elif kernel.config.family == "hopper":
+            assert first.size == self.flat.nbytes and all(axis.fits_tma(len(axes)) for axis in kernel.unfolding.axes)
+            steps = zip(self.shape.images, self.shape.channels)
+            self.pitches = [
+                images * self.shape.image_pitch + channels * self.flat.itemsize for images, channels in steps
+            ]
         else:
             _, *self.pitches, offset, size = struct.unpack("<6q", next(arguments))
             assert (offset, size, first.size) == (0, self.flat.nbytes, self.flat.nbytes)

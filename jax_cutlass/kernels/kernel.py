@@ -1,7 +1,7 @@
 """Everything that is decided about one kernel before it is compiled."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,7 +28,7 @@ from jax_cutlass.plan.layout import (
     fold_ragged,
 )
 from jax_cutlass.plan.problem import Demands, Needs, Problem, ceil_div
-from jax_cutlass.plan.resources import Resources, allocate
+from jax_cutlass.plan.resources import Resources, allocate, can_gather
 from jax_cutlass.plan.unfolding import Unfolding, unfold
 
 MAX_PORTS, MAX_WORK = 24, 1024
@@ -98,14 +98,16 @@ class Kernel:
 
 
 def _folded(
-    sizes: Mapping[int, int], operation: Operation, families: Collection[str]
+    sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Config | None
 ) -> tuple[Layout, Unfolding | None]:
     graph, gated = operation.graph, operation.graph.accumulators == 2
     whole = [output.labels for output in graph.outputs if not output.reduction]
     others = [array.labels for array in graph.inputs] + [array.labels for array in graph.outputs]
     own = operation.lhs, operation.rhs, whole[0] if whole else graph.labels
     if operation.convolution:
-        return unfold(sizes, operation.convolution, [*own, *others], operation.math, families)
+        wgmma = "hopper" in gpu.architecture.families and operation.math.on_wgmma
+        may_pack = config is None or can_gather(config, operation.math)
+        return unfold(sizes, operation.convolution, [*own, *others], operation.math, wgmma, may_pack)
     if operation.ragged:
         return fold_ragged(sizes, operation.ragged, [*own, *others], graph.pair, gated), None
     # Swapping complex operands reorders the two terms of each imaginary part.
@@ -128,8 +130,7 @@ def _extents(layout: Layout, unfolding: Unfolding | None, operation: Operation) 
 def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Config | None) -> Kernel:
     graph, size = operation.graph, operation.math.item_size
     gated = graph.accumulators == 2
-    only_hopper = config and config.family == "hopper"
-    layout, unfolding = _folded(sizes, operation, ["hopper"] if only_hopper else gpu.architecture.families)
+    layout, unfolding = _folded(sizes, operation, gpu, config)
     interleaved = gated and layout.place(Array(operation.rhs, size)).roles[-2:] == ("n", PAIR)
     a, b = (operation.rhs, operation.lhs) if layout.swapped else (operation.lhs, operation.rhs)
     demands = _demands(graph, connect(graph, layout, Parts(), tma=True)[1], interleaved, layout)

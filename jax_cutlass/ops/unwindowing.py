@@ -17,7 +17,7 @@ from jax_cutlass.plan.images import MAX_PHASES
 from jax_cutlass.plan.layout import Labels
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
 from jax_cutlass.plan.problem import ceil_div
-from jax_cutlass.plan.windows import FILTER, IMAGE, RESULT, Convolution
+from jax_cutlass.plan.windows import FILTER, IMAGE, RESULT, Convolution, Window
 from jax_cutlass.runtime import environment
 
 _FEW_CHANNELS = 32
@@ -144,17 +144,34 @@ def _tap_by_tap(operands: Sequence[jax.Array], spec: Product, sizes: Mapping[int
     """A product reads the image once, and gives each pixel's sums for every tap. XLA moves them and adds them up."""
     assert spec.convolution
     windows, (image, filter, result) = spec.convolution.windows, _labels(spec)
-    labels = tuple(dict.fromkeys(x for x in (*filter, *image) if x in result or x not in {*filter} & {*image}))
-    plain = replace(spec, out=labels, dtype=np.dtype("float32"), narrow_dtype=None, convolution=None, for_gain=False)
-    sums = product_p.bind(*operands, spec=plain)
+    summed = tuple(x for x in filter if x in image and x not in result)
+    kept = tuple(x for x in filter if x not in summed)
+    labels = (*kept, *(x for x in image if x not in filter))
+    pixels, weights = operands if spec.convolution.parts[0] == IMAGE else operands[::-1]
+    plain = replace(spec, lhs=image, rhs=kept + summed, out=labels, convolution=None, for_gain=False)
+    plain = replace(plain, dtype=np.dtype("float32"), narrow_dtype=None)
+    sums = product_p.bind(pixels, aligned(weights, filter, plain.rhs), spec=plain)
     for window in windows:
-        (index, tap, place), (extent, taps, places) = window.labels, window.extents
-        axis, labels = labels.index(tap), tuple(place if x == index else x for x in labels if x != tap)
+        sums = _shifted_and_added(sums, labels.index(window.labels[FILTER]), labels.index(window.labels[IMAGE]), window)
+    # Each tap's label now counts phases. Fused with their interleaving, the reads above would be scattered.
+    halves = {x.labels[RESULT]: (x.labels[IMAGE], x.labels[FILTER]) for x in windows}
+    sums = aligned(lax.optimization_barrier(sums), labels, tuple(x for y in result for x in halves.get(y, (y,))))
+    whole = {x.labels[RESULT]: ceil_div(x.extents[RESULT], x.spread) * x.spread for x in windows}
+    sums = sums.reshape([whole.get(x, sizes[x]) for x in result])
+    return lax.slice(sums, [0] * len(result), [sizes[x] for x in result]).astype(spec.dtype)
+
+
+def _shifted_and_added(sums: jax.Array, taps_axis: int, axis: int, window: Window) -> jax.Array:
+    """With the window's phases in place of its taps, and their places in place of the image's entries."""
+    (extent, taps, places), phases = window.extents, []
+    length = ceil_div(places, window.spread)
+    for phase in range(window.spread):
         parts = []
-        for number in range(taps):
-            low = window.padding - number * window.dilation
-            pad = low, places - low - (extent - 1) * window.spread - 1, window.spread - 1
-            pads = [pad if x == place else (0, 0, 0) for x in labels]
-            parts.append(lax.pad(lax.index_in_dim(sums, number, axis, keepdims=False), np.float32(0), pads))
-        sums = functools.reduce(lax.add, parts)
-    return aligned(sums, labels, result).astype(spec.dtype)
+        for tap in range(taps):
+            shift, rest = divmod(phase + tap * window.dilation - window.padding, window.spread)
+            pads = [(-shift, length - extent + shift, 0) if x == axis else (0, 0, 0) for x in range(sums.ndim)]
+            if not rest:
+                parts.append(lax.pad(lax.index_in_dim(sums, tap, taps_axis), np.float32(0), pads))
+        shape = [{taps_axis: 1, axis: length}.get(x, size) for x, size in enumerate(sums.shape)]
+        phases.append(functools.reduce(lax.add, parts) if parts else lax.full_like(sums, 0, shape=shape))
+    return lax.concatenate(phases, taps_axis)

@@ -3,7 +3,7 @@
 A family's own model gives the bounds that its kernel sets. Memory bandwidth is one more.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from jax_cutlass.plan import hopper_cost, warp_cost
 from jax_cutlass.plan.arch import Gpu
@@ -23,6 +23,8 @@ class Rates:
     hopper: hopper_cost.Rates = hopper_cost.H100
     rows: hopper_cost.Rates = hopper_cost.ROWS
     sums: hopper_cost.Rates = hopper_cost.SUMS
+    taps: hopper_cost.Rates = hopper_cost.TAPS
+    places: hopper_cost.Rates = hopper_cost.PLACES
     warp: warp_cost.Rates = warp_cost.RATES
     bound_blend: float = 1.13
     other_dtypes: float = 0.85  # which the fit lacks. It makes a Hopper kernel's estimate meet TF32's measured times.
@@ -39,21 +41,33 @@ class Rates:
 RATES = Rates()
 
 
+def kind_of(problem: Problem) -> str:
+    """The field of Rates that its Hopper kernels go by."""
+    listing, unfolds = problem.demands.listing, problem.demands.unfolds
+    if unfolds:
+        return "places" if unfolds.sums_places else "taps"
+    return listing if listing in ("rows", "sums") else "hopper"
+
+
 def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates = RATES) -> float:
-    byte = 1 / (gpu.architecture.memory_rate * gpu.multiprocessors)
-    copies = sum(rates.copy + 2.2 * items * problem.math.item_size * byte for items in problem.copied_items(config))
-    if problem.demands.listing in ("rows", "sums"):
-        rates = replace(rates, hopper=getattr(rates, problem.demands.listing))
-    return copies + sum(share * _kernel(each, config, gpu, resources, rates) for share, each in stand_ins(problem))
+    copied = (items * problem.math.item_size for items in problem.copied_items(config))
+    copies, own = sum(rates.copy + 2.2 * _moving(size, gpu) for size in copied), getattr(rates, kind_of(problem))
+    return copies + sum(share * _kernel(each, config, gpu, resources, rates, own) for share, each in stand_ins(problem))
 
 
-def _kernel(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates) -> float:
+def _moving(size: float, gpu: Gpu) -> float:
+    """So many bytes of device memory."""
+    return size / (gpu.architecture.memory_rate * gpu.multiprocessors)
+
+
+def _kernel(
+    problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates, own: hopper_cost.Rates
+) -> float:
     division = divide(problem, config, resources.wave(gpu))
-    byte = 1 / (gpu.architecture.memory_rate * gpu.multiprocessors)
     busy = min(1, division.items * resources.shape.cluster / gpu.multiprocessors)
-    memory = _traffic(problem, resources.shape, busy, rates) * byte
+    memory = _moving(_traffic(problem, resources.shape, busy, rates), gpu)
     if config.family == "hopper":
-        start, path, power = hopper_cost.bounds(problem, config, gpu, resources, division, rates.hopper)
+        start, path, power = hopper_cost.bounds(problem, config, gpu, resources, division, own)
         path = blend(rates.bound_blend, path, power) * (1 if problem.math.item_size == 2 else rates.other_dtypes)
     else:
         start, path = warp_cost.bounds(problem, config, gpu, resources, division, rates.warp)

@@ -59,6 +59,7 @@ class Rates:
     power_line: float = 0.3
     power_pingpong: float = 0.95  # of a cooperative kernel's
     path_blend: float = 10.6
+    gather: float = 1.5  # for each row of A that threads copy
     skipped: float = 0  # the share of its work that a warpgroup with no rows saves
 
 
@@ -92,6 +93,9 @@ SUMS = replace(
     power_request=0.218,
     power_pingpong=0.921,
 )
+# Fitted to convolutions that sum taps, and to those that sum pixels. Their tiles read much the same lines.
+TAPS = replace(H100)
+PLACES = replace(H100)
 
 
 def blend(sharpness: float, *bounds: float) -> float:
@@ -122,6 +126,8 @@ def bounds(
     parts = 1 if demands.interleaved else demands.sides
     narrow_boxes = not problem.k_major_b and problem.math.item_size == 2 and shape.columns // parts % 64 != 0
     from_a, edge_a = _requests(shape.rows, shape.cluster_rows, problem.m, rates)
+    if gathers := bool(demands.unfolds and demands.unfolds.packed):
+        from_a = edge_a = 0
     from_b, edge_b = (
         each * (1 + narrow_boxes * rates.narrow_box)
         for each in _requests(shape.columns, shape.cluster_columns, problem.n, rates)
@@ -132,11 +138,12 @@ def bounds(
     issued = (fetched + boxes / steps * pingpong * (waves > 1) * rates.box_request) * rates.issue
     requests = from_a + from_b
     distinct = fetched if division.span_tiles > 1 and not waves else distinct_lines(problem, config, config.band)
+    distinct = min(distinct, fetched) if gathers else distinct
     drifted = rates.drift * (waves - 1) / (waves + rates.drift_waves) * (waves > 0)
     unmerged = distinct + (fetched - distinct) * (rates.scattered * (shape.cluster > 1) + drifted)
     l2 = busy * (requests * rates.l2_request + fetched * rates.l2_fetch + unmerged * rates.l2_line)
     refill = rates.latency / (resources.stages - 1)
-    reading = shared_reads * rates.shared_read
+    reading = shared_reads * rates.shared_read + gathers * shape.rows * rates.gather
     if swapped:
         mma += rates.swapped_step if shape.groups == 1 else rates.swapped_pair
     elif shape.groups == 1 or pingpong:

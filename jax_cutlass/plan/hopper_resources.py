@@ -24,11 +24,13 @@ def can_stage(loads: tuple[int, ...], stores: tuple[int, ...]) -> bool:
     return sum(box_bytes(32, size) for size in 2 * loads + stores) <= _MAX_STAGING_BYTES
 
 
-def registers(config: Config, shape: Geometry, batched: bool) -> tuple[int, int]:
+def registers(config: Config, shape: Geometry, plain: bool, gathers: bool) -> tuple[int, int]:
     """Of a thread that multiplies, and of one that loads. Only the simplest producer can do with 24."""
     if shape.groups == 3:
-        return 160, 32
-    simple = config.cluster_k == config.split_k == 1 and not (config.stream_k or batched)
+        return (144, 80) if gathers else (160, 32)
+    if gathers:
+        return 216, 72
+    simple = config.cluster_k == config.split_k == 1 and plain and not config.stream_k
     return (240, 24) if shape.accumulators == 192 and simple else (232, 40)
 
 

@@ -2,8 +2,8 @@
 
 A pixel's channels are one line of a stage, which starts at a multiple of 16 bytes. Where they would fill little of
 it, a line runs on through the pixels that the filter's last axis covers. That axis then needs its padding in memory.
-TMA takes as long for a short line as for a whole one. So where lines are still short, the warp family packs several
-taps' lines into a stage.
+TMA takes as long for a short line as for a whole one. So where lines are still short, threads pack several taps'
+lines into a stage.
 """
 
 import math
@@ -19,9 +19,9 @@ from jax_cutlass.plan.windows import FILTER, IMAGE, RESULT, Convolution, Window
 
 MAX_PHASES = 64  # as kMaxPhases in common/unfolding.cuh
 _COPIED_BYTES_PER_LINE = 25  # XLA moves that many in the time that a kernel takes for a line and 64 columns
-_PACKED_SHARE = 0.55  # of the stages that TMA would fill, up to which packing is faster
+_THIN_BYTES = 32  # of a pixel, up to which a Hopper kernel's threads gather it faster than TMA
 
-Packing = Literal["never", "if far faster", "if smaller"]
+Packing = Literal["never", "if thin", "if smaller"]
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ def form_of(
     merge = _merge(windows[-1], channels, unit) if may_merge else None
     in_lines = form(merge if merge and _pays(merge, windows, channels, columns, math_) else None, packed=False)
     packed = min(form(None, packed=True), form(merge, packed=True), key=items)
-    share = {"never": 0, "if far faster": _PACKED_SHARE, "if smaller": 1}[packing]
-    return packed if items(packed) < share * items(in_lines) else in_lines
+    allowed = packing == "if smaller" or (packing == "if thin" and channels * math_.item_size <= _THIN_BYTES)
+    return packed if allowed and items(packed) < items(in_lines) else in_lines
 
 
 def _merge(given: Window, channels: int, unit: int) -> Merge | None:

@@ -29,6 +29,7 @@ class Unfolds(NamedTuple):
     sums_places: bool = False  # it is a filter's gradient
     phased: bool = False
     fits_tma: bool = True
+    packed: bool = False  # a stage's lines hold several taps, so threads gather them
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -64,6 +65,7 @@ class Demands:
         moving = 2 * sum(self.loads) + 24 * self.direct_loads + 2 * max(sum(self.stores) - 2, 0)
         computing = 8 * self.reductions + min(self.work // 4, 32) + 16 * (not self.unrolled(shape))
         listed = 32 if self.listing == "members" else 12 * bool(self.listing or (self.unfolds and self.unfolds.phased))
+        listed += 16 * bool(self.unfolds and self.unfolds.packed)  # which the producer takes
         return (vectors + moving + computing + 10 * self.interleaved) * self.width + 16 * (self.width - 1) + listed
 
 

@@ -75,6 +75,12 @@ def _why_unlisted(config: Config, math: Math, demands: Demands) -> str | None:
     return None
 
 
+def can_gather(config: Config, math: Math) -> bool:
+    """A Hopper kernel needs TMA to round its operands to TF32."""
+    alone = config.schedule != "swapped" and geometry(config).cluster == 1
+    return config.family == "warp" or (alone and geometry(config).accumulators <= 160 and math.unit != "tf32")
+
+
 def _why_not_unfolded(config: Config, math: Math, unfolds: Unfolds) -> str | None:
     if config.schedule == "gemv":
         return "does not run convolutions: use another schedule"
@@ -82,6 +88,8 @@ def _why_not_unfolded(config: Config, math: Math, unfolds: Unfolds) -> str | Non
         return "divides K, which a convolution of a spread image does not: drop cluster_k, split_k and stream_k"
     if config.family == "hopper" and not unfolds.fits_tma:
         return "reads the image by TMA, whose limits its stride, padding or filter exceeds: use schedule='multistage'"
+    if unfolds.packed and not can_gather(config, math):
+        return "cannot pack the taps of an image with few channels: use a smaller tile with no cluster"
     if unfolds.sums_places and config.family == "hopper" and (math.item_size != 2 or config.schedule == "swapped"):
         others = "'cooperative', 'pingpong' or " * (math.item_size == 2)
         return f"does not compute a filter's gradient in {math.dtype}: use one with schedule={others}'multistage'"

@@ -6,7 +6,7 @@ For a filter's gradient K has the pixels, and the rows are each tap's line in tu
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -82,8 +82,8 @@ class Unfolding:
 
     @property
     def unfolds(self) -> Unfolds:
-        fits_tma = not self.packed and all(axis.fits_tma(len(self.axes)) for axis in self.axes)
-        return Unfolds(self.sums_places, self.phases > 1, fits_tma)
+        fits_tma = all(axis.fits_tma(len(self.axes)) for axis in self.axes)
+        return Unfolds(self.sums_places, self.phases > 1, fits_tma, self.packed)
 
 
 class _Kinds(NamedTuple):
@@ -96,9 +96,14 @@ class _Kinds(NamedTuple):
 
 
 def unfold(
-    sizes: Mapping[int, int], convolution: Convolution, arrays: Sequence[Labels], math_: Math, families: Collection[str]
+    sizes: Mapping[int, int],
+    convolution: Convolution,
+    arrays: Sequence[Labels],
+    math_: Math,
+    wgmma: bool,
+    may_pack: bool,
 ) -> tuple[Layout, Unfolding]:
-    """`arrays` are the operands, the result and then the epilogue's. `families` are those that may run it."""
+    """`arrays` are the operands, the result and then the epilogue's. `wgmma` says that a Hopper kernel may run it."""
     sizes = {**sizes, NEW_PAIR: 2, CHANNEL: 1}
     convolution = _oriented(convolution, sizes, arrays, math_)
     summed, swapped = convolution.sums_places, convolution.parts[0] != IMAGE
@@ -109,7 +114,8 @@ def unfold(
     )
     channels, columns = (math.prod(sizes[x] for x in labels) for labels in (kinds.channels, kinds.columns))
     may_merge = len(kinds.channels) < 2 and not (summed and kinds.shared)
-    form = images.form_of(windows, channels, columns, math_, may_merge, _packing(convolution, kinds, math_, families))
+    packing = _packing(convolution, kinds, math_, wgmma) if may_pack else "never"
+    form = images.form_of(windows, channels, columns, math_, may_merge, packing)
     merge = form.merge
     fills = list(map(images.filled, windows)) if images.needs_filling(convolution) else []
     windows, pads = [window for window, _ in fills] or windows, [pad for _, pad in fills]
@@ -132,12 +138,12 @@ def unfold(
     return replace(layout, phases=unfolding.phases, scattered=bool(digits)), unfolding
 
 
-def _packing(convolution: Convolution, kinds: _Kinds, math_: Math, families: Collection[str]) -> Packing:
+def _packing(convolution: Convolution, kinds: _Kinds, math_: Math, wgmma: bool) -> Packing:
     summed, has_taps = convolution.sums_places, any(x.extents[FILTER] > 1 for x in convolution.windows)
     if not summed and (convolution.spreads or len(kinds.channels) > 1 or not has_taps):
         return "never"
-    if "hopper" in families and math_.on_wgmma and (math_.item_size == 2 or not summed):
-        return "if far faster" if "warp" in families else "never"
+    if wgmma and (math_.item_size == 2 or not summed):
+        return "never" if math_.unit == "tf32" else "if thin"
     return "if smaller"
 
 

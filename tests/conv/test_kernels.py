@@ -11,6 +11,8 @@ from windows import DIRECTIONS, Case, random_case
 
 import jax_cutlass as jc
 from jax_cutlass.ops import unwindowing
+from jax_cutlass.plan.maths import MATHS
+from jax_cutlass.plan.resources import can_gather
 from jax_cutlass.tuning import direct
 
 
@@ -50,6 +52,26 @@ def test_random_configs(direction, schedule, on_kernels):
     for _ in range(8 if on_kernels else 1):
         case, dtype = random_case(rng, on_kernels, overlapping=True), [BF16, BF16, F16, F32][rng.integers(4)]
         check(rng, case, direction, dtype, config=config_for(rng, case, direction, [schedule], dtype))
+
+
+@pytest.mark.parametrize("schedule", ["cooperative", "pingpong", "multistage"])
+@pytest.mark.parametrize("direction", ["conv", "conv_wgrad"])
+def test_thin_images_have_their_taps_packed(direction, schedule, on_kernels):
+    rng = np.random.default_rng([len(schedule), len(direction)])
+    for rank in (2, 1, 3, 2)[: 4 if on_kernels else 1]:
+        channels, groups, side = (
+            int(rng.choice([1, 3, 4, 8, 13])),
+            int(rng.choice([1, 1, 3])),
+            round(3000 ** (1 / rank)),
+        )
+        strides, dilation = (tuple(rng.integers(1, 3, rank).tolist()) for _ in range(2))
+        window = [int(rng.choice([3, 5])) for _ in range(rank)]
+        case = Case(
+            (3, *[side] * rank, channels * groups), (*window, channels, 72 * groups), strides, "SAME", dilation, groups
+        )
+        while not can_gather(config := config_for(rng, case, direction, [schedule]), MATHS["bfloat16"]):
+            pass
+        check(rng, case, direction, config=config)
 
 
 HAZARDS = {
@@ -144,6 +166,7 @@ def test_every_term_of_the_epilogue(direction, channels, stride, groups, on_kern
         ("conv", Case((2, 9, 8, 128), (3, 2, 128, 3), dilation=(2, 1))),
         ("conv", Case((2, 5, 4, 3, 32), (3, 1, 3, 32, 1), padding=((-1, 4), (0, 0), (2, 2)))),
         ("conv_dgrad", Case((2, 21, 18, 3), (7, 7, 3, 64), 2)),
+        ("conv_dgrad", Case((2, 11, 7, 2), (2, 3, 2, 64), (3, 2), dilation=(1, 2))),
     ],
 )
 def test_few_features_are_summed_tap_by_tap(direction, case, on_kernels, monkeypatch):

@@ -7,6 +7,7 @@
 #include "kernels/common/partials.cuh"
 #include "kernels/hopper/cluster_sum.cuh"
 #include "kernels/hopper/epilogue.cuh"
+#include "kernels/hopper/gather.cuh"
 #include "kernels/hopper/im2col.cuh"
 #include "kernels/hopper/multipliers.cuh"
 #include "kernels/hopper/operand.cuh"
@@ -25,6 +26,7 @@ struct Gemm {
   // A gated product whose weights lie apart has two parts of B side by side, which one wgmma spans.
   static constexpr int kPartsB = C::kInterleaved ? 1 : C::kSides;
   using B = Operand<C::kItemBytes, C::kTileN / kPartsB, C::kKMajorB, C::kClusterM>;
+  using SourceA = Either<C::kPacked, const char*, TensorMap>;
   using MapsB = const TensorMap* [kPartsB];
   using Multiplier = Either<C::kSwapped, Swapped<C, A, B>, Straight<C, A, B>>;
   static constexpr int kStageBytes = A::kBytes + kPartsB * B::kBytes;
@@ -103,7 +105,8 @@ struct Gemm {
     }
   };
 
-  static JC_INLINE void produce(Shared& shared, const Work& work, const TensorMap& a, const MapsB& b) {
+  // It runs on the one thread that `leads`, or on the whole warpgroup if that gathers A.
+  static JC_INLINE void produce(Shared& shared, const Work& work, const SourceA& a, const MapsB& b, bool leads) {
     const uint16_t same_rows = (C::kClusterN > 1 ? 1 | 1 << C::kClusterM : 1)
                                << (work.rank - work.rank_n() * C::kClusterM);
     const uint16_t same_columns = ((1 << C::kClusterM) - 1) << (work.rank - work.rank_m());
@@ -115,9 +118,12 @@ struct Gemm {
       constexpr bool kRepeats = C::kBatched && !C::kListed;
       const int member = C::kMembers ? tile.outer[0] : 0, last = C::kRaggedSums ? work.items[segment.tile].last : 0;
       int k_step = C::kListed ? 0 : segment.first;
-      Either<(C::kWindowAxes > 0), Unfolded<C, A>, Int<0>> image;
+      Either<C::kPacked, Gather<C>, Either<(C::kWindowAxes > 0), Unfolded<C, A>, Int<0>>> image;
       Taps<C> taps{work.unfolding};
-      if constexpr (C::kWindowAxes > 0) image.start(*work.unfolding, work.extents, tile, work.rank_n());
+      if constexpr (C::kPacked)
+        image.start(a, *work.unfolding, work.extents, tile);
+      else if constexpr (C::kWindowAxes > 0)
+        image.start(*work.unfolding, work.extents, tile, work.rank_n());
       if constexpr (kSumsTaps<C>) {
         taps.start(tile, k_step / steps_per_repeat), tile.outer[0] = taps.in_filter();
         k_step = taps.empty() ? steps_per_repeat : k_step % steps_per_repeat;
@@ -126,7 +132,7 @@ struct Gemm {
       }
 #pragma unroll 1  // unrolled, this loop spills under the producer's register limit
       for (int step = 0; step < segment.steps; ++step, cursor.advance()) {
-        FullBarrier& done = shared.pipeline.acquire(cursor, kStageBytes);
+        FullBarrier& done = shared.pipeline.acquire(cursor, kStageBytes - C::kPacked * A::kBytes, leads);
         char* stage = shared.stages[cursor.slot];
         int k = k_step * A::kTileK + (C::kListed ? segment.first : 0);
         if constexpr (C::kRaggedSums) {
@@ -134,14 +140,17 @@ struct Gemm {
           const Window window = Window::over(first, last, work.extents.k, A::kTileK);
           k = window.k, tile.outer[0] = window.start;
         }
-        if constexpr (C::kWindowAxes > 0)
+        if constexpr (C::kPacked)
+          image.fetch(a, *work.unfolding, k, stage, done);
+        else if constexpr (C::kWindowAxes > 0)
           image.fetch(a, taps, k, stage, done, work.rank_n(), same_rows);
         else
           A::template fetch<C::kBatched>((&a)[member], tile.row, k, tile.outer, stage, done, work.rank_n(), same_rows);
 #pragma unroll
         for (int part = 0; part < kPartsB; ++part)
-          B::template fetch<C::kBatched>(b[part][member], tile.column * (C::kSides / kPartsB), k, tile.outer,
-                                         stage + A::kBytes + part * B::kBytes, done, work.rank_m(), same_columns);
+          if (leads)
+            B::template fetch<C::kBatched>(b[part][member], tile.column * (C::kSides / kPartsB), k, tile.outer,
+                                           stage + A::kBytes + part * B::kBytes, done, work.rank_m(), same_columns);
         if (++k_step == steps_per_repeat && kRepeats) {
           k_step = 0, ++tile.outer[0];
           if constexpr (kSumsTaps<C>) taps.advance(), tile.outer[0] = taps.in_filter();
@@ -149,6 +158,7 @@ struct Gemm {
       }
     }
     shared.pipeline.drain(cursor);
+    if constexpr (C::kPacked) commit_copies(), await_copies<0>();
   }
 
   // `warp` counts the multiplying warps.
@@ -197,6 +207,7 @@ struct Gemm {
 #pragma unroll 1
       for (int step = 0; step < segment.steps; ++step, previous = cursor.slot, cursor.advance()) {
         shared.pipeline.wait(cursor);
+        if constexpr (C::kPacked) cutlass::arch::fence_view_async_shared();  // threads wrote what wgmma reads
         multiplier.start(shared.stages[cursor.slot], acc, step > 0, [&] {
           if (step > 0) release(previous);
         });
@@ -222,16 +233,15 @@ struct Gemm {
 
   // With kMembers each map is the first of an array.
   template <class Function, class... Ports>
-  static JC_INLINE void run(const Extents& extents, const Item* items, const Unfolding<C>* unfolding,
-                            const TensorMap& a, const MapsB& b, Partials<C> partials, const Function& function,
-                            Ports... ports) {
+  static JC_INLINE void run(const Extents& extents, const Item* items, const Unfolding<C>* unfolding, const SourceA& a,
+                            const MapsB& b, Partials<C> partials, const Function& function, Ports... ports) {
     extern __shared__ __align__(1024) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     if (threadIdx.x == 0) {
-      prefetch_map(a);
+      if constexpr (!C::kPacked) prefetch_map(a);
       for (const TensorMap* map : b) prefetch_map(*map);
-      shared.pipeline.init();
+      shared.pipeline.init(C::kPacked * 128);
       if constexpr (kQueued) shared.queue.init();
       for (auto& barriers : shared.loaded)
         for (int buffer = 0; buffer < C::kLoadBuffers; ++buffer) barriers[buffer].init(1);
@@ -248,7 +258,10 @@ struct Gemm {
     const Work work{extents, items, unfolding};
     if (warp < 4) {
       if constexpr (C::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
-      if (warp == 0 && cute::elect_one_sync()) produce(shared, work, a, b);
+      if constexpr (C::kPacked)
+        produce(shared, work, a, b, threadIdx.x == 0);
+      else if (warp == 0 && cute::elect_one_sync())
+        produce(shared, work, a, b, true);
       __syncwarp();
       if constexpr (C::kClusterK > 1) meet_cluster();  // that of sum_splits
     } else {

@@ -8,14 +8,17 @@ from jax_cutlass.kernels.ports import Port
 from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, Layout, Placement
 from jax_cutlass.plan.problem import Problem
 from jax_cutlass.plan.unfolding import Unfolding
-from jax_cutlass.runtime.recipe import TensorMap
+from jax_cutlass.runtime.recipe import Argument, Pointer, TensorMap
 
 
 def grid(kernel: Kernel) -> Grid:
     problem, shape = kernel.problem, kernel.resources.shape
     a, *bs = kernel.sides
     layout_b = kernel.layout.interleaved() if problem.demands.interleaved else kernel.layout
-    if kernel.unfolding:
+    maps: list[Argument]
+    if kernel.unfolding and kernel.unfolding.packed:
+        maps = [Pointer(a[0], kernel.unfolding.image.size_bytes, TMA_ALIGNMENT)]
+    elif kernel.unfolding:
         maps = [_image_map(kernel, kernel.unfolding, buffer=a[0])]
     else:
         maps = [_operand_map(kernel, kernel.layout, a, "m", shape.rows, sharers=shape.cluster_columns)]

@@ -33,17 +33,18 @@ struct Pipeline {
   FullBarrier full[Stages];
   EmptyBarrier empty[Stages];
 
-  JC_INLINE void init() {
+  // Beside the thread that expects a stage's bytes, `gatherers` arrive on it.
+  JC_INLINE void init(int gatherers) {
     for (int stage = 0; stage < Stages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(1 + gatherers);
       empty[stage].init(Readers * Blocks);
     }
   }
 
   // Waits for a free stage, and returns the barrier that its `bytes` are to arrive on.
-  JC_INLINE FullBarrier& acquire(Cursor<Stages> at, int bytes) {
+  JC_INLINE FullBarrier& acquire(Cursor<Stages> at, int bytes, bool expects) {
     empty[at.slot].wait(at.phase ^ 1);
-    full[at.slot].arrive_and_expect_tx(bytes);
+    if (expects) full[at.slot].arrive_and_expect_tx(bytes);
     return full[at.slot];
   }
 

@@ -18,15 +18,12 @@ _COMMON_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # CuTe keeps the other atoms i
 def instance(kernel: Kernel) -> Instance:
     config, shape, staging = kernel.config, kernel.resources.shape, kernel.resources.staging
     assert staging
+    gathers = bool(kernel.unfolding and kernel.unfolding.packed)
+    plain = not (kernel.layout.batched or kernel.members or kernel.unfolding)
     constants = {
         "Hopper": True,
         "Groups": shape.groups,
-        **dict(
-            zip(
-                ("Registers", "ProducerRegisters"),
-                registers(config, shape, kernel.layout.batched or bool(kernel.members or kernel.unfolding)),
-            )
-        ),
+        **dict(zip(("Registers", "ProducerRegisters"), registers(config, shape, plain, gathers))),
         "PingPong": config.schedule == "pingpong",
         "Swapped": config.schedule == "swapped",
         "ClusterM": shape.cluster_rows,
@@ -54,7 +51,7 @@ def instance(kernel: Kernel) -> Instance:
             f"template <Major A, Major B> using Atom = cute::SM90::GMMA::{atom};",
             "using StoreMatrices = cute::SM90_U32x4_STSM_N;",
         ),
-        parameters=[f"TensorMap {name}" for name in ("a", *maps)],
+        parameters=["const char* a" if gathers else "TensorMap a", *(f"TensorMap {name}" for name in maps)],
         operands=f"a{first}, {{{', '.join(f'&{name}{first}' for name in maps)}}}",
         flags=() if config.tile_n in _COMMON_WIDTHS else ("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",),
     )
