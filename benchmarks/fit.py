@@ -25,6 +25,7 @@ _RAGGED = {"outside", "skipped", "l2_fetch", "l2_line", "tile", "store", "deferr
 _RAGGED |= {"power_request", "power_shared_read", "power_pingpong"}
 _CONVOLUTIONS = _RAGGED | {
     "gather",
+    "unfilled",
     "l2_request",
     "scattered",
     "drift",

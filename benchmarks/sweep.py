@@ -143,7 +143,7 @@ def _convolutions(count: int) -> Iterator[Posed]:
         yield functools.partial(problem.on_kernel(), **options), list(problem.shapes[:2])
 
 
-KINDS = {"dense": (_dense, 260), "ragged": (_ragged, 260), "convolutions": (_convolutions, 50)}  # with default counts
+KINDS = {"dense": (_dense, 260), "ragged": (_ragged, 260), "convolutions": (_convolutions, 30)}  # with default counts
 
 
 def _entry(kernel: kernels.Kernel) -> Entry:

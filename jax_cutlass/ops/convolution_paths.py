@@ -7,13 +7,14 @@ import jax.numpy as jnp
 
 from jax_cutlass import kernels
 from jax_cutlass.ops.product import Product
-from jax_cutlass.plan.layout import GROUP, Labels
+from jax_cutlass.plan.layout import Labels
 from jax_cutlass.plan.unfolding import MAX_AXES
 from jax_cutlass.plan.windows import FILTER, IMAGE, RESULT
 
 # Of the pixels of an array, the entries of a filter for one feature, and any position along an axis.
 MAX_COUNT = 2**30
-_NARROW_GROUP = 32
+_NARROW_GROUP, _FEW_FEATURES, _FEW_BARE_FEATURES = 64, 16, 32
+_SMALL = 2**27  # multiplications, under which a kernel's quicker start decides
 
 
 def why_unsupported(spec: Product, sizes: Mapping[int, int], dtype: str) -> str | None:
@@ -47,7 +48,21 @@ def why_unreduced(spec: Product, sizes: Mapping[int, int], labels: Labels) -> st
 def why_slower(spec: Product, kernel: kernels.Kernel, bare: bool) -> str | None:
     """`bare` says that nothing fuses into it."""
     assert spec.convolution and kernel.unfolding
-    sizes, problem = kernel.layout.sizes, kernel.problem
-    if GROUP in sizes and min(kernel.unfolding.line, problem.n) < _NARROW_GROUP:
-        return "XLA is faster for depthwise convolutions, and for others with few channels in a group"
+    grouping, unfolding, problem = spec.convolution.grouping, kernel.unfolding, kernel.problem
+    if grouping and min(grouping.extents) < _NARROW_GROUP:
+        return (
+            f"XLA is faster for depthwise convolutions, and for others with under {_NARROW_GROUP} channels in a group"
+        )
+    if problem.m * problem.n * problem.k * problem.k_repeats * problem.batch < _SMALL or unfolding.packed:
+        return None
+    if not unfolding.sums_places and problem.n < (_FEW_BARE_FEATURES if bare else _FEW_FEATURES):
+        return f"XLA is faster for a convolution with only {problem.n} features"
+    if kernel.gpu.architecture.has_faster_units and problem.math.on_wgmma:
+        return (
+            f"XLA uses the matrix instructions of sm{kernel.gpu.capability} for large convolutions, and kernels do not"
+        )
+    if bare and kernel.config.family == "warp" and problem.math.on_wgmma and problem.math.item_size > 1:
+        if "hopper" in kernel.gpu.architecture.families:
+            return "nothing fuses into it, and XLA is faster than the warp family, which it would need"
+        return "nothing fuses into it, and no gain over XLA is known on this GPU" if spec.for_gain else None
     return None

@@ -60,6 +60,7 @@ class Rates:
     power_pingpong: float = 0.95  # of a cooperative kernel's
     path_blend: float = 10.6
     gather: float = 1.5  # for each row of A that threads copy
+    unfilled: float = 0  # more for a request of an image that holds nothing but zeros beyond its line
     skipped: float = 0  # the share of its work that a warpgroup with no rows saves
 
 
@@ -94,8 +95,65 @@ SUMS = replace(
     power_pingpong=0.921,
 )
 # Fitted to convolutions that sum taps, and to those that sum pixels. Their tiles read much the same lines.
-TAPS = replace(H100)
-PLACES = replace(H100)
+TAPS = replace(
+    H100,
+    shared_read=1.11,
+    request=1.44,
+    narrow_box=1.08,
+    outside=3.42,
+    edge=2.41,
+    l2_request=0.838,
+    l2_fetch=0.953,
+    l2_line=0.396,
+    scattered=0.523,
+    drift=0.161,
+    box_request=0.56,
+    lockstep=33,
+    latency=1310,
+    lone_step=2.83,
+    streamed_byte=0.704,
+    turn=509,
+    tile=650,
+    store=0.076,
+    deferred_store=0.0104,
+    last_store=0.0291,
+    split_sum=0.209,
+    power_shared_read=0.176,
+    power_request=0.0892,
+    power_line=0.733,
+    power_pingpong=0.98,
+    gather=3.52,
+    unfilled=5.33,
+)
+PLACES = replace(
+    H100,
+    shared_read=1.23,
+    request=1.05,
+    narrow_box=1.3,
+    outside=4.82,
+    edge=2.84,
+    l2_request=0.0501,
+    l2_fetch=0.161,
+    l2_line=3.03,
+    scattered=0.496,
+    drift=0.187,
+    box_request=1.25,
+    lockstep=15.7,
+    latency=1540,
+    lone_step=5.38,
+    streamed_byte=0.921,
+    turn=100,
+    tile=349,
+    store=0.144,
+    deferred_store=0.0215,
+    last_store=0.0358,
+    split_sum=0.334,
+    power_shared_read=0.0585,
+    power_request=0.0302,
+    power_line=0.998,
+    power_pingpong=1.13,
+    gather=3.46,
+)
 
 
 def blend(sharpness: float, *bounds: float) -> float:
@@ -128,6 +186,7 @@ def bounds(
     from_a, edge_a = _requests(shape.rows, shape.cluster_rows, problem.m, rates)
     if gathers := bool(demands.unfolds and demands.unfolds.packed):
         from_a = edge_a = 0
+    from_a *= 1 + rates.unfilled * (1 - problem.k * problem.k_repeats / (problem.steps * problem.math.tile_k))
     from_b, edge_b = (
         each * (1 + narrow_boxes * rates.narrow_box)
         for each in _requests(shape.columns, shape.cluster_columns, problem.n, rates)

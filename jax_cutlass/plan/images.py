@@ -19,7 +19,8 @@ from jax_cutlass.plan.windows import FILTER, IMAGE, RESULT, Convolution, Window
 
 MAX_PHASES = 64  # as kMaxPhases in common/unfolding.cuh
 _COPIED_BYTES_PER_LINE = 25  # XLA moves that many in the time that a kernel takes for a line and 64 columns
-_THIN_BYTES = 32  # of a pixel, up to which a Hopper kernel's threads gather it faster than TMA
+# Up to so many bytes of a pixel, Hopper's threads are faster than TMA if they fill less than this share of its stages.
+_THIN = {32: 1, 64: 0.6}
 
 Packing = Literal["never", "if thin", "if smaller"]
 
@@ -80,8 +81,9 @@ def form_of(
     merge = _merge(windows[-1], channels, unit) if may_merge else None
     in_lines = form(merge if merge and _pays(merge, windows, channels, columns, math_) else None, packed=False)
     packed = min(form(None, packed=True), form(merge, packed=True), key=items)
-    allowed = packing == "if smaller" or (packing == "if thin" and channels * math_.item_size <= _THIN_BYTES)
-    return packed if allowed and items(packed) < items(in_lines) else in_lines
+    thin = (share for most, share in _THIN.items() if channels * math_.item_size <= most)
+    share = {"never": 0, "if thin": next(thin, 0), "if smaller": 1}[packing]
+    return packed if items(packed) < share * items(in_lines) else in_lines
 
 
 def _merge(given: Window, channels: int, unit: int) -> Merge | None:

@@ -121,7 +121,7 @@ def unfold(
     windows, pads = [window for window, _ in fills] or windows, [pad for _, pad in fills]
 
     layout = replace(_layout(sizes, windows, kinds, form, summed, arrays, filter), swapped=swapped)
-    placement = _image(layout, Array(image, math_.item_size), windows, kinds, merge, pads, math_)
+    placement = _image(layout, Array(image, math_.item_size), windows, kinds, form, pads, math_)
     count = math.prod(sizes[x] for x in kinds.images)
     digits = _line_digits(windows, merge, channels, form.span) if summed else _phase_digits(windows, count)
     unfolding = Unfolding(
@@ -217,16 +217,16 @@ def _image(
     image: Array,
     windows: Sequence[Window],
     kinds: _Kinds,
-    merge: Merge | None,
+    form: Form,
     pads: Sequence[Pad],
     math_: Math,
 ) -> Placement:
     """Batch entries lie one after another, or side by side in each pixel.
 
-    A kernel reads on beyond an entry's last pixel and the end of its line. Where that is along K, what it finds there
+    TMA reads on beyond an entry's last pixel and the end of its line. Where that is along K, what it finds there
     must be zeros and not the next entry, which could hold a NaN.
     """
-    channels = kinds.channels or (CHANNEL,)
+    channels, merge = kinds.channels or (CHANNEL,), form.merge
     if merge:
         pads = [*pads, merge.pad, Pad(channels[0], high=merge.width - layout.sizes[channels[0]])]
     pads = _effective(pads)
@@ -239,7 +239,8 @@ def _image(
     *pixels, _ = groups
     padding = 0 if merge else -own.extent(LINE) % _unit(math_)
     beside = own.arrange(image, (*pixels, *outer, LINE), padding)
-    if not layout.sums_outer or not (merge or beside.rearranged or own.extent(LINE) % math_.tile_k):
+    reads_on = own.extent(LINE) % math_.tile_k and not form.packed
+    if not layout.sums_outer or not (merge or beside.rearranged or reads_on):
         return beside
     return own.arrange(image, (*outer, *pixels, LINE), padding)
 

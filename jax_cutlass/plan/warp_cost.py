@@ -21,7 +21,7 @@ class Rates:
     step: float = 86.3  # of one block, when nothing else bounds it
     chunk: float = 8.93  # for each one that a thread copies
     slow_chunk: float = 1120  # more for one that is unaligned, and so passes through registers
-    gather: float = 3.0  # to find the addresses of one row of a convolution's A
+    gather: float = 6.0  # to find the addresses of one row of a convolution's A
     shared_read: float = 1.72  # for each 128 bytes
     line: float = 1.43  # for each 128 bytes that a multiprocessor fetches
     latency: float = 232  # of a stage's refill

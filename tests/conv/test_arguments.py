@@ -52,7 +52,8 @@ def test_a_config_that_cannot_run_it_says_why():
     "x, w, options, reason",
     [
         ((8, 56, 56, 128), (3, 3, 1, 128), {"feature_group_count": 128}, "depthwise"),
-        ((8, 56, 56, 8), (3, 3, 8, 8), {"batch_group_count": 8}, "few channels in a group"),
+        ((8, 56, 56, 8), (3, 3, 8, 8), {"batch_group_count": 8}, "channels in a group"),
+        ((32, 128, 128, 64), (3, 3, 64, 16), {}, "only 16 features"),
         ((2, 4, 4, 4, 4, 8), (3, 3, 3, 3, 8, 8), {}, "it has 4 spatial axes"),
         ((2**11, 2**10, 2**10, 8), (3, 3, 8, 8), {}, "over the limit"),
     ],

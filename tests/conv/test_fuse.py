@@ -3,8 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import linen
-from support import BF16, F32, assert_close, normal, on_cpu, plan_of
+from jax import lax
+from support import BF16, F32, assert_close, normal, on_cpu, plan_of, spec
 
 import jax_cutlass as jc
 
@@ -26,3 +28,24 @@ def test_a_flax_block_forward_and_backward(on_kernels):
     fused = jc.fuse(step, implementation="cutlass")
     assert [each.path for each in plan_of(fused, params, x)] == ["cutlass"] * 9
     assert_close(jax.jit(fused)(params, x), on_cpu(step, params, x), 0.03)
+
+
+@pytest.mark.parametrize(
+    "arch, dtype, paths",
+    [
+        ("sm90", BF16, ["cutlass", "cutlass", "cutlass"]),
+        ("sm90", F32, ["cutlass", "cutlass", "xla"]),
+        ("sm80", BF16, ["cutlass", "xla", "xla"]),
+        ("sm100", BF16, ["xla", "xla", "xla"]),
+    ],
+)
+def test_each_goes_where_a_gain_is_expected(arch, dtype, paths):
+    def step(x, w):
+        numbers = "NHWC", "HWIO", "NHWC"
+        layer = lambda x, w: jax.nn.relu(lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=numbers))
+        y, pull_back = jax.vjp(layer, x, w)
+        return pull_back(y)
+
+    args = spec(32, 28, 28, 128, dtype=dtype), spec(3, 3, 128, 128, dtype=dtype)
+    plan = sorted(jc.explain(jc.fuse(step), *args, arch=arch).operations, key=lambda each: "wgrad" in each.description)
+    assert [each.path for each in plan] == paths and all(each.reason for each in plan if each.path == "xla")
