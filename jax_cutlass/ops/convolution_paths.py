@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_cutlass import kernels
 from jax_cutlass.ops.product import Product
-from jax_cutlass.plan.layout import Labels
+from jax_cutlass.plan.layout import GROUP, Labels
 from jax_cutlass.plan.unfolding import MAX_AXES
 from jax_cutlass.plan.windows import FILTER, IMAGE, RESULT
 
@@ -19,12 +19,12 @@ _SMALL = 2**27  # multiplications, under which a kernel's quicker start decides
 
 def why_unsupported(spec: Product, sizes: Mapping[int, int], dtype: str) -> str | None:
     assert spec.convolution
-    windows, parts, arrays = spec.convolution.windows, spec.convolution.parts, (spec.lhs, spec.rhs, spec.out)
+    windows = spec.convolution.windows
     if not 1 <= len(windows) <= MAX_AXES:
         return f"it has {len(windows)} spatial axes, and kernels take 1 to {MAX_AXES}"
     if spec.convolution.sums_places and jnp.dtype(dtype).itemsize == 1:
         return f"it is a filter's gradient, which kernels do not compute in {dtype}"
-    image, filter, result = ({*arrays[parts.index(part)]} for part in (IMAGE, FILTER, RESULT))
+    image, filter, result = ({*x} for x in spec.by_parts)
     images = math.prod(sizes[x] for x in image & result)
     widths = (math.prod(sizes[x] for x in filter & each) for each in (image, result))
     counts = [images * math.prod(x.extents[part] + x.spread + x.stride for x in windows) for part in (IMAGE, RESULT)]
@@ -48,8 +48,10 @@ def why_unreduced(spec: Product, sizes: Mapping[int, int], labels: Labels) -> st
 def why_slower(spec: Product, kernel: kernels.Kernel, bare: bool) -> str | None:
     """`bare` says that nothing fuses into it."""
     assert spec.convolution and kernel.unfolding
-    grouping, unfolding, problem = spec.convolution.grouping, kernel.unfolding, kernel.problem
-    if grouping and min(grouping.extents) < _NARROW_GROUP:
+    sizes, unfolding, problem = kernel.layout.sizes, kernel.unfolding, kernel.problem
+    image, filter, result = ({*x} for x in spec.by_parts)
+    widths = (math.prod(sizes[x] for x in filter & own - other) for own, other in ((image, result), (result, image)))
+    if GROUP in sizes and min(widths) < _NARROW_GROUP:
         return (
             f"XLA is faster for depthwise convolutions, and for others with under {_NARROW_GROUP} channels in a group"
         )

@@ -52,6 +52,12 @@ class Product:
     convolution: Convolution | None = None
     rounds: bool = False  # whether XLA may round a convolution's sums to `narrow_dtype`, which is far faster
 
+    @property
+    def by_parts(self) -> list[Labels]:
+        """The labels of a convolution's image, filter and result."""
+        assert self.convolution
+        return [labels for _, labels in sorted(zip(self.convolution.parts, (self.lhs, self.rhs, self.out)))]
+
     def permuted(self, lhs: int, rhs: int, out: int) -> "Product":
         """The product whose arrays are those at these positions."""
         labels, convolution = (self.lhs, self.rhs, self.out), self.convolution

@@ -58,19 +58,13 @@ def _replacement(step: Step) -> Callable[[Sequence[jax.Array]], jax.Array] | Non
     return None
 
 
-def _labels(spec: Product) -> list[Labels]:
-    """Of the image, the filter and the result."""
-    assert spec.convolution
-    return [(spec.lhs, spec.rhs, spec.out)[spec.convolution.parts.index(part)] for part in (IMAGE, FILTER, RESULT)]
-
-
 def _tiling(spec: Product, sizes: Mapping[int, int]) -> Convolution | None:
     """The convolution, in the form whose windows tile its image."""
     assert spec.convolution
     for each in (spec.convolution, spec.convolution.mirrored):
         if all(window.tiles for window in each.windows):
             taps = [window.extents[FILTER] for window in each.windows]
-            image, _, result = _labels(replace(spec, convolution=each))
+            image, _, result = replace(spec, convolution=each).by_parts
             channels = math.prod(sizes[x] for x in image if x not in result and x not in each.labels)
             unwieldy = channels < _FEW_CHANNELS or max(taps, default=1) > MAX_TMA_STRIDE or math.prod(taps) > MAX_PHASES
             if math.prod(taps) == 1 or (unwieldy and spec.sharding is None):
@@ -81,7 +75,7 @@ def _tiling(spec: Product, sizes: Mapping[int, int]) -> Convolution | None:
 def _by_patches(operands: Sequence[jax.Array], spec: Product, sizes: Mapping[int, int]) -> jax.Array:
     """An index is a place and a tap. XLA moves each patch's entries together, which writes none of them twice."""
     assert spec.convolution
-    windows, parts, (image, filter, result) = spec.convolution.windows, spec.convolution.parts, _labels(spec)
+    windows, parts, (image, filter, result) = spec.convolution.windows, spec.convolution.parts, spec.by_parts
     single = {x.labels[FILTER] for x in windows if x.extents[FILTER] == 1}
     halves = {x.labels[IMAGE]: (x.labels[RESULT], x.labels[FILTER]) for x in windows}
     split = tuple(x for label in image for x in halves.get(label, (label,)) if x not in single)
@@ -120,7 +114,7 @@ def _by_patches(operands: Sequence[jax.Array], spec: Product, sizes: Mapping[int
 def _has_few_features(spec: Product, sizes: Mapping[int, int], dtypes: Sequence[np.dtype]) -> bool:
     """It depends on the batch, so not for a result that must not."""
     assert spec.convolution
-    windows, (image, filter, result) = spec.convolution.windows, _labels(spec)
+    windows, (image, filter, result) = spec.convolution.windows, spec.by_parts
     if (
         spec.convolution.sums_places
         or any(x.stride > 1 for x in windows)
@@ -143,7 +137,7 @@ def _has_few_features(spec: Product, sizes: Mapping[int, int], dtypes: Sequence[
 def _tap_by_tap(operands: Sequence[jax.Array], spec: Product, sizes: Mapping[int, int]) -> jax.Array:
     """A product reads the image once, and gives each pixel's sums for every tap. XLA moves them and adds them up."""
     assert spec.convolution
-    windows, (image, filter, result) = spec.convolution.windows, _labels(spec)
+    windows, (image, filter, result) = spec.convolution.windows, spec.by_parts
     summed = tuple(x for x in filter if x in image and x not in result)
     kept = tuple(x for x in filter if x not in summed)
     labels = (*kept, *(x for x in image if x not in filter))
