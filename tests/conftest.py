@@ -1,13 +1,17 @@
 import os
 import shutil
 import tempfile
+from importlib import metadata
 
 # Before JAX starts. Test processes share a GPU, and some tests need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers fill the cores already
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 if not shutil.which("nvidia-smi"):  # on the CPU, tests spend their time compiling
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+    _flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    if metadata.version("jaxlib").startswith("0.10."):  # later ones lack the older emitters, which take half as long
+        _flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", _flags)
 for name in ("JAX_CUTLASS_ARCH", "JAX_CUTLASS_DISABLE", "JAX_CUTLASS_TUNING_FILE"):
     os.environ.pop(name, None)
 if "JAX_CUTLASS_CACHE_DIR" not in os.environ:
