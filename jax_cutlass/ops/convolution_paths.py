@@ -49,6 +49,8 @@ def why_slower(spec: Product, kernel: kernels.Kernel, bare: bool) -> str | None:
     """`bare` says that nothing fuses into it."""
     assert spec.convolution and kernel.unfolding
     sizes, unfolding, problem = kernel.layout.sizes, kernel.unfolding, kernel.problem
+    if problem.math.item_size == 1:  # XLA would write the unfolded image
+        return None
     image, filter, result = ({*x} for x in spec.by_parts)
     widths = (math.prod(sizes[x] for x in filter & own - other) for own, other in ((image, result), (result, image)))
     if GROUP in sizes and min(widths) < _NARROW_GROUP:
@@ -63,7 +65,7 @@ def why_slower(spec: Product, kernel: kernels.Kernel, bare: bool) -> str | None:
         return (
             f"XLA uses the matrix instructions of sm{kernel.gpu.capability} for large convolutions, and kernels do not"
         )
-    if bare and kernel.config.family == "warp" and problem.math.on_wgmma and problem.math.item_size > 1:
+    if bare and kernel.config.family == "warp" and problem.math.on_wgmma:
         if "hopper" in kernel.gpu.architecture.families:
             return "nothing fuses into it, and XLA is faster than the warp family, which it would need"
         return "nothing fuses into it, and no gain over XLA is known on this GPU" if spec.for_gain else None

@@ -1,5 +1,6 @@
 """Turns JAX's convolutions into products."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,8 +34,12 @@ def labelled(windows: Sequence[Window], groups: int, channels: int, features: in
     )
 
 
+def spatial_extents(operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    return [x.shape[axis] for x, axes in zip(operands, params["dimension_numbers"]) for axis in axes[2:]]
+
+
 def spec_of_convolution(operands: Sequence[Any], result: Any, params: Mapping[str, Any], choice: Choice) -> Product:
-    """One whose batch lies inside its channels is taken for a filter's gradient, which JAX writes so."""
+    """JAX writes a filter's gradient with the batch inside the channels, and a window larger than the result."""
     numbers, by_features, by_batch = (
         params[x] for x in ("dimension_numbers", "feature_group_count", "batch_group_count")
     )
@@ -46,7 +51,9 @@ def spec_of_convolution(operands: Sequence[Any], result: Any, params: Mapping[st
             zip(zip(*(x[2:] for x in shapes)), steps)
         )
     ]
-    if by_batch > 1 or (by_features == 1 and numbers.lhs_spec[0] > numbers.lhs_spec[1]):
+    span = math.prod((*shapes[1][2:], *params["rhs_dilation"]))
+    turned = numbers.lhs_spec[0] > numbers.lhs_spec[1] and span >= math.prod(shapes[2][2:])
+    if by_batch > 1 or (by_features == 1 and turned and operands[0].dtype.itemsize > 1):
         windows = [replace(window.exchanged, labels=window.labels) for window in windows]
         (image, filter, out), convolution = labelled(windows, by_batch, *shapes[2][:2])
         arrays = [(image[-1], *image[:-1]), (out[-1], *out[:-1]), (*filter[-2:], *filter[:-2])]

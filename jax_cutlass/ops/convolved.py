@@ -1,5 +1,6 @@
 """A convolution, or either of its gradients, in plain JAX."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -57,9 +58,18 @@ def _convolved(lhs: jax.Array, rhs: jax.Array, spec: "Product", dot: Dot) -> jax
     spec = replace(spec, out=out, convolution=None, conjugates=(False, False))
     if all(jnp.issubdtype(x.dtype, jnp.inexact) for x in (lhs, rhs)):
         return _by_convolution(image, other, convolution, sizes, spec).reshape(shape)
-    for window in convolution.windows:  # XLA has no convolutions of integers for GPUs
-        image = _unfolded(image, window)
-    return dot(image.array, other.array, replace(spec, lhs=image.labels, rhs=other.labels)).reshape(shape)
+
+    def unfolding() -> jax.Array:
+        whole = functools.reduce(_unfolded, convolution.windows, image)
+        return dot(whole.array, other.array, replace(spec, lhs=whole.labels, rhs=other.labels)).reshape(shape)
+
+    if not all(jnp.issubdtype(x, jnp.integer) for x in (lhs.dtype, rhs.dtype, spec.dtype)):
+        return unfolding()
+    first, second = (x._replace(array=x.array.astype(spec.dtype)) for x in (image, other))
+    # XLA has no convolutions of integers for GPUs.
+    return lax.platform_dependent(
+        cpu=lambda: _by_convolution(first, second, convolution, sizes, spec).reshape(shape), default=unfolding
+    )
 
 
 def _unfolded(image: _Labelled, window: Window) -> _Labelled:
@@ -123,8 +133,6 @@ def _by_convolution(
 
 def _cut(image: jax.Array, axis: int, window: Window) -> tuple[jax.Array, tuple[Any, ...]]:
     """Without what negative padding hides, and the padding that is left. With it, XLA's CPU code can read garbage."""
-    if not all(isinstance(x, int) for x in window.paddings):
-        return image, window.paddings
     extent, spread = image.shape[axis], window.spread
     low, high = (max(0, -(padding // spread)) for padding in window.paddings)
     if low + high < extent:

@@ -39,6 +39,8 @@ def refusal(operands: Sequence[Any], result: Any, params: Mapping[str, Any]) -> 
         return "it has an unreduced or a reduced sharding"
     if "padding" in params and not all(isinstance(x, int | np.integer) for each in params["padding"] for x in each):
         return "its padding is symbolic"
+    if "padding" in params and not all(isinstance(x, int) for x in convolutions.spatial_extents(operands, params)):
+        return "a spatial extent is symbolic"
     return "its result is weakly typed" if result.weak_type else None
 
 

@@ -64,6 +64,8 @@ def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple
             for decision in fuser.decisions
             if decision.call and (reason := _why_slower(decision.products[0], decision.call))
         }
+        # XLA's own partitioner aborts on some grouped convolutions, and gives others a wrong filter gradient.
+        on_shards = {x: slower.pop(tuple(x.products)) for x in fuser.decisions if _is_shared_out(x, slower)}
         if slower:
             declined |= {each.products[0]: each.call for each in fuser.decisions if tuple(each.products) in slower}
             fallbacks |= {step: reason for steps, reason in slower.items() for step in steps}
@@ -71,12 +73,29 @@ def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple
             continue
         for decision in fuser.decisions:
             decision.declined = declined.get(decision.products[0])
+        for decision, reason in on_shards.items():
+            _leave_shards_to_xla(decision, reason)
         _alias(fused, [program.inputs[index] for index in reuse])
         return fused, grouped + fuser.decisions
 
 
 def _why_slower(product: Step, call: Step) -> str | None:
     return dispatch.why_slower(product, call.params["call"], sharded=call.params["mesh"] is not None)
+
+
+def _is_shared_out(decision: Decision, slower: Collection[tuple[Step, ...]]) -> bool:
+    """Whether it is a grouped convolution on a mesh that XLA is to compute."""
+    convolution = decision.products[0].params["spec"].convolution
+    grouped = convolution and convolution.grouping and tuple(decision.products) in slower
+    return bool(grouped and decision.call and decision.call.params["mesh"])
+
+
+def _leave_shards_to_xla(decision: Decision, reason: str) -> None:
+    step = decision.call
+    assert step
+    call: Call = step.params["call"]
+    step.params = {**step.params, "call": replace(call, spec=replace(call.spec, implementation="xla"))}
+    decision.fallback, decision.declined, decision.call = reason, step, None
 
 
 class _Fuser:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from jax import lax
+from jax.export import is_symbolic_dim
 
 from jax_cutlass.ops import convolutions
 from jax_cutlass.ops.arguments import shortened
@@ -46,7 +47,9 @@ def completed(name: str, given: Any, whole: Shape) -> Shape:
     if isinstance(given, Sequence) and len(given) in (count, len(whole)):
         spatial = iter(given if len(given) == count else (x for x, extent in zip(given, whole) if extent is None))
         shape = tuple(next(spatial) if extent is None else extent for extent in whole)
-        is_sized = all(_is_integer(x) and x >= 0 for x, extent in zip(shape, whole) if extent is None)
+        is_sized = all(
+            is_symbolic_dim(x) or (_is_integer(x) and x >= 0) for x, extent in zip(shape, whole) if extent is None
+        )
         if is_sized and (len(given) == count or shape == tuple(given)):
             return tuple(int(x) if _is_integer(x) else x for x in shape)
     form = ", ".join("…" if extent is None else str(extent) for extent in whole)
@@ -60,6 +63,11 @@ def geometry(image: Shape, filter: Shape, strides: Any, padding: Any, dilation: 
             f"the input has shape {image} and the filter {filter}, with groups={groups}: the input's channels must be "
             "the filter's times the groups, and the groups must divide the filter's features"
         )
+    if not all(map(_is_integer, (*image[1:-1], *filter[:-2]))):
+        raise ValueError(
+            f"the input has shape {image} and the filter {filter}, and their spatial extents must be integers: "
+            "conv_general_dilated takes symbolic ones"
+        )
     if 0 in filter[:-2]:
         raise ValueError(f"the filter has shape {filter}, and its window must have an extent of 1 or more on each axis")
     strides, dilation = _steps("strides", strides, rank), _steps("dilation", dilation, rank)
@@ -69,13 +77,12 @@ def geometry(image: Shape, filter: Shape, strides: Any, padding: Any, dilation: 
     for axis, (extent, taps, span, stride, step, (low, high)) in enumerate(
         zip(image[1:], filter, spans, strides, dilation, pairs)
     ):
-        if isinstance(extent, int) and extent + low + high < 0:
+        if extent + low + high < 0:
             raise ValueError(
                 f"padding={shortened(padding)} cuts more than the {extent} entries that the input of shape {image} has "
                 f"along spatial axis {axis}: the two paddings must add up to {-extent} or more"
             )
-        places = (extent + low + high - span) // stride + 1
-        places = max(places, 0) if isinstance(places, int) else places
+        places = max((extent + low + high - span) // stride + 1, 0)
         windows.append(Window(convolutions.window_labels(axis), (extent, taps, places), stride, step, 1, low))
     result = (image[0], *(window.extents[2] for window in windows), features)
     return Geometry((image, filter, result), *convolutions.labelled(windows, groups, channels, features))
@@ -85,8 +92,13 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
+def _listed(value: Any, count: int) -> Sequence[Any]:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return value if isinstance(value, Sequence) else [value] * count
+
+
 def _steps(name: str, value: Any, rank: int) -> list[int]:
-    steps = value if isinstance(value, Sequence) else [value] * rank
+    steps = _listed(value, rank)
     if len(steps) != rank or not all(_is_integer(step) and step >= 1 for step in steps):
         raise ValueError(f"{name}={shortened(value)} is not allowed: use a positive integer, or {rank} of them")
     return list(map(int, steps))
@@ -95,8 +107,7 @@ def _steps(name: str, value: Any, rank: int) -> list[int]:
 def _pairs(padding: Any, extents: Shape, spans: Sequence[int], strides: Sequence[int]) -> Sequence[tuple[Any, Any]]:
     if isinstance(padding, str) and padding.upper() in _PADDINGS:
         return lax.padtype_to_pads(extents, spans, strides, padding.upper())
-    entries = padding if isinstance(padding, Sequence) else [padding] * len(extents)
-    pairs = [entry if isinstance(entry, Sequence) else (entry, entry) for entry in entries]
+    pairs = [_listed(entry, 2) for entry in _listed(padding, len(extents))]
     if len(pairs) != len(extents) or not all(len(pair) == 2 and all(map(_is_integer, pair)) for pair in pairs):
         raise ValueError(
             f"padding={shortened(padding)} is not allowed: use {', '.join(map(repr, _PADDINGS))}, an integer, or "

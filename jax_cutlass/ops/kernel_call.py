@@ -75,7 +75,7 @@ class Call:
         """Each array has one axis for each of its labels."""
         for seen in list(_watchers.values()):
             seen.append(self)
-        if self.tuned_to_xla:
+        if self.tuned_to_xla or self.spec.implementation == "xla":
             return self.in_xla(operands)
         if self.kernel.tuned and self.kernel.tuned.entry.failed:
             warnings.warn(

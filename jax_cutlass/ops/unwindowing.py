@@ -37,8 +37,13 @@ def prepared(program: Program) -> Program:
             inline(plain, step.inputs, steps)
             steps[-1] = replace(steps[-1], outputs=step.outputs)
         else:
-            steps.append(replace(step, params={"spec": replace(step.params["spec"], rounds=True)}))
+            steps.append(replace(step, params={"spec": replace(step.params["spec"], rounds=_may_round(step, program))}))
     return replace(program, steps=steps)
+
+
+def _may_round(step: Step, program: Program) -> bool:
+    shown = program.downstream(step.outputs).intersection(program.outputs)
+    return step.params["spec"].implementation != "xla" and all(x.aval.dtype.itemsize <= 2 for x in shown)
 
 
 def _replacement(step: Step) -> Callable[[Sequence[jax.Array]], jax.Array] | None:

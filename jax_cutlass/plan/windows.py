@@ -6,8 +6,6 @@ The relation does not say which array is computed. So a gradient is the same con
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from jax.core import max_dim, min_dim
-
 from jax_cutlass.plan.layout import GROUP, Labels
 
 IMAGE, FILTER, RESULT = range(3)
@@ -60,7 +58,7 @@ class Window:
         """Before and after the image. Of those after it that give the result's extent, the one most like the first."""
         indices, taps, places = self.extents
         least = (places - 1) * self.stride + (taps - 1) * self.dilation - (indices - 1) * self.spread - self.padding
-        return self.padding, max_dim(least, min_dim(self.padding, least + self.stride - 1))
+        return self.padding, max(least, min(self.padding, least + self.stride - 1))
 
     @property
     def reach(self) -> int:

@@ -95,7 +95,7 @@ def test_hazards(name, on_kernels):
     rng = np.random.default_rng(0)
     for direction in DIRECTIONS:
         check(rng, HAZARDS[name], direction, implementation="cutlass")
-        for schedule in ["cooperative", "multistage"] * on_kernels * (name.count(" ") > 3):
+        for schedule in ["cooperative", "multistage"] * on_kernels:
             check(rng, HAZARDS[name], direction, config=config_for(rng, HAZARDS[name], direction, [schedule]))
 
 
@@ -128,6 +128,27 @@ def test_int8_sums_into_int32(channels, implementation, on_kernels):
     found = jax.jit(case.ours("conv", implementation=implementation))(x, w)
     geometry = {"strides": (1, 2), "padding": ((1, 1), (0, 1)), "dilation": (1, 1), "groups": 1}
     np.testing.assert_array_equal(found, direct.conv(np.int32(x), np.int32(w), case.y, **geometry), strict=True)
+
+
+def test_xla_does_not_round_the_sums_of_a_wide_result(emulated):
+    x, w = np.array([[[256] * 2, [0] * 2, [1] * 2]], BF16), np.ones((3, 1, 2), BF16)
+    _, sums = jc.conv(x, w, groups=2, epilogue=lambda y: (y, y), preferred_element_type=(None, F32))
+    assert sums[0, 1, 0] == 257 and jc.conv(x, w, groups=2, bias=-256, implementation="xla")[0, 1, 0] == 1
+    assert not emulated
+
+
+def test_integers_are_not_unfolded_in_memory():
+    args = spec(2, 56, 56, 16, dtype=np.int8), spec(7, 7, 1, 16, dtype=np.int8)
+    layer = jax.jit(lambda x, w: jc.conv(x, w, groups=16))
+    assert plan_of(layer, *args)[0].path == "cutlass"
+    assert layer.lower(*args).compile().memory_analysis().temp_size_in_bytes < 16 * args[0].size
+
+
+@pytest.mark.parametrize("dtype", [np.int8, F32])
+def test_a_batch_inside_the_channels_is_no_filter_gradient(dtype):
+    layer = lambda x, w: jc.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("CHWN", "HWIO", "NHWC"))
+    (found,) = plan_of(layer, spec(64, 8, 8, 4, dtype=dtype), spec(3, 3, 64, 64, dtype=dtype))
+    assert found.path == "cutlass" and " conv " in found.description
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
@@ -183,7 +204,9 @@ def test_few_features_are_summed_tap_by_tap(direction, case, on_kernels, monkeyp
 def test_reductions_of_the_result(axes, on_kernels):
     rng, case = np.random.default_rng(0), Case((3, 11, 10, 16), (3, 3, 16, 40))
     arrays = operands(rng, case, "conv")
-    y, total = jax.jit(case.ours("conv", epilogue=lambda y: (y, y.sum(axes)), implementation="cutlass"))(*arrays)
+    layer = case.ours("conv", epilogue=lambda y: (y, y.sum(axes)), implementation="cutlass")
+    assert bool(plan_of(layer, *arrays)[0].unfused) == (axes == (1, 2))
+    y, total = jax.jit(layer)(*arrays)
     assert_same(y, case.exact("conv", *arrays))
     assert_same(total, case.exact("conv", *arrays).sum(axes))
 

@@ -20,6 +20,7 @@ FEATURES = P(None, None, None, "model")
 STRATEGIES = {
     "batch": ((P(("data", "model")), P(), P(), P(("data", "model"))), (24, 32, 64)),
     "features": ((P("data"), FEATURES, P("model"), P("data", None, None, "model")), (48, 16, 64)),
+    "channels": ((P("data", None, None, "model"), P(None, None, "model"), P(), P("data")), (48, 32, 32)),
     "rows of the image": ((P("data", "model"), P(), P(), P("data")), (48, 32, 64)),
 }
 
@@ -68,6 +69,19 @@ def test_other_kinds(case, kind, launched):
         found = jax.jit(step(lambda *x: ours(*x, case)))(*map(jax.device_put, args, STRATEGIES["features"][0]))
     assert_close(found, on_cpu(step(lambda *x: plain(*x, case)), *map(wide, args)), 0.02)
     assert launched
+
+
+@pytest.mark.parametrize(
+    "kind, groups, specs",
+    [(AxisType.Auto, 8, (P("data"), P())), (AxisType.Explicit, 2, (P(), P(None, None, None, "data")))],
+)
+def test_xla_computes_groups_shard_by_shard(kind, groups, specs, launched):
+    case = Case((8, 4, 4, 8), (3, 3, 8 // groups, 8), groups=groups)
+    args = normal(rng, *case.x, dtype=F32), normal(rng, *case.w, dtype=F32, scale=0.1)
+    with jax.set_mesh(mesh_of(kind)):
+        found = jax.jit(step(lambda x, w, _: case.ours("conv")(x, w)))(*map(jax.device_put, args, specs), 0.0)
+    assert_close(found, on_cpu(step(lambda x, w, _: case.in_lax(x, w)), *args, F32(0)), 1e-5)
+    assert not launched
 
 
 def test_inside_shard_map(launched):

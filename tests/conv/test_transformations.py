@@ -148,3 +148,17 @@ def test_a_symbolic_batch_is_left_to_xla():
     x, w = integers(rng, *CASE.x), integers(rng, *CASE.w)
     exported = jax.export.export(jax.jit(CASE.ours("conv")))(spec(*jax.export.symbolic_shape("b, 7, 6, 8")), w)
     assert_same(exported.call(x, w), CASE.exact("conv", x, w))
+
+
+def test_symbolic_spatial_extents_are_left_to_xla():
+    rng, shape = np.random.default_rng(0), jax.export.symbolic_shape("2, h, w, 8")
+    x, w = integers(rng, 2, 7, 6, 8), integers(rng, 3, 3, 8, 8)
+    plain = lambda x, w: jax.lax.conv_general_dilated(x, w, (1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC"))
+    assert_same(jax.export.export(jax.jit(jc.fuse(plain)))(spec(*shape), w).call(x, w), plain(x, w))
+    with pytest.raises(ValueError, match="spatial extents must be integers"):
+        jax.eval_shape(jc.conv, spec(*shape), w)
+
+
+def test_steps_may_be_numpy_arrays():
+    layer = lambda x, w: jc.conv(x, w, strides=np.array([2, 1]), padding=np.array([[1, 1], [0, 2]]))
+    assert jax.eval_shape(layer, spec(2, 8, 6, 8), spec(3, 3, 8, 4)).shape == (2, 4, 6, 4)

@@ -114,7 +114,7 @@ def test_the_kernels_of_a_strided_convolution(arch, x):
         return pull_back(y)
 
     found = compiled_kernels(step, spec(*x), spec(*[3] * (len(x) - 2), x[-1], 128), arch=arch)
-    assert len(found) == 3 and (".im2col" in compiler.ptx(found[0][0])) == (arch == "sm90")
+    assert len(found) == 3 and (".im2col" in compiler.ptx(found[0][0])) == (x[-1] == 128)
     for _, binary in found:
         assert_sound(binary)
 
