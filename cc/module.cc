@@ -25,6 +25,13 @@ ffi::Error Guarded(std::string_view kernel, Action action) {
   }
 }
 
+// XLA packs items of four bits two to a byte, but counts a byte for each.
+uint64_t StoredBytes(const ffi::AnyBuffer& buffer) {
+  const ffi::DataType type = buffer.element_type();
+  const bool packed = type == ffi::DataType::S4 || type == ffi::DataType::U4 || type == ffi::DataType::F4E2M1FN;
+  return packed ? (buffer.element_count() + 1) / 2 : buffer.size_bytes();
+}
+
 ffi::Error Initialize(CUstream stream, ffi::RemainingArgs, ffi::RemainingRets, std::string_view kernel,
                       std::string_view cubin, std::string_view recipe) {
   return Guarded(kernel, [&](Launcher& launcher) { launcher.Prepare(stream, {kernel, cubin, recipe}); });
@@ -35,7 +42,7 @@ ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingR
   return Guarded(kernel, [&](Launcher& launcher) {
     std::vector<Buffer> buffers;
     const auto add = [&](const ffi::AnyBuffer& buffer, bool is_result) {
-      buffers.push_back({reinterpret_cast<uintptr_t>(buffer.untyped_data()), buffer.size_bytes(), is_result});
+      buffers.push_back({reinterpret_cast<uintptr_t>(buffer.untyped_data()), StoredBytes(buffer), is_result});
     };
     for (size_t i = 0; i < operands.size(); ++i) add(operands.get<ffi::AnyBuffer>(i).value(), false);
     for (size_t i = 0; i < results.size(); ++i) add(*results.get<ffi::AnyBuffer>(i).value(), true);

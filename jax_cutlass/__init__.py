@@ -10,17 +10,23 @@ from jax_cutlass._autotune import autotune
 from jax_cutlass._configs import configs
 from jax_cutlass._explain import explain
 from jax_cutlass._fuse import fuse
+from jax_cutlass.ops.cast import cast
 from jax_cutlass.ops.conv import conv, conv_dgrad, conv_wgrad
 from jax_cutlass.ops.drop_ins import conv_general_dilated, conv_transpose, dot_general, einsum
 from jax_cutlass.ops.gemm import gemm
 from jax_cutlass.ops.grouped_gemm import grouped_gemm
 from jax_cutlass.ops.mlp import mlp
+from jax_cutlass.ops.quantize import prepare, quantize
+from jax_cutlass.ops.quantized import PreparedArray, QuantizedArray
 from jax_cutlass.ops.ragged import ragged_dot, ragged_dot_general
 from jax_cutlass.plan.config import Config
 
 __all__ = [
     "Config",
+    "PreparedArray",
+    "QuantizedArray",
     "autotune",
+    "cast",
     "configs",
     "conv",
     "conv_dgrad",
@@ -34,6 +40,8 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "mlp",
+    "prepare",
+    "quantize",
     "ragged_dot",
     "ragged_dot_general",
 ]

@@ -66,8 +66,10 @@ def offered(
     if architecture is None:
         return {}
     math = maths.math_of(name, precisions.is_full(level), architecture)
+    if name in maths.FLOAT8:
+        math = maths.float8_math(name, name, precisions.is_fast(level))
     unfolds = None if operation in OPERATIONS else Unfolds(sums_places=operation == "conv_wgrad")
-    if unfolds and unfolds.sums_places and math.item_size == 1:
+    if unfolds and ((unfolds.sums_places and math.item_size == 1) or math.unit == "fp8"):
         return {}
     stores = (4 if math.item_size != 2 else 2,)
     demands = Demands(stores=stores, sides=1 + gated, listing=OPERATIONS.get(operation), unfolds=unfolds)

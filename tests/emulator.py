@@ -7,6 +7,7 @@ import functools
 import struct
 from dataclasses import replace
 
+import encoded
 import jax
 import numpy as np
 from host import run_function
@@ -26,6 +27,7 @@ def install(monkeypatch):
     kernels, fuse, emit = [], lowering.fuse, families.emit
 
     def launch(source, recipe, operands, results, aliases):
+        operands = [encoded.packed(x) for x in operands]
         return jax.pure_callback(functools.partial(_run, kernels[-1], recipe, results), results, *operands)
 
     monkeypatch.setattr(
@@ -48,7 +50,8 @@ def _strided(buffer, offset, shape, strides):
 def _mapped(buffers, map):
     """As [z2, z1, z0, y, x], having checked what the driver would."""
     assert map.offset % 16 == 0 and all(stride % 16 == 0 for stride in map.strides[1:])
-    assert max(map.box) <= 256 and map.box[0] * map.strides[0] == map.swizzle in (32, 64, 128)
+    width = map.box[0] * map.strides[0]
+    assert max(map.box) <= 256 and (width == map.swizzle in (32, 64, 128) or (map.swizzle == 0 and width % 16 == 0))
     view = _strided(buffers[map.buffer], map.offset, map.extents[::-1], map.strides[::-1])
     return view[(None,) * (5 - view.ndim)]
 
@@ -113,6 +116,8 @@ def _operands(kernel, buffers, arguments, outer):
     """A as [z2, z1, z0, m, k], and each part of B as [z2, z1, z0, k, n]."""
     problem, interleaved = kernel.problem, kernel.problem.demands.interleaved
     parts = 1 if interleaved else kernel.graph.accumulators
+    if kernel.operation.quantization:
+        return _quantized_operands(kernel, buffers, arguments, outer, parts)
     image = Image(kernel, buffers, arguments) if kernel.unfolding else None
     if kernel.config.family == "hopper":
         operands = [_mapped(buffers, next(arguments)) for _ in range((not image) + parts)]
@@ -130,6 +135,52 @@ def _operands(kernel, buffers, arguments, outer):
         for x, conjugate in zip(operands, (first, second, second))
     )
     return [a if problem.k_major_a else a.mT, *(b.mT if problem.k_major_b else b for b in bs)]
+
+
+def _quantized_operands(kernel, buffers, arguments, outer, parts):
+    """As `_operands`, with their tables applied."""
+    problem, decoding = kernel.problem, kernel.problem.demands.decoding
+    packing, columns = kernel.operands[1].packing, problem.n // parts
+
+    def read(free, k_major, packing=1):
+        extents = (free, problem.k)[:: 1 if k_major else -1]
+        if kernel.config.family == "hopper":
+            view = _mapped(buffers, next(arguments))
+        else:
+            pointer, (line, *pitches, offset, _) = next(arguments), struct.unpack("<6q", next(arguments))
+            buffer, shape = buffers[pointer.buffer], (*outer, extents[0], -(-extents[1] // packing))
+            view = _strided(buffer, offset, shape, (*pitches[::-1], line, buffer.itemsize))
+        view = encoded.unpacked(view, decoding.values)[..., : extents[1]] if packing > 1 else view
+        assert view.shape[-2:] == extents
+        return (view.mT if k_major else view).astype(np.float32)
+
+    def table(blocks, extents):
+        """With an item for each entry. Blocks and extents are of its lines, and then along them."""
+        first, counts = next(arguments), tuple(-(-extent // block) for extent, block in zip(extents, blocks))
+        if isinstance(first, TensorMap):
+            view = _mapped(buffers, first)
+        else:
+            (line, *pitches), buffer = struct.unpack("<4q", next(arguments)), buffers[first.buffer]
+            assert not any(x % first.alignment for x in (line, *pitches, first.offset))
+            view = _strided(buffer, first.offset, (*outer, *counts), (*pitches[::-1], line, buffer.itemsize))
+        assert view.shape[-2:] == counts and view.dtype == (
+            "float32" if not decoding or decoding.wide else problem.math.dtype
+        )
+        rows, items = (np.arange(extent) // block for extent, block in zip(extents, blocks))
+        return view[..., rows[:, None], items].astype(np.float32)
+
+    a, bs = read(problem.m, problem.k_major_a), [read(columns, problem.k_major_b, packing) for _ in range(parts)]
+    if scales := problem.demands.block_scales:
+        a = a * table((scales.left, 1), a.shape[-2:]) if scales.left else a
+        return [a.mT, *(b * table(scales[1:], b.shape[-2:]) if scales.right else b for b in bs)]
+
+    def decoded(b):
+        b = b.mT if decoding.by_terms else b
+        scales = table((decoding.block, 1), b.shape[-2:]) if decoding.scaled else 1
+        b = (b - (table((decoding.block, 1), b.shape[-2:]) if decoding.shifted else 0)) * scales
+        return (b.mT if decoding.by_terms else b).astype(problem.math.dtype).astype(np.float32)
+
+    return [a.mT, *map(decoded, bs)]
 
 
 def _by_side(kernel, sums):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jax_cutlass.epilogue.graph import Graph, Input, Node, Output, constant_of
-from jax_cutlass.epilogue.operations import COMPLEX, NARROW_FLOATS, OPERATIONS, VALUE_TYPES
+from jax_cutlass.epilogue.operations import COMPLEX, OPERATIONS, ROUNDED_FLOATS, VALUE_TYPES
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def generate(graph: Graph) -> Function:
 
 
 def _is_rounded(node: Node) -> bool:
-    return bool(node.args) and node.dtype in NARROW_FLOATS
+    return bool(node.args) and node.dtype in ROUNDED_FLOATS
 
 
 def _expression(node: Node, constants: list[bytes]) -> str:

@@ -3,15 +3,9 @@
 #pragma once
 
 #include "epilogue/complex.cuh"
+#include "epilogue/float8.cuh"
 
 namespace jc::math {
-
-template <class To, class From>
-JC_MATH To bit_cast(From from) {
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
 
 // Single instructions. Narrow floats are held as floats, and rounded to their own precision after each operation.
 #ifdef __CUDACC__
@@ -149,6 +143,16 @@ template <class T>
 JC_MATH T shift_right_arithmetic(T x, T y) {
   const int extended = int(unsigned(x) << (32 - kBits<T>)) >> (32 - kBits<T>);
   return extended >> minimum(unsigned(y), kBits<T> - 1);
+}
+
+template <class T>
+JC_MATH T leading_zeros(T x) {
+  const unsigned bits = unsigned(x) & ~0u >> (32 - kBits<T>);
+#ifdef __CUDACC__
+  return __clz(bits) - (32 - kBits<T>);
+#else
+  return bits ? __builtin_clz(bits) - (32 - kBits<T>) : kBits<T>;
+#endif
 }
 
 template <int Power, class T>

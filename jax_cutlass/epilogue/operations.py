@@ -8,9 +8,11 @@ from jax import lax
 
 from jax_cutlass.epilogue import views
 from jax_cutlass.epilogue.program import Step
+from jax_cutlass.plan.maths import FLOAT8
 
 # What the function computes with in each dtype's place.
 VALUE_TYPES = {
+    **dict.fromkeys(FLOAT8, "float"),
     "bfloat16": "float",
     "float16": "float",
     "float32": "float",
@@ -21,6 +23,7 @@ VALUE_TYPES = {
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32)},
 }
 NARROW_FLOATS = ("bfloat16", "float16")
+ROUNDED_FLOATS = (*NARROW_FLOATS, *FLOAT8)  # which the function holds as float32
 COMPLEX = ("complex64", "complex128")
 
 # The attribute of a function that no quick one may replace.
@@ -82,6 +85,7 @@ OPERATIONS = {
     "clamp": Operation("minimum(maximum({0}, {1}), {2})", 2),
     "is_finite": Operation("is_finite({0})"),
     "not": Operation("invert({0})"),
+    "clz": Operation("leading_zeros({0})"),
     "shift_left": Operation("shift_left({0}, {1})", 2),
     "shift_right_logical": Operation("shift_right_logical({0}, {1})", 2),
     "shift_right_arithmetic": Operation("shift_right_arithmetic({0}, {1})", 2),
@@ -116,7 +120,7 @@ def refusal(step: Step) -> str | None:
     if step.name == "select_n" and (len(step.inputs) != 3 or dtypes[0].name != "bool"):
         return "kernels select only between two values, by a bool"
     if step.name == "bitcast_convert_type":
-        alike = dtypes[0].itemsize == dtypes[1].itemsize <= 4 and not any(x.name in NARROW_FLOATS for x in dtypes)
+        alike = dtypes[0].itemsize == dtypes[1].itemsize <= 4 and not any(x.name in ROUNDED_FLOATS for x in dtypes)
         return None if alike else "kernels reinterpret only integers and float32, at one width"
     if step.name == "reduce_precision":  # remat puts one after each value that it saves
         own = jnp.finfo(dtypes[0])

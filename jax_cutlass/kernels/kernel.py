@@ -9,9 +9,11 @@ import jax.numpy as jnp
 
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.epilogue.simplify import work
+from jax_cutlass.kernels import tables
 from jax_cutlass.kernels.key import key_of
 from jax_cutlass.kernels.operation import Operation
 from jax_cutlass.kernels.ports import STORES, Buffer, Kind, Parts, Port, connect, item_sizes
+from jax_cutlass.kernels.tables import StoredTable
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.choice import Tuned, choose
 from jax_cutlass.plan.config import Config
@@ -28,6 +30,7 @@ from jax_cutlass.plan.layout import (
     fold_ragged,
 )
 from jax_cutlass.plan.problem import Demands, Needs, Problem, ceil_div
+from jax_cutlass.plan.quantization import BITS, BlockScales, Decoding
 from jax_cutlass.plan.resources import Resources, allocate, can_gather
 from jax_cutlass.plan.unfolding import Unfolding, unfold
 
@@ -41,8 +44,8 @@ class TooLarge(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Its buffers are the left operand, one or two right ones, the graph's inputs, any group sizes, the graph's
-    outputs and any workspace. Those of a grouped product are its members' operands, its list, and their results.
+    """Its buffers are the left operand, one or two right ones, the graph's inputs, any tables, any group sizes, the
+    graph's outputs and any workspace. A grouped product's are its members' operands, its list, and their results.
     """
 
     gpu: Gpu
@@ -63,6 +66,7 @@ class Kernel:
     division: Division
     unfolding: Unfolding | None = None
     members: tuple["Kernel", ...] = ()
+    tables: tuple[StoredTable, ...] = ()  # the left operand's, and then each right one's
 
     @property
     def graph(self) -> Graph:
@@ -70,7 +74,7 @@ class Kernel:
 
     @property
     def operand_placements(self) -> tuple[Placement, ...]:
-        arrays = (*self.operands, *(buffer.placement for buffer in self.inputs))
+        arrays = (*self.operands, *(each.placement for each in self.inputs), *(x.placement for x in self.tables))
         if ragged := self.operation.ragged:
             return (
                 *arrays,
@@ -88,7 +92,11 @@ class Kernel:
         """A, and each part of B: its buffer, its placement, and how many bytes into the buffer it starts."""
         operands = [(buffer, placement, 0) for buffer, placement in enumerate(self.operands)]
         *_, (buffer, last, _) = operands = operands[::-1] if self.layout.swapped else operands
-        return operands + [(buffer, last, last.stride(PAIR) * last.item_size)] * (PAIR in last.roles)
+        return operands + [(buffer, last, last.pitch(PAIR))] * (PAIR in last.roles)
+
+    @property
+    def table_parts(self) -> list[tuple[int, StoredTable, int]]:
+        return list(tables.in_parts(self.tables, len(self.operands) + len(self.inputs), len(self.sides) - 1))
 
     @property
     def workspace_bytes(self) -> int:
@@ -110,10 +118,19 @@ def _folded(
         return unfold(sizes, operation.convolution, [*own, *others], operation.math, wgmma, may_pack)
     if operation.ragged:
         return fold_ragged(sizes, operation.ragged, [*own, *others], graph.pair, gated), None
+    if operation.quantization:
+        layouts = (fold(sizes, *own, others, graph.pair, gated, False, True, merges) for merges in (False, True))
+        return next(layout for layout in layouts if _form(operation, layout)), None
     # Swapping complex operands reorders the two terms of each imaginary part.
-    may_swap = not (operation.invariant and operation.math.passes > 1)
+    may_swap = not (operation.invariant and operation.math.passes > 1) and len({*operation.math.dtypes}) == 1
     layout = fold(sizes, *own, others, graph.pair, gated, may_swap, operation.invariant)
     return replace(layout, listing="members") if operation.member else layout, None
+
+
+def _form(operation: Operation, layout: Layout) -> Decoding | BlockScales | None:
+    terms, columns = layout.groups["k"], layout.groups["n"]
+    quantization = operation.quantization
+    return quantization.form(operation.math.dtype, terms, columns, layout.sizes) if quantization else None
 
 
 def _extents(layout: Layout, unfolding: Unfolding | None, operation: Operation) -> dict[str, Any]:
@@ -130,10 +147,15 @@ def _extents(layout: Layout, unfolding: Unfolding | None, operation: Operation) 
 def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Config | None) -> Kernel:
     graph, size = operation.graph, operation.math.item_size
     gated = graph.accumulators == 2
+    given = operation.quantization.tables if operation.quantization else ()
+    sizes = {**sizes, **{label: extent for table in given for label, extent in table.sizes(sizes).items()}}
     layout, unfolding = _folded(sizes, operation, gpu, config)
     interleaved = gated and layout.place(Array(operation.rhs, size)).roles[-2:] == ("n", PAIR)
     a, b = (operation.rhs, operation.lhs) if layout.swapped else (operation.lhs, operation.rhs)
     demands = _demands(graph, connect(graph, layout, Parts(), tma=True)[1], interleaved, layout)
+    layout_b = layout.interleaved() if interleaved else layout
+    if form := _form(operation, layout_b):
+        demands = replace(demands, decoding=form) if isinstance(form, Decoding) else replace(demands, block_scales=form)
     bare = Problem(
         **_extents(layout, unfolding, operation),
         math=operation.math,
@@ -142,12 +164,14 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
     )
 
     def placed(needs_a: Needs, needs_b: Needs) -> tuple[Problem, Placement, Placement]:
-        layout_b = layout.interleaved() if interleaved else layout
         if unfolding:
             first, k_major_a = unfolding.image, not unfolding.sums_places
         else:
             first, k_major_a = layout.place_operand(Array(a, size), "m", needs_a)
-        second, k_major_b = layout_b.place_operand(Array(b, size), "n", needs_b)
+        if decoding := demands.decoding:
+            second, k_major_b = layout_b.place_encoded(b, BITS[decoding.values])
+        else:
+            second, k_major_b = layout_b.place_operand(Array(b, size), "n", needs_b)
         problem = replace(
             bare,
             k_major_a=k_major_a,
@@ -170,11 +194,13 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
     operands = (second, first) if layout.swapped else (first, second)
     parts = Parts.of(config, resources.shape, graph.accumulators)
     buffers, ports = connect(graph, layout, parts, tma=config.family == "hopper")
+    two_weights = gated and graph.pair not in operation.rhs
+    given += tuple(table for table in given if table.side and two_weights)
     return Kernel(
         gpu=gpu,
         operation=operation,
         layout=layout,
-        operands=(*operands, second) if gated and graph.pair not in operation.rhs else operands,
+        operands=(*operands, second) if two_weights else operands,
         inputs=tuple(buffers[: len(graph.inputs)]),
         outputs=tuple(buffers[len(graph.inputs) :]),
         ports=tuple(ports if config.split_k == 1 else ()),
@@ -190,6 +216,9 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
         resources=resources,
         division=divide(problem, config, resources.wave(gpu)),
         unfolding=unfolding,
+        tables=tuple(
+            tables.place(x, form, operation.math.dtype, layout_b if x.side else layout) for x in given if form
+        ),
     )
 
 

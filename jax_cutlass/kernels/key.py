@@ -8,7 +8,8 @@ from jax_cutlass.epilogue.graph import Input, Output
 from jax_cutlass.kernels.operation import Operation
 from jax_cutlass.plan.layout import OUTER, PAIR, Layout
 from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import OPERATIONS, Problem
+from jax_cutlass.plan.problem import OPERATIONS, Demands, Problem
+from jax_cutlass.plan.quantization import WHOLE
 from jax_cutlass.plan.windows import CONVOLUTIONS, FILTER, IMAGE, RESULT, Convolution
 
 
@@ -32,6 +33,7 @@ def key_of(problem: Problem, layout: Layout, operation: Operation) -> str:
         layouts,
         min(alignments) < 16 and "alignment={},{}".format(*alignments),
         problem.demands.interleaved and "interleaved",
+        _quantization(problem.demands),
     )
     parts = (
         *(_convolution(convolution, operation, layout.sizes) if convolution else product),
@@ -72,7 +74,20 @@ def _members(problem: Problem) -> str:
 
 
 def _multiplier(math: Math) -> str:
+    if math.unit == "fp8":
+        return "*".join(dict.fromkeys(math.dtypes)) + "/fast" * (not math.promotes)
     return f"{math.dtype}/tf32" if math.unit == "tf32" else math.dtype
+
+
+def _quantization(demands: Demands) -> str | None:
+    if scales := demands.block_scales:
+        return f"blocks={scales.left},{scales.right}x{scales.columns}"
+    if not (decoding := demands.decoding):
+        return None
+    block = f"{'n' if decoding.by_terms else 'k'}{decoding.block}"
+    parts = "scales" * decoding.scaled, "zero_points" * decoding.shifted, "float32" * decoding.wide
+    whole = decoding.block == WHOLE and not decoding.by_terms
+    return "weights=" + ",".join(filter(None, (decoding.values, *parts, block * (not whole))))
 
 
 def _array(array: Input | Output, layout: Layout) -> str:

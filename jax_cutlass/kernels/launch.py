@@ -114,8 +114,10 @@ def _extents(kernel: Kernel) -> bytes:
 
 def _port_arguments(kernel: Kernel, ports: Sequence[Port]) -> Iterator[Argument]:
     for port in ports:
-        after_sizes = bool(kernel.operation.ragged) and port.buffer >= len(kernel.inputs)
-        buffer, placement = len(kernel.operands) + port.buffer + after_sizes, port.placement
+        is_input, placement = port.buffer < len(kernel.inputs), port.placement
+        buffer = port.buffer + (
+            len(kernel.operands) if is_input else len(kernel.operand_placements) - len(kernel.inputs)
+        )
         if port.addressed:
             in_vectors = port.kind in (Kind.VECTOR_OUTPUT, Kind.CLIPPED_OUTPUT, Kind.SCATTERED_VECTORS)
             alignment = 16 if in_vectors else placement.item_size

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.plan.layout import Labels, Ragged
 from jax_cutlass.plan.maths import Math
+from jax_cutlass.plan.quantization import Quantization
 from jax_cutlass.plan.windows import Convolution
 
 
@@ -22,3 +23,4 @@ class Operation:
     ragged: Ragged | None = None
     convolution: Convolution | None = None
     member: bool = False  # of a grouped product. Then its arrays are matrices, with labels for extents of 1 too.
+    quantization: Quantization | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jax_cutlass.epilogue.codegen import generate
 from jax_cutlass.epilogue.operations import REDUCTIONS, VALUE_TYPES
-from jax_cutlass.kernels import headers
+from jax_cutlass.kernels import headers, tables
 from jax_cutlass.kernels.hopper import source as hopper
 from jax_cutlass.kernels.instance import several
 from jax_cutlass.kernels.kernel import Kernel
@@ -26,6 +26,7 @@ def emit(kernel: Kernel) -> Source:
     listing, members = kernel.layout.listing, len(kernel.members)
     name = f"jax_cutlass_{config.schedule}_{config.tile_m}x{config.tile_n}_{problem.math.name}_{majors}"
     axes = len(kernel.unfolding.axes) if kernel.unfolding else 0
+    name += f"_{problem.demands.decoding.values}" if problem.demands.decoding else ""
     name += f"_{listing}" * bool(listing) + f"_conv{axes}d" * bool(axes)
     # What the epilogue asks about a kernel, with the values of the one that finishes a slice.
     finish = {
@@ -67,6 +68,7 @@ def emit(kernel: Kernel) -> Source:
     # The atoms for integers take unsigned ones, which also wrap around.
     total = f"using Sum = {VALUE_TYPES[problem.math.accumulator].replace('int32', 'uint32')};"
     staged = kernel.resources.staging
+    quantized, codes = tables.declarations(problem, shape, len(kernel.table_parts))
     # What a kernel's tiles depend on beside its extents: their list, or a convolution's geometry.
     guide = ["const Item* items"] * bool(listing) + ["Unfolding<C> unfolding"] * bool(axes)
     lines = [
@@ -76,11 +78,11 @@ def emit(kernel: Kernel) -> Source:
         "using namespace jc;",
         f"using namespace jc::{config.family};",
         "",
-        *_struct("C", main | dict(instance.constants), [total, *instance.aliases]),
+        *_struct("C", main | quantized | dict(instance.constants), [total, *codes, *instance.aliases]),
         generate(kernel.graph).text,
         "",
         *_entry(
-            f"__launch_bounds__({shape.threads}, 1) void {name}",
+            f"__launch_bounds__({shape.threads}, {staged.resident if staged else 1}) void {name}",
             instance.template,
             "C",
             (

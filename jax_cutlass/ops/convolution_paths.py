@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax_cutlass import kernels
 from jax_cutlass.ops.product import Product
 from jax_cutlass.plan.layout import GROUP, Labels
+from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.plan.unfolding import MAX_AXES
 from jax_cutlass.plan.windows import FILTER, IMAGE, RESULT
 
@@ -22,6 +23,8 @@ def why_unsupported(spec: Product, sizes: Mapping[int, int], dtype: str) -> str 
     windows = spec.convolution.windows
     if not 1 <= len(windows) <= MAX_AXES:
         return f"it has {len(windows)} spatial axes, and kernels take 1 to {MAX_AXES}"
+    if dtype in FLOAT8:
+        return f"it is a convolution, which kernels do not compute in {dtype}"
     if spec.convolution.sums_places and jnp.dtype(dtype).itemsize == 1:
         return f"it is a filter's gradient, which kernels do not compute in {dtype}"
     image, filter, result = ({*x} for x in spec.by_parts)

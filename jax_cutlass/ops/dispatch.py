@@ -22,7 +22,7 @@ MAX_EXTENT = 2**31 - 2**10
 _FLOATS = ("bfloat16", "float16", "float32")
 # What each kind of accumulator is rounded to.
 _RESULT_DTYPES = {
-    "float32": _FLOATS,
+    "float32": (*_FLOATS, *maths.FLOAT8),
     "float64": (*_FLOATS, "float64"),
     "complex64": ("complex64",),
     "complex128": ("complex64", "complex128"),
@@ -58,7 +58,9 @@ def type_of(value: Value) -> str:
 
 
 def describe(step: Step, results: Sequence[Value] = (), gated: bool = False) -> str:
-    lhs, rhs, *sizes = map(type_of, step.inputs)
+    quantization = step.params["spec"].quantization if "spec" in step.params else None
+    tables = quantization.tables if quantization else ()
+    lhs, rhs, *sizes = map(type_of, step.inputs[: len(step.inputs) - len(tables)])
     rhs = f"({rhs}, {rhs})" if gated else rhs
     rhs += "".join(f" in groups {each}" for each in sizes)
     convolution = step.params["spec"].convolution if "spec" in step.params else None
@@ -67,8 +69,11 @@ def describe(step: Step, results: Sequence[Value] = (), gated: bool = False) -> 
 
 
 def math_of(step: Step, gpu: arch.Gpu) -> maths.Math:
-    is_full = precisions.is_full(step.params["spec"].precision)
-    return maths.math_of(step.inputs[0].aval.dtype.name, is_full, gpu.architecture)
+    spec: Product = step.params["spec"]
+    lhs, rhs = (value.aval.dtype.name for value in step.inputs[:2])
+    if lhs in maths.FLOAT8:  # scales for blocks need the promotion
+        return maths.float8_math(lhs, rhs, fast=precisions.is_fast(spec.precision) and not spec.quantization)
+    return maths.math_of(lhs, precisions.is_full(spec.precision), gpu.architecture)
 
 
 def fallback_reason(step: Step, target: Target) -> str | None:
@@ -107,8 +112,11 @@ def _unsupported(step: Step, target: Target) -> str | None:
         return target.why_none
     if target.gpu.capability not in arch.ARCHITECTURES:
         return f"the GPU is sm{target.gpu.capability}, and kernels exist for {arch.NAMES}"
-    if lhs != rhs or lhs not in maths.DTYPES:
+    paired = lhs == rhs or {lhs, rhs} == {*maths.FLOAT8} or spec.quantization
+    if not paired or lhs not in maths.DTYPES:
         return f"the operands are {lhs} and {rhs}, and kernels take two of one of {', '.join(maths.DTYPES)}"
+    if math_of(step, target.gpu).unit not in target.gpu.architecture.units:
+        return f"the operands are {lhs}, which needs sm89 or later, and the GPU is sm{target.gpu.capability}"
     if reason := precisions.refusal(lhs, spec.precision):
         return reason
     if spec.dtype.name not in (results := _RESULT_DTYPES[math_of(step, target.gpu).accumulator]):
@@ -170,7 +178,7 @@ def why_slower(step: Step, call: Call, sharded: bool) -> str | None:
         return f"no kernel was right when it was tuned, as {kernel.tuned.file} says"
     if kernel.tuned and not sharded:
         return f"XLA was faster when it was tuned, as {kernel.tuned.file} says" if call.tuned_to_xla else None
-    if kernel.layout.listing:
+    if kernel.layout.listing or call.spec.quantization:
         return None
     if kernel.unfolding:
         return convolution_paths.why_slower(call.spec, kernel, _is_bare(call.spec, kernel))

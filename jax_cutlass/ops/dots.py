@@ -108,8 +108,8 @@ def with_kernel_dtypes(program: Program) -> Program:
     steps: list[Step] = []
     for step in program.steps:
         if step.primitive is product_p and step.params["spec"].ragged:
-            conversions, _ = trace(converted, [value.aval for value in step.inputs])
-            inputs = inline(conversions, step.inputs, steps)
+            conversions, _ = trace(converted, [value.aval for value in step.inputs[:3]])
+            inputs = [*inline(conversions, step.inputs[:3], steps), *step.inputs[3:]]
             sides = zip(("left", "right"), step.inputs, inputs)
             widened = tuple(side for side, old, new in sides if old.aval.dtype != new.aval.dtype)
             step = replace(step, params={"spec": replace(step.params["spec"], widened=widened)}, inputs=inputs)

@@ -14,11 +14,13 @@ from jax_cutlass.ops import arguments, dtypes
 from jax_cutlass.ops.dots import NAMES, with_products
 from jax_cutlass.ops.gemm import Implementation
 from jax_cutlass.ops.product import Choice, product_p
+from jax_cutlass.ops.quantize import takes_quantized
 from jax_cutlass.ops.region import region
 from jax_cutlass.ops.results import Preference, finish
 from jax_cutlass.plan.config import Config
 
 
+@takes_quantized
 def dot_general(
     lhs: ArrayLike,
     rhs: ArrayLike,
@@ -49,6 +51,7 @@ def dot_general(
     return _on_kernels(plain, epilogue, config, implementation)
 
 
+@takes_quantized
 def einsum(
     subscripts: Any,
     /,

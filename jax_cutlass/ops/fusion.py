@@ -14,7 +14,7 @@ from jax_cutlass.epilogue.build import build
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.program import Program, Step, Value
 from jax_cutlass.epilogue.simplify import simplify
-from jax_cutlass.ops import dispatch, members, unwindowing
+from jax_cutlass.ops import decoding, dispatch, members, unwindowing
 from jax_cutlass.ops.dispatch import Decision
 from jax_cutlass.ops.dots import with_kernel_dtypes, without_conjugates, without_transposes
 from jax_cutlass.ops.kernel_call import Call
@@ -47,6 +47,7 @@ def fuse(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple
     """
     program, grouped = members.planned(program.undifferentiable(), target)
     program = without_conjugates(without_transposes(with_kernel_dtypes(program))).merged(operations.is_elementwise)
+    program = decoding.on_values(decoding.in_fp8(program), target)
     program = unwindowing.prepared(program) if target.gpu else program
     fallbacks = {step: dispatch.fallback_reason(step, target) for step in program.steps if step.primitive is product_p}
     program, pairs = pair_up(program, [step for step, reason in fallbacks.items() if reason is None])
@@ -194,20 +195,23 @@ class _Fuser:
             ragged = replace(ragged, sizes=(*views.labels_of(views.label(step.inputs[2], ragged.sizes[:-1])), RUNS))
         invariant = environment.batch_invariant()
         operation = kernels.Operation(lhs, rhs, math, graph, spec.conjugates, invariant, names, ragged, convolution)
+        operation = replace(operation, quantization=spec.quantization)
         try:
             kernel = kernels.plan(sizes, operation, self.target.gpu, spec.config)
         except kernels.TooLarge:
             taken = len(stage.epilogue.steps)
             raise _Overflow(step, min(taken, self.limits[step]) * 7 // 8 if step in self.limits else taken) from None
         stage.decision.unfused[:0] = self._computed_ahead(sources)
-        weights = [product.inputs[1] for product in stage.decision.products]
+        weights, plain = [product.inputs[1] for product in stage.decision.products], 2 + bool(ragged)
+        shared = plain + (len(spec.quantization.of(0)) if spec.quantization else 0)
+        tables = [*step.inputs[plain:shared], *(x for each in stage.decision.products for x in each.inputs[shared:])]
         spec = replace(spec, lhs=lhs, rhs=rhs, out=graph.labels, sharding=None, ragged=ragged, convolution=convolution)
         params = {
             "call": Call(kernel, spec, traced),
             "mesh": dispatch.mesh_of(step, self.target),
             "results": tuple(value.aval for value in results),
         }
-        return Step(kernel_p, params, [step.inputs[0], *weights, *sources, *step.inputs[2:]], results)
+        return Step(kernel_p, params, [step.inputs[0], *weights, *sources, *tables, *step.inputs[2:plain]], results)
 
     def _absorbed(self, epilogue: Epilogue, computing: bool) -> list[Step]:
         """The steps from outside that save XLA a pass over memory if the kernel runs them.

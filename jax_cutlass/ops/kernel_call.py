@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,14 @@ from jax_cutlass import kernels
 from jax_cutlass.epilogue.evaluate import evaluate
 from jax_cutlass.epilogue.graph import Graph, Output
 from jax_cutlass.epilogue.operations import REDUCTIONS
-from jax_cutlass.ops import groups, unspreading
+from jax_cutlass.ops import groups, tables, unspreading
 from jax_cutlass.ops.product import Product, vary_alike
 from jax_cutlass.ops.references import reference
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.layout import PARTS, RUNS, Labels, Pad, Placement
 from jax_cutlass.runtime import ffi
 
+T = TypeVar("T")
 _FINISHES = {"kSum": lax.reduce_sum, "kMax": lax.reduce_max, "kMin": lax.reduce_min}
 _watchers: dict[object, list["Call"]] = {}
 
@@ -35,7 +37,8 @@ class Call:
     def operand_labels(self) -> tuple[Labels, ...]:
         weights = [self.spec.rhs] * (len(self.kernel.operands) - 1)
         sizes = [self.spec.ragged.sizes] if self.spec.ragged else []
-        return (self.spec.lhs, *weights, *(array.labels for array in self.traced.inputs), *sizes)
+        inputs = [array.labels for array in self.traced.inputs]
+        return (self.spec.lhs, *weights, *inputs, *(each.table.labels for each in self.kernel.tables), *sizes)
 
     @property
     def result_labels(self) -> tuple[Labels, ...]:
@@ -43,8 +46,25 @@ class Call:
 
     @property
     def operand_dtypes(self) -> list[str]:
-        operands = [self.kernel.problem.math.dtype] * len(self.kernel.operands)
-        return [*operands, *(array.dtype for array in self.traced.inputs), *["int32"] * bool(self.spec.ragged)]
+        kernel, decoding = self.kernel, self.kernel.problem.demands.decoding
+        left, right = kernel.problem.math.dtypes
+        operands = [left, *[decoding.values if decoding else right] * (len(kernel.operands) - 1)]
+        operands += [array.dtype for array in self.traced.inputs] + [each.table.dtype for each in kernel.tables]
+        return operands + ["int32"] * bool(self.spec.ragged)
+
+    @property
+    def table_indices(self) -> range:
+        """Among the operands."""
+        first = len(self.kernel.operands) + len(self.traced.inputs)
+        return range(first, first + len(self.kernel.tables))
+
+    def products(self, operands: Sequence[T]) -> list[list[T]]:
+        """The operands of each of its one or two products."""
+        weights, sizes = operands[1 : len(self.kernel.operands)], operands[-1:] if self.spec.ragged else ()
+        given = list(zip(self.table_indices, self.kernel.tables))
+        left, right = ([operands[index] for index, each in given if each.table.side == side] for side in range(2))
+        count = len(right) // len(weights)
+        return [[operands[0], x, *sizes, *left, *right[i * count :][:count]] for i, x in enumerate(weights)]
 
     @property
     def whole_labels(self) -> set[int | None]:
@@ -87,15 +107,14 @@ class Call:
 
     def in_xla(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         operands = vary_alike(*operands)
-        weights, sizes = operands[1 : len(self.kernel.operands)], operands[-1:] if self.spec.ragged else ()
-        sums = [reference(operands[0], weight, *sizes, spec=self.spec) for weight in weights]
+        sums = [reference(*each, spec=self.spec) for each in self.products(operands)]
         return self.finish(self.traced, sums, operands)
 
     def finish(self, graph: Graph, sums: Sequence[jax.Array], operands: Sequence[jax.Array]) -> list[jax.Array]:
         """The epilogue in JAX."""
-        inputs = list(operands[len(self.kernel.operands) :])
+        inputs = list(operands[len(self.kernel.operands) : self.table_indices.start])
         if self.spec.ragged:
-            graph, inputs = unspreading.by_rows(graph, inputs[:-1], inputs[-1], self.spec.ragged, sums[0].shape)
+            graph, inputs = unspreading.by_rows(graph, inputs, operands[-1], self.spec.ragged, sums[0].shape)
         return evaluate(graph, sums, inputs)
 
     def stored(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -103,7 +122,10 @@ class Call:
         kernel, sizes = self.kernel, self.kernel.layout.sizes
         arrays = list(zip(operands, self.operand_labels, kernel.operand_placements, strict=True))
         if not kernel.regroups:
-            return [_stored(*each, sizes) for each in arrays]
+            forms = dict(zip(self.table_indices, kernel.tables))
+            return [
+                tables.stored(x[0], forms[i], sizes) if i in forms else _stored(*x, sizes) for i, x in enumerate(arrays)
+            ]
         return _regrouped(kernel, [_stored(*each, sizes) for each in arrays[:-1]], *arrays[-1])
 
     def launch(self, operands: Sequence[jax.Array]) -> list[jax.Array]:

@@ -94,7 +94,8 @@ def _sharding_rule(call: Call) -> Any:
         factors.update({(owner, label): extent for label, extent in zip(labels, call.shape(labels))})
         return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([[*factors].index((owner, x))]) for x in labels])
 
-    operands = [mapping(x, index if index in vectors else None) for index, x in enumerate(call.operand_labels)]
+    owners = {*vectors, *call.table_indices}
+    operands = [mapping(x, index if index in owners else None) for index, x in enumerate(call.operand_labels)]
     operands += [mapping(call.spec.out) for _ in vectors]
     results = list(map(mapping, call.result_labels))
     labels = {*call.spec.lhs, *call.spec.rhs, *call.spec.out}

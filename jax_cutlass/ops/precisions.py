@@ -21,10 +21,14 @@ _ALGORITHMS: dict[str, tuple[Any, ...]] = {
     "float64": (_Preset.F64_F64_F64, _spelled_out("float64", "float64")),
 }
 
+_FAST = _Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM
+
 
 def refusal(dtype: str, precision: Any) -> str | None:
     """Every level of lax.Precision has a kernel. Not every algorithm has."""
     known = _ALGORITHMS.get(dtype, ())
+    if is_float8(precision):  # their derivatives, and those of dequantized operands, are in other dtypes
+        return None
     if not isinstance(precision, lax.DotAlgorithm | _Preset) or precision in (_Preset.DEFAULT, *known):
         return None
     names = " or ".join(each.name for each in (_Preset.DEFAULT, *known) if isinstance(each, _Preset))
@@ -34,3 +38,12 @@ def refusal(dtype: str, precision: Any) -> str | None:
 def is_full(precision: Any) -> bool:
     """Whether float32 must not be rounded to TF32. Where the operands' levels differ, the higher counts."""
     return lax.Precision.HIGHEST in precision if isinstance(precision, tuple) else precision in _FULL
+
+
+def is_float8(precision: Any) -> bool:
+    return precision is _Preset.ANY_F8_ANY_F8_F32 or is_fast(precision)
+
+
+def is_fast(precision: Any) -> bool:
+    """Whether sums of 8-bit floats may stay in the tensor cores' short accumulators."""
+    return precision is _FAST

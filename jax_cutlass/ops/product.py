@@ -21,6 +21,7 @@ from jax_cutlass.ops.references import reference
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.layout import RUNS, Labels, Ragged
 from jax_cutlass.plan.maths import DTYPES
+from jax_cutlass.plan.quantization import Quantization
 from jax_cutlass.plan.windows import Convolution
 
 
@@ -51,6 +52,10 @@ class Product:
     groups: int = 0
     convolution: Convolution | None = None
     rounds: bool = False  # whether XLA may round a convolution's sums to `narrow_dtype`, which is far faster
+    in_fp8: bool = False  # lowering quantizes both operands along the summed axes, here and in each derivative
+    derived: bool = False  # it is part of a gradient
+    quantization: Quantization | None = None  # only lowering sets it, so no rule knows it
+    dequantized: tuple[str, ...] = ()  # why lowering has left quantized operands to XLA, for `explain`
 
     @property
     def by_parts(self) -> list[Labels]:
@@ -73,6 +78,7 @@ class Choice:
     config: Config | None = None
     loose: bool = False
     for_gain: bool = False
+    in_fp8: bool = False
 
 
 def spec_of_dot(operands: Sequence[Any], dtype: np.dtype, params: Mapping[str, Any], choice: Choice) -> Product:
@@ -113,8 +119,9 @@ def padded(sharding: NamedSharding, rank: int) -> NamedSharding:
 product_p = core.Primitive("jax_cutlass_product")
 
 
-def product(lhs: jax.Array, rhs: jax.Array, spec: Product, *sizes: jax.Array) -> jax.Array:
-    return product_p.bind(*vary_alike(lhs, rhs, *sizes), spec=spec)
+def product(lhs: jax.Array, rhs: jax.Array, spec: Product, *others: jax.Array) -> jax.Array:
+    """`others` are any sizes, and then any tables."""
+    return product_p.bind(*vary_alike(lhs, rhs, *others), spec=spec)
 
 
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
@@ -146,6 +153,7 @@ def for_gradient(spec: Product, lhs: jax.Array, rhs: jax.Array, wanted: Any) -> 
     implementation = "auto" if spec.implementation == "cutlass" and not on_kernel else spec.implementation
     meshes = (each.sharding.mesh for each in (wanted, jax.typeof(lhs), jax.typeof(rhs)))  # an argument may have none
     sharding = next((wanted.sharding.update(mesh=mesh) for mesh in meshes if mesh.explicit_axes), None)
+    spec = replace(spec, derived=True)
     return replace(
         spec, dtype=wanted.dtype, implementation=implementation, config=None, narrow_dtype=None, sharding=sharding
     )

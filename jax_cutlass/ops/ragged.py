@@ -14,6 +14,7 @@ from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gating import Split
 from jax_cutlass.ops.gemm import Implementation
 from jax_cutlass.ops.product import Choice, Product, product, spec_of_ragged_dot, vary_alike
+from jax_cutlass.ops.quantize import takes_quantized
 from jax_cutlass.ops.region import region
 from jax_cutlass.ops.results import Preference, finish
 from jax_cutlass.ops.scaling import scale_and_add
@@ -25,6 +26,7 @@ from jax_cutlass.plan.config import Config
 _BASIC = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
 
 
+@takes_quantized
 def ragged_dot(
     lhs: ArrayLike,
     rhs: ArrayLike | Sequence[ArrayLike],
@@ -83,6 +85,7 @@ def ragged_dot(
     return _multiplied(lhs, weights, sizes, spec, preference, function, biases, split)
 
 
+@takes_quantized
 def ragged_dot_general(
     lhs: ArrayLike,
     rhs: ArrayLike | Sequence[ArrayLike],

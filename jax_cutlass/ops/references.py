@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_cutlass.epilogue.operations import NARROW_FLOATS
-from jax_cutlass.ops import groups
+from jax_cutlass.ops import groups, precisions, tables
 from jax_cutlass.ops.convolved import convolved
 from jax_cutlass.plan.layout import Labels
 
@@ -27,11 +27,28 @@ def dimension_numbers(spec: "Product") -> Any:
     )
 
 
-def reference(lhs: jax.Array, rhs: jax.Array, sizes: Any = None, *, spec: "Product") -> jax.Array:
+def decoded(*operands: jax.Array, spec: "Product") -> list[jax.Array]:
+    """A product's operands with any tables applied, and without those."""
+    if (quantization := spec.quantization) is None:
+        return list(operands)
+    count = 2 + bool(spec.ragged)
+    plain, given = list(operands[:count]), list(zip(quantization.tables, operands[count:], strict=True))
+    dtype = operands[0].dtype if quantization.decoded else jnp.dtype(jnp.float32)
+    for side, labels in enumerate((spec.lhs, spec.rhs)):
+        if side or not quantization.decoded:
+            plain[side] = tables.applied(plain[side], labels, [x for x in given if x[0].side == side], dtype)
+    return plain
+
+
+def reference(*operands: jax.Array, spec: "Product") -> jax.Array:
+    lhs, rhs, *others = decoded(*operands, spec=spec)
+    if precisions.is_float8(spec.precision):  # XLA promotes sums by default, and not every back end takes these
+        spec = replace(spec, precision=None)
     if spec.convolution:
         return convolved(lhs, rhs, spec, _dot_general)
     if (ragged := spec.ragged) is None:
         return _dot_general(lhs, rhs, spec)
+    (sizes,) = others
     if not _is_plain(lhs, rhs, sizes, spec):
         return _masked(lhs, rhs, sizes, spec)
 

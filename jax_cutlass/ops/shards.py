@@ -26,6 +26,17 @@ def axes_of(labels: Iterable[int | None], spec: PartitionSpec) -> Axes:
     return {label: names if isinstance(names, tuple) else (names,) for label, names in pairs}
 
 
+def _keeps_blocks(call: Call, label: int, extent: int) -> bool:
+    """Whether a shard with that extent has whole blocks of each table, and such as a kernel reads."""
+    kernel, quantization = call.kernel, call.spec.quantization
+    if quantization is None:
+        return True
+    layout, blocks = kernel.layout, (dict(table.blocks).get(label, 1) for table in quantization.tables)
+    sizes = {**layout.sizes, label: extent}
+    form = quantization.form(kernel.problem.math.dtype, layout.groups["k"], layout.groups["n"], sizes)
+    return form is not None and all(extent % block == 0 for block in blocks)
+
+
 @dataclass(frozen=True)
 class Division:
     call: Call
@@ -43,10 +54,8 @@ class Division:
         results = sorted(results, key=len, reverse=True)
 
         def divides(label: int, names: Iterable[Any]) -> bool:
-            return (
-                label not in call.whole_labels
-                and call.shape((label,))[0] % math.prod(mesh.shape[x] for x in names) == 0
-            )
+            extent, rest = divmod(call.shape((label,))[0], math.prod(mesh.shape[x] for x in names))
+            return label not in call.whole_labels and rest == 0 and _keeps_blocks(call, label, extent)
 
         chosen: dict[int, tuple[Any, ...]] = {}
         for wanted in (agreed, *results, lhs, rhs):
@@ -69,7 +78,10 @@ class Division:
     @property
     def operand_specs(self) -> list[PartitionSpec]:
         labels, count = self.call.operand_labels, len(self.call.kernel.operands)
-        return [*(PartitionSpec(*map(self.axes.get, x)) for x in labels[:count]), *map(self._spec, labels[count:])]
+        specs = [*(PartitionSpec(*map(self.axes.get, x)) for x in labels[:count]), *map(self._spec, labels[count:])]
+        for index, stored in zip(self.call.table_indices, self.call.kernel.tables):
+            specs[index] = PartitionSpec(*(self.axes.get(label) for label, _ in stored.table.blocks))
+        return specs
 
     @property
     def result_specs(self) -> list[PartitionSpec]:
@@ -84,11 +96,12 @@ class Division:
 
     def run(self, *operands: jax.Array) -> list[jax.Array]:
         """One device's part. Each array has one axis for each of its labels."""
-        call, count = self.call, len(self.call.kernel.operands)
+        call = self.call
         ragged, own = call.spec.ragged, list(operands)
         if self._summed_names:
-            sizes = [self._own_sizes(operands[-1], self.axes)] if ragged else []
-            sums = [self._summed(operands[0], weight, *sizes) for weight in operands[1:count]]
+            own[-1] = self._own_sizes(operands[-1], self.axes) if ragged else own[-1]
+            sums = [self._summed(*each) for each in call.products(own)]
+            own[-1] = operands[-1]
             if ragged and not ragged.summed:  # the epilogue has all the groups, and its own share of the rows
                 own[-1] = self._own_sizes(operands[-1], {ragged.axis: self._names([ragged.axis])})
             results = call.finish(call.traced, sums, own)
@@ -122,12 +135,12 @@ class Division:
         edges = groups.bounds(sizes, *self.call.shape((ragged.group, ragged.axis)))
         return groups.window(edges, *self._share(ragged.group, axes), *self._share(ragged.axis, axes))
 
-    def _summed(self, lhs: jax.Array, rhs: jax.Array, *sizes: jax.Array) -> jax.Array:
+    def _summed(self, lhs: jax.Array, rhs: jax.Array, *others: jax.Array) -> jax.Array:
         """The parts travel in bfloat16 where a dot's would. They could be out of float16's range."""
         spec = self.call.spec
         spec = replace(spec, dtype=spec.narrow_dtype) if spec.narrow_dtype == jnp.bfloat16 else spec
         spec = replace(spec, groups=self._share(spec.ragged.group, self.axes)[1]) if spec.ragged else spec
-        sums, remaining = product(lhs, rhs, spec, *sizes), self._summed_names
+        sums, remaining = product(lhs, rhs, spec, *others), self._summed_names
         for label, names in self.scattered.items():
             sums = lax.psum_scatter(sums, names, scatter_dimension=spec.out.index(label), tiled=True)
             remaining = tuple(name for name in remaining if name not in names)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 HOPPER = 90
 _KIB = 1024
+RESERVED_BYTES = _KIB  # for each block, beside its shared memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,14 +24,15 @@ class Architecture:
     has_faster_units: bool = False  # whether it has tensor-core instructions that no family uses
 
 
-def _units(half: int, double: int, simt: int) -> dict[str, int]:
-    return {"half": half, "tf32": half // 2, "int8": half * 2, "double": double, "simt": simt}
+def _units(half: int, double: int, simt: int, fp8: bool = True) -> dict[str, int]:
+    units = {"half": half, "tf32": half // 2, "int8": half * 2, "double": double, "simt": simt}
+    return units | {"fp8": half * 2} if fp8 else units
 
 
 # Rates are the makers' peaks or estimates, except those of sm90, which are measured.
 ARCHITECTURES = {
-    80: Architecture(163 * _KIB, 108, _units(1024, 64, 64), 12, 40),
-    86: Architecture(99 * _KIB, 84, _units(512, 2, 128), 5, 6),
+    80: Architecture(163 * _KIB, 108, _units(1024, 64, 64, fp8=False), 12, 40),
+    86: Architecture(99 * _KIB, 84, _units(512, 2, 128, fp8=False), 5, 6),
     89: Architecture(99 * _KIB, 128, _units(512, 2, 128), 3, 96),
     90: Architecture(227 * _KIB, 132, _units(1280, 128, 128), 12.5, 50, ("hopper", "warp"), 8, True, True),
     100: Architecture(227 * _KIB, 148, _units(1024, 64, 128), 26, 126, overlaps=True, has_faster_units=True),

@@ -24,6 +24,7 @@ class Geometry:
     cluster_rows: int = 1  # how many blocks lie along each axis
     cluster_columns: int = 1
     cluster: int = 1
+    encoded_bytes: int = 0  # that a quantized B takes of a stage
 
     @property
     def groups(self) -> int:
@@ -36,7 +37,7 @@ class Geometry:
 
     @property
     def stage_bytes(self) -> int:
-        return (self.rows + self.columns) * STAGE_LINE_BYTES
+        return self.rows * STAGE_LINE_BYTES + (self.encoded_bytes or self.columns * STAGE_LINE_BYTES)
 
 
 @functools.lru_cache(maxsize=8192)

@@ -26,7 +26,7 @@ def candidates(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
         if isinstance(resources, Resources) and _is_sensible(typical(problem), tile, gpu):
             found[tile] = resources
             for config in (
-                () if problem.invariant or problem.demands.listing else _splits(problem, tile, resources.wave(gpu), gpu)
+                () if problem.invariant or problem.demands.listing else _splits(problem, tile, resources, gpu)
             ):
                 split = allocate(config, problem.math, problem.demands, gpu.architecture)
                 if isinstance(split, Resources):
@@ -58,9 +58,9 @@ def _is_sensible(problem: Problem, config: Config, gpu: Gpu) -> bool:
     return not (idle_rows or idle_columns or shape.cluster == 4)
 
 
-def _splits(problem: Problem, tile: Config, wave: int, gpu: Gpu) -> Iterator[Config]:
+def _splits(problem: Problem, tile: Config, resources: Resources, gpu: Gpu) -> Iterator[Config]:
     """The ways to divide K that give idle multiprocessors work."""
-    tiles = problem.tiles(tile)
+    tiles, wave = problem.tiles(tile), resources.wave(gpu)
     if tile.schedule == "pingpong":
         return
     if wave < 2 * tiles < 8 * wave and tile.schedule != "gemv":
@@ -69,7 +69,8 @@ def _splits(problem: Problem, tile: Config, wave: int, gpu: Gpu) -> Iterator[Con
     most = min(wave // tiles, problem.steps // 2, 1024)
     yield from (_varied(tile, "split_k", parts) for parts in {most, most // 2} if parts > 1)
     if tile.family == "hopper" and tile.tile_n % 64 in (0, tile.tile_n):
-        for parts in range(2, min(gpu.multiprocessors // geometry(tile).cluster // tiles, problem.steps, 8) + 1):
+        clusters = gpu.multiprocessors * resources.resident // geometry(tile).cluster
+        for parts in range(2, min(clusters // tiles, problem.steps, 8) + 1):
             with contextlib.suppress(ValueError):
                 yield _varied(tile, "cluster_k", parts)
 

@@ -3,14 +3,14 @@
 import functools
 from dataclasses import dataclass
 
-from jax_cutlass.plan.arch import ARCHITECTURES, HOPPER
+from jax_cutlass.plan.arch import ARCHITECTURES, HOPPER, RESERVED_BYTES
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.geometry import Geometry, geometry
+from jax_cutlass.plan.geometry import Geometry
 from jax_cutlass.plan.limits import max_accumulators, min_stages
 from jax_cutlass.plan.problem import Demands, ceil_div
 
 _BARRIER_BYTES = 1024
-_ENOUGH_STAGES = 8
+_ENOUGH_STAGES, _FEW_STAGES = 8, 4
 _MAX_STAGING_BYTES = 16 * 1024  # of a warp. It leaves a tile of 128 by 128 three stages.
 
 
@@ -34,10 +34,38 @@ def registers(config: Config, shape: Geometry, plain: bool, gathers: bool) -> tu
     return (240, 24) if shape.accumulators == 192 and simple else (232, 40)
 
 
-def spare_registers(config: Config, demands: Demands) -> int:
-    """An estimate of what a thread has left as its epilogue starts. Below 0, expect spills."""
-    shape = geometry(config, demands.sides)
-    return max_accumulators(shape) + 22 - shape.accumulators - (0 if config.split_k > 1 else demands.registers(shape))
+def promoted_piece(shape: Geometry) -> int | None:
+    """The columns of the pieces that a promoting kernel sums in, if registers hold one beside the accumulators."""
+    limit = 128 if shape.groups == 3 else max_accumulators(shape)
+    return next((x for x in (shape.columns, shape.columns // 2) if shape.accumulators + x // 2 <= limit), None)
+
+
+def _loop_registers(shape: Geometry, demands: Demands, promotes: bool) -> int:
+    """What a promoting main loop needs beyond the accumulators."""
+    if not promotes:
+        return 0
+    scales = demands.block_scales
+    return (promoted_piece(shape) or 0) // 2 + (20 + 24 * (scales.right > 0 and scales.columns == 1) if scales else 0)
+
+
+def spare_registers(config: Config, demands: Demands, promotes: bool) -> int:
+    """An estimate of what a thread has left in its main loop or as its epilogue starts. Below 0, expect spills."""
+    shape = demands.shape(config)
+    ending = 0 if config.split_k > 1 else demands.registers(shape)
+    looping = _loop_registers(shape, demands, promotes) - 16 * (shape.groups == 3)
+    return max_accumulators(shape) + 22 - shape.accumulators - max(ending, looping)
+
+
+def _most_resident(config: Config, shape: Geometry, demands: Demands) -> int:
+    """One warpgroup cannot decode as fast as memory delivers, so blocks of few rows share a multiprocessor."""
+    if not (decoding := demands.decoding):
+        return 1
+    tables = (decoding.scaled + decoding.shifted) * (2 if decoding.wide else 1)
+    loop, ending = (
+        (28 + 4 * max(tables, 1)) * demands.sides,
+        24 + (0 if config.split_k > 1 else demands.registers(shape)),
+    )
+    return max(1, 65536 // (shape.threads * ceil_div(shape.accumulators + 32 + max(loop, ending), 8) * 8))
 
 
 @dataclass(frozen=True)
@@ -54,6 +82,7 @@ class Staging:
     clears: bool  # whether the accumulators are set to 0 first, which lends their registers to the epilogue
     stage_bytes: int
     warps: int  # that multiply, each with staging memory of its own
+    resident: int  # how many blocks share a multiprocessor
 
     @property
     def staging_bytes(self) -> int:
@@ -66,14 +95,22 @@ class Staging:
 
 
 @functools.lru_cache(maxsize=4096)
-def allocate(config: Config, demands: Demands) -> Staging | None:
-    """The deepest pipeline that fits, then the best staging beside it. None if nothing fits."""
-    shape = geometry(config, demands.sides)
+def allocate(config: Config, demands: Demands, promotes: bool) -> Staging | None:
+    """The most blocks that fit, then the deepest pipeline, then the best staging beside it. None if nothing fits."""
+    counts = range(_most_resident(config, demands.shape(config), demands), 0, -1)
+    return next(filter(None, (_allocate(config, demands, promotes, count) for count in counts)), None)
+
+
+def _allocate(config: Config, demands: Demands, promotes: bool, resident: int) -> Staging | None:
+    shape = demands.shape(config)
+    fewest = max(min_stages(config, shape), _FEW_STAGES * (resident > 1))
+    budget = (ARCHITECTURES[HOPPER].shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES
     if config.split_k > 1:  # the epilogue is another kernel's
         demands = Demands(stores=(), sides=demands.sides)
     held = shape.accumulators // demands.sides * sum(max(size, 2) for size in demands.stores) // 4
-    spare = spare_registers(config, demands)
-    fits = 0 < held <= max_accumulators(shape) - shape.accumulators and (held <= spare or demands.unrolled(shape))
+    spare = spare_registers(config, demands, promotes)
+    room = max_accumulators(shape) - shape.accumulators - _loop_registers(shape, demands, promotes)
+    fits = 0 < held <= room and (held <= spare or demands.unrolled(shape))
     defer = config.schedule == "cooperative" and config.cluster_k == 1 and fits
     # Given registers, ptxas computes all of a gated tile before it stores any, and spills if there are several results.
     clears = demands.work > 2 and (demands.sides == 1 or len(demands.stores) == 1)
@@ -81,8 +118,7 @@ def allocate(config: Config, demands: Demands) -> Staging | None:
     can_widen = shape.warp_columns // demands.sides % 64 == 0 and max(demands.loads + demands.stores, default=2) <= 2
 
     def fit(width: int, buffers: tuple[tuple[int, int], ...]) -> Staging | None:
-        deepest = max(_ENOUGH_STAGES, min_stages(config, shape))
-        for stages in [config.stages] if config.stages else range(deepest, min_stages(config, shape) - 1, -1):
+        for stages in [config.stages] if config.stages else range(max(_ENOUGH_STAGES, fewest), fewest - 1, -1):
             for load_buffers, store_buffers in buffers:
                 resources = Staging(
                     stages=stages,
@@ -95,8 +131,9 @@ def allocate(config: Config, demands: Demands) -> Staging | None:
                     clears=clears,
                     stage_bytes=shape.stage_bytes,
                     warps=shape.warps,
+                    resident=resident,
                 )
-                if resources.shared_bytes <= ARCHITECTURES[HOPPER].shared_bytes:
+                if resources.shared_bytes <= budget and stages >= min_stages(config, shape):
                     return resources
         return None
 

@@ -67,6 +67,7 @@ class Placement:
     rearranged: bool = False  # whether `labels` differ from the caller's
     padding: int = 0
     pads: tuple[Pad, ...] = ()
+    packing: int = 1  # how many items share their `item_size`
 
     @property
     def copied(self) -> bool:
@@ -76,9 +77,13 @@ class Placement:
         """In items. It is 0 for a role that the array does not vary with."""
         return math.prod(self.shape[self.roles.index(role) + 1 :]) if role in self.roles else 0
 
+    def pitch(self, role: str) -> int:
+        """The stride in bytes."""
+        return self.stride(role) * self.item_size // self.packing
+
     @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.item_size
+        return math.prod(self.shape) * self.item_size // self.packing
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,15 @@ class Layout:
         roles = (*(role for role in placement.roles if role != inner), inner)
         return self.arrange(array, roles, padding), inner == "k"
 
+    def place_encoded(self, labels: Labels, bits: int) -> tuple[Placement, bool]:
+        """As `place_operand`, for a B that is decoded. It lies either way, in lines of whole chunks."""
+        array = Array(labels, 1)
+        roles = self.place(array).roles
+        inner = next((role for role in reversed(roles) if role in ("k", "n")), "k")
+        padding = -self.extent(inner) % (TMA_ALIGNMENT * 8 // bits)
+        placement = self.arrange(array, (*(role for role in roles if role != inner), inner), padding)
+        return replace(placement, packing=8 // bits), inner == "k"
+
     def mappable(self, placement: Placement, inner: str) -> bool:
         """Whether a tensor map with that contiguous role can describe the array."""
         pitches = (placement.stride(role) * placement.item_size for role in placement.roles if role != inner)
@@ -159,10 +173,12 @@ def fold(
     gated: bool,
     may_swap: bool = True,
     one_sum: bool = False,
+    merges: bool = False,
 ) -> Layout:
     """Gives each label a role. `others` are the epilogue's arrays, whose labels are among those of `out`.
 
-    With `one_sum`, the terms are added in the left operand's order whichever other axes there are.
+    With `one_sum`, the terms are added in the left operand's order whichever other axes there are. With
+    `merges`, the rows and the columns are one role each too.
     """
     arrays = [lhs, rhs, out, *others]
     rhs, out = (tuple(label for label in array if label != pair) for array in (rhs, out))
@@ -184,7 +200,7 @@ def fold(
 
     (m, other_m), (n, other_n), (k, other_k) = choose(rows, a), choose(columns, out, b), choose(summed, a, b)
     outer = other_k + other_m + other_n + runs_of(shared, arrays)
-    if len(other_k) > (0 if one_sum else 1) or len(outer) > len(OUTER):
+    if merges or len(other_k) > (0 if one_sum else 1) or len(outer) > len(OUTER):
         m, n, k, other_k, outer = rows, columns, summed, [], [shared]
     groups = {"m": m, "n": n, "k": k, PAIR: () if pair is None else (pair,)}
     groups |= {role: outer[index] if index < len(outer) else () for index, role in enumerate(OUTER)}

@@ -1,21 +1,29 @@
 """The ways in which kernels multiply: one for each dtype, and more where the precision and the GPU choose."""
 
+import itertools
 from dataclasses import dataclass
 
 from jax_cutlass.plan.arch import Architecture
 
 STAGE_LINE_BYTES = 128  # how much of K a stage holds of each row and column
+FLOAT8 = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}  # with their short names
 
 
 @dataclass(frozen=True)
 class Math:
     name: str
-    dtype: str  # of both operands
+    dtype: str  # of both operands, unless `right` is given
     item_size: int
     accumulator: str
     accumulator_size: int
     unit: str  # the instructions that multiply
     passes: int = 1  # real products for each one
+    right: str | None = None
+    promotes: bool = False  # whether the tensor cores' sums are cut short, and added in float32
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        return self.dtype, self.right or self.dtype
 
     @property
     def tile_k(self) -> int:
@@ -28,11 +36,11 @@ class Math:
 
     @property
     def on_wgmma(self) -> bool:
-        return self.unit in ("half", "tf32", "int8") and self.passes == 1
+        return self.unit in ("half", "tf32", "int8", "fp8") and self.passes == 1
 
     @property
     def on_gemv(self) -> bool:
-        return self.accumulator == "float32"
+        return self.accumulator == "float32" and self.unit != "fp8"
 
 
 MATHS = {
@@ -50,6 +58,20 @@ MATHS = {
         Math("complex128", "complex128", 16, "complex128", 16, "double", 4),
         Math("int8", "int8", 1, "int32", 4, "int8"),
         Math("uint8", "uint8", 1, "int32", 4, "int8"),
+        *(
+            Math(
+                "_".join(dict.fromkeys((FLOAT8[a], FLOAT8[b]))) + "_fast" * fast,
+                a,
+                1,
+                "float32",
+                4,
+                "fp8",
+                1,
+                b,
+                not fast,
+            )
+            for fast, a, b in itertools.product((False, True), FLOAT8, FLOAT8)
+        ),
     )
 }
 DTYPES = tuple(dict.fromkeys(each.dtype for each in MATHS.values()))
@@ -61,3 +83,7 @@ def math_of(dtype: str, full_precision: bool, architecture: Architecture) -> Mat
     if not (full and full_precision):
         return first
     return full[architecture.units["double"] >= architecture.units["simt"]]
+
+
+def float8_math(left: str, right: str, fast: bool) -> Math:
+    return next(each for each in MATHS.values() if each.dtypes == (left, right) and each.promotes != fast)

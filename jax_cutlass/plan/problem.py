@@ -1,11 +1,12 @@
 """A product, reduced to what the choice of a config depends on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.geometry import Geometry, geometry
 from jax_cutlass.plan.maths import MATHS, Math
+from jax_cutlass.plan.quantization import BlockScales, Decoding
 
 # The warp family reads any alignment, but more slowly. From this reuse on, padding an operand first is worth it.
 _MANY_READS = 2048
@@ -38,7 +39,7 @@ def ceil_div(x: int, y: int) -> int:
 
 @dataclass(frozen=True)
 class Demands:
-    """What an epilogue asks of the kernel around it."""
+    """What an epilogue, and the form of the operands, ask of a kernel."""
 
     loads: tuple[int, ...] = ()  # the item size of each matrix that arrives by TMA
     stores: tuple[int, ...] = (2,)  # the item size of each full-size result
@@ -53,6 +54,14 @@ class Demands:
     width: int = 1  # how many registers its widest value takes
     listing: Listing | None = None
     unfolds: Unfolds | None = None
+    decoding: Decoding | None = None
+    block_scales: BlockScales | None = None
+
+    def shape(self, config: Config) -> Geometry:
+        shape, parts = geometry(config, self.sides), 1 if self.interleaved else self.sides
+        if self.decoding is None:
+            return shape
+        return replace(shape, encoded_bytes=parts * self.decoding.part_bytes(shape.columns // parts))
 
     def unrolled(self, shape: Geometry) -> bool:
         """Whether the function has a copy for each slice."""
@@ -112,7 +121,8 @@ class Problem:
     def operand_bytes(self) -> int:
         """Of one batch entry."""
         terms = self.k * self.k_repeats
-        return ((self.image or self.m * terms) + self.n * terms) * self.math.item_size
+        right = self.demands.decoding.item_bytes if self.demands.decoding else self.math.item_size
+        return (self.image or self.m * terms) * self.math.item_size + int(self.n * terms * right)
 
     def needs(self, config: Config) -> tuple[Needs, Needs]:
         """What the kernel asks of A and of B."""
@@ -121,6 +131,8 @@ class Problem:
         fixed = size == 1 or (size != 2 and config.schedule in ("cooperative", "pingpong"))
         a = Needs(fixed or config.schedule in ("swapped", "gemv"), hopper or self.n >= _MANY_READS)
         b = Needs(fixed, hopper or self.m >= _MANY_READS)
+        if self.demands.decoding:
+            b = Needs(False, True)
         if self.demands.unfolds:
             return Needs(False, False), b
         # A group starts anywhere, and only single bytes can be read from there along a contiguous axis.

@@ -4,16 +4,16 @@ import functools
 from dataclasses import dataclass
 
 from jax_cutlass.plan import hopper_resources
-from jax_cutlass.plan.arch import Architecture, Gpu
+from jax_cutlass.plan.arch import RESERVED_BYTES, Architecture, Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.geometry import Geometry, geometry
 from jax_cutlass.plan.hopper_resources import Staging
-from jax_cutlass.plan.limits import MAX_WARP_REGISTERS
+from jax_cutlass.plan.limits import MAX_WARP_REGISTERS, min_stages
 from jax_cutlass.plan.maths import Math
 from jax_cutlass.plan.problem import Demands, Unfolds
 
 _DIRECT_STAGING_BYTES = 2048  # of a warp: see kernels/common/epilogue.cuh
-_REGISTERS, _RESERVED_BYTES = 65536, 1024  # of a multiprocessor; and for each block, beside its shared memory
+_REGISTERS = 65536  # of a multiprocessor
 # The share of an H100's multiprocessors that clusters of each size can fill.
 _FILL = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 5: 110 / 132, 6: 102 / 132, 7: 105 / 132, 8: 120 / 132}
 
@@ -38,6 +38,10 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
     """The reason, if there is one, goes on from the config's name."""
     if config.family not in architecture.families:
         return "is of the Hopper family, which runs only on sm90: use one of jax_cutlass.configs(arch)"
+    if math.unit not in architecture.units:
+        return f"does not multiply {math.dtype} on this GPU: that needs sm89 or later"
+    if reason := _why_not_quantized(config, math, demands):
+        return reason
     if (config.family == "hopper" and not math.on_wgmma) or (config.schedule == "gemv" and not math.on_gemv):
         precision = " at full precision" * (math.dtype == "float32")
         return f"does not multiply {math.dtype}{precision}: use one with schedule='multistage'"
@@ -51,13 +55,25 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
             f"has {field}={getattr(config, field)}, and a gated product gives half of that to each side: "
             f"use a multiple of {2 * unit}"
         )
-    shape = geometry(config, demands.sides)
+    shape = demands.shape(config)
     if config.schedule == "gemv":
         sums = (shape.threads // 32 + 1) * shape.rows * shape.columns * 4
         return Resources(shape, 0, sums + shape.warps * _DIRECT_STAGING_BYTES, 0)
     if config.schedule == "multistage":
         return _multistage(config, shape, math, demands, architecture)
-    return _hopper(config, shape, demands, architecture)
+    return _hopper(config, shape, math, demands, architecture)
+
+
+def _why_not_quantized(config: Config, math: Math, demands: Demands) -> str | None:
+    if demands.decoding and config.schedule not in ("swapped", "multistage"):
+        return f"does not decode {demands.decoding.values} weights: use one with schedule='swapped' or 'multistage'"
+    if demands.decoding and config.cluster_n > 1:
+        return "has cluster_n=2, and blocks do not share quantized weights: use cluster_n=1"
+    if math.promotes and config.schedule not in ("cooperative", "multistage"):
+        return f"does not promote sums of {math.dtype}: use one with schedule='cooperative' or 'multistage'"
+    if math.promotes and config.family == "hopper" and not hopper_resources.promoted_piece(geometry(config)):
+        return f"leaves no registers to promote sums of {math.dtype} in: use a smaller tile"
+    return None
 
 
 def _why_unlisted(config: Config, math: Math, demands: Demands) -> str | None:
@@ -96,17 +112,21 @@ def _why_not_unfolded(config: Config, math: Math, unfolds: Unfolds) -> str | Non
     return None
 
 
-def _hopper(config: Config, shape: Geometry, demands: Demands, architecture: Architecture) -> Resources | str:
+def _hopper(
+    config: Config, shape: Geometry, math: Math, demands: Demands, architecture: Architecture
+) -> Resources | str:
     if config.schedule == "swapped" and shape.accumulators > 128:
         return f"has tile_n={config.tile_n}, and a gated product leaves it registers for 64: use that or less"
-    staging = hopper_resources.allocate(config, demands)
+    staging = hopper_resources.allocate(config, demands, math.promotes)
+    if staging is None and (needed := min_stages(config, shape)) > (config.stages or needed):
+        return f"sums the parts of K in the shared memory of {needed} stages: use more stages or fewer splits"
     if staging is None:
         return (
             f"leaves too little of the {architecture.shared_bytes // 1024} KiB of shared memory for an epilogue with "
             f"{len(demands.loads)} matrices in and {len(demands.stores)} out: use a smaller tile or fewer stages"
         )
-    spare = hopper_resources.spare_registers(config, demands)
-    return Resources(shape, staging.stages, staging.shared_bytes, spare, staging=staging)
+    spare = hopper_resources.spare_registers(config, demands, math.promotes)
+    return Resources(shape, staging.stages, staging.shared_bytes, spare, staging.resident, staging)
 
 
 def _multistage(
@@ -127,6 +147,7 @@ def _multistage(
         )
     shared = max(stages * shape.stage_bytes, shape.warps * _DIRECT_STAGING_BYTES)
     by_registers = _REGISTERS // (shape.threads * min(256, registers * 3 // 2 + 80))
-    resident = min(by_registers, (architecture.shared_bytes + _RESERVED_BYTES) // (shared + _RESERVED_BYTES))
-    spare = 210 - registers - (0 if config.split_k > 1 else demands.registers(shape))
+    resident = min(by_registers, (architecture.shared_bytes + RESERVED_BYTES) // (shared + RESERVED_BYTES))
+    quantized = 88 if demands.block_scales else 64 if demands.decoding and demands.decoding.wide else 0
+    spare = 210 - registers - max(quantized, 0 if config.split_k > 1 else demands.registers(shape))
     return Resources(shape, stages, shared, spare, resident)

@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from jax_cutlass.epilogue import operations, views
 from jax_cutlass.epilogue.program import Program, Step, Value, enclose, has_effects
+from jax_cutlass.ops.origins import trail
 from jax_cutlass.ops.product import product_p
 from jax_cutlass.ops.region import region_p
 from jax_cutlass.rewrite import stages
@@ -188,6 +189,7 @@ class _Chooser:
             steps = gather(())
         if len(shared := {step.inputs[0] for step in stage.products}) == 2:  # casts of one array, which lowering merges
             steps.update(self.makers[x] for x in shared if x in self.makers and self.makers[x].name == _CAST)
+        steps.update(step for each in stage.products for x in each.inputs[:2] for step in trail(x, self.makers))
         operands = (self.makers.get(x) for step in stage.products for x in step.inputs)
         steps.update(step for step in operands if step and step.name == "conj")  # a kernel does that as it loads
         return _closed(sorted(steps, key=self.positions.__getitem__), results)

@@ -15,7 +15,7 @@ from jax_cutlass.epilogue.program import DERIVATIVE_CALLS, Program, Step, Value,
 from jax_cutlass.ops.dispatch import why_unreduced
 from jax_cutlass.ops.pairing import of_one_form
 from jax_cutlass.ops.product import product_p
-from jax_cutlass.plan.maths import DTYPES
+from jax_cutlass.plan.maths import DTYPES, FLOAT8
 
 _REMEMBERED = 4  # how many products a value's elementwise origins are followed to
 
@@ -95,7 +95,9 @@ def _may_be_kernel(step: Step) -> bool:
         return False
     lhs, rhs = (value.aval for value in step.inputs[:2])
     known = all(isinstance(extent, int) and extent for extent in lhs.shape + rhs.shape)
-    return known and lhs.dtype == rhs.dtype and lhs.dtype.name in DTYPES
+    return (
+        known and (lhs.dtype == rhs.dtype or {lhs.dtype.name, rhs.dtype.name} == {*FLOAT8}) and lhs.dtype.name in DTYPES
+    )
 
 
 def _stage(products: list[Step]) -> Stage:

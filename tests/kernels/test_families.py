@@ -21,7 +21,8 @@ KINDS = [
     (name, schedule)
     for name, math in MATHS.items()
     for schedule in (*WGMMA * math.on_wgmma, "multistage", *["gemv"] * math.on_gemv)
-]
+    if math.unit != "fp8"
+] + [("e4m3", "cooperative"), ("e4m3_fast", "pingpong"), ("e5m2", "multistage"), ("e5m2_fast", "swapped")]
 
 
 def whole_numbers(rng, dtype, *shape):
@@ -50,6 +51,8 @@ def plain_multiply_adds_as_on_ampere(request, monkeypatch):
 
 
 def precision_for(name):
+    if name.endswith("_fast"):
+        return jax.lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM
     return None if MATHS[name].unit == "tf32" else "highest"
 
 
@@ -101,7 +104,9 @@ def test_a_sum_over_two_axes(name, schedule, on_kernels, x64):
 
 
 @pytest.mark.parametrize("form", ["plain", "pair", "halves", "interleaved"])
-@pytest.mark.parametrize("name, schedule", [kind for kind in KINDS if kind[0] not in ("float16", "uint8")])
+@pytest.mark.parametrize(
+    "name, schedule", [kind for kind in KINDS if kind[0] not in ("float16", "uint8", "e4m3_fast", "e5m2_fast")]
+)
 def test_every_kind_of_port(name, schedule, form, on_kernels, x64):
     rng = np.random.default_rng([KINDS.index((name, schedule)), len(form)])
     math, sides = MATHS[name], 1 + (form != "plain")
@@ -131,7 +136,7 @@ def test_every_kind_of_port(name, schedule, form, on_kernels, x64):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in MATHS if "widened" not in name])
+@pytest.mark.parametrize("name", [name for name, math in MATHS.items() if "widened" not in name and math.unit != "fp8"])
 def test_the_code_for_ampere_when_compiled_for_hopper(name, poisoned, x64, monkeypatch):
     as_on_ampere(monkeypatch)
     rng, dtype, precision = np.random.default_rng(0), MATHS[name].dtype, precision_for(name)

@@ -1,6 +1,7 @@
 // How each dtype is stored (Bits), and what an epilogue computes with in its place (Value).
 #pragma once
 
+#include "epilogue/float8.cuh"
 #include "kernels/common/atoms.cuh"
 #include "kernels/common/meta.cuh"
 
@@ -10,6 +11,7 @@ namespace jc {
 struct BFloat16 {
   using Bits = uint16_t;
   using Value = float;
+  static constexpr int kMantissa = 7;
   static JC_INLINE float decode(uint32_t bits) { return __uint_as_float(bits << 16); }
   static JC_INLINE uint32_t pack(float low, float high) {
     uint32_t both;
@@ -22,6 +24,7 @@ struct BFloat16 {
 struct Float16 {
   using Bits = uint16_t;
   using Value = float;
+  static constexpr int kMantissa = 10;
   static JC_INLINE float decode(uint32_t bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(uint16_t(bits)));
@@ -34,6 +37,18 @@ struct Float16 {
   }
   static JC_INLINE uint32_t encode(float value) { return pack(value, 0); }
 };
+
+template <class Format>
+struct Float8 {
+  using Bits = uint8_t;
+  using Value = float;
+  static JC_INLINE float decode(uint32_t bits) { return Format::decode(bits); }
+  static JC_INLINE uint32_t pack(float low, float high) { return Format::pack(low, high); }
+  static JC_INLINE uint32_t encode(float value) { return pack(value, 0); }
+};
+
+using Float8_e4m3fn = Float8<math::E4M3>;
+using Float8_e5m2 = Float8<math::E5M2>;
 
 struct Float32 {
   using Bits = uint32_t;

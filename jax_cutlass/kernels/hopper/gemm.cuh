@@ -6,6 +6,7 @@
 #include "kernels/common/list.cuh"
 #include "kernels/common/partials.cuh"
 #include "kernels/hopper/cluster_sum.cuh"
+#include "kernels/hopper/encoded.cuh"
 #include "kernels/hopper/epilogue.cuh"
 #include "kernels/hopper/gather.cuh"
 #include "kernels/hopper/im2col.cuh"
@@ -25,13 +26,16 @@ struct Gemm {
   using A = Operand<C::kItemBytes, C::kTileM, C::kKMajorA, C::kClusterN>;
   // A gated product whose weights lie apart has two parts of B side by side, which one wgmma spans.
   static constexpr int kPartsB = C::kInterleaved ? 1 : C::kSides;
-  using B = Operand<C::kItemBytes, C::kTileN / kPartsB, C::kKMajorB, C::kClusterM>;
+  using B =
+      Either<C::kDecodes, EncodedOperand<C>, Operand<C::kItemBytes, C::kTileN / kPartsB, C::kKMajorB, C::kClusterM>>;
   using SourceA = Either<C::kPacked, const char*, TensorMap>;
   using MapsB = const TensorMap* [kPartsB];
+  using Tables = Either<C::kDecodes, const TensorMap*, Table>[most(C::kTables, 1)];
   using Multiplier = Either<C::kSwapped, Swapped<C, A, B>, Straight<C, A, B>>;
   static constexpr int kStageBytes = A::kBytes + kPartsB * B::kBytes;
   // The epilogue's inputs are requested this many steps before they are needed.
   static constexpr int kLead = 6;
+  static constexpr bool kMovesRegisters = C::kGroups > 1 && C::kResident == 1;
   static constexpr bool kQueued = C::kRaggedRows || C::kRaggedSums;
   using Tiles = Queue<kQueued ? C::kStages : 0, kCluster>;
 
@@ -106,7 +110,8 @@ struct Gemm {
   };
 
   // It runs on the one thread that `leads`, or on the whole warpgroup if that gathers A.
-  static JC_INLINE void produce(Shared& shared, const Work& work, const SourceA& a, const MapsB& b, bool leads) {
+  static JC_INLINE void produce(Shared& shared, const Work& work, const SourceA& a, const MapsB& b,
+                                const Tables& tables, bool leads) {
     const uint16_t same_rows = (C::kClusterN > 1 ? 1 | 1 << C::kClusterM : 1)
                                << (work.rank - work.rank_n() * C::kClusterM);
     const uint16_t same_columns = ((1 << C::kClusterM) - 1) << (work.rank - work.rank_m());
@@ -132,7 +137,8 @@ struct Gemm {
       }
 #pragma unroll 1  // unrolled, this loop spills under the producer's register limit
       for (int step = 0; step < segment.steps; ++step, cursor.advance()) {
-        FullBarrier& done = shared.pipeline.acquire(cursor, kStageBytes - C::kPacked * A::kBytes, leads);
+        FullBarrier& done =
+            shared.pipeline.acquire(cursor, !C::kPacked * A::kBytes + kPartsB * B::kFetchedBytes, leads);
         char* stage = shared.stages[cursor.slot];
         int k = k_step * A::kTileK + (C::kListed ? segment.first : 0);
         if constexpr (C::kRaggedSums) {
@@ -147,10 +153,15 @@ struct Gemm {
         else
           A::template fetch<C::kBatched>((&a)[member], tile.row, k, tile.outer, stage, done, work.rank_n(), same_rows);
 #pragma unroll
-        for (int part = 0; part < kPartsB; ++part)
-          if (leads)
-            B::template fetch<C::kBatched>(b[part][member], tile.column * (C::kSides / kPartsB), k, tile.outer,
-                                           stage + A::kBytes + part * B::kBytes, done, work.rank_m(), same_columns);
+        for (int part = 0; part < kPartsB; ++part) {
+          const int column = tile.column * (C::kSides / kPartsB);
+          char* to = stage + A::kBytes + part * B::kBytes;
+          if constexpr (C::kDecodes)
+            B::fetch(*b[part], tables + part * B::kTables, column, k, tile.outer, to, done);
+          else if (leads)
+            B::template fetch<C::kBatched>(b[part][member], column, k, tile.outer, to, done, work.rank_m(),
+                                           same_columns);
+        }
         if (++k_step == steps_per_repeat && kRepeats) {
           k_step = 0, ++tile.outer[0];
           if constexpr (kSumsTaps<C>) taps.advance(), tile.outer[0] = taps.in_filter();
@@ -163,8 +174,8 @@ struct Gemm {
 
   // `warp` counts the multiplying warps.
   template <class Epilogue>
-  static JC_INLINE void consume(Shared& shared, const Work& work, int warp, int lane, const Partials<C>& partials,
-                                Epilogue epilogue) {
+  static JC_INLINE void consume(Shared& shared, const Work& work, int warp, int lane, const Tables& tables,
+                                const Partials<C>& partials, Epilogue epilogue) {
     const int group = warp / 4;
     const bool finishing = finishes<C::kClusterK>(warp, work.split());
     const Multiplier multiplier{warp, lane};
@@ -201,23 +212,31 @@ struct Gemm {
       }
       const bool whole = C::kWholeTiles && segment.slot < 0;
       typename Multiplier::Accumulators acc;
-      if constexpr (C::kClears) clear(acc);
+      if constexpr (C::kClears || C::kPromotes) clear(acc);
+      Either<C::kPromotes, Promoted<C, A, B>, Int<0>> promoted;
+      if constexpr (C::kPromotes) {
+        clear(promoted.piece);
+        promoted.start(tables, work.extents, own_part(segment.tile), segment.first / (C::kListed ? A::kTileK : 1),
+                       lane);
+      }
       int previous = 0;
       if constexpr (C::kPingPong) await_turn();
 #pragma unroll 1
       for (int step = 0; step < segment.steps; ++step, previous = cursor.slot, cursor.advance()) {
         shared.pipeline.wait(cursor);
         if constexpr (C::kPacked) cutlass::arch::fence_view_async_shared();  // threads wrote what wgmma reads
-        multiplier.start(shared.stages[cursor.slot], acc, step > 0, [&] {
-          if (step > 0) release(previous);
-        });
+        if constexpr (C::kPromotes)
+          promoted.multiply(multiplier, shared.stages[cursor.slot], acc, [&] { release(cursor.slot); });
+        else
+          multiplier.start(shared.stages[cursor.slot], acc, step > 0, [&] {
+            if (step > 0) release(previous);
+          });
         // The tensor cores are busy now, so what follows costs nothing.
         epilogue.store_some();
         if (step == most(segment.steps - kLead, 0) && finishing && whole) epilogue.begin(own_part(segment.tile));
       }
       if constexpr (C::kPingPong) pass_turn();
-      cute::warpgroup_wait<0>();
-      release(previous);
+      if constexpr (!C::kPromotes) cute::warpgroup_wait<0>(), release(previous);
       fence(acc);
 
       if constexpr (C::kClusterK > 1)
@@ -234,13 +253,16 @@ struct Gemm {
   // With kMembers each map is the first of an array.
   template <class Function, class... Ports>
   static JC_INLINE void run(const Extents& extents, const Item* items, const Unfolding<C>* unfolding, const SourceA& a,
-                            const MapsB& b, Partials<C> partials, const Function& function, Ports... ports) {
+                            const MapsB& b, const Tables& tables, Partials<C> partials, const Function& function,
+                            Ports... ports) {
     extern __shared__ __align__(1024) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     if (threadIdx.x == 0) {
       if constexpr (!C::kPacked) prefetch_map(a);
       for (const TensorMap* map : b) prefetch_map(*map);
+      if constexpr (C::kDecodes)
+        for (int table = 0; table < C::kTables; ++table) prefetch_map(*tables[table]);
       shared.pipeline.init(C::kPacked * 128);
       if constexpr (kQueued) shared.queue.init();
       for (auto& barriers : shared.loaded)
@@ -257,17 +279,17 @@ struct Gemm {
 
     const Work work{extents, items, unfolding};
     if (warp < 4) {
-      if constexpr (C::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
+      if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
       if constexpr (C::kPacked)
-        produce(shared, work, a, b, threadIdx.x == 0);
+        produce(shared, work, a, b, tables, threadIdx.x == 0);
       else if (warp == 0 && cute::elect_one_sync())
-        produce(shared, work, a, b, true);
+        produce(shared, work, a, b, tables, true);
       __syncwarp();
       if constexpr (C::kClusterK > 1) meet_cluster();  // that of sum_splits
     } else {
-      if constexpr (C::kGroups > 1) cutlass::arch::warpgroup_reg_alloc<C::kRegisters>();
+      if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<C::kRegisters>();
       const Warp context{extents, shared.staging[warp - 4], lane};
-      consume(shared, work, warp - 4, lane, partials,
+      consume(shared, work, warp - 4, lane, tables, partials,
               Epilogue<C, Function, Ports...>{ports..., function, context, shared.loaded[warp - 4]});
     }
   }

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+from jax_cutlass.kernels import tables
 from jax_cutlass.kernels.instance import Grid
 from jax_cutlass.kernels.kernel import Kernel
 from jax_cutlass.kernels.ports import Port
+from jax_cutlass.kernels.tables import StoredTable
 from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, Layout, Placement
-from jax_cutlass.plan.problem import Problem
+from jax_cutlass.plan.problem import Problem, ceil_div
+from jax_cutlass.plan.quantization import Decoding
 from jax_cutlass.plan.unfolding import Unfolding
 from jax_cutlass.runtime.recipe import Argument, Pointer, TensorMap
 
@@ -22,10 +25,17 @@ def grid(kernel: Kernel) -> Grid:
         maps = [_image_map(kernel, kernel.unfolding, buffer=a[0])]
     else:
         maps = [_operand_map(kernel, kernel.layout, a, "m", shape.rows, sharers=shape.cluster_columns)]
-    maps += [_operand_map(kernel, layout_b, b, "n", shape.columns // len(bs), sharers=shape.cluster_rows) for b in bs]
+    columns = shape.columns // len(bs)
+    if decoding := problem.demands.decoding:
+        maps += [_encoded_map(problem, layout_b, b, columns) for b in bs]
+        maps += [_table_map(problem, decoding, layout_b, each, columns) for each in kernel.table_parts]
+    else:
+        maps += [_operand_map(kernel, layout_b, b, "n", columns, sharers=shape.cluster_rows) for b in bs]
+        maps += [argument for each in kernel.table_parts for argument in tables.address(*each, alignment=4)]
     if kernel.config.cluster_k > 1:
         return Grid(kernel.division.items, False, maps)
-    most = kernel.resources.wave(kernel.gpu) if kernel.finish_ports else kernel.gpu.multiprocessors // shape.cluster
+    blocks = kernel.gpu.multiprocessors * kernel.resources.resident
+    most = kernel.resources.wave(kernel.gpu) if kernel.finish_ports else blocks // shape.cluster
     return Grid(min(kernel.division.items, max(1, most)), True, maps)
 
 
@@ -64,6 +74,24 @@ def _operand_map(
     return _along_groups(found, problem.k - window_width(problem) + 1, found.strides[1])
 
 
+def _encoded_map(problem: Problem, layout: Layout, side: tuple[int, Placement, int], columns: int) -> TensorMap:
+    """The boxes of EncodedOperand in encoded.cuh."""
+    (buffer, placement, offset), tile = side, {"k": problem.math.tile_k, "n": columns}
+    roles = ("k", "n") if problem.k_major_b else ("n", "k")
+    found = _map(layout, buffer, placement, roles, (min(tile[roles[0]] // placement.packing, 128), tile[roles[1]]))
+    return replace(found, offset=offset, extents=(ceil_div(found.extents[0], placement.packing), *found.extents[1:]))
+
+
+def _table_map(
+    problem: Problem, decoding: Decoding, layout: Layout, part: tuple[int, StoredTable, int], columns: int
+) -> TensorMap:
+    (buffer, stored, offset), tile = part, {"k": problem.math.tile_k, "n": columns}
+    roles = stored.placement.roles[-1], stored.line
+    found = _map(layout, buffer, stored.placement, roles, (tile[roles[0]], ceil_div(tile[roles[1]], decoding.block)))
+    extents = (found.extents[0], ceil_div(found.extents[1], decoding.block), *found.extents[2:])
+    return replace(found, offset=offset, extents=extents, swizzle=0)
+
+
 def _image_map(kernel: Kernel, unfolding: Unfolding, buffer: int) -> TensorMap:
     """The boxes of im2col.cuh. Batch entries are further images, or further channels."""
     image, axes, shape, tile_k = unfolding.image, unfolding.axes, kernel.resources.shape, kernel.problem.math.tile_k
@@ -86,8 +114,7 @@ def _map(layout: Layout, buffer: int, placement: Placement, roles: tuple[str, st
     extents = tuple(map(layout.extent, roles + outer))
     # A stride of 0 broadcasts. That of an axis with one entry is never used, but must look aligned.
     pitches = (
-        placement.stride(role) * placement.item_size if extent > 1 else TMA_ALIGNMENT
-        for role, extent in zip(roles[1:] + outer, extents[1:])
+        placement.pitch(role) if extent > 1 else TMA_ALIGNMENT for role, extent in zip(roles[1:] + outer, extents[1:])
     )
     strides = (placement.item_size, *pitches)
     return TensorMap(buffer, extents, strides, box + (1,) * len(outer), swizzle=box[0] * placement.item_size)

@@ -1,8 +1,11 @@
-// The two ways in which a warpgroup multiplies a stage. Either leaves its sums in slices for the epilogue.
+// The ways in which a warpgroup multiplies a stage. Each leaves its sums in slices for the epilogue.
 #pragma once
 
+#include "kernels/common/decoder.cuh"
 #include "kernels/common/fragments.cuh"
+#include "kernels/common/promotion.cuh"
 #include "kernels/common/slice.cuh"
+#include "kernels/common/transposed.cuh"
 #include "kernels/hopper/atoms.cuh"
 
 namespace jc::hopper {
@@ -65,8 +68,42 @@ struct Straight {
   JC_INLINE const Accumulators& in_slices(const Accumulators& acc) const { return acc; }
 };
 
+// Straight's products of one tile, summed in pieces of 64 rows by kPieceN columns and one stage. While a warpgroup adds
+// a piece to its accumulators, another has the tensor cores.
+template <class C, class A, class B>
+struct Promoted : Promotion<C> {
+  using S = Straight<C, A, B>;
+  float piece[1][C::kPieceN / 2];
+
+  // Calls `free` once this stage has been read.
+  template <class Free>
+  JC_INLINE void multiply(const S& straight, const char* stage, typename S::Accumulators& acc, Free free) {
+    const uint32_t address = cute::cast_smem_ptr_to_uint(stage);
+    const uint64_t a = A::descriptor(address) + A::offset(0, straight.first_block());
+    const uint64_t b = B::descriptor(address + A::kBytes);
+    constexpr int kAcross = C::kTileN / C::kPieceN;
+#pragma unroll
+    for (int i = 0; i < C::kRowBlocks * kAcross; ++i) {
+      const int block = i / kAcross, left = i % kAcross * C::kPieceN;
+      fence(piece);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int step = 0; step < kQuarters; ++step)
+        S::wgmma(a + A::offset(step, block), b + B::offset(step) + left * 128 / 16, piece[0], step > 0,
+                 indices<C::kPieceN / 2>());
+      cute::warpgroup_commit_batch();
+      if (i == 0) this->advance();
+      cute::warpgroup_wait<0>();
+      fence(piece);
+      if (i == C::kRowBlocks * kAcross - 1) free();
+      this->add(acc[block], block, left / 2, piece[0]);
+    }
+  }
+};
+
 // Computes the transposed product, with B passing through registers. So a few rows of A waste no work, and B may
-// lie either way although wgmma transposes only 16-bit items. A warp has all rows, and 32 columns of each side.
+// lie either way although wgmma transposes only 16-bit items, or be decoded on its way. A warp has all rows, and 32
+// columns of each side.
 template <class C, class A, class B>
 struct Swapped {
   static constexpr int kBlocks = C::kWarpN / 16;
@@ -83,14 +120,22 @@ struct Swapped {
   JC_INLINE void start(const char* stage, Accumulators& acc, bool add, Free free) const {
     const int origin = warp * (C::kInterleaved ? 64 : 32);
     const uint64_t a = A::descriptor(cute::cast_smem_ptr_to_uint(stage));
+    Either<C::kDecodes, Decoder<C>, Int<0>> decoders[C::kSides];
 #pragma unroll
     for (int first = 0; first < kQuarters; first += 2) {
       uint32_t b[2 * kBlocks][4];
 #pragma unroll
       for (int i = 0; i < 2 * kBlocks; ++i) {
-        const int block = i % kBlocks;
-        const int column = C::kInterleaved ? block * 16 : block / 2 * (C::kTileN / 2) + block % 2 * 16;
-        load_fragment<Layout, true>(stage + A::kBytes, origin, column, first + i / kBlocks, lane, b[i]);
+        const int block = i % kBlocks, step = first + i / kBlocks, strip = block / 2;
+        if constexpr (C::kDecodes) {
+          if (step == 0 && block % 2)
+            decoders[strip] = {stage + A::kBytes + !C::kInterleaved * strip * B::kBytes,
+                               origin + C::kInterleaved * strip * 32, lane};
+          if (block % 2) decoders[strip].decode(step, step > 0, b[i - 1], b[i]);
+        } else {
+          const int column = C::kInterleaved ? block * 16 : strip * (C::kTileN / 2) + block % 2 * 16;
+          load_fragment<Layout, true>(stage + A::kBytes, origin, column, step, lane, b[i]);
+        }
       }
       fence(b);
       cute::warpgroup_arrive();
@@ -111,27 +156,7 @@ struct Swapped {
                                               add ? ScaleOut::One : ScaleOut::Zero);
   }
 
-  // Gives 16 rows at a time, as Slices has them.
-  struct Transposed {
-    const Accumulators& acc;
-    int lane;
-
-    // Of each square of 8 by 8, a lane has two neighbours of one column, and wants them of one row.
-    JC_INLINE Vector<Sum, C::kWarpN / 2> operator[](int block) const {
-      Vector<Sum, C::kWarpN / 2> sums;
-      const bool odd = lane & 4;
-      const int source = (lane % 4 * 2 + odd) * 4 + lane / 8;
-#pragma unroll
-      for (int square = 0; square < C::kWarpN / 4; ++square) {
-        const Sum* from = acc[square / 4] + block * 8 + square % 2 * 4 + square / 2 % 2 * 2;
-        const Sum x = shuffle(odd ? from[1] : from[0], source), y = shuffle(odd ? from[0] : from[1], source ^ 4);
-        sums.items[2 * square] = odd ? y : x, sums.items[2 * square + 1] = odd ? x : y;
-      }
-      return sums;
-    }
-  };
-
-  JC_INLINE Transposed in_slices(const Accumulators& acc) const { return {acc, lane}; }
+  JC_INLINE Transposed<C, C::kColumnRun> in_slices(const Accumulators& acc) const { return {acc, lane}; }
 };
 
 }  // namespace jc::hopper

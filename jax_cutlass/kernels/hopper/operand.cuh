@@ -12,7 +12,7 @@ namespace jc::hopper {
 // kTileK rows of kWidth items.
 template <int ItemBytes, int Extent, bool KMajor, int Sharers>
 struct Operand {
-  static constexpr int kTileK = 128 / ItemBytes, kBytes = Extent * 128;
+  static constexpr int kTileK = 128 / ItemBytes, kBytes = Extent * 128, kFetchedBytes = kBytes;
   static constexpr int kWidth = KMajor || Extent % kTileK == 0 ? kTileK : kTileK / 2;
   static constexpr int kRowBytes = kWidth * ItemBytes, kBoxBytes = kRowBytes * kTileK;
   static constexpr auto kMajor = KMajor ? cute::SM90::GMMA::Major::K : cute::SM90::GMMA::Major::MN;

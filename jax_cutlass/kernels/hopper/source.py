@@ -1,8 +1,10 @@
 """The constants that instantiate gemm.cuh."""
 
+from jax_cutlass.kernels import tables
 from jax_cutlass.kernels.instance import Instance
 from jax_cutlass.kernels.kernel import Kernel
-from jax_cutlass.plan.hopper_resources import registers
+from jax_cutlass.plan.hopper_resources import promoted_piece, registers
+from jax_cutlass.plan.maths import FLOAT8, MATHS
 
 # An atom's depth and types, and its template arguments.
 _ATOMS = {
@@ -11,6 +13,11 @@ _ATOMS = {
     "tf32": ("8_F32TF32TF32", "_TN<>"),
     "int8": ("32_S32S8S8", "_TN"),
     "uint8": ("32_S32U8U8", "_TN"),
+    **{
+        name: (f"32_F32{''.join(FLOAT8[x] for x in each.dtypes).upper()}", "_TN<>")
+        for name, each in MATHS.items()
+        if each.unit == "fp8"
+    },
 }
 _COMMON_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # CuTe keeps the other atoms in a header that is slow to read
 
@@ -20,9 +27,12 @@ def instance(kernel: Kernel) -> Instance:
     assert staging
     gathers = bool(kernel.unfolding and kernel.unfolding.packed)
     plain = not (kernel.layout.batched or kernel.members or kernel.unfolding)
+    width = (kernel.problem.math.promotes and promoted_piece(shape)) or config.tile_n  # of one wgmma
     constants = {
         "Hopper": True,
         "Groups": shape.groups,
+        "Resident": staging.resident,
+        "PieceN": width,
         **dict(zip(("Registers", "ProducerRegisters"), registers(config, shape, plain, gathers))),
         "PingPong": config.schedule == "pingpong",
         "Swapped": config.schedule == "swapped",
@@ -40,9 +50,13 @@ def instance(kernel: Kernel) -> Instance:
         "StagingBytes": staging.staging_bytes,
     }
     types, tail = _ATOMS[kernel.problem.math.name]
-    atom = f"MMA_64x{config.tile_n}x{types}_{'RS' if config.schedule == 'swapped' else 'SS'}{tail}"
+    atom = f"MMA_64x{width}x{types}_{'RS' if config.schedule == 'swapped' else 'SS'}{tail}"
     maps = [f"b{part}" for part in range(len(kernel.sides) - 1)]
     first = ".items[0]" * bool(kernel.members)
+    declared, made = tables.addressed(count := len(kernel.table_parts))
+    if kernel.problem.demands.decoding:
+        declared = [f"TensorMap table{index}" for index in range(count)]
+        made = f"{{{', '.join(f'&table{index}' for index in range(count))}}}"
     return Instance(
         header="kernels/hopper/gemm.cuh",
         template="Gemm",
@@ -51,7 +65,7 @@ def instance(kernel: Kernel) -> Instance:
             f"template <Major A, Major B> using Atom = cute::SM90::GMMA::{atom};",
             "using StoreMatrices = cute::SM90_U32x4_STSM_N;",
         ),
-        parameters=["const char* a" if gathers else "TensorMap a", *(f"TensorMap {name}" for name in maps)],
-        operands=f"a{first}, {{{', '.join(f'&{name}{first}' for name in maps)}}}",
-        flags=() if config.tile_n in _COMMON_WIDTHS else ("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",),
+        parameters=["const char* a" if gathers else "TensorMap a", *(f"TensorMap {name}" for name in maps), *declared],
+        operands=f"a{first}, {{{', '.join(f'&{name}{first}' for name in maps)}}}, {made}",
+        flags=() if width in _COMMON_WIDTHS else ("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",),
     )

@@ -4,6 +4,9 @@
 
 #include "kernels/common/list.cuh"
 #include "kernels/common/partials.cuh"
+#include "kernels/common/promotion.cuh"
+#include "kernels/common/transposed.cuh"
+#include "kernels/warp/encoded.cuh"
 #include "kernels/warp/gather.cuh"
 #include "kernels/warp/multipliers.cuh"
 #include "kernels/warp/operand.cuh"
@@ -14,11 +17,15 @@ namespace jc::warp {
 template <class C>
 struct Gemm {
   using M = typename C::Multiplier;
-  using Accumulators = typename M::Sum[C::kRowBlocks][C::kWarpN / 2];
+  // A quantized B is decoded as the left operand, so that the product is transposed.
+  using Sums = Transposed<C, C::kColumnRun>;
+  using Accumulators = Either<C::kDecodes, typename Sums::Accumulators, typename M::Sum[C::kRowBlocks][C::kWarpN / 2]>;
+  using Promoter = Either<C::kPromotes, Promotion<C>, Int<0>>;
+  using Tables = Table[most(C::kTables, 1)];
   // A gated product whose weights lie apart has two parts of B, and each warp has columns of both.
   static constexpr int kPartsB = C::kInterleaved ? 1 : C::kSides, kPartN = C::kWarpN / kPartsB;
   using A = Either<(C::kWindowAxes > 0), Gather<C>, Operand<C, C::kTileM, C::kKMajorA, C::kAlignmentA>>;
-  using B = Operand<C, C::kTileN / kPartsB, C::kKMajorB, C::kAlignmentB>;
+  using B = Either<C::kDecodes, EncodedOperand<C>, Operand<C, C::kTileN / kPartsB, C::kKMajorB, C::kAlignmentB>>;
   using Source = Either<C::kMembers, Matrices, Matrix>;
   using SourcesB = Source[kPartsB];
   static constexpr bool kRepeats = C::kBatched && !C::kListed;
@@ -85,29 +92,42 @@ struct Gemm {
     JC_INLINE void load(const char* stage, int first, int step, int warp, int lane) {
 #pragma unroll
       for (int i = 0; i < C::kRowBlocks; ++i)
-        M::template load<typename A::Layout, true, C::kConjugateA>(stage, warp / kWarpsN * C::kRowBlocks * 16, i * 16,
-                                                                   first, step, lane, a[i]);
+        M::template load<typename A::Layout, !C::kDecodes, C::kConjugateA>(stage, warp / kWarpsN * C::kRowBlocks * 16,
+                                                                           i * 16, first, step, lane, a[i]);
 #pragma unroll
-      for (int j = 0; j < C::kWarpN; j += 16)
-        M::template load<typename B::Layout, false, C::kConjugateB>(stage + A::kBytes + j / kPartN * B::kBytes,
-                                                                    warp % kWarpsN * kPartN, j % kPartN, first, step,
-                                                                    lane, b[j / 16]);
+      for (int j = 0; j < C::kWarpN; j += 16) {
+        const char* part = stage + A::kBytes + j / kPartN * B::kBytes;
+        const int origin = warp % kWarpsN * kPartN;
+        if constexpr (!C::kDecodes)
+          M::template load<typename B::Layout, false, C::kConjugateB>(part, origin, j % kPartN, first, step, lane,
+                                                                      b[j / 16]);
+        else if (j % 32 == 0)
+          Decoder<C>{part, origin + j % kPartN, lane}.decode(step, false, b[j / 16], b[j / 16 + 1]);
+      }
     }
 
     // Back and forth, so that each MMA shares an operand with the one before it.
-    JC_INLINE void multiply(Accumulators& acc) const {
+    JC_INLINE void multiply(Accumulators& acc, const Promoter& promoter) const {
 #pragma unroll
       for (int j = 0; j < C::kWarpN / 8; ++j)
 #pragma unroll
         for (int each = 0; each < C::kRowBlocks; ++each) {
           const int i = j % 2 ? C::kRowBlocks - 1 - each : each;
-          M::multiply(acc[i] + 4 * j, a[i], b[j / 2], j % 2);
+          if constexpr (C::kDecodes) {
+            M::multiply(acc[j / 2] + 8 * i + j % 2 * 4, b[j / 2], a[i], j % 2);
+          } else if constexpr (C::kPromotes) {
+            float terms[4] = {};
+            M::multiply(terms, a[i], b[j / 2], j % 2);
+            promoter.add(acc[i], i, 4 * j, terms);
+          } else {
+            M::multiply(acc[i] + 4 * j, a[i], b[j / 2], j % 2);
+          }
         }
     }
   };
 
   static JC_INLINE void sum(const Extents& extents, Copier& copier, char* stages, int warp, int lane,
-                            Accumulators& acc) {
+                            Promoter& promoter, Accumulators& acc) {
     const int steps = copier.steps;
 #pragma unroll 1
     for (int stage = 0; stage < C::kStages - 1; ++stage) {
@@ -124,6 +144,7 @@ struct Gemm {
     int reading = 0, writing = (C::kStages - 1) * kStageBytes;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
+      if constexpr (C::kPromotes) promoter.advance();
       if (M::kDepth > M::kUnroll) copier.template fetch<1>(extents, stages + writing, 0);
 #pragma unroll 1
       for (int first = 0; first < M::kDepth; first += M::kUnroll) {
@@ -139,7 +160,7 @@ struct Gemm {
           fragments[(i + 1) % 2].load(stages + reading, (first + (i + 1) / M::kUnroll * M::kUnroll) % M::kDepth,
                                       (i + 1) % M::kUnroll, warp, lane);
           if (i < kShares && M::kDepth == M::kUnroll) copier.template fetch<kShares>(extents, stages + writing, i);
-          fragments[i % 2].multiply(acc);
+          fragments[i % 2].multiply(acc, promoter);
         }
       }
     }
@@ -147,9 +168,25 @@ struct Gemm {
     __syncthreads();  // the epilogue stages its results here
   }
 
+  static JC_INLINE void put_in_slices(const Accumulators& sums, int lane, typename Slices<C>::Accumulators& acc) {
+    if constexpr (C::kDecodes) {
+#pragma unroll
+      for (int block = 0; block < C::kRowBlocks; ++block) {
+        const auto rows = Sums{sums, lane}[block];
+#pragma unroll
+        for (int i = 0; i < C::kWarpN / 2; ++i) acc[block][i] = rows[i];
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < C::kRowBlocks * C::kWarpN / 2; ++i)
+        acc[i % C::kRowBlocks][i / C::kRowBlocks] = typename C::Sum(sums[i % C::kRowBlocks][i / C::kRowBlocks]);
+    }
+  }
+
   template <class Function, class... Ports>
   static JC_INLINE void run(const Extents& extents, const Item* items, const Unfolding<C>* unfolding, Source a,
-                            const SourcesB& b, Partials<C> partials, const Function& function, Ports... ports) {
+                            const SourcesB& b, const Tables& tables, Partials<C> partials, const Function& function,
+                            Ports... ports) {
     extern __shared__ __align__(128) char stages[];
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     DirectEpilogue<C, Function, Ports...> epilogue{
@@ -171,16 +208,21 @@ struct Gemm {
         tile.row *= C::kTileM, tile.column *= C::kTileN / C::kSides;
       }
       if constexpr (C::kPhased) segment.steps = unfolding->steps(extents, segment.tile);
-      Copier copier = make_copier(a, b, unfolding, tile, indices<kPartsB>());
+      Copier copier = make_copier(a, b, tables, unfolding, tile, indices<kPartsB>());
       copier.start(ends, segment, tile);
+      const auto own_part = [&](Tile part) {
+        part.row += warp / kWarpsN * C::kRowBlocks * 16, part.column += warp % kWarpsN * Slices<C>::kColumns;
+        return part;
+      };
+      Promoter promoter;
+      if constexpr (C::kPromotes)
+        promoter.start(tables, ends, own_part(tile), segment.first / (C::kListed ? A::kTileK : 1), lane);
       Accumulators sums{};
-      sum(ends, copier, stages, warp, lane, sums);
+      sum(ends, copier, stages, warp, lane, promoter, sums);
       typename Slices<C>::Accumulators acc;
-#pragma unroll
-      for (int i = 0; i < C::kRowBlocks * C::kWarpN / 2; ++i)
-        acc[i % C::kRowBlocks][i / C::kRowBlocks] = typename C::Sum(sums[i % C::kRowBlocks][i / C::kRowBlocks]);
+      put_in_slices(sums, lane, acc);
 
-      tile.row += warp / kWarpsN * C::kRowBlocks * 16, tile.column += warp % kWarpsN * Slices<C>::kColumns;
+      tile = own_part(tile);
       if (C::kWholeTiles && segment.slot < 0) {
         epilogue.begin(tile);
         epilogue.run(acc);
@@ -191,9 +233,12 @@ struct Gemm {
   }
 
   template <int... Part>
-  static JC_INLINE Copier make_copier(Source a, const SourcesB& b, const Unfolding<C>* unfolding, const Tile& tile,
-                                      Indices<Part...>) {
-    return {{a.of(tile)}, {{b[Part].of(tile)}...}, {unfolding}};
+  static JC_INLINE Copier make_copier(Source a, const SourcesB& b, const Tables& tables, const Unfolding<C>* unfolding,
+                                      const Tile& tile, Indices<Part...>) {
+    if constexpr (C::kDecodes)
+      return {{a.of(tile)}, {{{}, b[Part].of(tile), tables + Part * B::kTables}...}, {unfolding}};
+    else
+      return {{a.of(tile)}, {{b[Part].of(tile)}...}, {unfolding}};
   }
 };
 

@@ -2,6 +2,7 @@
 
 import struct
 
+from jax_cutlass.kernels import tables
 from jax_cutlass.kernels.instance import Grid
 from jax_cutlass.kernels.kernel import Kernel
 from jax_cutlass.plan.layout import OUTER
@@ -13,10 +14,12 @@ def grid(kernel: Kernel) -> Grid:
     lines = ["m" if problem.k_major_a else "k", *["n" if problem.k_major_b else "k"] * 2]
     arguments: list[Argument] = []
     for (buffer, placement, offset), line in zip(kernel.sides, lines):
-        pitches = (placement.stride(role) * placement.item_size for role in (line, *OUTER))
+        pitches = map(placement.pitch, (line, *OUTER))
         # Pitches in matrix.cuh.
         arguments += [
             Pointer(buffer, placement.size_bytes, 16),
             struct.pack("<6q", *pitches, offset, placement.size_bytes),
         ]
+    alignment = 16 if problem.demands.decoding else 4
+    arguments += [argument for each in kernel.table_parts for argument in tables.address(*each, alignment)]
     return Grid(kernel.division.items, False, arguments)

@@ -6,6 +6,7 @@
 #include "kernels/common/fragments.cuh"
 // After the declarations that it needs.
 #include <cute/arch/mma_sm80.hpp>
+#include <cute/arch/mma_sm89.hpp>
 
 namespace jc::warp {
 

@@ -1,8 +1,9 @@
 """The constants that instantiate gemm.cuh or gemv.cuh."""
 
-from jax_cutlass.kernels import headers
+from jax_cutlass.kernels import headers, tables
 from jax_cutlass.kernels.instance import Instance
 from jax_cutlass.kernels.kernel import Kernel
+from jax_cutlass.plan.maths import FLOAT8, MATHS
 
 # The structs of multipliers.cuh.
 _MULTIPLIERS = {
@@ -16,6 +17,11 @@ _MULTIPLIERS = {
     "complex_tf32": "Itemwise<Tf32Numbers, Sum, true>",
     **dict.fromkeys(("float64", "widened"), "Itemwise<Doubles<kTallDoubles>, Sum, false>"),
     **dict.fromkeys(("complex128", "complex_widened"), "Itemwise<Doubles<kTallDoubles>, Sum, true>"),
+    **{
+        name: f"Packed<cute::SM89_16x8x32_F32{''.join(FLOAT8[x] for x in each.dtypes).upper()}F32_TN>"
+        for name, each in MATHS.items()
+        if each.unit == "fp8"
+    },
 }
 
 
@@ -35,13 +41,14 @@ def instance(kernel: Kernel) -> Instance:
     names = ["a", *(f"b{part}" for part in range(len(kernel.sides) - 1))]
     entries = ".items" * bool(kernel.members)
     a, *bs = (f"{{{name}{entries}, {name}_pitches{entries}}}" for name in names)
+    declared, made = tables.addressed(len(kernel.table_parts))
     return Instance(
         header=f"kernels/warp/{template.lower()}.cuh",
         template=template,
         constants=constants,
         aliases=[alias],
-        parameters=[each for name in names for each in (f"const char* {name}", f"Pitches {name}_pitches")],
-        operands=f"{a}, {{{', '.join(bs)}}}",
+        parameters=[each for name in names for each in (f"const char* {name}", f"Pitches {name}_pitches")] + declared,
+        operands=f"{a}, {{{', '.join(bs)}}}" + f", {made}" * (template == "Gemm"),
     )
 
 

@@ -1,0 +1,227 @@
+"""Rewrites each product of dequantized arrays into a product of their values, which a kernel reads as they are.
+
+Scales that are the same for all terms multiply the sums, and so join the epilogue. The other tables become operands.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_cutlass.epilogue.operations import NARROW_FLOATS
+from jax_cutlass.epilogue.program import Program, Step, Value, conversion, has_effects, inline, trace
+from jax_cutlass.ops import dispatch, groups, precisions
+from jax_cutlass.ops.dequantize import dequantize_p, spread_blocks
+from jax_cutlass.ops.origins import Blocks, Origin, trail
+from jax_cutlass.ops.product import Product, product, product_p, vary_alike
+from jax_cutlass.ops.quantize import quantize
+from jax_cutlass.ops.spread import spread_p
+from jax_cutlass.ops.target import Target
+from jax_cutlass.plan.maths import FLOAT8
+from jax_cutlass.plan.quantization import BLOCK_UNIT, Quantization, Table
+
+_MAX_INT8_TERMS = 2**17 - 1  # whose sum cannot overflow int32
+_SIDES = ("left", "right")
+
+
+def in_fp8(program: Program) -> Program:
+    """Quantizes the operands of the products that ask for it, with one scale for all the terms of a sum."""
+
+    def rounded(array: jax.Array, block: tuple[int, ...]) -> list[jax.Array]:
+        return [quantize(array, jnp.float8_e4m3fn, block=block).dequantize()]
+
+    makers, steps = program.makers(), list[Step]()
+    for step in program.steps:
+        spec = step.params["spec"] if step.primitive is product_p else None
+        if spec and spec.in_fp8:
+            inputs = list(step.inputs)
+            for side, (value, labels) in enumerate(zip(inputs, (spec.lhs, spec.rhs))):
+                if jnp.issubdtype(value.aval.dtype, jnp.floating) and not trail(value, makers):
+                    block = tuple(1 if label in spec.out else -1 for label in labels)
+                    (inputs[side],) = _traced(functools.partial(rounded, block=block), [value], step, steps)
+            step = replace(step, params={"spec": replace(spec, in_fp8=False)}, inputs=inputs)
+        steps.append(step)
+    return program if steps == list(program.steps) else _merged(replace(program, steps=steps))
+
+
+def on_values(program: Program, target: Target) -> Program:
+    if not (target.gpu and any(step.primitive is dequantize_p for step in program.steps)):
+        return program
+    makers, steps = program.makers(), list[Step]()
+    for step in program.steps:
+        quantized = step.primitive is product_p and any(trail(value, makers) for value in step.inputs[:2])
+        if quantized and dispatch.fallback_reason(_on_any_path(step), target) is None:
+            _rewrite(step, makers, target, steps)
+        else:
+            steps.append(step)
+    return _merged(replace(program, steps=steps))
+
+
+def _on_any_path(step: Step) -> Step:
+    """The dequantized product, of one dtype, which has a kernel wherever that of its values can have one."""
+    operands = [Value(value.aval.update(dtype=jnp.dtype(jnp.bfloat16))) for value in step.inputs[:2]]
+    return replace(step, inputs=[*operands, *step.inputs[2:]])
+
+
+def _merged(program: Program) -> Program:
+    """The two products of a gate must share their left operand."""
+    return program.merged(lambda step: not has_effects(step))
+
+
+def _traced(function: Callable[..., Any], inputs: Sequence[Value], like: Step, steps: list[Step]) -> list[Value]:
+    with like.origin.ctx.manager if like.origin else contextlib.nullcontext():
+        traced, captured = trace(function, [value.aval for value in inputs])
+    return inline(traced, [*(Value(jax.typeof(x), x) for x in captured), *inputs], steps)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A product of values. Its operands are in the order of `spec`, and each is an origin or a plain value."""
+
+    spec: Product
+    operands: Sequence[Origin | Value]
+
+    def tables(self) -> Iterator[tuple[Table, bool]]:
+        """Each with whether the main loop needs it."""
+        summed = {*self.spec.lhs} - {*self.spec.out}
+        for side, origin in enumerate(self.operands):
+            for name, value in list(origin.arrays.items())[1:] if isinstance(origin, Origin) else ():
+                assert isinstance(origin, Origin)
+                blocks, shifts = origin.blocks(name), name == "zero_points"
+                kind: Any = name
+                table = Table(side, kind, value.aval.dtype.name, blocks, shifts and origin.encoding.small)
+                yield table, shifts or any(label in summed for label, _ in blocks)
+
+    def quantization(self, decoded: str | None) -> Quantization:
+        return Quantization(decoded, tuple(table for table, in_loop in self.tables() if in_loop))
+
+
+def _rewrite(step: Step, makers: Mapping[Value, Step], target: Target, steps: list[Step]) -> None:
+    spec: Product = step.params["spec"]
+    sizes, inputs = dispatch.sizes_of(step), list(step.inputs)
+    trails = [trail(value, makers) for value in inputs[:2]]
+    origins = [
+        Origin.of(found, labels, sizes) if found else None for found, labels in zip(trails, (spec.lhs, spec.rhs))
+    ]
+    if not trails[1] and not (spec.ragged or spec.convolution):
+        spec, inputs, origins, trails = spec.permuted(1, 0, 2), inputs[::-1], origins[::-1], trails[::-1]
+    left, right = origins
+    if spec.convolution or (spec.ragged and spec.ragged.summed):
+        plan: _Plan | str = "kernels for convolutions and for ragged sums take no quantized operand"
+    elif not trails[1]:
+        plan = "a ragged product's kernel takes quantized rows only with quantized weights"
+    elif right is None:
+        plan = "its axes are merged before the product"
+    else:
+        plan = _of_both(spec, left, right, target) if left else "it is not quantized"
+        if isinstance(plan, str):
+            why_left, plan = plan, _of_weights(spec, inputs[0], right, makers)
+            if trails[0] and isinstance(plan, _Plan):
+                plan = replace(
+                    plan, spec=replace(plan.spec, dequantized=(f"the left operand is dequantized, since {why_left}",))
+                )
+    if isinstance(plan, _Plan):
+        return _emit(step, plan, inputs[2:], steps)
+    if spec.implementation == "cutlass" and not spec.derived:
+        raise dispatch.Unsupported(
+            f'implementation="cutlass" needs a kernel for {dispatch.describe(step)} that reads a quantized operand, but '
+            f'{plan}. With implementation="auto" and no config, XLA dequantizes such an operand first.'
+        )
+    dequantized = (f"a quantized operand is dequantized, since {plan}",)
+    steps.append(replace(step, params={"spec": replace(step.params["spec"], dequantized=dequantized)}))
+
+
+def _roles(spec: Product, sizes: Mapping[int, int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The labels of the terms and of the columns, in the order in which a kernel merges them."""
+    terms, columns = ([x for x in own if x not in other] for own, other in ((spec.lhs, spec.out), (spec.out, spec.lhs)))
+    return tuple(x for x in terms if sizes[x] != 1), tuple(x for x in columns if sizes[x] != 1)
+
+
+def _of_both(spec: Product, left: Origin, right: Origin, target: Target) -> _Plan | str:
+    """On the tensor cores for 8 bits, or else why not."""
+    assert target.gpu
+    spec, dtypes, sizes = replace(spec, lhs=left.labels, rhs=right.labels), {left.dtype, right.dtype}, left.sizes
+    plan, (terms, columns) = _Plan(spec, (left, right)), _roles(spec, sizes)
+    quantization = plan.quantization(None)
+    if dtypes == {"int8"}:
+        if quantization.tables:
+            return "kernels for two int8 operands take neither zero points nor blocks of terms"
+        if math.prod(sizes[label] for label in terms) > _MAX_INT8_TERMS:
+            return f"a sum of more than {_MAX_INT8_TERMS} terms could overflow int32"
+        return replace(plan, spec=replace(spec, dtype=jnp.dtype(jnp.int32), narrow_dtype=None))
+    if not dtypes <= {*FLOAT8}:
+        return f"no tensor core multiplies {left.dtype} by {right.dtype}"
+    if "fp8" not in target.gpu.architecture.units:
+        return f"sm{target.gpu.capability} does not multiply 8-bit floats"
+    if quantization.form(left.dtype, terms, columns, sizes) is None:
+        return "kernels for two 8-bit floats take blocks of a multiple of 128 terms"
+    spec = replace(spec, dtype=jnp.dtype(jnp.float32), quantization=quantization if quantization.tables else None)
+    return replace(plan, spec=replace(spec, narrow_dtype=None))
+
+
+def _of_weights(spec: Product, left: Value, right: Origin, makers: Mapping[Value, Step]) -> _Plan | str:
+    """With the right operand decoded in registers, or else why not."""
+    maker, dtype = makers.get(left), left.aval.dtype.name
+    source = maker.inputs[0] if maker and maker.name == "convert_element_type" else left
+    # The default precision lets the weights be rounded as the activations were.
+    if dtype == "float32" and source.aval.dtype == jnp.bfloat16 and not precisions.is_full(spec.precision):
+        left, dtype = source, "bfloat16"
+    if dtype not in NARROW_FLOATS:
+        return f"the other operand is {dtype}, and weights are decoded only beside bfloat16 or float16"
+    plan = _Plan(replace(spec, rhs=right.labels), (left, right))
+    quantization = plan.quantization(right.dtype)
+    if quantization.form(dtype, *_roles(spec, right.sizes), right.sizes) is None:
+        return f"its blocks span a multiple of {BLOCK_UNIT} neither of the terms nor of the columns"
+    return replace(plan, spec=replace(plan.spec, dtype=jnp.dtype(jnp.float32), quantization=quantization))
+
+
+def _emit(step: Step, plan: _Plan, sizes: Sequence[Value], steps: list[Step]) -> None:
+    result = step.outputs[0]
+    sharding = result.aval.sharding if any(result.aval.sharding.spec) else plan.spec.sharding
+    spec = replace(plan.spec, sharding=sharding)
+    read = [x for each in plan.operands for x in (each.arrays.values() if isinstance(each, Origin) else [each])]
+    inputs = list(dict.fromkeys([*read, *sizes]))
+
+    def scaled_sums(*arrays: jax.Array) -> list[jax.Array]:
+        given = dict(zip(inputs, vary_alike(*arrays)))
+        lhs, rhs = (x.values(given[x.arrays["values"]]) if isinstance(x, Origin) else given[x] for x in plan.operands)
+        tables: dict[bool, list[tuple[Table, jax.Array]]] = {True: [], False: []}
+        for table, in_loop in plan.tables():
+            origin = plan.operands[table.side]
+            assert isinstance(origin, Origin)
+            tables[in_loop].append((table, origin.table(table.name, given[origin.arrays[table.name]])))
+        own_sizes = [given[value] for value in sizes]
+        sums = product(lhs, rhs, spec, *own_sizes, *(array for _, array in tables[True])).astype(jnp.float32)
+        for table, array in tables[False]:
+            sums *= _like_sums(array.astype(jnp.float32), table.blocks, sums, spec, *own_sizes)
+        return [sums]
+
+    (sums,) = _traced(scaled_sums, inputs, step, steps)
+    steps.append(conversion(sums, result))
+
+
+def _like_sums(scales: jax.Array, blocks: Blocks, sums: jax.Array, spec: Product, *sizes: jax.Array) -> jax.Array:
+    """So that they broadcast to the sums. Ragged rows in no group get 0, whatever their scales hold."""
+    labels, ragged = [label for label, _ in blocks], spec.ragged
+    extents = dict(zip(spec.out, sums.shape)) | ({ragged.group: spec.groups} if ragged else {})
+    if any(block > 1 for _, block in blocks):
+        for axis in range(scales.ndim):
+            scales = groups.unsharded(scales, axis)
+        scales = spread_blocks(scales, [block for _, block in blocks], [extents[label] for label in labels])
+    if ragged and ragged.group in labels:
+        leading = ragged.sizes[:-1]
+        wanted = (*leading, ragged.group, *(x for x in labels if x not in (*leading, ragged.group)))
+        scales = jnp.broadcast_to(groups.aligned(scales, labels, wanted), [extents[label] for label in wanted])
+        options = {"rows": extents[ragged.axis], "divided": None, "implementation": spec.implementation}
+        scales = spread_p.bind(scales, *sizes, **options)
+        labels = [ragged.axis if label == ragged.group else label for label in wanted]
+    elif ragged and ragged.axis in labels:
+        grouped = groups.of_rows(sizes[0], spec.groups, extents[ragged.axis]) < spec.groups
+        mask = groups.aligned(grouped, (*ragged.sizes[:-1], ragged.axis), spec.out)
+        scales, labels = jnp.where(mask, groups.aligned(scales, labels, spec.out), 0), list(spec.out)
+    return groups.aligned(scales, labels, spec.out)

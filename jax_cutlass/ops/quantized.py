@@ -1,0 +1,253 @@
+"""The types of quantized arrays."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_cutlass.ops import arguments
+from jax_cutlass.ops.dequantize import Encoding, dequantize_p
+from jax_cutlass.ops.product import vary_alike
+from jax_cutlass.plan.quantization import BITS, BLOCK_UNIT
+
+VERSION = 1  # of what `to_dict` gives, which pickles, Flax checkpoints and exported functions hold
+_ARRAYS = ("values", "scales", "zero_points", "tensor_scale")
+
+
+def checked_block(block: Any, shape: Sequence[int]) -> tuple[int, ...]:
+    is_sequence = isinstance(block, tuple | list) and all(isinstance(x, int | np.integer) for x in block)
+    if not is_sequence or len(block) != len(shape):
+        raise ValueError(
+            f"block={arguments.shortened(block)} is not allowed for the shape {tuple(shape)}: give one int for each of "
+            f"its {len(shape)} axes, such as {(1,) * (len(shape) - 2) + (-1, 1)[: len(shape)]}"
+        )
+    for size, extent in zip(block, shape):
+        if not (size in (-1, 1) or (size > 1 and (size % BLOCK_UNIT == 0 or size >= extent))):
+            raise ValueError(
+                f"block={tuple(block)} is not allowed for the shape {tuple(shape)}: use 1, a multiple of {BLOCK_UNIT} "
+                f"such as 32 or 128, or -1 for a whole axis, in place of {size}"
+            )
+    return tuple(map(int, block))
+
+
+def extents_of(block: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
+    """Of one block. `vmap` and `scan` add and take leading axes, so a block speaks of the last ones."""
+    block = ((1,) * len(shape) + tuple(block))[len(block) :]
+    return tuple(max(1, extent if size == -1 else min(size, extent)) for size, extent in zip(block, shape))
+
+
+def table_shape(block: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(max(1, -(-extent // size)) for size, extent in zip(extents_of(block, shape), shape))
+
+
+def _table(name: str, value: Any, block: Sequence[int], shape: Sequence[int]) -> jax.Array:
+    array, wanted = arguments.array(name, value), table_shape(block, shape)
+    squeezed = tuple(extent for extent in wanted if extent != 1)
+    if array.shape not in (wanted, squeezed) and not array.size == 1 == np.prod(wanted):
+        raise ValueError(
+            f"{name} has shape {array.shape}, and values of shape {tuple(shape)} with block={tuple(block)} need "
+            + " or ".join(map(str, dict.fromkeys((wanted, squeezed))))
+        )
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} has dtype {array.dtype}, and must hold real numbers")
+    return array.reshape(wanted)
+
+
+def _float_dtype(dtype: Any) -> np.dtype:
+    found = arguments.dtype("dtype", dtype)
+    if not jnp.issubdtype(found, jnp.floating) or found.itemsize < 2:
+        raise TypeError(f"dtype={found} is not allowed for the dequantized array: use bfloat16, float16 or float32")
+    return found
+
+
+class Quantized:
+    """What the portable form and the prepared one share. JAX's own functions see the dequantized array."""
+
+    _arrays: tuple[Any, ...]  # as _ARRAYS
+    block: tuple[int, ...]
+    dtype: np.dtype
+    _transposed = _small = False  # as in Encoding
+
+    def __init_subclass__(cls) -> None:
+        def flatten(array: Any) -> tuple[list[Any], Any]:
+            keyed = list(zip(map(jax.tree_util.GetAttrKey, _ARRAYS), array._arrays))
+            return keyed, (array.block, array.dtype, array._transposed, array._small)
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, cls._assembled)
+
+    @classmethod
+    def _assembled(cls, static: Any, arrays: Iterable[Any]) -> Self:
+        made = object.__new__(cls)
+        made._arrays, (made.block, made.dtype, made._transposed, made._small) = tuple(arrays), static
+        return made
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self._arrays[0].shape
+        return (*shape[:-2], *shape[-2:][:: -1 if self._transposed else 1])
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """The same values and scales, which dequantize to another dtype."""
+        return self._assembled((self.block, _float_dtype(dtype), self._transposed, self._small), self._arrays)
+
+    def dequantize(self) -> jax.Array:
+        """`(values - zero_points) * scales`, computed in float32 and rounded to `dtype`. No gradient flows back."""
+        values, *tables, factor = self._arrays
+        arrays = [_table(name, x, self.block, self.shape) for name, x in zip(_ARRAYS[1:], tables) if x is not None]
+        if factor is not None:
+            arrays.append(jnp.expand_dims(factor, range(np.ndim(factor), self.ndim)))
+        small = self._small or (tables[1] is not None and tables[1].dtype == values.dtype)
+        encoding = Encoding(
+            extents_of(self.block, self.shape), self.dtype, tables[1] is not None, small, self._transposed
+        )
+        return dequantize_p.bind(*vary_alike(*lax.stop_gradient([jnp.asarray(values), *arrays])), encoding=encoding)
+
+    def __jax_array__(self) -> jax.Array:
+        return self.dequantize()
+
+    def __getitem__(self, index: Any) -> Any:
+        """Entries of the dequantized array. `[...]`, by which NNX reads a variable, gives the array itself."""
+        return self if index is ... else self.dequantize()[index]
+
+    def __repr__(self) -> str:
+        values = self._arrays[0]
+        held = f"{values.dtype}{list(self.shape)}" if hasattr(values, "dtype") else repr(self._arrays)
+        return f"{type(self).__name__}({held}, block={self.block}, dtype={self.dtype})"
+
+
+class QuantizedArray(Quantized):
+    """A pytree that means `(values - zero_points) * scales`. It is the form to save, and it runs on kernels too.
+
+    >>> q = QuantizedArray(jnp.array([[1, 2], [3, 4]], jnp.int8), jnp.array([0.5, 2]), block=(-1, 1), dtype=jnp.float32)
+    >>> q.dequantize().tolist()
+    [[0.5, 4.0], [1.5, 8.0]]
+
+    Args:
+      values: int8, uint8, int4, uint4, float8_e4m3fn, float8_e5m2 or float4_e2m1fn.
+      scales: One for each block. Axes that have only one block may be left out.
+      zero_points: The same, for integer values.
+      block: For each axis, how many neighbours share a scale: 1, a multiple of 16, or -1 for all. The last block of an
+        axis may be shorter.
+      dtype: That of the dequantized array.
+      tensor_scale: One more factor, as NVFP4 has: a scalar, or one for each entry of some leading axes.
+    """
+
+    def __init__(
+        self,
+        values: ArrayLike,
+        scales: ArrayLike,
+        zero_points: ArrayLike | None = None,
+        *,
+        block: Sequence[int],
+        dtype: DTypeLike = jnp.bfloat16,
+        tensor_scale: ArrayLike | None = None,
+    ) -> None:
+        values = arguments.array("values", values)
+        if values.dtype.name not in BITS:
+            raise TypeError(f"values has dtype {values.dtype}, and must have one of {', '.join(BITS)}")
+        self.block, self.dtype = checked_block(block, values.shape), _float_dtype(dtype)
+        if zero_points is not None:
+            if not jnp.issubdtype(values.dtype, jnp.integer):
+                raise ValueError(f"zero_points is given, and values of {values.dtype} take none: only integers do")
+            zero_points = _table("zero_points", zero_points, self.block, values.shape)
+        if tensor_scale is not None:
+            tensor_scale = arguments.array("tensor_scale", tensor_scale)
+            allowed = [values.shape[:axes] for axes in range(max(1, values.ndim - 1))]
+            if tensor_scale.shape not in allowed:
+                raise ValueError(
+                    f"tensor_scale has shape {tensor_scale.shape}, and values of shape {values.shape} need "
+                    + " or ".join(map(str, allowed))
+                )
+        self._arrays = values, _table("scales", scales, self.block, values.shape), zero_points, tensor_scale
+
+    @property
+    def values(self) -> jax.Array:
+        return self._arrays[0]
+
+    @property
+    def scales(self) -> jax.Array:
+        """With the rank of the values."""
+        return self._arrays[1]
+
+    @property
+    def zero_points(self) -> jax.Array | None:
+        return self._arrays[2]
+
+    @property
+    def tensor_scale(self) -> jax.Array | None:
+        return self._arrays[3]
+
+    @property
+    def mT(self) -> "QuantizedArray":
+        """With the last two axes swapped."""
+        *leading, rows, columns = (1,) * (self.ndim - len(self.block)) + self.block
+        arrays = [None if x is None else x.mT for x in self._arrays[:3]]
+        return self._assembled(((*leading, columns, rows), self.dtype, False, False), [*arrays, self.tensor_scale])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its arrays by their names, and under "format" a string with the rest. Every later version reads it."""
+        arrays = {name: x for name, x in zip(_ARRAYS, self._arrays) if x is not None}
+        return {**arrays, "format": _format(self.block, self.dtype)}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "QuantizedArray":
+        """The array that `to_dict` described."""
+        if not isinstance(stored, Mapping) or not {"values", "scales", "format"} <= {*stored}:
+            raise ValueError(f"stored={arguments.shortened(stored)} is not allowed: use what to_dict gave")
+        return cls._assembled(_parsed(stored["format"]), [stored.get(name) for name in _ARRAYS])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QuantizedArray.from_dict, (self.to_dict(),)
+
+
+def _format(block: Sequence[int], dtype: np.dtype, *_: Any) -> str:
+    return json.dumps({"version": VERSION, "block": list(block), "dtype": dtype.name})
+
+
+def _parsed(text: str | bytes) -> tuple[Any, ...]:
+    fields = json.loads(text)
+    if fields["version"] != VERSION:
+        raise ValueError(
+            f"the quantized array has version {fields['version']}, and this jax-cutlass reads version {VERSION}: "
+            "upgrade jax-cutlass"
+        )
+    return tuple(fields["block"]), jnp.dtype(fields["dtype"]), False, False
+
+
+QuantizedArray.__module__ = "jax_cutlass"  # which pickles name
+jax.export.register_pytree_node_serialization(
+    QuantizedArray,
+    serialized_name="jax_cutlass.QuantizedArray",
+    serialize_auxdata=lambda static: _format(*static).encode(),
+    deserialize_auxdata=_parsed,
+)
+
+
+class PreparedArray(Quantized):
+    """What `prepare` gives: a pytree whose leaves suit this version's kernels. It is not for saving."""
+
+    def __init__(self, source: QuantizedArray) -> None:
+        values, scales, zero_points, factor = source._arrays
+        narrow = jnp.dtype(jnp.float16 if source.dtype == jnp.float16 else jnp.bfloat16)
+        # Tensor cores for 8 bits read only along the summed axis. Values of 4 bits decode fastest along the other.
+        self._transposed, self.block, self.dtype = BITS[values.dtype.name] == 8, source.block, source.dtype
+        self._small = zero_points is not None and zero_points.dtype == values.dtype
+        if scales.dtype.itemsize == 1 and jnp.issubdtype(scales.dtype, jnp.floating):
+            scales = scales.astype(jnp.bfloat16 if scales.dtype == jnp.float8_e8m0fnu else narrow)
+        zero_points = zero_points.astype(narrow) if self._small else zero_points
+        self._arrays = jnp.asarray(values).mT if self._transposed else values, scales, zero_points, factor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a PreparedArray is not for saving: save the QuantizedArray, and prepare it after loading")
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
