@@ -19,11 +19,12 @@ struct Pairs {
   static constexpr uint32_t power_of_two(int exponent) { return twice((kBias + exponent) << kMantissa); }
 
   static JC_INLINE uint32_t fma(uint32_t x, uint32_t y, uint32_t z) {
+    uint32_t result;
     if constexpr (kMantissa == 7)
-      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(x), "r"(y), "r"(z));
     else
-      asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
-    return x;
+      asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(x), "r"(y), "r"(z));
+    return result;
   }
   static JC_INLINE uint32_t add(uint32_t x, uint32_t y) { return fma(x, power_of_two(0), y); }
   static JC_INLINE uint32_t subtract(uint32_t x, uint32_t y) { return fma(y, kSigns | power_of_two(0), x); }
@@ -32,8 +33,9 @@ struct Pairs {
 
 // (word & mask) ^ flips, which the compiler would make two instructions.
 JC_INLINE uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flips));
-  return word;
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(word), "r"(mask), "r"(flips));
+  return result;
 }
 
 // The value becomes the mantissa of a float whose last place is worth 1.

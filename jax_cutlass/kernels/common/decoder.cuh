@@ -147,7 +147,7 @@ struct Decoder {
     if constexpr (C::kShifted && !C::kWideTables)
       pair = P::subtract(pair, factors(C::kScaled));
     else if constexpr (Code::kExcess != 0)
-      pair = P::subtract(pair, Code::kExcess);
+      pair = P::add(pair, Code::kExcess ^ P::kSigns);
     if constexpr (C::kWideTables) {
       float low = Element::decode(pair), high = Element::decode(pair >> 16);
       if constexpr (C::kShifted) low -= factors(C::kScaled).x, high -= factors(C::kScaled).y;
