@@ -10,6 +10,7 @@ from jax_cutlass._autotune import autotune
 from jax_cutlass._configs import configs
 from jax_cutlass._explain import explain
 from jax_cutlass._fuse import fuse
+from jax_cutlass._weights import quantize_weights
 from jax_cutlass.ops.cast import cast
 from jax_cutlass.ops.conv import conv, conv_dgrad, conv_wgrad
 from jax_cutlass.ops.drop_ins import conv_general_dilated, conv_transpose, dot_general, einsum
@@ -42,6 +43,7 @@ __all__ = [
     "mlp",
     "prepare",
     "quantize",
+    "quantize_weights",
     "ragged_dot",
     "ragged_dot_general",
 ]

@@ -38,13 +38,16 @@ def mixture(layer: Any, x: Any, router: jax.Array, weights: Sequence[jax.Array],
     x = arguments.array("x", x)
     if x.shape[-1:] != router.shape[:1]:
         raise ValueError(f"x has shape {x.shape}, and must have the layer's {len(router)} features on its last axis")
-    dtype = jnp.result_type(x, *weights) if layer.dtype is None else layer.dtype
+    dtype = jnp.result_type(x, *(each.dtype for each in weights)) if layer.dtype is None else layer.dtype
     odds = jax.nn.softmax(_logits(layer, x, router))
     shares, experts = lax.top_k(odds, layer.top_k)
     if layer.normalize:
         shares /= shares.sum(-1, keepdims=True)
     arrays = x.astype(dtype), shares, experts, *(each.astype(dtype) for each in weights)
-    y = (_on_shards if any(any(jax.typeof(each).sharding.spec) for each in arrays) else _routed)(layer, *arrays)
+    if any(any(jax.typeof(each).sharding.spec) for each in jax.tree.leaves(arrays)):
+        y = _on_shards(layer, *map(jnp.asarray, arrays))  # a shard of a quantized expert need not hold whole blocks
+    else:
+        y = _routed(layer, *arrays)
     if not return_balance_loss:
         return y
     chosen = groups.one_hot(experts, layer.num_experts).astype(odds.dtype)

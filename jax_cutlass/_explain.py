@@ -14,6 +14,8 @@ from jax_cutlass.ops.dispatch import Decision
 from jax_cutlass.ops.functions import Function
 from jax_cutlass.ops.target import find_gpu
 from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.problem import Problem
+from jax_cutlass.plan.quantization import WHOLE
 from jax_cutlass.runtime.compiler import build
 
 
@@ -120,16 +122,22 @@ def _copies(call: Step, kernel: kernels.Kernel) -> Iterator[str]:
         yield from _copies_of([*call.inputs, *call.outputs], kernel)
     for side in call.params["call"].spec.widened:
         yield f"the {side} operand is converted to {kernel.problem.math.dtype}, since the operands' dtypes differ"
+    yield from call.params["call"].spec.dequantized
     if kernel.regroups:
         yield "the operands are sorted by group, since the ragged sum runs over several axes"
 
 
 def _copies_of(values: Sequence[Value], kernel: kernels.Kernel) -> Iterator[str]:
     names = ["the left operand", *["the right operand"] * (len(kernel.operands) - 1)]
+    tables = dict(enumerate(kernel.tables, len(names) + len(kernel.inputs)))
     names += ["an input"] * (len(kernel.operand_placements) - len(names)) + ["a result"] * len(kernel.outputs)
     placements = [*kernel.operand_placements, *(buffer.placement for buffer in kernel.outputs)]
     for index, (name, value, placement) in enumerate(zip(names, values, placements, strict=True)):
-        if placement.copied:
+        if stored := tables.get(index):
+            if placement.copied or stored.dtype != stored.table.dtype:
+                table = f"the table of {stored.table.name.replace('_', ' ')} {dispatch.type_of(value)}"
+                yield f"{table} is written as {stored.dtype}{list(placement.shape)}, which is how the kernel reads it"
+        elif placement.copied:
             size = f"{list(placement.shape)} ({placement.size_bytes} bytes)"
             how, why = "rearranged", "strides cannot express its axes"
             needs = kernel.problem.needs(kernel.config)[bool(index) != kernel.layout.swapped]
@@ -165,6 +173,7 @@ def _details(call: Any, kernel: kernels.Kernel, compile: bool) -> Iterator[str]:
     if problem.math.dtype in ("float32", "complex64"):
         is_tf32 = problem.math.unit == "tf32" and kernel.config.schedule != "gemv"
         yield "multiplies in TF32" if is_tf32 else "multiplies at full precision"
+    yield from _quantization(problem)
     if (size := kernel.workspace_bytes) and kernel.operation.ragged:
         yield f"its tiles are listed on the device, in a workspace of {size} bytes"
     elif size:
@@ -180,3 +189,17 @@ def _details(call: Any, kernel: kernels.Kernel, compile: bool) -> Iterator[str]:
         source = kernels.emit(kernel)
         binary = build(source)
         yield f"compiled: {source.name}, {len(binary.cubin)} bytes, {binary.spilled_bytes} bytes spilled"
+
+
+def _quantization(problem: Problem) -> Iterator[str]:
+    if decoding := problem.demands.decoding:
+        tables = " and ".join(["scales"] * decoding.scaled + ["zero points"] * decoding.shifted)
+        along, across = ("columns", "term") if decoding.by_terms else ("terms", "column")
+        shared = f"each {across}" if decoding.block == WHOLE else f"blocks of {decoding.block} {along}"
+        applied = f", with {'float32 ' * decoding.wide}{tables} for {shared}" * bool(tables)
+        yield f"decodes {decoding.values} to {problem.math.dtype} in registers{applied}"
+    elif problem.math.unit == "fp8":
+        scaled = ", each times its blocks' scales" * bool(problem.demands.block_scales)
+        yield (
+            f"promotes short sums to float32{scaled}" if problem.math.promotes else "accumulates fast, in about 14 bits"
+        )

@@ -9,13 +9,22 @@ import jax
 from jax_cutlass.ops import activations, arguments
 from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.product import Choice
+from jax_cutlass.ops.quantized import QuantizedArray
 from jax_cutlass.rewrite import modules
 
 if importlib.util.find_spec("flax") is None:
     raise ImportError('the layers of jax_cutlass need Flax: install the extra "flax", or run pip install flax')
 
 
-def check(activation: Activation | None, implementation: Any, config: Any) -> None:
+from flax import serialization
+
+serialization.register_serialization_state(
+    QuantizedArray, QuantizedArray.to_dict, lambda _, state: QuantizedArray.from_dict(state)
+)
+
+
+def check(activation: Activation | None, implementation: Any, config: Any, fp8: Any = False) -> None:
+    arguments.choice("fp8", fp8, (False, True))
     arguments.kernel_choice(implementation, config)
     if activation is not None:
         arguments.function("activation", activations.resolve(activation), "x")
@@ -23,7 +32,9 @@ def check(activation: Activation | None, implementation: Any, config: Any) -> No
 
 def on_kernels(layer: Any, function: Callable[[Any], jax.Array]) -> jax.Array:
     """Calls `function(layer)`."""
-    choice = Choice(*arguments.kernel_choice(layer.implementation, layer.config), loose=True)
+    choice = Choice(
+        *arguments.kernel_choice(layer.implementation, layer.config), loose=True, in_fp8=getattr(layer, "fp8", False)
+    )
     return modules.call(function, [layer], {}, choice)
 
 

@@ -1,4 +1,4 @@
-"""Flax Linen layers on kernels. Most are Flax's own with three more fields, so its checkpoints load."""
+"""Flax Linen layers on kernels. Most are Flax's own with a few more fields, so its checkpoints load."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +13,7 @@ from flax import linen
 
 from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gemm import Implementation
+from jax_cutlass.ops.quantized import PreparedArray
 from jax_cutlass.plan.config import Config
 
 __all__ = ["MLP", "Conv", "ConvTranspose", "Dense", "DenseGeneral", "MoE"]
@@ -20,7 +21,7 @@ __all__ = ["MLP", "Conv", "ConvTranspose", "Dense", "DenseGeneral", "MoE"]
 
 def _run(module: Any, function: Callable[[], jax.Array]) -> jax.Array:
     """Parameters must not come from under another trace, so then the call is plain JAX."""
-    _layers.check(module.activation, module.implementation, module.config)
+    _layers.check(module.activation, module.implementation, module.config, getattr(module, "fp8", False))
     if module.is_initializing() or not module.variables.get("params"):
         return function()
     return _layers.on_kernels(module, lambda _: function())
@@ -31,10 +32,18 @@ def _activated(module: Any, stock: Any, *args: Any, **kwargs: Any) -> jax.Array:
     return _run(module, lambda: _layers.activated(body(module, *args, **kwargs), module.activation))
 
 
-class Dense(linen.Dense):
+class _TakesQuantized:
+    def param(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Linen would hold a prepared weight's leaves to the shape of the plain one."""
+        held = linen.meta.unbox(self.get_variable("params", name))
+        return held if isinstance(held, PreparedArray) else linen.Module.param(self, name, *args, **kwargs)
+
+
+class Dense(_TakesQuantized, linen.Dense):
     """`flax.linen.Dense` with its bias and an `activation` in one kernel.
 
-    `activation`, `implementation` and `config` are as for `gemm`. The other fields are Flax's.
+    `activation`, `implementation` and `config` are as for `gemm`. With `fp8=True` the product and both of its gradients
+    multiply in float8_e4m3fn. The other fields are Flax's.
 
     >>> layer, x = Dense(32, activation="gelu", dtype=jnp.bfloat16), jnp.ones((4, 8))
     >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
@@ -44,13 +53,14 @@ class Dense(linen.Dense):
     activation: Activation | None = None
     implementation: Implementation = "auto"
     config: Config | str | None = None
+    fp8: bool = False
 
     @linen.compact
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         return _activated(self, linen.Dense, *args, **kwargs)
 
 
-class DenseGeneral(linen.DenseGeneral):
+class DenseGeneral(_TakesQuantized, linen.DenseGeneral):
     """`flax.linen.DenseGeneral`, for attention's projections, with the added fields of `Dense`.
 
     >>> layer, x = DenseGeneral((2, 16), dtype=jnp.bfloat16), jnp.ones((4, 8))
@@ -61,6 +71,7 @@ class DenseGeneral(linen.DenseGeneral):
     activation: Activation | None = None
     implementation: Implementation = "auto"
     config: Config | str | None = None
+    fp8: bool = False
 
     @linen.compact
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
@@ -68,7 +79,7 @@ class DenseGeneral(linen.DenseGeneral):
 
 
 class Conv(linen.Conv):
-    """`flax.linen.Conv`, with the added fields of `Dense`.
+    """`flax.linen.Conv`, with the added fields of `Dense` other than `fp8`.
 
     >>> layer, x = Conv(32, (3, 3), strides=2, activation="silu"), jnp.ones((4, 6, 6, 8))
     >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
@@ -85,7 +96,7 @@ class Conv(linen.Conv):
 
 
 class ConvTranspose(linen.ConvTranspose):
-    """`flax.linen.ConvTranspose`, with the added fields of `Dense`.
+    """`flax.linen.ConvTranspose`, with the added fields of `Conv`.
 
     >>> layer, x = ConvTranspose(32, (3, 3), strides=2, activation="silu"), jnp.ones((4, 6, 6, 8))
     >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
@@ -113,6 +124,7 @@ class MLP(linen.Module):
       features: That of the result. By default the input's.
       activation, implementation, config: As for `gemm`.
       gated: Whether there is a gate.
+      fp8: As for `Dense`.
       names: Those of the `flax.linen.Dense` layers, to match a checkpoint. By default `("up", "down")`, or
         `("gate", "up", "down")`.
       use_bias, dtype, param_dtype, precision, kernel_init, bias_init: As for `flax.linen.Dense`.
@@ -133,6 +145,7 @@ class MLP(linen.Module):
     output_options: Mapping[str, Any] | None = None
     implementation: Implementation = "auto"
     config: Config | str | None = None
+    fp8: bool = False
 
     @linen.compact
     def __call__(self, x: jax.Array, residual: jax.Array | None = None) -> jax.Array:
@@ -146,7 +159,7 @@ class MLP(linen.Module):
         return _run(self, lambda: _layers.mlp([layer.project for layer in layers], x, self.activation, residual))
 
 
-class _Inner(linen.Dense):
+class _Inner(_TakesQuantized, linen.Dense):
     """Its results stay inside a kernel, so `capture_intermediates`, which records `__call__`, must not see them."""
 
     @linen.compact
@@ -154,7 +167,7 @@ class _Inner(linen.Dense):
         return inspect.unwrap(linen.Dense.__call__)(self, x)
 
 
-class MoE(linen.Module):
+class MoE(_TakesQuantized, linen.Module):
     """A mixture of gated experts. Each token goes to its `top_k` likeliest, and none is dropped.
 
     An expert computes `down(activation(gate(x)) * up(x))`. The parameters are `router`, and `gate`, `up` and `down`,

@@ -1,4 +1,4 @@
-"""Flax NNX layers on kernels. Most are Flax's own with three more arguments, so its checkpoints load."""
+"""Flax NNX layers on kernels. Most are Flax's own with a few more arguments, so its checkpoints load."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jax_cutlass.ops import arguments
 from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gemm import Implementation
 from jax_cutlass.plan.config import Config
@@ -38,17 +39,24 @@ class _Fused(nnx.Module):
         return _layers.on_kernels(self, run)
 
 
-class Linear(_Fused, nnx.Linear):
+class _Dense(_Fused):
+    def __init__(self, *args: Any, fp8: bool = False, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.fp8 = arguments.choice("fp8", fp8, (False, True))
+
+
+class Linear(_Dense, nnx.Linear):
     """`flax.nnx.Linear` with its bias and an `activation` in one kernel.
 
-    `activation`, `implementation` and `config` are as for `gemm`. The other arguments are Flax's.
+    `activation`, `implementation` and `config` are as for `gemm`. With `fp8=True` the product and both of its gradients
+    multiply in float8_e4m3fn. The other arguments are Flax's.
 
     >>> Linear(8, 32, activation="gelu", dtype=jnp.bfloat16, rngs=nnx.Rngs(0))(jnp.ones((4, 8))).shape
     (4, 32)
     """
 
 
-class LinearGeneral(_Fused, nnx.LinearGeneral):
+class LinearGeneral(_Dense, nnx.LinearGeneral):
     """`flax.nnx.LinearGeneral`, for attention's projections, with the added arguments of `Linear`.
 
     >>> LinearGeneral(8, (2, 16), dtype=jnp.bfloat16, rngs=nnx.Rngs(0))(jnp.ones((4, 8))).shape
@@ -57,7 +65,7 @@ class LinearGeneral(_Fused, nnx.LinearGeneral):
 
 
 class Conv(_Fused, nnx.Conv):
-    """`flax.nnx.Conv`, with the added arguments of `Linear`.
+    """`flax.nnx.Conv`, with the added arguments of `Linear` other than `fp8`.
 
     >>> Conv(8, 32, (3, 3), strides=2, activation="silu", rngs=nnx.Rngs(0))(jnp.ones((4, 6, 6, 8))).shape
     (4, 3, 3, 32)
@@ -65,7 +73,7 @@ class Conv(_Fused, nnx.Conv):
 
 
 class ConvTranspose(_Fused, nnx.ConvTranspose):
-    """`flax.nnx.ConvTranspose`, with the added arguments of `Linear`.
+    """`flax.nnx.ConvTranspose`, with the added arguments of `Conv`.
 
     >>> ConvTranspose(8, 32, (3, 3), strides=2, rngs=nnx.Rngs(0))(jnp.ones((4, 6, 6, 8))).shape
     (4, 12, 12, 32)
@@ -84,6 +92,7 @@ class MLP(nnx.Module):
       out_features: By default `in_features`.
       activation, implementation, config: As for `gemm`.
       gated: Whether there is a gate.
+      fp8: As for `Linear`.
       names: The attributes that hold the `flax.nnx.Linear` layers, to match a checkpoint. By default
         `("up", "down")`, or `("gate", "up", "down")`.
       output_options: Those of `options` that differ for the last layer, such as a partitioned `kernel_init`.
@@ -98,14 +107,15 @@ class MLP(nnx.Module):
         *,
         activation: Activation = "gelu",
         gated: bool = False,
+        fp8: bool = False,
         names: Sequence[str] | None = None,
         output_options: Mapping[str, Any] | None = None,
         implementation: Implementation = "auto",
         config: Config | str | None = None,
         **options: Any,
     ) -> None:
-        _layers.check(activation, implementation, config)
-        self.activation, self.implementation, self.config = activation, implementation, config
+        _layers.check(activation, implementation, config, fp8)
+        self.activation, self.implementation, self.config, self.fp8 = activation, implementation, config, fp8
         self.names = _layers.layer_names(names, gated)
         if taken := [name for name in self.names if hasattr(self, name)]:
             raise ValueError(f"names={names!r} is not allowed: an MLP has an attribute {taken[0]!r} of its own")

@@ -64,7 +64,7 @@ class Gemm(Problem):
         return functools.partial(gemm, trans_a=trans_a, trans_b=trans_b, implementation="cutlass", **options)  # type: ignore[arg-type]
 
     def in_jax(self, *arrays: Any) -> Any:
-        (a, b, *c), sums = arrays, jnp.int32 if "int" in self.dtype else None
+        (a, b, *c), sums = arrays, jnp.int32 if "int" in self.dtype else self.result.dtype
         return self._scaled(jnp.matmul(*self._flipped(a, b), precision=self.precision, preferred_element_type=sums), *c)
 
     def on_host(self, *arrays: jax.Array) -> np.ndarray:

@@ -9,15 +9,18 @@ from jax_cutlass._cli.conv_problems import Conv
 from jax_cutlass._cli.dense_problems import Gemm
 from jax_cutlass._cli.group_problems import Grouped, Ragged, RaggedSum
 from jax_cutlass._cli.problems import Problem
+from jax_cutlass._cli.quantized_problems import Quantized
 from jax_cutlass.plan.windows import CONVOLUTIONS
 
 KINDS: dict[str, Any] = {"gemm": Gemm, "ragged": Ragged, "ragged_sum": RaggedSum, "grouped": Grouped}
-KINDS |= dict.fromkeys(CONVOLUTIONS.values(), Conv)
+KINDS |= dict.fromkeys(CONVOLUTIONS.values(), Conv) | {"quantized": Quantized}
 READERS: dict[str, Callable[..., Any]] = {
     **Gemm.READERS,
     "op": values.one_of({name: (name.replace("_", "-"), name.replace("_", " ")) for name in KINDS}),
     "groups": values.extent,
     "sizes": values.one_of(dict.fromkeys(("even", "random", "skewed"), ())),
+    "weights": values.weights,
+    "block": values.extent,
     **Conv.READERS,
 }
 EXTENTS = Gemm.REQUIRED, Conv.REQUIRED  # a problem has all of one
@@ -31,6 +34,8 @@ def required(names: Collection[str], op: str | None) -> tuple[str, ...]:
 def _implied(names: Collection[str]) -> str:
     if {*names} & {*Conv.REQUIRED} and not {*names} & {*Gemm.REQUIRED}:
         return "conv"
+    if {*names} & {"weights", "block"}:
+        return "quantized"
     return "ragged" if {*names} & {"groups", "sizes"} else "gemm"
 
 

@@ -46,6 +46,10 @@ _FIELDS = (
         text="Into how many the rows fall, or with ragged_sum the terms: 8 by default. Or a convolution's channels: 1.",
     ),
     _parameter("sizes", str, "--sizes", text="Of ragged groups: even, random or skewed. random by default."),
+    _parameter(
+        "weights", str, "--weights", text="Quantizes B, as int4,uint4,fp4,int8,e4m3. A dtype of 8 bits is scaled too."
+    ),
+    _parameter("block", str, "--block", text="How many terms share a scale. All by default."),
     _parameter("input", str, "--input", text="The spatial extents of a convolution's input, such as 56x56."),
     _parameter("channels", str, "--channels", text="Of that input."),
     _parameter("features", str, "--features", text="The channels of the forward result."),

@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_cutlass._cli import values
 from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.tuning import inputs
 
 
@@ -68,7 +69,7 @@ class Problem(abc.ABC):
     def result(self) -> jax.ShapeDtypeStruct:
         is_scaled = isinstance(self.alpha, float) or isinstance(self.beta, float)
         dtype = self.dtype if "int" not in self.dtype else "float32" if is_scaled else "int32"
-        return self._array(self.shapes[2], dtype)
+        return self._array(self.shapes[2], "bfloat16" if dtype in FLOAT8 else dtype)
 
     @property
     def rounding(self) -> float:

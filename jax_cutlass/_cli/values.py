@@ -7,6 +7,7 @@ from typing import Any
 
 from jax_cutlass.ops.dispatch import MAX_EXTENT
 from jax_cutlass.plan.maths import DTYPES
+from jax_cutlass.plan.quantization import BITS
 
 MAX_PROBLEMS = 10_000
 _SHORT_DTYPES = {
@@ -18,6 +19,11 @@ _SHORT_DTYPES = {
     "complex128": ("c128",),
     "int8": ("s8", "i8"),
     "uint8": ("u8",),
+    "float8_e4m3fn": ("e4m3", "fp8", "f8"),
+    "float8_e5m2": ("e5m2",),
+    "int4": ("s4", "i4"),
+    "uint4": ("u4",),
+    "float4_e2m1fn": ("e2m1", "fp4", "f4"),
 }
 
 
@@ -93,6 +99,7 @@ def one_of(names: Mapping[str, tuple[str, ...]]) -> Callable[..., str]:
 
 
 dtype = one_of({name: _SHORT_DTYPES.get(name, ()) for name in DTYPES})
+weights = one_of({name: _SHORT_DTYPES[name] for name in BITS})
 layout = one_of({a + b: () for a in "ntc" for b in "ntc"})
 precision = one_of({"default": (), "highest": ()})
 

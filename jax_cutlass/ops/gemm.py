@@ -15,7 +15,7 @@ from jax_cutlass.ops import arguments, gating, lowering, shapes  # noqa: F401  (
 from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gating import Split
 from jax_cutlass.ops.product import Product, product, vary_alike
-from jax_cutlass.ops.quantize import takes_quantized
+from jax_cutlass.ops.quantize import Operand, takes_quantized
 from jax_cutlass.ops.results import Preference
 from jax_cutlass.ops.sides import unstack
 from jax_cutlass.ops.terms import Terms, function_of, scale
@@ -27,8 +27,8 @@ Implementation = Literal["auto", "cutlass", "xla"]
 
 @takes_quantized
 def gemm(
-    a: ArrayLike,
-    b: ArrayLike | Sequence[ArrayLike],
+    a: Operand,
+    b: Operand | Sequence[Operand],
     c: ArrayLike | None = None,
     *,
     alpha: ArrayLike = 1,
@@ -57,7 +57,8 @@ def gemm(
 
     Args:
       a, b: Vectors, matrices or batches of matrices. If `b` is a pair of them, the product is gated: `epilogue`
-        takes both products, `bias` is a pair too, and `c` and `activation` are refused.
+        takes both products, `bias` is a pair too, and `c` and `activation` are refused. Each may be a
+        `QuantizedArray` or a prepared one, which stands for its dequantized array.
       c: Broadcasts to the product's shape, and never changes its dtype. Inside `jit` the result takes
         its buffer, so XLA copies `c` first if it is still needed or is an argument that was not donated.
       alpha, beta: Scalars, which may be traced. Where `beta` is 0, no NaN in `c` reaches the result.
@@ -71,7 +72,7 @@ def gemm(
         is the first half of the columns, and with "interleaved" it is columns 0, 2, 4 and so on.
       trans_a, trans_b: Whether to swap the operand's last two axes, which moves nothing in memory.
         "conj" also conjugates it.
-      precision: As for `jnp.matmul`.
+      precision: As for `jnp.matmul`. "ANY_F8_ANY_F8_F32_FAST_ACCUM" leaves sums of 8-bit floats unpromoted.
       preferred_element_type: The result's dtype. By default that of the promoted operands, except that
         8-bit integers give int32, 8-bit floats bfloat16, and integers with a float scale float32. A reduction,
         and a result that `epilogue` cast, keep their own dtype unless this is a tuple with one for each result.

@@ -12,16 +12,16 @@ from jax_cutlass.ops import activations, arguments, gating, shapes
 from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gating import Split
 from jax_cutlass.ops.gemm import Implementation, gemm
-from jax_cutlass.ops.quantize import takes_quantized
+from jax_cutlass.ops.quantize import Operand, takes_quantized
 from jax_cutlass.ops.region import region
 from jax_cutlass.plan.config import Config
 
 
 @takes_quantized
 def mlp(
-    x: ArrayLike,
-    w_in: ArrayLike | Sequence[ArrayLike],
-    w_out: ArrayLike,
+    x: Operand,
+    w_in: Operand | Sequence[Operand],
+    w_out: Operand,
     *,
     activation: Activation = "gelu",
     bias_in: ArrayLike | Sequence[ArrayLike | None] | None = None,

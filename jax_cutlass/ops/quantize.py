@@ -19,6 +19,7 @@ from jax_cutlass.plan.quantization import BITS
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Operand = ArrayLike | Quantized
 _SCALES = ("float32", "bfloat16", "float16", "float8_e8m0fnu", "float8_e4m3fn")
 
 
@@ -80,7 +81,8 @@ def _quantized(x: jax.Array, dtype: np.dtype, block: tuple[int, ...], scale_dtyp
     if not shifts:
         return cast(wide, dtype), scales, None, factor
     zero_points = cast(below / step, dtype)
-    values = jnp.rint(wide) + spread_blocks(zero_points.astype(jnp.float32), extents, x.shape)
+    reach = spread_blocks(jnp.floor(most / step), extents, x.shape)  # beyond which a dequantized value overflows
+    values = jnp.clip(jnp.rint(wide), -reach, reach) + spread_blocks(zero_points.astype(jnp.float32), extents, x.shape)
     return cast(values, dtype), scales, zero_points, factor
 
 

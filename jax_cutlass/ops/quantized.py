@@ -233,7 +233,12 @@ jax.export.register_pytree_node_serialization(
 
 
 class PreparedArray(Quantized):
-    """What `prepare` gives: a pytree whose leaves suit this version's kernels. It is not for saving."""
+    """What `prepare` gives: a pytree whose leaves suit this version's kernels. It is not for saving.
+
+    >>> q = jc.quantize(jnp.ones((2, 2)), jnp.float8_e4m3fn, block=(-1, 1))
+    >>> bool((jc.prepare(q).dequantize() == q.dequantize()).all())
+    True
+    """
 
     def __init__(self, source: QuantizedArray) -> None:
         values, scales, zero_points, factor = source._arrays

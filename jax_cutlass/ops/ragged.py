@@ -14,7 +14,7 @@ from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gating import Split
 from jax_cutlass.ops.gemm import Implementation
 from jax_cutlass.ops.product import Choice, Product, product, spec_of_ragged_dot, vary_alike
-from jax_cutlass.ops.quantize import takes_quantized
+from jax_cutlass.ops.quantize import Operand, takes_quantized
 from jax_cutlass.ops.region import region
 from jax_cutlass.ops.results import Preference, finish
 from jax_cutlass.ops.scaling import scale_and_add
@@ -28,8 +28,8 @@ _BASIC = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
 
 @takes_quantized
 def ragged_dot(
-    lhs: ArrayLike,
-    rhs: ArrayLike | Sequence[ArrayLike],
+    lhs: Operand,
+    rhs: Operand | Sequence[Operand],
     group_sizes: ArrayLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | Sequence[DTypeLike | None] | None = None,
@@ -51,7 +51,7 @@ def ragged_dot(
 
     Args:
       lhs: `[m, k]`, with the rows of each group together.
-      rhs: `[groups, k, n]`, or a pair of those for a gated product.
+      rhs: `[groups, k, n]`, or a pair of those for a gated product. It may be quantized, and then so may `lhs`.
       group_sizes: Integers, which stay on the device. Groups stop at the last row, and a negative size counts as 0.
         The sums of rows in no group are 0.
       precision, preferred_element_type, out_sharding: As for `gemm`, except that the default dtype is JAX's.
@@ -87,8 +87,8 @@ def ragged_dot(
 
 @takes_quantized
 def ragged_dot_general(
-    lhs: ArrayLike,
-    rhs: ArrayLike | Sequence[ArrayLike],
+    lhs: Operand,
+    rhs: Operand | Sequence[Operand],
     group_sizes: ArrayLike,
     ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
     precision: lax.PrecisionLike = None,

@@ -148,6 +148,9 @@ def _multistage(
     shared = max(stages * shape.stage_bytes, shape.warps * _DIRECT_STAGING_BYTES)
     by_registers = _REGISTERS // (shape.threads * min(256, registers * 3 // 2 + 80))
     resident = min(by_registers, (architecture.shared_bytes + RESERVED_BYTES) // (shared + RESERVED_BYTES))
-    quantized = 88 if demands.block_scales else 64 if demands.decoding and demands.decoding.wide else 0
+    # ptxas lets the terms of a promotion pile up.
+    quantized = (
+        160 if demands.block_scales else 96 if math.promotes or (demands.decoding and demands.decoding.wide) else 0
+    )
     spare = 210 - registers - max(quantized, 0 if config.split_k > 1 else demands.registers(shape))
     return Resources(shape, stages, shared, spare, resident)

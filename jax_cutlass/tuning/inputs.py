@@ -28,6 +28,12 @@ def moderate(shape: Sequence[int], dtype: Any, seed: int) -> jax.Array:
     return array % 16 if jnp.issubdtype(dtype, jnp.integer) else array
 
 
+def table(like: Any, scales: bool, seed: int) -> jax.Array:
+    """Scales of 1/2, 1 or 2, or else zero points of 0 or 1, with which sums stay exact."""
+    powers = signs(like.shape, jnp.float32, seed, 1.0, 0.6)
+    return (jnp.where(powers < 0, 0.5, powers + 1) if scales else abs(powers)).astype(like.dtype)
+
+
 def group_sizes(rows: int, groups: int, pattern: Pattern, seed: int | None = None) -> jax.Array:
     return jnp.asarray(host_group_sizes(rows, groups, pattern, next(_seeds) if seed is None else seed), jnp.int32)
 
@@ -47,6 +53,8 @@ def host_group_sizes(rows: int, groups: int, pattern: Pattern, seed: int) -> np.
 
 
 def unsigned(array: jax.Array) -> jax.Array:
+    if jax.dtypes.itemsize_bits(array.dtype) == 4 or array.dtype == jnp.float8_e8m0fnu:  # which have no arithmetic
+        return abs(array.astype(jnp.float32)).astype(array.dtype)
     return array if jnp.iscomplexobj(array) else abs(array)
 
 

@@ -1,6 +1,5 @@
 """Describes products to the tuner: one with its epilogue, dense or ragged, or several that share a launch."""
 
-import functools
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -17,9 +16,10 @@ from jax_cutlass.epilogue.simplify import widened
 from jax_cutlass.ops.grouped import pairs
 from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.members import GroupedCall
-from jax_cutlass.ops.references import group_by_group, reference
+from jax_cutlass.ops.references import decoded, group_by_group, reference
 from jax_cutlass.plan import shortlist
 from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.runtime.compiler import Source
 from jax_cutlass.tuning import inputs
 from jax_cutlass.tuning.checking import gap
@@ -61,7 +61,8 @@ class ProductTask:
         return self._call.in_xla(arrays)
 
     def sample(self) -> list[jax.Array]:
-        scales = [self._terms**-0.5, *[1.0] * (len(self.arguments) - 1)]
+        is_narrow = self.arguments[0].dtype.itemsize == 1  # and would be mostly subnormal
+        scales = [1.0 if is_narrow else self._terms**-0.5, *[1.0] * (len(self.arguments) - 1)]
         arrays = [inputs.normal(*x.shape, scale=scale, dtype=x.dtype) for x, scale in zip(self.arguments, scales)]
         return self._with_sizes(arrays, "random")
 
@@ -74,6 +75,8 @@ class ProductTask:
             for seed, each in enumerate(self.arguments[:count])
         ]
         others = [inputs.moderate(each.shape, each.dtype, seed) for seed, each in enumerate(self.arguments[count:], 3)]
+        for index, stored in zip(self._call.table_indices, self._call.kernel.tables):
+            others[index - count] = inputs.table(self.arguments[index], stored.table.name == "scales", seed=index)
         others = self._with_sizes(others, "awkward")
         yield operands + others
         others = list(map(inputs.unsigned, others))
@@ -82,11 +85,12 @@ class ProductTask:
 
     def reference(self, *arrays: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
         """It rounds where the kernel does. Sums that are nudged either way tell how firm each element is."""
-        call, count = self._call, len(self._call.kernel.operands)
+        call = self._call
         spec = replace(call.spec, dtype=jnp.dtype(call.traced.accumulator), rounds=False)
         graph = widened(call.traced) if spec.loose else call.traced
-        multiply = functools.partial(group_by_group, sizes=arrays[-1]) if spec.ragged else reference
-        sums = [multiply(arrays[0], weight, spec=spec) for weight in arrays[1:count]]
+        multiply: Callable[..., jax.Array] = group_by_group if spec.ragged else reference
+        plain = (map(_widened, decoded(*each, spec=spec)) for each in call.products(arrays))
+        sums = [multiply(*each, spec=replace(spec, quantization=None)) for each in plain]
         results = call.finish(graph, sums, arrays)
         if not (any(self.roundings) and jnp.issubdtype(spec.dtype, jnp.inexact)):
             return [(result, jnp.zeros(())) for result in results]
@@ -115,6 +119,11 @@ class ProductTask:
         unit = max(float(jnp.finfo(each).eps) * (0.5 if each.itemsize < 4 else 64) for each in floats)
         is_coarse = output.coarse or output.dtype in NARROW_FLOATS or not jnp.issubdtype(output.dtype, jnp.inexact)
         return max(unit, 2**-8 * is_coarse, 2**-12 * bool(output.reduction))
+
+
+def _widened(operand: jax.Array) -> jax.Array:
+    """XLA's own sums of 8-bit floats are not exact."""
+    return operand.astype(jnp.bfloat16) if operand.dtype.name in FLOAT8 else operand
 
 
 class GroupedTask(ProductTask):

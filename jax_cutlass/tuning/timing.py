@@ -42,7 +42,11 @@ class Program:
 
 
 def size_of(arrays: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
+    """In bytes, on a GPU."""
+    return sum(
+        math.prod(x.shape) * (8 if x.dtype == bool else jax.dtypes.itemsize_bits(x.dtype)) // 8
+        for x in jax.tree.leaves(arrays)
+    )
 
 
 def floor_us(flops: float, size: float) -> float:
