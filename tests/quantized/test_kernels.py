@@ -86,7 +86,7 @@ def large(where, request):
 
 
 @pytest.mark.parametrize("form", ["portable", "prepared", "transposed"])
-@pytest.mark.parametrize("name, schedule, where", cases(3))
+@pytest.mark.parametrize("name, schedule, where", [*cases(3)])
 def test_products(name, schedule, form, large):
     rng = np.random.default_rng([CASES.index((name, schedule)), len(form), form == "prepared"])
     batch = [(), (), (2,)][rng.integers(3)]
@@ -96,7 +96,7 @@ def test_products(name, schedule, form, large):
     assert_same(on_some_config(rng, schedule, function, a, given), meaning(a) @ meaning(b))
 
 
-@pytest.mark.parametrize("name, schedule, where", cases(3))
+@pytest.mark.parametrize("name, schedule, where", [*cases(3)])
 def test_gated_products(name, schedule, large):
     index = CASES.index((name, schedule))
     rng, split = np.random.default_rng(index), [None, "halves", "interleaved"][index // 2 % 3]
@@ -114,7 +114,7 @@ def test_gated_products(name, schedule, large):
         assert_same(result, wanted)
 
 
-@pytest.mark.parametrize("name, schedule, where", cases(5))
+@pytest.mark.parametrize("name, schedule, where", [*cases(5)])
 def test_ragged_products(name, schedule, large):
     """The rows in no group have scales that are NaN."""
     rng = np.random.default_rng(CASES.index((name, schedule)))
