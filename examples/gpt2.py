@@ -59,6 +59,21 @@ def random_weights(width: int, depth: int, vocabulary: int) -> dict[str, Any]:
     return weights
 
 
+def load(small: bool) -> tuple[Params, Any]:
+    """The weights in bfloat16, and the tokenizer unless they are random."""
+    tokenizer = None
+    if small:
+        print("Using a small model with seeded random weights.")
+        weights = random_weights(128, 1, 1001)
+    else:
+        try:
+            weights, tokenizer = download()
+        except (OSError, RuntimeError, huggingface_hub.errors.HfHubHTTPError) as error:
+            print(f"The weights cannot be had ({type(error).__name__}), so these are seeded random weights.")
+            weights = random_weights(768, 12, 50257)
+    return {name: jnp.asarray(array.astype(jnp.bfloat16)) for name, array in weights.items()}, tokenizer
+
+
 def generate(params: Params, prompt: list[int], count: int) -> list[int]:
     """Greedily. The tokens lie in a buffer of one size, so that one compiled function serves every step."""
     choose = jax.jit(jc.fuse(lambda params, tokens, last: logits(params, tokens)[last].argmax()))
@@ -84,17 +99,7 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="use a small random model, and download nothing")
     options = parser.parse_args()
 
-    tokenizer = None
-    if options.small:
-        print("Using a small model with seeded random weights.")
-        weights = random_weights(128, 1, 1001)
-    else:
-        try:
-            weights, tokenizer = download()
-        except (OSError, RuntimeError, huggingface_hub.errors.HfHubHTTPError) as error:
-            print(f"The weights cannot be had ({type(error).__name__}), so these are seeded random weights.")
-            weights = random_weights(768, 12, 50257)
-    params = {name: jnp.asarray(array.astype(jnp.bfloat16)) for name, array in weights.items()}
+    params, tokenizer = load(options.small)
     if tokenizer is None:
         compare(params)
         return

@@ -1,7 +1,8 @@
-"""Trains one transformer with Flax's layers and one with this library's, from the same weights."""
+"""Trains a transformer from the same weights with Flax's layers, with this library's, and with those in fp8."""
 
 import argparse
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +25,9 @@ class StockMlp(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, layers: ModuleType, width: int, rngs: nnx.Rngs) -> None:
-        options: dict = {"dtype": jnp.bfloat16, "rngs": rngs}
-        self.norm1, self.norm2 = nnx.LayerNorm(width, **options), nnx.LayerNorm(width, **options)
+    def __init__(self, layers: ModuleType, width: int, rngs: nnx.Rngs, **options: Any) -> None:
+        self.norm1, self.norm2 = (nnx.LayerNorm(width, dtype=jnp.bfloat16, rngs=rngs) for _ in range(2))
+        options |= {"dtype": jnp.bfloat16, "rngs": rngs}
         self.qkv = layers.LinearGeneral(width, (3, width // 32, 32), **options)
         self.out = layers.LinearGeneral((width // 32, 32), width, axis=(-2, -1), **options)
         self.mlp = getattr(layers, "MLP", StockMlp)(width, 4 * width, **options)
@@ -38,10 +39,10 @@ class Block(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, layers: ModuleType, width: int, depth: int) -> None:
+    def __init__(self, layers: ModuleType, width: int, depth: int, **options: Any) -> None:
         rngs = nnx.Rngs(0)
         self.embed = nnx.Embed(VOCABULARY, width, dtype=jnp.bfloat16, rngs=rngs)
-        self.blocks = nnx.Sequential(*(Block(layers, width, rngs) for _ in range(depth)))
+        self.blocks = nnx.Sequential(*(Block(layers, width, rngs, **options) for _ in range(depth)))
         self.head = layers.Linear(width, VOCABULARY, dtype=jnp.bfloat16, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -70,8 +71,9 @@ def main() -> None:
     small = parser.parse_args().small or jax.default_backend() != "gpu"
     width, depth, rows, length, steps = (64, 1, 8, 32, 60) if small else (512, 4, 32, 256, 200)
 
-    for name, layers in (("flax", nnx), ("jax_cutlass", jax_cutlass.nnx)):
-        model = Transformer(layers, width, depth)
+    runs = {"flax": (nnx, {}), "jax_cutlass": (jax_cutlass.nnx, {}), "in fp8": (jax_cutlass.nnx, {"fp8": True})}
+    for name, (layers, options) in runs.items():
+        model = Transformer(layers, width, depth, **options)
         optimizer = nnx.Optimizer(model, optax.adam(0.4 / width), wrt=nnx.Param)
         losses = [step(model, optimizer, batch(seed, rows, length)) for seed in range(steps)]
         print(f"{name:12} loss", *(f"{loss:.3f}" for loss in [*losses[:: steps // 4], losses[-1]]))

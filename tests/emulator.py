@@ -171,7 +171,7 @@ def _quantized_operands(kernel, buffers, arguments, outer, parts):
 
     a, bs = read(problem.m, problem.k_major_a), [read(columns, problem.k_major_b, packing) for _ in range(parts)]
     if scales := problem.demands.block_scales:
-        a = a * table((scales.left, 1), a.shape[-2:]) if scales.left else a
+        a = a * table((1, scales.left), (problem.m, problem.k)).mT if scales.left else a
         return [a.mT, *(b * table(scales[1:], b.shape[-2:]) if scales.right else b for b in bs)]
 
     def decoded(b):

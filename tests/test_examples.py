@@ -29,11 +29,13 @@ def test_the_short_ones(name):
     assert "cutlass: hopper_" in run_python((FOLDER / name).read_text())
 
 
-@pytest.mark.parametrize("name", ["train_flax.py", "train_unet.py"])
-def test_the_loss_falls_as_with_stock_layers(name, run):
-    stock, ours = ([*map(float, line.split())] for line in re.findall(r"loss (.*)", run(name)))
-    assert ours[0] == pytest.approx(stock[0], rel=0.01) and ours[-1] == pytest.approx(stock[-1], rel=0.1)
-    assert ours[-1] < ours[0] / 4
+@pytest.mark.parametrize("name, count", [("train_flax.py", 2), ("train_unet.py", 1)])
+def test_the_loss_falls_as_with_stock_layers(name, count, run):
+    stock, *others = ([*map(float, line.split())] for line in re.findall(r"loss (.*)", run(name)))
+    assert len({*map(tuple, others)}) == count
+    for ours in others:
+        assert ours[0] == pytest.approx(stock[0], rel=0.01) and ours[-1] == pytest.approx(stock[-1], rel=0.1)
+        assert ours[-1] < ours[0] / 4
 
 
 def test_unchanged_models_learn_the_same(run):
@@ -52,6 +54,15 @@ def test_gpt2_writes_english():
     if "random weights" in output:
         pytest.skip("needs the network")
     assert "Wednesday, Thursday, Friday" in output
+
+
+def test_gpt2s_perplexity_barely_rises_in_eight_bits():
+    code = f"import sys; sys.path.insert(0, {str(FOLDER)!r}); import quantize_gpt2; quantize_gpt2.main()"
+    output = run_python(code, "--formats", "int8", JAX_PLATFORMS="cpu")
+    if "random weights" in output:
+        pytest.skip("needs the network")
+    (before, large), (after, small) = ((float(x), float(y)) for x, y in re.findall(r"(\S+), weights (\S+) MB", output))
+    assert 10 < before < 60 and after == pytest.approx(before, rel=0.03) and after != before and small < 0.52 * large
 
 
 def test_the_mixture_of_experts_learns(run):

@@ -21,7 +21,7 @@ from jax_cutlass.tuning import inputs
 
 @dataclass(frozen=True)
 class Quantized(Gemm):
-    """A prepared weight, with a scale for each `block` of terms or for each column. A `dtype` of 8 bits is scaled too."""
+    """A prepared weight, with a scale for each `block` of terms or for each column. Rows of 8 bits have scales too."""
 
     op: str = "quantized"
     weights: str = "int4"

@@ -52,7 +52,7 @@ def place(table: Table, form: Decoding | BlockScales, dtype: str, layout: Layout
         line, inner = ("n", "k") if form.by_terms else ("k", "n")
         blocks, dtype, unit = {line: form.block}, "float32" if form.wide else dtype, TMA_ALIGNMENT
     else:
-        line, inner = "k", "mn"[table.side]
+        line, inner = (("m", "k"), ("k", "n"))[table.side]
         blocks, dtype, unit = {"k": form[table.side], "n": form.columns}, "float32", 4
     own = [label for label, _ in table.blocks]
     role_of = {label: role for role, labels in layout.groups.items() for label in labels}

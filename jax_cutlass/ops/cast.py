@@ -92,10 +92,19 @@ def _shifted(magnitude: jax.Array, dropped: jax.Array, negative: jax.Array, roun
     return kept + away.astype(kept.dtype)
 
 
+def _nearest(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """In few instructions. The conversion alone would do, but XLA on a GPU drops one that a widening follows."""
+    target, (sign, magnitude) = jnp.finfo(dtype), _bits(x)
+    power = lax.bitcast_convert_type(magnitude & _pattern(np.inf, x), x.dtype)
+    large = jnp.maximum(power, float(target.tiny)) * 2.0 ** (23 - target.nmant)  # whose last place is the result's
+    rounded = lax.bitcast_convert_type(abs(x) + large - large, sign.dtype)
+    return lax.bitcast_convert_type(rounded | sign, x.dtype)
+
+
 def _float_of_float(x: jax.Array, dtype: np.dtype, rounding: str, saturate: bool) -> jax.Array:
     source, target, word = jnp.finfo(x.dtype), jnp.finfo(dtype), _unsigned(x)
-    if rounding == "nearest" and dtype.name in FLOAT8 and x.dtype == jnp.float32:  # which is one instruction
-        return (jnp.clip(x, float(target.min), float(target.max)) if saturate else x).astype(dtype)
+    if rounding == "nearest" and saturate and dtype.name in FLOAT8 and x.dtype == jnp.float32:
+        return _nearest(jnp.clip(x, float(target.min), float(target.max)), dtype).astype(dtype)
     (sign, magnitude), mantissa = _bits(x), word(source.nmant)
     exponent = jnp.maximum(magnitude >> mantissa, word(1))
     base = (exponent - word(1)) << mantissa  # what is left of the magnitude is the significand
@@ -111,7 +120,8 @@ def _float_of_float(x: jax.Array, dtype: np.dtype, rounding: str, saturate: bool
         rounded = jnp.minimum(rounded, largest)
     else:
         inward = {"toward_zero": True, "up": sign != 0, "down": sign == 0}.get(rounding, False)
-        rounded = jnp.where(rounded > largest, jnp.where((magnitude < infinite) & inward, largest, infinite), rounded)
+        beyond = _pattern(np.nan, x) if dtype.name == "float8_e4m3fn" else infinite
+        rounded = jnp.where(rounded > largest, jnp.where((magnitude < infinite) & inward, largest, beyond), rounded)
     nan = word(0) if dtype.name == "float4_e2m1fn" else _pattern(np.nan, x)
     return lax.bitcast_convert_type(jnp.where(magnitude > infinite, nan, rounded | sign), x.dtype).astype(dtype)
 

@@ -129,8 +129,8 @@ def _rewrite(step: Step, makers: Mapping[Value, Step], target: Target, steps: li
         return _emit(step, plan, inputs[2:], steps)
     if spec.implementation == "cutlass" and not spec.derived:
         raise dispatch.Unsupported(
-            f'implementation="cutlass" needs a kernel for {dispatch.describe(step)} that reads a quantized operand, but '
-            f'{plan}. With implementation="auto" and no config, XLA dequantizes such an operand first.'
+            f'implementation="cutlass" needs a kernel for {dispatch.describe(step)} that reads a quantized operand, '
+            f'but {plan}. With implementation="auto" and no config, XLA dequantizes such an operand first.'
         )
     dequantized = (f"a quantized operand is dequantized, since {plan}",)
     steps.append(replace(step, params={"spec": replace(step.params["spec"], dequantized=dequantized)}))

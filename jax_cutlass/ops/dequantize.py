@@ -39,6 +39,14 @@ def spread_blocks(table: jax.Array, block: Sequence[int], shape: Sequence[int]) 
     return table
 
 
+def as_floats(array: jax.Array, dtype: Any) -> jax.Array:
+    """On a GPU, XLA gets some conversions of int4 to floats wrong if it fuses a transpose with them (jax 0.11.2)."""
+    if array.dtype != jnp.int4:
+        return array.astype(dtype)
+    unsigned = array.astype(jnp.uint4).astype(dtype)
+    return jnp.where(unsigned < 8, unsigned, unsigned - 16)
+
+
 def dequantized(*operands: jax.Array, encoding: Encoding) -> jax.Array:
     """In plain JAX. It is computed in float32 or wider, and rounded once."""
     values = operands[0].mT if encoding.transposed else operands[0]
@@ -46,10 +54,10 @@ def dequantized(*operands: jax.Array, encoding: Encoding) -> jax.Array:
 
     def compute(values: jax.Array, *tables: jax.Array) -> jax.Array:
         named = encoding.named([values, *tables])
-        result = values.astype(wide)
+        result = as_floats(values, wide)
         for name, apply in (("zero_points", jnp.subtract), ("scales", jnp.multiply), ("factor", jnp.multiply)):
             if name in named:
-                result = apply(result, spread_blocks(named[name].astype(wide), encoding.block, values.shape))
+                result = apply(result, spread_blocks(as_floats(named[name], wide), encoding.block, values.shape))
         return result.astype(encoding.dtype)
 
     if meshes := [sharding.mesh for x in operands if any((sharding := jax.typeof(x).sharding).spec)]:

@@ -11,8 +11,9 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.ops import arguments
-from jax_cutlass.ops.dequantize import Encoding, dequantize_p
+from jax_cutlass.ops.dequantize import Encoding, as_floats, dequantize_p
 from jax_cutlass.ops.product import vary_alike
+from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.plan.quantization import BITS, BLOCK_UNIT
 
 VERSION = 1  # of what `to_dict` gives, which pickles, Flax checkpoints and exported functions hold
@@ -74,11 +75,14 @@ class Quantized:
     _transposed = _small = False  # as in Encoding
 
     def __init_subclass__(cls) -> None:
-        def flatten(array: Any) -> tuple[list[Any], Any]:
-            keyed = list(zip(map(jax.tree_util.GetAttrKey, _ARRAYS), array._arrays))
-            return keyed, (array.block, array.dtype, array._transposed, array._small)
+        def flatten(array: Any) -> tuple[Any, Any]:
+            """Each call of a jitted function runs this, so it makes no keys."""
+            return array._arrays, (array.block, array.dtype, array._transposed, array._small)
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, cls._assembled)
+        def keyed(array: Any) -> tuple[Any, Any]:
+            return list(zip(map(jax.tree_util.GetAttrKey, _ARRAYS), array._arrays)), flatten(array)[1]
+
+        jax.tree_util.register_pytree_with_keys(cls, keyed, cls._assembled, flatten)
 
     @classmethod
     def _assembled(cls, static: Any, arrays: Iterable[Any]) -> Self:
@@ -243,12 +247,13 @@ class PreparedArray(Quantized):
     def __init__(self, source: QuantizedArray) -> None:
         values, scales, zero_points, factor = source._arrays
         narrow = jnp.dtype(jnp.float16 if source.dtype == jnp.float16 else jnp.bfloat16)
-        # Tensor cores for 8 bits read only along the summed axis. Values of 4 bits decode fastest along the other.
-        self._transposed, self.block, self.dtype = BITS[values.dtype.name] == 8, source.block, source.dtype
+        # Tensor cores for 8 bits read only along the summed axis. What they cannot take decodes faster along the other.
+        whole_sums = values.dtype == jnp.int8 and zero_points is None and scales.shape[-2] == 1
+        self._transposed, self.block, self.dtype = whole_sums or values.dtype.name in FLOAT8, source.block, source.dtype
         self._small = zero_points is not None and zero_points.dtype == values.dtype
         if scales.dtype.itemsize == 1 and jnp.issubdtype(scales.dtype, jnp.floating):
             scales = scales.astype(jnp.bfloat16 if scales.dtype == jnp.float8_e8m0fnu else narrow)
-        zero_points = zero_points.astype(narrow) if self._small else zero_points
+        zero_points = as_floats(zero_points, narrow) if self._small else zero_points
         self._arrays = jnp.asarray(values).mT if self._transposed else values, scales, zero_points, factor
 
     def __reduce__(self) -> tuple[Any, ...]:

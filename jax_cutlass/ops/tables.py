@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_cutlass.kernels.tables import StoredTable
 from jax_cutlass.ops import groups
-from jax_cutlass.ops.dequantize import Encoding, dequantized
+from jax_cutlass.ops.dequantize import Encoding, as_floats, dequantized
 from jax_cutlass.plan.layout import Labels
 from jax_cutlass.plan.quantization import Table
 
@@ -17,7 +17,7 @@ from jax_cutlass.plan.quantization import Table
 def stored(array: jax.Array, form: StoredTable, sizes: Mapping[int, int]) -> jax.Array:
     own, placement = [label for label, _ in form.table.blocks], form.placement
     counts = dict(zip(own, array.shape))
-    array = array.astype(form.dtype).transpose([own.index(label) for label in placement.labels])
+    array = as_floats(array, form.dtype).transpose([own.index(label) for label in placement.labels])
     array = array.reshape([math.prod(counts.get(x, 1) for x in form.groups[role]) for role in placement.roles])
     for axis, role in enumerate(placement.roles):
         if not np.array_equal(sources := form.sources(role, sizes), np.arange(array.shape[axis])):

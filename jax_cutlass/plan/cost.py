@@ -5,7 +5,7 @@ A family's own model gives the bounds that its kernel sets. Memory bandwidth is 
 
 from dataclasses import dataclass
 
-from jax_cutlass.plan import hopper_cost, warp_cost
+from jax_cutlass.plan import decoding_cost, hopper_cost, warp_cost
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.division import divide, workspace_bytes
@@ -66,7 +66,9 @@ def _kernel(
     division = divide(problem, config, resources.wave(gpu))
     busy = min(1, division.items * resources.shape.cluster / gpu.multiprocessors)
     memory = _moving(_traffic(problem, resources.shape, busy, rates), gpu)
-    if config.family == "hopper":
+    if config.family == "hopper" and problem.demands.decoding:
+        start, path = decoding_cost.bounds(problem, config, gpu, resources, division)
+    elif config.family == "hopper":
         start, path, power = hopper_cost.bounds(problem, config, gpu, resources, division, own)
         path = blend(rates.bound_blend, path, power) * (1 if problem.math.item_size == 2 else rates.other_dtypes)
     else:

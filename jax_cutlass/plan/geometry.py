@@ -25,6 +25,7 @@ class Geometry:
     cluster_columns: int = 1
     cluster: int = 1
     encoded_bytes: int = 0  # that a quantized B takes of a stage
+    warpwise: bool = False  # whether a Hopper kernel's warps have MMAs of their own, and one warp feeds them
 
     @property
     def groups(self) -> int:

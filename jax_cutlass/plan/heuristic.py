@@ -63,11 +63,13 @@ def _splits(problem: Problem, tile: Config, resources: Resources, gpu: Gpu) -> I
     tiles, wave = problem.tiles(tile), resources.wave(gpu)
     if tile.schedule == "pingpong":
         return
-    if wave < 2 * tiles < 8 * wave and tile.schedule != "gemv":
+    # Streamed tiles are at different steps, and a quantized weight's lines are too short to be read alone.
+    if wave < 2 * tiles < 8 * wave and tile.schedule != "gemv" and not problem.demands.decoding:
         streamed = _varied(tile, "stream_k", True)
         yield from [streamed] * bool(divide(problem, streamed, wave).spans)
     most = min(wave // tiles, problem.steps // 2, 1024)
-    yield from (_varied(tile, "split_k", parts) for parts in {most, most // 2} if parts > 1)
+    counts = {most, most // 2, most // resources.resident if tile.family == "hopper" else 0}
+    yield from (_varied(tile, "split_k", parts) for parts in counts if parts > 1)
     if tile.family == "hopper" and tile.tile_n % 64 in (0, tile.tile_n):
         clusters = gpu.multiprocessors * resources.resident // geometry(tile).cluster
         for parts in range(2, min(clusters // tiles, problem.steps, 8) + 1):

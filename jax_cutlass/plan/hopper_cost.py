@@ -42,6 +42,8 @@ class Rates:
     swapped_step: float = 98.2  # to load fragments while the tensor cores wait
     swapped_pair: float = 25.3  # the same where two warpgroups cover for each other
     lone_step: float = 17.9  # of a tile that one warpgroup multiplies
+    promotion: float = 250  # for each step of a warpgroup that promotes its sums
+    promoted_sum: float = 3.4  # and for each of a thread's accumulators
     cached_bytes: float = 39200000  # of operands, at which streamed tiles find half of theirs in L2
     streamed_byte: float = 0.507
     turn: float = 83.5  # between ping-pong tiles
@@ -203,7 +205,10 @@ def bounds(
     l2 = busy * (requests * rates.l2_request + fetched * rates.l2_fetch + unmerged * rates.l2_line)
     refill = rates.latency / (resources.stages - 1)
     reading = shared_reads * rates.shared_read + gathers * shape.rows * rates.gather
-    if swapped:
+    if problem.math.promotes:  # a warpgroup's own products wait while it adds
+        alone = mma / shape.groups + rates.promotion + shape.accumulators * rates.promoted_sum
+        mma = max(mma, alone)
+    elif swapped:
         mma += rates.swapped_step if shape.groups == 1 else rates.swapped_pair
     elif shape.groups == 1 or pingpong:
         mma += rates.lone_step
@@ -212,7 +217,7 @@ def bounds(
     for edge, across in zip((edge_a + from_b, from_a + edge_b), problem.tile_grid(config)):
         slower = blend(rates.path_blend, step, edge * rates.edge_request) - step
         step += slower / min(waves + part_waves, across)
-    step += rates.lockstep * (shape.cluster > 1 and config.cluster_k == 1)
+    step += rates.lockstep * (shape.cluster > 1 and config.cluster_k == 1 and not problem.math.promotes)
 
     # The epilogue, in units of storing one 16-bit result by TMA.
     results = area / demands.sides

@@ -52,7 +52,7 @@ def spare_registers(config: Config, demands: Demands, promotes: bool) -> int:
     """An estimate of what a thread has left in its main loop or as its epilogue starts. Below 0, expect spills."""
     shape = demands.shape(config)
     ending = 0 if config.split_k > 1 else demands.registers(shape)
-    looping = _loop_registers(shape, demands, promotes) - 16 * (shape.groups == 3)
+    looping = _loop_registers(shape, demands, promotes) - 32 * (shape.groups == 3)
     return max_accumulators(shape) + 22 - shape.accumulators - max(ending, looping)
 
 
@@ -65,7 +65,8 @@ def _most_resident(config: Config, shape: Geometry, demands: Demands) -> int:
         (28 + 4 * max(tables, 1)) * demands.sides,
         24 + (0 if config.split_k > 1 else demands.registers(shape)),
     )
-    return max(1, 65536 // (shape.threads * ceil_div(shape.accumulators + 32 + max(loop, ending), 8) * 8))
+    warps = 4 * (512 // (ceil_div(shape.accumulators + 32 + max(loop, ending), 8) * 8))  # each quarter has its own
+    return max(1, warps * 32 // shape.threads)
 
 
 @dataclass(frozen=True)

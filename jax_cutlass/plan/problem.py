@@ -61,6 +61,8 @@ class Demands:
         shape, parts = geometry(config, self.sides), 1 if self.interleaved else self.sides
         if self.decoding is None:
             return shape
+        if config.schedule == "swapped" and shape.rows == 16:
+            shape = replace(shape, warpwise=True, threads=32 * (shape.warps + 1))
         return replace(shape, encoded_bytes=parts * self.decoding.part_bytes(shape.columns // parts))
 
     def unrolled(self, shape: Geometry) -> bool:

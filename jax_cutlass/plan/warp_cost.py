@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from jax_cutlass.plan import decoding_cost
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.division import Division
@@ -64,6 +65,7 @@ def bounds(
     mma = shape.rows * shape.columns * math.tile_k * math.passes / gpu.architecture.units[math.unit] / quarters
     mma *= rates.lone_warp if shape.warps * together <= 4 else 1
     mma += shape.rows * rates.gather / quarters * bool(problem.demands.unfolds)
+    mma += shape.warps * shape.warp_columns / 128 * decoding_cost.strip(problem) / quarters
     reading = shape.warps * (16 * shape.row_blocks + shape.warp_columns) * rates.shared_read
     lines = min(shape.rows, problem.m) + min(shape.columns, problem.n)
     alone = rates.step + (shape.rows + shape.columns) * 8 / shape.threads * rates.chunk

@@ -172,7 +172,7 @@ def test_gated_products(on_kernels, seed):
         (lambda acc: acc[:, :8] * acc[:, 8:16], "slice"),
         (lambda acc: acc + acc.T, "add"),
         (lambda acc: acc[None] * jnp.arange(3.0)[:, None, None], "mul"),
-        (lambda acc: acc.astype(jnp.float8_e5m2), "convert_element_type"),
+        (lambda acc: acc.astype(jnp.float8_e4m3fnuz), "convert_element_type"),
         (lambda acc: jnp.argmax(acc, 1), "argmax"),
     ],
 )

@@ -28,7 +28,10 @@ def test_every_dtype_has_a_kernel_on_every_architecture(capability, x64):
     for dtype in DTYPES:
         x = spec(500, 500, dtype=dtype)
         (operation,) = jc.explain(jc.gemm, x, x, arch=f"sm{capability}").operations
-        assert operation.path == "cutlass" and (capability == 90 or operation.config.family == "warp")
+        if "float8" in dtype and capability < 89:
+            assert operation.path == "xla" and "sm89" in operation.reason
+        else:
+            assert operation.path == "cutlass" and (capability == 90 or operation.config.family == "warp")
 
 
 @pytest.mark.parametrize("arch", ["sm75", "sm130"])

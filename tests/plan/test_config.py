@@ -34,7 +34,9 @@ def test_the_configs_of_an_architecture_fit_it_and_span_the_tiles(capability):
     assert {64, 128, 256} <= {config.tile_n for config in listed}
     assert {config.family for config in listed} == {"warp", "hopper" if capability == 90 else "warp"}
     assert len(set(listed)) == len(listed) and any(x.stream_k for x in listed) and any(x.split_k > 1 for x in listed)
-    assert all(jc.configs(f"sm{capability}", dtype, precision="highest", gated=True) for dtype in DTYPES)
+    for dtype in DTYPES:
+        found = jc.configs(f"sm{capability}", dtype, precision="highest", gated=True)
+        assert bool(found) == (capability >= 89 or "float8" not in dtype)
 
 
 def test_hopper_has_narrow_tiles_and_every_cluster():

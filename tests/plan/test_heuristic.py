@@ -22,6 +22,8 @@ def test_every_problem_gets_a_config_that_fits():
         math, sides = MATHS[rng.choice(list(MATHS))], int(rng.integers(1, 3))
         demands = Demands(loads=(4,) * rng.integers(3), stores=(4,) * rng.integers(1, 3), sides=sides)
         gpu = Gpu(int(rng.choice(list(ARCHITECTURES))), int(rng.choice([1, 16, 78, 114, 132])))
+        if math.unit not in gpu.architecture.units:
+            continue
         config = choose(Problem(m, n * sides, k, math=math, demands=demands, invariant=rng.random() < 0.2), gpu)
         assert allocate(config, math, demands, gpu.architecture).shared_bytes <= gpu.architecture.shared_bytes
 

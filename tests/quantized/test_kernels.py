@@ -1,5 +1,6 @@
 """Every format gives the dequantized product, in both families, in every layout and with every way of dividing K."""
 
+import dataclasses
 import functools
 
 import jax
@@ -143,6 +144,25 @@ def test_the_transposed_product_that_a_gradient_needs(name, schedule, large):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("index, name", [*enumerate(WEIGHTS)])
+def test_tiles_of_sixteen_rows(index, name, poisoned):
+    """They have a loop of their own for eight rows or fewer."""
+    rng, fields = np.random.default_rng(index), [{}, {"cluster_k": 3}, {"split_k": 2}][index % 3]
+    options = {"epilogue": lambda *sums: sums[0] - 2 * sums[-1], "preferred_element_type": F32}
+    config = jc.Config(schedule="swapped", tile_m=256 if index % 2 else 128, tile_n=16)
+    for m in (8, 25):
+        a, *bs = operands(rng, name, m, 448, 352, count=1 + index % 2)
+        given = tuple(jc.prepare(bs)) if index % 2 else bs[0]
+        found = jc.gemm(a, given, config=dataclasses.replace(config, **fields), **options)
+        assert_same(found, options["epilogue"](*(meaning(a) @ meaning(b) for b in bs)))
+    if index % 5 == 0:
+        sizes = np.array([9, 8, 0, 1, 24, 17])
+        a, b = operands(rng, name, sizes.sum(), 448, 352, right=(6,))
+        wanted = np.einsum("mk,mkn->mn", meaning(a), np.repeat(meaning(b), sizes, 0))
+        assert_same(jc.ragged_dot(a, jc.prepare(b), sizes, config=config, preferred_element_type=F32), wanted)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("values", [jnp.int4, jnp.uint4, jnp.int8, jnp.uint8, E2M1, E4M3, E5M2])
 def test_every_value_is_decoded_and_rounded_as_dequantize_does(values, dtype, poisoned):
@@ -162,6 +182,13 @@ def test_every_value_is_decoded_and_rounded_as_dequantize_does(values, dtype, po
         wanted = wide(meaning(q).astype(np.float32).astype(dtype))
         checked = np.isfinite(wanted).all(0) | ~np.isfinite(wanted)
         np.testing.assert_array_equal(found[checked], wanted[checked])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(4, 512), (512, 4)])
+def test_xla_dequantizes_narrow_int4_arrays_that_are_then_transposed(shape):
+    q = exact_array(np.random.default_rng(0), shape, jnp.int4, (-1, -1), scales=F32, dtype=F32)
+    assert_same(jax.jit(lambda q: q.dequantize().T)(q), meaning(q).T)
 
 
 @pytest.mark.gpu

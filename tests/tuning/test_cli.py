@@ -54,7 +54,7 @@ def test_emit_for_a_problem():
     "command, message",
     [
         ("list --arch sm70", "--arch='sm70' has no kernels: use one of sm80"),
-        ("list --arch sm90 --dtype f8", "--dtype='f8' is not allowed: use one of bfloat16"),
+        ("list --arch sm90 --dtype f9", "--dtype='f9' is not allowed: use one of bfloat16"),
         ("list --arch sm90 --json --csv", "use one"),
         (f"emit {NAME} --arch sm80", "runs only on sm90"),
         ("emit --arch sm90 -m 1,2", "emit takes one"),

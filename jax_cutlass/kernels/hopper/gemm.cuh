@@ -31,11 +31,14 @@ struct Gemm {
   using SourceA = Either<C::kPacked, const char*, TensorMap>;
   using MapsB = const TensorMap* [kPartsB];
   using Tables = Either<C::kDecodes, const TensorMap*, Table>[most(C::kTables, 1)];
-  using Multiplier = Either<C::kSwapped, Swapped<C, A, B>, Straight<C, A, B>>;
+  using Multiplier = Either<C::kWarpwise, Warpwise<C, A, B>, Either<C::kSwapped, Swapped<C, A, B>, Straight<C, A, B>>>;
+  static constexpr int kFeeders = C::kWarpwise ? 1 : 4;  // warps before those that multiply
   static constexpr int kStageBytes = A::kBytes + kPartsB * B::kBytes;
   // The epilogue's inputs are requested this many steps before they are needed.
   static constexpr int kLead = 6;
-  static constexpr bool kMovesRegisters = C::kGroups > 1 && C::kResident == 1;
+  // Or at a tile's start, where the loop has no time to spare.
+  static constexpr bool kBeginsFirst = C::kPromotes || (C::kDecodes && C::kTileM <= 64);
+  static constexpr bool kMovesRegisters = C::kGroups > 1 && C::kResident == 1 && !C::kWarpwise;
   static constexpr bool kQueued = C::kRaggedRows || C::kRaggedSums;
   using Tiles = Queue<kQueued ? C::kStages : 0, kCluster>;
 
@@ -212,31 +215,41 @@ struct Gemm {
       }
       const bool whole = C::kWholeTiles && segment.slot < 0;
       typename Multiplier::Accumulators acc;
-      if constexpr (C::kClears || C::kPromotes) clear(acc);
+      if constexpr (C::kClears || C::kPromotes || C::kWarpwise) clear(acc);
       Either<C::kPromotes, Promoted<C, A, B>, Int<0>> promoted;
       if constexpr (C::kPromotes) {
         clear(promoted.piece);
         promoted.start(tables, work.extents, own_part(segment.tile), segment.first / (C::kListed ? A::kTileK : 1),
                        lane);
       }
-      int previous = 0;
-      if constexpr (C::kPingPong) await_turn();
+      const auto begin = [&] {
+        if (finishing && whole) epilogue.begin(own_part(segment.tile));
+      };
+      if constexpr (kBeginsFirst) begin();
+      if constexpr (C::kWarpwise) {
+        const Tile tile = work.tile(segment.tile);
+        const int rows = (C::kRaggedRows ? tile.m : work.extents.m) - tile.row;
+        multiplier.sum(shared.stages, shared.pipeline, cursor, segment.steps, shuffle(rows, 0), acc, release);
+      } else {
+        int previous = 0;
+        if constexpr (C::kPingPong) await_turn();
 #pragma unroll 1
-      for (int step = 0; step < segment.steps; ++step, previous = cursor.slot, cursor.advance()) {
-        shared.pipeline.wait(cursor);
-        if constexpr (C::kPacked) cutlass::arch::fence_view_async_shared();  // threads wrote what wgmma reads
-        if constexpr (C::kPromotes)
-          promoted.multiply(multiplier, shared.stages[cursor.slot], acc, [&] { release(cursor.slot); });
-        else
-          multiplier.start(shared.stages[cursor.slot], acc, step > 0, [&] {
-            if (step > 0) release(previous);
-          });
-        // The tensor cores are busy now, so what follows costs nothing.
-        epilogue.store_some();
-        if (step == most(segment.steps - kLead, 0) && finishing && whole) epilogue.begin(own_part(segment.tile));
+        for (int step = 0; step < segment.steps; ++step, previous = cursor.slot, cursor.advance()) {
+          shared.pipeline.wait(cursor);
+          if constexpr (C::kPacked) cutlass::arch::fence_view_async_shared();  // threads wrote what wgmma reads
+          if constexpr (C::kPromotes)
+            promoted.multiply(multiplier, shared.stages[cursor.slot], acc, [&] { release(cursor.slot); });
+          else
+            multiplier.start(shared.stages[cursor.slot], acc, step > 0, [&] {
+              if (step > 0) release(previous);
+            });
+          // The tensor cores are busy now, so what follows costs nothing.
+          epilogue.store_some();
+          if (!kBeginsFirst && step == most(segment.steps - kLead, 0)) begin();
+        }
+        if constexpr (C::kPingPong) pass_turn();
+        if constexpr (!C::kPromotes) cute::warpgroup_wait<0>(), release(previous);
       }
-      if constexpr (C::kPingPong) pass_turn();
-      if constexpr (!C::kPromotes) cute::warpgroup_wait<0>(), release(previous);
       fence(acc);
 
       if constexpr (C::kClusterK > 1)
@@ -278,7 +291,7 @@ struct Gemm {
     await_predecessor<true>();
 
     const Work work{extents, items, unfolding};
-    if (warp < 4) {
+    if (warp < kFeeders) {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
       if constexpr (C::kPacked)
         produce(shared, work, a, b, tables, threadIdx.x == 0);
@@ -288,9 +301,9 @@ struct Gemm {
       if constexpr (C::kClusterK > 1) meet_cluster();  // that of sum_splits
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<C::kRegisters>();
-      const Warp context{extents, shared.staging[warp - 4], lane};
-      consume(shared, work, warp - 4, lane, tables, partials,
-              Epilogue<C, Function, Ports...>{ports..., function, context, shared.loaded[warp - 4]});
+      const Warp context{extents, shared.staging[warp - kFeeders], lane};
+      consume(shared, work, warp - kFeeders, lane, tables, partials,
+              Epilogue<C, Function, Ports...>{ports..., function, context, shared.loaded[warp - kFeeders]});
     }
   }
 };

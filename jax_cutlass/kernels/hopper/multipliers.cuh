@@ -115,6 +115,11 @@ struct Swapped {
   JC_INLINE int top() const { return 0; }
   JC_INLINE int left() const { return warp * 32; }
 
+  JC_INLINE auto decoder(const char* stage, int strip) const {
+    return Decoder<C>{stage + A::kBytes + !C::kInterleaved * strip * B::kBytes,
+                      C::kInterleaved ? warp * 64 + strip * 32 : warp * 32, lane};
+  }
+
   // Half a stage is loaded while the half before it is multiplied.
   template <class Free>
   JC_INLINE void start(const char* stage, Accumulators& acc, bool add, Free free) const {
@@ -128,9 +133,7 @@ struct Swapped {
       for (int i = 0; i < 2 * kBlocks; ++i) {
         const int block = i % kBlocks, step = first + i / kBlocks, strip = block / 2;
         if constexpr (C::kDecodes) {
-          if (step == 0 && block % 2)
-            decoders[strip] = {stage + A::kBytes + !C::kInterleaved * strip * B::kBytes,
-                               origin + C::kInterleaved * strip * 32, lane};
+          if (step == 0 && block % 2) decoders[strip] = decoder(stage, strip);
           if (block % 2) decoders[strip].decode(step, step > 0, b[i - 1], b[i]);
         } else {
           const int column = C::kInterleaved ? block * 16 : strip * (C::kTileN / 2) + block % 2 * 16;
@@ -157,6 +160,49 @@ struct Swapped {
   }
 
   JC_INLINE Transposed<C, C::kColumnRun> in_slices(const Accumulators& acc) const { return {acc, lane}; }
+};
+
+// As Swapped, for decoded weights and 16 rows. With MMAs of its own a warp waits for no other, and can leave out the
+// second eight rows where the matrix has none.
+template <class C, class A, class B>
+struct Warpwise : Swapped<C, A, B> {
+  using Accumulators = typename Swapped<C, A, B>::Accumulators;
+
+  template <int Eights>
+  JC_INLINE void multiply(const char* stage, Accumulators& acc) const {
+#pragma unroll
+    for (int strip = 0; strip < C::kSides; ++strip) {
+      Decoder<C> decoder = this->decoder(stage, strip);
+#pragma unroll
+      for (int step = 0; step < kQuarters; ++step) {
+        uint32_t a[4], b[2][4];
+        load_fragment<StageLayout<2, 16, true, Swizzle::kTma>, false>(stage, 0, 0, step, this->lane, a);
+        decoder.decode(step, step > 0, b[0], b[1]);
+#pragma unroll
+        for (int i = 0; i < 2 * Eights; ++i) {
+          const uint32_t *w = b[i / Eights], *x = a + i % Eights * 2;
+          float* d = acc[2 * strip + i / Eights] + i % Eights * 4;
+          C::WarpAtom::fma(d[0], d[1], d[2], d[3], w[0], w[1], w[2], w[3], x[0], x[1], d[0], d[1], d[2], d[3]);
+        }
+      }
+    }
+  }
+
+  // All the steps of a segment, which has `rows` from its first on. `free` releases a stage.
+  template <class Stages, class Ring, class Position, class Free>
+  JC_INLINE void sum(const Stages& stages, Ring& ring, Position& cursor, int steps, int rows, Accumulators& acc,
+                     Free free) const {
+    const auto loop = [&](auto eights) {
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, cursor.advance()) {
+        ring.wait(cursor);
+        multiply<decltype(eights){}>(stages[cursor.slot], acc);
+        __syncwarp();
+        free(cursor.slot);
+      }
+    };
+    rows > 8 ? loop(Int<2>{}) : loop(Int<1>{});
+  }
 };
 
 }  // namespace jc::hopper

@@ -36,6 +36,7 @@ def instance(kernel: Kernel) -> Instance:
         **dict(zip(("Registers", "ProducerRegisters"), registers(config, shape, plain, gathers))),
         "PingPong": config.schedule == "pingpong",
         "Swapped": config.schedule == "swapped",
+        "Warpwise": shape.warpwise,
         "ClusterM": shape.cluster_rows,
         "ClusterN": shape.cluster_columns,
         "ClusterK": config.cluster_k,
@@ -63,6 +64,7 @@ def instance(kernel: Kernel) -> Instance:
         constants=constants,
         aliases=(
             f"template <Major A, Major B> using Atom = cute::SM90::GMMA::{atom};",
+            *[f"using WarpAtom = cute::SM80_16x8x{types}F32_TN;"] * shape.warpwise,
             "using StoreMatrices = cute::SM90_U32x4_STSM_N;",
         ),
         parameters=["const char* a" if gathers else "TensorMap a", *(f"TensorMap {name}" for name in maps), *declared],

@@ -1,0 +1,225 @@
+"""Quantized products against XLA and PyTorch, on prepared weights. It needs PyTorch."""
+
+import argparse
+import functools
+import os
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too
+
+import jax
+import jax.numpy as jnp
+import races
+import torch
+
+import jax_cutlass as jc
+from jax_cutlass.runtime import compiler
+from jax_cutlass.tuning import bench, discovery, inputs, timing
+
+LLAMA = ((4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096))  # K and N
+TRAINING = ((8192, 4096, 6144), (8192, 14336, 4096), (8192, 2048, 7168))
+BF16, F32, E4M3 = jnp.bfloat16, jnp.float32, jnp.float8_e4m3fn
+ERROR = 4e-3  # allowed. Rounding the weights and the result to bfloat16 gives 2.4e-3.
+Shape = tuple[int, int, int]
+Run = Callable[[int], None]
+
+
+class Format(NamedTuple):
+    dtype: Any
+    block: tuple[int, int]
+    left: tuple[int, int] | None = None  # the block of the activations, if they are quantized too
+
+
+FORMATS = {
+    "int4": Format(jnp.int4, (128, 1)),
+    "MXFP4": Format(jnp.float4_e2m1fn, (32, 1)),
+    "NVFP4": Format(jnp.float4_e2m1fn, (16, 1)),
+    "int8": Format(jnp.int8, (-1, 1)),
+    "fp8 rows": Format(E4M3, (-1, 1), (1, -1)),
+    "fp8 blocks": Format(E4M3, (128, 128), (1, 128)),
+    "int8 rows": Format(jnp.int8, (-1, 1), (1, -1)),
+}
+
+
+def widened(q: jc.QuantizedArray, dtype: Any) -> jax.Array:
+    (rows, columns), scales = q.scales.shape, q.scales.astype(dtype)
+    blocks = q.values.astype(dtype).reshape(rows, q.shape[0] // rows, columns, -1)
+    return (blocks * scales[:, None, :, None]).reshape(q.shape)
+
+
+def xla(x: Any, w: jc.QuantizedArray) -> jax.Array:
+    """As a user would write it. Beside quantized activations the weight is [n, k], which tensor cores need."""
+    if not isinstance(x, jc.QuantizedArray):
+        y = (x @ w.values.astype(BF16)) * w.scales if w.block[0] == -1 else x @ widened(w, BF16)
+        return (y if w.tensor_scale is None else y * w.tensor_scale).astype(BF16)
+    if x.block[1] != -1:
+        return widened(x, BF16) @ widened(w, BF16).T
+    sums = jnp.matmul(x.values, w.values.T, preferred_element_type=F32 if w.values.dtype == E4M3 else jnp.int32)
+    return (sums * x.scales * w.scales.T).astype(BF16)
+
+
+FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
+    "ours": functools.partial(jc.gemm, implementation="cutlass"),
+    "xla": xla,
+    "bf16": jnp.matmul,
+}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def operands(name: str, x: Any, w: jax.Array) -> tuple[dict[str, Any], jax.Array]:
+    """Each function's, and the product in float32."""
+    form = FORMATS[name]
+    q = jc.quantize(w, form.dtype, block=form.block)
+    x = jc.quantize(x, form.dtype, block=form.left) if form.left else x
+    exact = jnp.matmul(jnp.asarray(x.astype(F32)), q.astype(F32).dequantize(), precision="highest")
+    return {"ours": (x, jc.prepare(q)), "xla": (x, q.mT if form.left else q)}, exact
+
+
+def calls(shape: Shape) -> int:
+    """In a program, each with a weight of its own. Together their arrays overflow L2."""
+    return 16 if shape[0] < 1024 else 2
+
+
+def in_turn(function: Callable[..., jax.Array], x: Any, weights: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+    """One result, and a corner of each. The host takes longer for each array than these kernels can hide."""
+    once, results = jax.jit(function), []
+    for w in weights:
+        x, y = jax.lax.optimization_barrier((x, once(x, w)))
+        results.append(y)
+    return results[0], jnp.stack([y[0, :8] for y in results])
+
+
+def jax_run(program: Any, x: Any, weights: Sequence[Any], repeats: int) -> None:
+    for _ in range(repeats):
+        results = program(x, weights)
+    jax.block_until_ready(results)
+
+
+def torch_call(name: str, shape: Shape) -> Callable[[], Any]:
+    """On random operands of its own."""
+    (m, k, n), uniform = shape, functools.partial(torch.rand, device="cuda")
+    if name == "int4":
+        packed = torch._convert_weight_to_int4pack((256 * uniform(n, k // 2)).to(torch.uint8), 8)
+        x, tables = torch.randn(m, k, device="cuda").bfloat16(), uniform(k // 128, n, 2).bfloat16()
+        return lambda: torch._weight_int4pack_mm(x, packed, 128, tables)
+    a, b = ((110 * torch.randn(rows, k, device="cuda")).clamp(-448, 448).to(torch.float8_e4m3fn) for rows in (m, n))
+    by_rows = name == "fp8 rows"
+    scales = (uniform(m, 1), uniform(1, n)) if by_rows else (uniform(k // 128, m).T, uniform(n // 128, k // 128).T)
+    return lambda: torch._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16)
+
+
+def torch_run(name: str, shape: Shape) -> Run:
+    products, graph = [torch_call(name, shape) for _ in range(calls(shape))], torch.cuda.CUDAGraph()
+    products[0]()
+    with torch.cuda.graph(graph):
+        for product in products:
+            product()
+
+    def run(repeats: int, alive: Any = products) -> None:
+        for _ in range(repeats):
+            graph.replay()
+        torch.cuda.synchronize()
+
+    return run
+
+
+class Line(NamedTuple):
+    shape: Shape
+    entries: Sequence[tuple[str, str]]  # who computes, and in which format
+
+
+def _plain(shape: Shape) -> tuple[Any, ...]:
+    return jax.ShapeDtypeStruct(shape[:2], BF16), jax.ShapeDtypeStruct(shape[1:], BF16)
+
+
+def compiled(lines: Sequence[Line]) -> dict[tuple[Shape, str, str], Future[Any]]:
+    """The program of each entry, and under "operands" the one that makes a format's."""
+    gpu, programs = bench.require_gpu(), {}
+    keys = [(shape, who, name) for shape, entries in lines for who, name in entries if who != "torch"]
+    types = {
+        (shape, who, name): operands.eval_shape(name, *_plain(shape))[0][who] if name else _plain(shape)
+        for shape, who, name in keys
+    }
+    ours = [key for key in keys if key[1] == "ours"]
+    compiler.build_all({x for key in ours for x in discovery.sources_of(FUNCTIONS["ours"], types[key], gpu)})
+    with compiler.threads() as pool:
+        for shape, who, name in sorted(keys, key=lambda key: key[1] == "ours"):  # XLA's take longest
+            x, w = types[shape, who, name]
+            lowered = jax.jit(functools.partial(in_turn, FUNCTIONS[who])).lower(x, [w] * calls(shape))
+            programs[shape, who, name] = pool.submit(lowered.compile)
+        for shape, _, name in ours:
+            programs[shape, "operands", name] = pool.submit(
+                operands.lower(name, *_plain(shape)).compile, timing.UNTUNED
+            )
+    return programs
+
+
+def measured(lines: Sequence[Line], rounds: int) -> Iterator[dict[tuple[str, str], float]]:
+    """Microseconds. Raises if a result of ours is wrong."""
+    programs = compiled(lines)
+    for shape, entries in lines:
+        plain = inputs.normal(*shape[:2]), inputs.normal(*shape[1:], scale=shape[1] ** -0.5)
+        made = {name: programs[shape, "operands", name].result()(*plain) for who, name in entries if who == "ours"}
+        runs: dict[tuple[str, str], Run] = {}
+        for who, name in entries:
+            if who == "torch":
+                runs[who, name] = torch_run(name, shape)
+                continue
+            x, w = made[name][0][who] if name else plain
+            program = programs[shape, who, name].result()
+            weights = [jax.device_put(w, may_alias=False) for _ in range(calls(shape))]
+            runs[who, name] = functools.partial(jax_run, program, x, weights)
+            if who == "ours" and not (error := races.relative_error(program(x, weights)[0], made[name][1])) < ERROR:
+                raise AssertionError(f"{name} is wrong for {shape}: the relative error is {error}")
+        yield {entry: seconds / calls(shape) * 1e6 for entry, seconds in timing.medians(runs, rounds).items()}
+
+
+def print_table(lines: Sequence[Line], times: Iterator[Mapping[tuple[str, str], float]]) -> None:
+    """A cell for each format: our time, and our speed over each rival's."""
+    entries, ratios = lines[0].entries, dict[tuple[str, str], list[float]]()
+    rivals = {
+        name: [(who, x) for who, x in entries if who != "ours" and x in (name, "")] for who, name in entries if name
+    }
+    titles = (f"{name}: µs, over {', '.join(who for who, _ in others)}" for name, others in rivals.items())
+    print(f"\n| M×K→N | {' | '.join(titles)} |\n|---|{'--:|' * len(rivals)}")
+    for ((m, k, n), _), found in zip(lines, times):
+        cells = []
+        for name, others in rivals.items():
+            speeds = [found[other] / found["ours", name] for other in others]
+            for (who, _), speed in zip(others, speeds):
+                ratios.setdefault((name, who), []).append(speed)
+            cells.append(", ".join([f"{found['ours', name]:.1f}", *(f"{speed:.2f}×" for speed in speeds)]))
+        print(f"| {m}×{k}→{n} | {' | '.join(cells)} |", flush=True)
+    means = (
+        ", ".join(f"{statistics.geometric_mean(ratios[name, who]):.2f}×" for who, _ in others)
+        for name, others in rivals.items()
+    )
+    print(f"| geometric mean | {' | '.join(means)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rows", type=int, nargs="+", default=(1, 16), help="of the first table")
+    parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("K", "N"), help="in place of Llama's")
+    options = parser.parse_args()
+    print(races.setting())
+    weights, both = ([name for name, form in FORMATS.items() if bool(form.left) == x] for x in (False, True))
+    few = [(who, name) for name in weights for who in ("ours", "xla")] + [("bf16", ""), ("torch", "int4")]
+    many = [("ours", name) for name in weights] + [("bf16", "")]
+    eight = [(who, name) for name in both for who in ("ours", "xla")] + [("torch", name) for name in both[:2]]
+    tables = [
+        [Line((m, k, n), few) for m in options.rows for k, n in options.shape or LLAMA],
+        [Line((4096, k, n), many) for k, n in options.shape or LLAMA],
+        [Line(shape, eight) for shape in TRAINING],
+    ]
+    times = measured([line for table in tables for line in table], options.rounds)
+    for table in tables:
+        print_table(table, times)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Estimates the time of a Hopper kernel that decodes its weights, in cycles.
+
+Decoding takes most of the instructions that a quarter of a multiprocessor can issue. So the unit is a strip: the 32
+columns of one stage that a warp decodes and multiplies. Blocks that share a multiprocessor take turns.
+"""
+
+from dataclasses import dataclass
+
+from jax_cutlass.plan.arch import Gpu
+from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.division import Division
+from jax_cutlass.plan.hopper_cost import blend
+from jax_cutlass.plan.problem import Problem, ceil_div
+from jax_cutlass.plan.quantization import BITS
+from jax_cutlass.plan.resources import Resources
+
+
+@dataclass(frozen=True)
+class Rates:
+    """From timings on an H100, or where marked from the count of instructions."""
+
+    launch: float = 4400
+    strip: float = 310  # of 4-bit integers with 16-bit scales
+    floats: float = 50  # more for a format of floats
+    across: float = 100  # more for 4 bits that lie along K. Counted.
+    wide: float = 250  # more for tables in float32. Counted.
+    row: float = 4.2  # for the tensor core
+    blend: float = 3
+    warpwise: float = 0.9  # of the time with wgmma
+    lone: float = 150  # more for each step of a warp that no other covers for
+    tile: float = 700
+    result: float = 0.1
+    instruction: float = 0.008  # of an epilogue, for each accumulator
+    split_sum: float = 0.37  # for each accumulator that a cluster's block sends
+    cluster: float = 150  # for each of its blocks
+    lockstep: float = 20  # for each step of blocks that share stages
+
+
+RATES = Rates()
+
+
+def strip(problem: Problem, rates: Rates = RATES) -> float:
+    """To decode one."""
+    if not (decoding := problem.demands.decoding):
+        return 0
+    across = problem.k_major_b and BITS[decoding.values] == 4
+    return (
+        rates.strip + rates.floats * ("float" in decoding.values) + rates.across * across + rates.wide * decoding.wide
+    )
+
+
+def bounds(
+    problem: Problem, config: Config, gpu: Gpu, resources: Resources, division: Division, rates: Rates = RATES
+) -> tuple[float, float]:
+    """What the kernel takes to start, and its slowest multiprocessor's path."""
+    shape, layer = resources.shape, resources.wave(gpu) // resources.resident
+    whole, parts = (ceil_div(x, layer) for x in (division.whole_tiles, division.items - division.whole_tiles))
+    steps = whole * ceil_div(problem.steps, config.cluster_k)
+    steps += parts * ceil_div(division.span_tiles * problem.steps, division.span_parts)
+    together, area = min(resources.resident, whole + parts), shape.rows * shape.columns
+    step = blend(rates.blend, strip(problem, rates), shape.rows * rates.row) * shape.columns / 128
+    step = (step + rates.lone * (shape.warps * together <= 4)) * (rates.warpwise if shape.warpwise else 1)
+    step += rates.lockstep * (shape.cluster > config.cluster_k)
+    each = rates.result + rates.instruction * problem.demands.work + rates.split_sum * (1 - 1 / config.cluster_k)
+    start = rates.launch + rates.cluster * (shape.cluster - 1)
+    return start, steps * step + (whole + parts) * (rates.tile / together + area * each)
