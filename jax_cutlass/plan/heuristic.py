@@ -37,12 +37,12 @@ def candidates(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
 
 
 def is_invariant(problem: Problem, config: Config, gpu: Gpu) -> bool:
-    """Every tile of one family adds a row's terms in the same order, unless it divides K."""
+    """Every tile of one family adds a row's terms in the same order, unless it divides K or has MMAs of the other's."""
     unfolds = problem.demands.unfolds
     by_tma = not unfolds or (unfolds.fits_tma and (problem.math.item_size == 2 or not unfolds.sums_places))
     family = "hopper" if "hopper" in gpu.architecture.families and problem.math.on_wgmma and by_tma else "warp"
     divides = config.schedule == "gemv" or config.cluster_k > 1 or config.split_k > 1 or config.stream_k
-    return config.family == family and not divides
+    return config.family == family and not (divides or problem.demands.shape(config).warpwise)
 
 
 def _is_sensible(problem: Problem, config: Config, gpu: Gpu) -> bool:

@@ -203,6 +203,16 @@ def test_long_positive_sums_of_fp8_are_promoted(config, poisoned):
         assert relative_error(gemm(a, b, precision="ANY_F8_ANY_F8_F32_FAST_ACCUM"), exact) > 4e-3
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype, left, right", [(jnp.int4, None, (128, 1)), (E4M3, (1, 128), (128, 128))])
+def test_a_rows_bits_do_not_depend_on_the_batch(dtype, left, right, monkeypatch, poisoned):
+    monkeypatch.setenv("JAX_CUTLASS_BATCH_INVARIANT", "1")
+    rng, gemm = np.random.default_rng(0), functools.partial(jc.gemm, implementation="cutlass")
+    x, w = normal(rng, 900, 1024), jc.prepare(jc.quantize(normal(rng, 1024, 4096), dtype, block=right))
+    layer = jax.jit(lambda x, w: gemm(jc.quantize(x, dtype, block=left) if left else x, w, preferred_element_type=F32))
+    np.testing.assert_array_equal(layer(x[-3:], w), layer(x, w)[-3:])
+
+
 @pytest.mark.parametrize("name, m, k, n", [("both_e4m3_blocks", 200, 704, 576), ("int4_32", 5, 2912, 576)])
 def test_the_last_blocks_may_be_short(name, m, k, n, on_kernels):
     a, b = operands(np.random.default_rng(0), name, m, k, n)
