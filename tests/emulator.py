@@ -177,7 +177,8 @@ def _quantized_operands(kernel, buffers, arguments, outer, parts):
     def decoded(b):
         b = b.mT if decoding.by_terms else b
         scales = table((decoding.block, 1), b.shape[-2:]) if decoding.scaled else 1
-        b = (b - (table((decoding.block, 1), b.shape[-2:]) if decoding.shifted else 0)) * scales
+        zeros = table((decoding.block, 1), b.shape[-2:]) if decoding.shifted else 0
+        b = (b - (zeros if decoding.wide else np.rint(zeros))) * scales  # in 16 bits they join the code's excess
         return (b.mT if decoding.by_terms else b).astype(problem.math.dtype).astype(np.float32)
 
     return [a.mT, *map(decoded, bs)]

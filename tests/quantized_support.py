@@ -14,11 +14,13 @@ def counts(shape, block):
 
 
 def exact_array(rng, shape, values, block, scales=BF16, zero_points=None, dtype=BF16, tensor_scale=None):
-    """Small whole values, and scales that are powers of two."""
+    """Small whole values, zero points that are whole or halves, and scales that are powers of two."""
     name = jnp.dtype(values).name
     drawn = rng.integers(0, 8, shape, np.int8) if name.startswith("u") else rng.integers(-4, 5, shape, np.int8)
     factors = (2.0 ** rng.integers(-1, 2, counts(shape, block))).astype(np.float32).astype(scales)
     zeros = None if zero_points is None else rng.integers(0, 4, factors.shape, np.int8).astype(zero_points)
+    if zeros is not None and jnp.issubdtype(zero_points, jnp.floating):
+        zeros = zeros / zeros.dtype.type(2)
     drawn = drawn.astype(np.float32 if "float" in name else np.int8).astype(values)
     return jc.QuantizedArray(drawn, factors, zeros, block=block, dtype=dtype, tensor_scale=tensor_scale)
 

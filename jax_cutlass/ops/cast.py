@@ -24,7 +24,7 @@ def cast(x: ArrayLike, dtype: DTypeLike, *, rounding: Rounding = "nearest", satu
     >>> cast(jnp.array([2.5, -2.5, 300.0]), jnp.int8, rounding="half_away")
     Array([  3,  -3, 127], dtype=int8)
 
-    The derivative of a conversion between floats is 1.
+    The derivative of a conversion between floats is 1. As with `astype`, JAX gives its tangent the result's dtype.
 
     Args:
       x: Real numbers.

@@ -14,6 +14,7 @@ from jax_cutlass.ops.activations import Activation
 from jax_cutlass.ops.gemm import Implementation
 from jax_cutlass.ops.geometries import FILTER_FORM, IMAGE_FORM, Geometry, Padding, Steps
 from jax_cutlass.ops.product import Product, product
+from jax_cutlass.ops.quantize import takes_quantized
 from jax_cutlass.ops.results import Preference
 from jax_cutlass.ops.shards import axes_of
 from jax_cutlass.ops.terms import Terms, function_of, scale
@@ -22,6 +23,7 @@ from jax_cutlass.plan.layout import Labels
 from jax_cutlass.plan.windows import FILTER, IMAGE, RESULT
 
 
+@takes_quantized
 def conv(
     x: ArrayLike,
     w: ArrayLike,

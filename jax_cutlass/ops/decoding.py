@@ -52,6 +52,7 @@ def in_fp8(program: Program) -> Program:
 def on_values(program: Program, target: Target) -> Program:
     if not (target.gpu and any(step.primitive is dequantize_p for step in program.steps)):
         return program
+    program = _with_narrow_cotangents(program)
     makers, steps = program.makers(), list[Step]()
     for step in program.steps:
         quantized = step.primitive is product_p and any(trail(value, makers) for value in step.inputs[:2])
@@ -60,6 +61,32 @@ def on_values(program: Program, target: Target) -> Program:
         else:
             steps.append(step)
     return _merged(replace(program, steps=steps))
+
+
+def _with_narrow_cotangents(program: Program) -> Program:
+    """The gradient of bfloat16 activations gets a bfloat16 cotangent, so that the weight need not be dequantized."""
+    makers, steps = program.makers(), list[Step]()
+    for step in program.steps:
+        spec = step.params["spec"] if step.primitive is product_p else None
+        if spec and spec.derived and spec.implementation != "xla" and not precisions.is_full(spec.precision):
+            cotangent, weight, *others = step.inputs
+            plain = cotangent.aval.dtype == jnp.float32 and not trail(cotangent, makers) and not spec.convolution
+            if plain and trail(weight, makers) and _ends_in_bfloat16(step.outputs[0], program):
+                narrow = Value(cotangent.aval.update(dtype=jnp.dtype(jnp.bfloat16)))
+                steps.append(conversion(cotangent, narrow))
+                step = replace(step, inputs=[narrow, weight, *others])
+        steps.append(step)
+    return replace(program, steps=steps)
+
+
+def _ends_in_bfloat16(value: Value, program: Program) -> bool:
+    if value.aval.dtype == jnp.bfloat16:
+        return True
+    readers = [step for step in program.steps if value in step.inputs]
+    passes = (step.name in ("convert_element_type", "add_any", "transpose", "reshape") for step in readers)
+    return (
+        value not in program.outputs and all(passes) and all(_ends_in_bfloat16(x.outputs[0], program) for x in readers)
+    )
 
 
 def _on_any_path(step: Step) -> Step:
@@ -172,9 +199,14 @@ def _of_weights(spec: Product, left: Value, right: Origin, makers: Mapping[Value
     if dtype == "float32" and source.aval.dtype == jnp.bfloat16 and not precisions.is_full(spec.precision):
         left, dtype = source, "bfloat16"
     if dtype not in NARROW_FLOATS:
-        return f"the other operand is {dtype}, and weights are decoded only beside bfloat16 or float16"
+        reason = f"the other operand is {dtype}, and weights are decoded only beside bfloat16 or float16"
+        widened = source.aval.dtype == jnp.float16
+        return reason + " (float16 was promoted with the weight's dtype: pass q.astype(jnp.float16))" * widened
     plan = _Plan(replace(spec, rhs=right.labels), (left, right))
     quantization = plan.quantization(right.dtype)
+    unbounded = "factor" in right.arrays and not right.encoding.moderate
+    if dtype == "float16" and unbounded and any(table.name == "scales" for table in quantization.tables):
+        return "its values times its scales could overflow float16 without its tensor_scale"
     if quantization.form(dtype, *_roles(spec, right.sizes), right.sizes) is None:
         return f"its blocks span a multiple of {BLOCK_UNIT} neither of the terms nor of the columns"
     return replace(plan, spec=replace(plan.spec, dtype=jnp.dtype(jnp.float32), quantization=quantization))

@@ -22,6 +22,7 @@ class Encoding:
     dtype: np.dtype
     shifted: bool = False  # whether there are zero points
     small: bool = False  # whether those are integers in the values' range
+    moderate: bool = False  # whether float16 holds each value times its scale, without the factor
     transposed: bool = False  # whether the values have their last two axes swapped
 
     def named(self, operands: Sequence[Any]) -> dict[str, Any]:

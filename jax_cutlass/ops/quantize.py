@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.ops import arguments
@@ -15,6 +16,7 @@ from jax_cutlass.ops.cast import cast
 from jax_cutlass.ops.dequantize import spread_blocks
 from jax_cutlass.ops.quantized import PreparedArray, Quantized, QuantizedArray, checked_block, extents_of, table_shape
 from jax_cutlass.ops.region import region
+from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.plan.quantization import BITS
 
 P = ParamSpec("P")
@@ -49,7 +51,7 @@ def quantize(
     scales = _default_scales(array.dtype, dtype, block) if scale_dtype is None else scale_dtype
     if (scales := arguments.dtype("scale_dtype", scales)).name not in _SCALES:
         raise TypeError(f"scale_dtype={scales} is not allowed: use one of {', '.join(_SCALES)}")
-    *arrays, factor = _quantized(lax.stop_gradient(array), dtype, block, scales)
+    *arrays, factor = _on_shards(lax.stop_gradient(array), dtype, block, scales)
     return QuantizedArray(*arrays, block=block, dtype=array.dtype, tensor_scale=factor)
 
 
@@ -63,6 +65,21 @@ def _default_scales(source: np.dtype, dtype: np.dtype, block: Sequence[int]) -> 
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _on_shards(x: jax.Array, dtype: np.dtype, block: tuple[int, ...], scale_dtype: np.dtype) -> tuple[Any, ...]:
+    """Under Explicit axes the values are sharded as `x` is, and so is each axis of a table that can be."""
+    function, sharding = lambda x: _quantized(x, dtype, block, scale_dtype), jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return function(x)
+
+    def spec_of(array: Any) -> PartitionSpec:
+        parts = (extent // own for extent, own in zip(x.shape, sharding.shard_shape(x.shape)))
+        return PartitionSpec(*(None if a % b else axes for a, b, axes in zip(array.shape, parts, sharding.spec)))
+
+    specs = jax.tree.map(spec_of, jax.eval_shape(function, jax.ShapeDtypeStruct(x.shape, x.dtype)))
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.auto_axes(function, out_sharding=specs)(x)
+
+
 def _quantized(x: jax.Array, dtype: np.dtype, block: tuple[int, ...], scale_dtype: np.dtype) -> tuple[Any, ...]:
     extents, wide, most = extents_of(block, x.shape), x.astype(jnp.float32), float(jnp.finfo(x.dtype).max)
     top = float((jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo)(dtype).max)
@@ -120,7 +137,7 @@ def _rounded_scales(wanted: jax.Array, dtype: np.dtype, limit: float | None) -> 
 
 
 def prepare(q: T) -> T:
-    """Reorders a weight `[..., k, n]` once, so that no product has to copy its values or its scales.
+    """Reorders a weight `[..., k, n]` once, into the form that its kernels read.
 
     >>> prepare(quantize(jnp.ones((256, 8), jnp.bfloat16), jnp.int8, block=(-1, 1)))
     PreparedArray(int8[256, 8], block=(-1, 1), dtype=bfloat16)
@@ -156,6 +173,12 @@ def takes_quantized(operation: Callable[P, T]) -> Callable[P, T]:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         if not any(map(_holds_quantized, (*args, *kwargs.values()))):
             return operation(*args, **kwargs)
+        for each in args[:2]:
+            if isinstance(each, jax.Array | np.ndarray) and each.dtype.name in FLOAT8:
+                raise TypeError(
+                    f"an operand is a plain array of {each.dtype}, beside a quantized one: pass "
+                    f"QuantizedArray(x, 1.0, block={(-1,) * each.ndim}), or with its scales"
+                )
         call: Callable[..., T] = operation
         return region(lambda: call(*map(opened, args), **{name: opened(x) for name, x in kwargs.items()}), [])
 

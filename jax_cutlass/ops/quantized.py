@@ -1,8 +1,8 @@
 """The types of quantized arrays."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,12 @@ def _table(name: str, value: Any, block: Sequence[int], shape: Sequence[int]) ->
     return array.reshape(wanted)
 
 
+def _checked_values(values: Any) -> Any:
+    if values.dtype.name not in BITS:
+        raise TypeError(f"values has dtype {values.dtype}, and must have one of {', '.join(BITS)}")
+    return values
+
+
 def _float_dtype(dtype: Any) -> np.dtype:
     found = arguments.dtype("dtype", dtype)
     if not jnp.issubdtype(found, jnp.floating) or found.itemsize < 2:
@@ -66,34 +72,70 @@ def _float_dtype(dtype: Any) -> np.dtype:
     return found
 
 
+class _Form(NamedTuple):
+    """The static part of the pytree."""
+
+    block: tuple[int, ...]
+    dtype: np.dtype
+    # For each entry of `block`, the axis's extent if the last of its several blocks is short, and else 0. A part of
+    # such an axis can have the right count of scales, for other blocks.
+    uneven: tuple[int, ...]
+    small: bool = False  # as in Encoding
+    moderate: bool = False
+    transposed: bool = False
+
+    @classmethod
+    def of(cls, block: tuple[int, ...], dtype: np.dtype, shape: Sequence[int]) -> Self:
+        return cls(block, dtype, tuple(x * (1 < size < x and x % size > 0) for size, x in zip(block, shape)))
+
+    def encoded(self) -> str:
+        fields = {"version": VERSION, "block": list(self.block), "dtype": self.dtype.name}
+        return json.dumps(fields | ({"uneven": list(self.uneven)} if any(self.uneven) else {}))
+
+    @classmethod
+    def decoded(cls, text: str | bytes) -> Self:
+        fields = json.loads(text)
+        if fields["version"] != VERSION:
+            raise ValueError(
+                f"the quantized array has version {fields['version']}, and this jax-cutlass reads version {VERSION}: "
+                "upgrade jax-cutlass"
+            )
+        block = tuple(fields["block"])
+        return cls(block, jnp.dtype(fields["dtype"]), tuple(fields.get("uneven", [0] * len(block))))
+
+
 class Quantized:
     """What the portable form and the prepared one share. JAX's own functions see the dequantized array."""
 
     _arrays: tuple[Any, ...]  # as _ARRAYS
-    block: tuple[int, ...]
-    dtype: np.dtype
-    _transposed = _small = False  # as in Encoding
+    _form: _Form
 
-    def __init_subclass__(cls) -> None:
-        def flatten(array: Any) -> tuple[Any, Any]:
-            """Each call of a jitted function runs this, so it makes no keys."""
-            return array._arrays, (array.block, array.dtype, array._transposed, array._small)
-
-        def keyed(array: Any) -> tuple[Any, Any]:
-            return list(zip(map(jax.tree_util.GetAttrKey, _ARRAYS), array._arrays)), flatten(array)[1]
-
-        jax.tree_util.register_pytree_with_keys(cls, keyed, cls._assembled, flatten)
+    def __init_subclass__(cls, suffix: str = "") -> None:
+        """`suffix` ends the keys of its leaves."""
+        keys = [jax.tree_util.GetAttrKey(name + suffix) for name in _ARRAYS]
+        jax.tree_util.register_pytree_with_keys(
+            cls, lambda x: (list(zip(keys, x._arrays)), x._form), cls._assembled, lambda x: (x._arrays, x._form)
+        )
 
     @classmethod
-    def _assembled(cls, static: Any, arrays: Iterable[Any]) -> Self:
+    def _assembled(cls, form: Any, arrays: Iterable[Any]) -> Self:
         made = object.__new__(cls)
-        made._arrays, (made.block, made.dtype, made._transposed, made._small) = tuple(arrays), static
+        made._arrays, made._form = tuple(arrays), form
         return made
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return self._form.block
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the dequantized array."""
+        return self._form.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
         shape = self._arrays[0].shape
-        return (*shape[:-2], *shape[-2:][:: -1 if self._transposed else 1])
+        return (*shape[:-2], *shape[-2:][:: -1 if self._form.transposed else 1])
 
     @property
     def ndim(self) -> int:
@@ -101,26 +143,56 @@ class Quantized:
 
     def astype(self, dtype: DTypeLike) -> Self:
         """The same values and scales, which dequantize to another dtype."""
-        return self._assembled((self.block, _float_dtype(dtype), self._transposed, self._small), self._arrays)
+        return self._assembled(self._form._replace(dtype=_float_dtype(dtype)), self._arrays)
 
     def dequantize(self) -> jax.Array:
         """`(values - zero_points) * scales`, computed in float32 and rounded to `dtype`. No gradient flows back."""
         values, *tables, factor = self._arrays
+        self._check_blocks()
         arrays = [_table(name, x, self.block, self.shape) for name, x in zip(_ARRAYS[1:], tables) if x is not None]
         if factor is not None:
             arrays.append(jnp.expand_dims(factor, range(np.ndim(factor), self.ndim)))
-        small = self._small or (tables[1] is not None and tables[1].dtype == values.dtype)
-        encoding = Encoding(
-            extents_of(self.block, self.shape), self.dtype, tables[1] is not None, small, self._transposed
-        )
+        extents, shifted = extents_of(self.block, self.shape), tables[1] is not None
+        encoding = Encoding(extents, self.dtype, shifted, *self._ranges(), self._form.transposed)
         return dequantize_p.bind(*vary_alike(*lax.stop_gradient([jnp.asarray(values), *arrays])), encoding=encoding)
+
+    def _ranges(self) -> tuple[bool, bool]:
+        """`small` and `moderate` of Encoding."""
+        values, scales, zero_points, _ = self._arrays
+        small = self._form.small or (zero_points is not None and zero_points.dtype == values.dtype)
+        narrow = BITS[values.dtype.name] == 4 and scales.dtype == jnp.float8_e4m3fn and (small or zero_points is None)
+        return small, self._form.moderate or narrow
+
+    def _check_blocks(self) -> None:
+        if self._form.transposed and self._arrays[1].shape != table_shape(self.block, self.shape):
+            raise ValueError(
+                f"this PreparedArray has values of shape {self._arrays[0].shape} and scales of shape "
+                f"{self._arrays[1].shape}, which do not match. Its values are transposed, so one spec cannot divide "
+                "both: give them a spec each, or pass the QuantizedArray"
+            )
+        for size, whole, extent in zip(self.block[::-1], self._form.uneven[::-1], self.shape[::-1]):
+            if whole not in (0, extent):
+                raise ValueError(
+                    f"the quantized array has a part of {extent} of an axis of {whole}, whose blocks of {size} do not "
+                    f"divide it: shard or slice another axis, or quantize with a block that divides {extent}"
+                )
 
     def __jax_array__(self) -> jax.Array:
         return self.dequantize()
 
     def __getitem__(self, index: Any) -> Any:
-        """Entries of the dequantized array. `[...]`, by which NNX reads a variable, gives the array itself."""
-        return self if index is ... else self.dequantize()[index]
+        """One of a stack of matrices stays quantized, and so does `[...]`. Other entries are dequantized."""
+        if index is ...:
+            return self
+        is_scalar = isinstance(index, int | np.integer | jax.Array) and np.ndim(index) == 0
+        if not (is_scalar and self.ndim > 2 and len(self._arrays[1]) == len(self._arrays[0])):
+            return self.dequantize()[index]
+        kept = slice(1 - self.ndim, None)
+        form = self._form._replace(block=self.block[kept], uneven=self._form.uneven[kept])
+        return self._assembled(form, (x if x is None or np.ndim(x) == 0 else x[index] for x in self._arrays))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(self.shape[0]))
 
     def __repr__(self) -> str:
         values = self._arrays[0]
@@ -155,10 +227,8 @@ class QuantizedArray(Quantized):
         dtype: DTypeLike = jnp.bfloat16,
         tensor_scale: ArrayLike | None = None,
     ) -> None:
-        values = arguments.array("values", values)
-        if values.dtype.name not in BITS:
-            raise TypeError(f"values has dtype {values.dtype}, and must have one of {', '.join(BITS)}")
-        self.block, self.dtype = checked_block(block, values.shape), _float_dtype(dtype)
+        values = _checked_values(arguments.array("values", values))
+        self._form = _Form.of(checked_block(block, values.shape), _float_dtype(dtype), values.shape)
         if zero_points is not None:
             if not jnp.issubdtype(values.dtype, jnp.integer):
                 raise ValueError(f"zero_points is given, and values of {values.dtype} take none: only integers do")
@@ -195,48 +265,38 @@ class QuantizedArray(Quantized):
         """With the last two axes swapped."""
         *leading, rows, columns = (1,) * (self.ndim - len(self.block)) + self.block
         arrays = [None if x is None else x.mT for x in self._arrays[:3]]
-        return self._assembled(((*leading, columns, rows), self.dtype, False, False), [*arrays, self.tensor_scale])
+        *others, height, width = (0,) * (self.ndim - len(self.block)) + self._form.uneven
+        form = _Form((*leading, columns, rows), self.dtype, (*others, width, height))
+        return self._assembled(form, [*arrays, self.tensor_scale])
 
     def to_dict(self) -> dict[str, Any]:
         """Its arrays by their names, and under "format" a string with the rest. Every later version reads it."""
         arrays = {name: x for name, x in zip(_ARRAYS, self._arrays) if x is not None}
-        return {**arrays, "format": _format(self.block, self.dtype)}
+        return {**arrays, "format": self._form.encoded()}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "QuantizedArray":
         """The array that `to_dict` described."""
         if not isinstance(stored, Mapping) or not {"values", "scales", "format"} <= {*stored}:
             raise ValueError(f"stored={arguments.shortened(stored)} is not allowed: use what to_dict gave")
-        return cls._assembled(_parsed(stored["format"]), [stored.get(name) for name in _ARRAYS])
+        form = _Form.decoded(np.asarray(stored["format"]).item())
+        return cls._assembled(form, [_checked_values(stored["values"]), *map(stored.get, _ARRAYS[1:])])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return QuantizedArray.from_dict, (self.to_dict(),)
-
-
-def _format(block: Sequence[int], dtype: np.dtype, *_: Any) -> str:
-    return json.dumps({"version": VERSION, "block": list(block), "dtype": dtype.name})
-
-
-def _parsed(text: str | bytes) -> tuple[Any, ...]:
-    fields = json.loads(text)
-    if fields["version"] != VERSION:
-        raise ValueError(
-            f"the quantized array has version {fields['version']}, and this jax-cutlass reads version {VERSION}: "
-            "upgrade jax-cutlass"
-        )
-    return tuple(fields["block"]), jnp.dtype(fields["dtype"]), False, False
 
 
 QuantizedArray.__module__ = "jax_cutlass"  # which pickles name
 jax.export.register_pytree_node_serialization(
     QuantizedArray,
     serialized_name="jax_cutlass.QuantizedArray",
-    serialize_auxdata=lambda static: _format(*static).encode(),
-    deserialize_auxdata=_parsed,
+    serialize_auxdata=lambda form: form.encoded().encode(),
+    deserialize_auxdata=_Form.decoded,
 )
 
 
-class PreparedArray(Quantized):
+# The suffix counts the layouts, so that what was saved of its leaves all the same never loads as another.
+class PreparedArray(Quantized, suffix="_prepared_1"):
     """What `prepare` gives: a pytree whose leaves suit this version's kernels. It is not for saving.
 
     >>> q = jc.quantize(jnp.ones((2, 2)), jnp.float8_e4m3fn, block=(-1, 1))
@@ -247,14 +307,17 @@ class PreparedArray(Quantized):
     def __init__(self, source: QuantizedArray) -> None:
         values, scales, zero_points, factor = source._arrays
         narrow = jnp.dtype(jnp.float16 if source.dtype == jnp.float16 else jnp.bfloat16)
-        # Tensor cores for 8 bits read only along the summed axis. What they cannot take decodes faster along the other.
+        # Tensor cores for 8 bits read only along the summed axis. What they cannot take decodes faster along the other,
+        # unless its lines would have to be padded.
         whole_sums = values.dtype == jnp.int8 and zero_points is None and scales.shape[-2] == 1
-        self._transposed, self.block, self.dtype = whole_sums or values.dtype.name in FLOAT8, source.block, source.dtype
-        self._small = zero_points is not None and zero_points.dtype == values.dtype
+        odd_rows, odd_columns = (extent * BITS[values.dtype.name] % 128 > 0 for extent in values.shape[-2:])
+        transposed = whole_sums or values.dtype.name in FLOAT8 or odd_columns > odd_rows
+        small, moderate = source._ranges()
+        self._form = source._form._replace(small=small, moderate=moderate, transposed=transposed)
         if scales.dtype.itemsize == 1 and jnp.issubdtype(scales.dtype, jnp.floating):
             scales = scales.astype(jnp.bfloat16 if scales.dtype == jnp.float8_e8m0fnu else narrow)
-        zero_points = as_floats(zero_points, narrow) if self._small else zero_points
-        self._arrays = jnp.asarray(values).mT if self._transposed else values, scales, zero_points, factor
+        zero_points = as_floats(zero_points, narrow) if small else zero_points
+        self._arrays = jnp.asarray(values).mT if transposed else values, scales, zero_points, factor
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a PreparedArray is not for saving: save the QuantizedArray, and prepare it after loading")

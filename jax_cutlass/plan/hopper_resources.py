@@ -52,7 +52,7 @@ def spare_registers(config: Config, demands: Demands, promotes: bool) -> int:
     """An estimate of what a thread has left in its main loop or as its epilogue starts. Below 0, expect spills."""
     shape = demands.shape(config)
     ending = 0 if config.split_k > 1 else demands.registers(shape)
-    looping = _loop_registers(shape, demands, promotes) - 32 * (shape.groups == 3)
+    looping = _loop_registers(shape, demands, promotes) - 32 // demands.sides * (shape.groups == 3)
     return max_accumulators(shape) + 22 - shape.accumulators - max(ending, looping)
 
 

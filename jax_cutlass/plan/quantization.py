@@ -44,8 +44,10 @@ class Table:
         return WHOLE
 
     def fits(self, dtype: str) -> bool:
-        """Whether that 16-bit float holds its items."""
-        return self.small or self.dtype in (dtype, *FLOAT8) or (self.dtype, dtype) == ("float8_e8m0fnu", "bfloat16")
+        """Whether arithmetic in that 16-bit float is exact with its items."""
+        if self.name == "zero_points":
+            return self.small
+        return self.dtype in (dtype, *FLOAT8) or (self.dtype, dtype) == ("float8_e8m0fnu", "bfloat16")
 
 
 class Decoding(NamedTuple):

@@ -112,11 +112,17 @@ def test_version_1_of_the_stored_form():
     assert q.to_dict().keys() == stored.keys() and q.to_dict()["format"] == stored["format"]
     assert b"jax_cutlass.ops" not in pickle.dumps(q)
     assert [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(q)] == [f".{x}" for x in [*stored][:4]]
+    with pytest.raises(TypeError, match="values has dtype float32"):
+        jc.QuantizedArray.from_dict(stored | {"values": np.ones((2, 2), np.float32)})
+    uneven = '{"version": 1, "block": [16, 1], "dtype": "bfloat16", "uneven": [20, 0]}'
+    short = {"values": np.ones((20, 1), np.int8), "scales": np.float32([[1], [3]]), "format": np.array(uneven)}
+    q = jc.QuantizedArray.from_dict(short)
+    assert wide(q.dequantize()).sum() == 28 and q.to_dict()["format"] == uneven
     with pytest.raises(ValueError, match=r"has version 2.*upgrade"):
         jc.QuantizedArray.from_dict(stored | {"format": '{"version": 2}'})
 
 
 def test_an_exported_function_takes_one():
-    q, x = exact_array(np.random.default_rng(0), (64, 8), jnp.int4, (32, 1)), jnp.ones((2, 64), BF16)
+    q, x = exact_array(np.random.default_rng(0), (80, 8), jnp.int4, (32, 1)), jnp.ones((2, 80), BF16)
     stored = jax.export.export(jax.jit(jc.gemm))(x, q).serialize()
     assert_same(jax.export.deserialize(stored).call(x, q), meaning(x) @ meaning(q))

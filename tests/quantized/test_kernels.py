@@ -18,7 +18,7 @@ WEIGHTS = {
     "int4_32": dict(values=jnp.int4, block=(32, 1), scales=F16, dtype=F16),
     "int4_columns": dict(values=jnp.int4, block=(-1, 1), scales=F32),
     "uint4_zeros": dict(values=jnp.uint4, block=(64, 1), zero_points=jnp.uint4),
-    "uint4_float_zeros": dict(values=jnp.uint4, block=(96, 1), scales=F16, zero_points=F32),
+    "uint4_float_zeros": dict(values=jnp.uint4, block=(96, 1), zero_points=BF16),
     "int8": dict(values=jnp.int8, block=(-1, 1), scales=F32),
     "uint8_zeros": dict(values=jnp.uint8, block=(-1, 1), scales=F32, zero_points=jnp.uint8),
     "mxfp4": dict(values=E2M1, block=(32, 1), scales=E8M0),

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from quantized_support import E2M1, E4M3, E8M0, exact_array, meaning
 from shards import mesh_of
-from support import BF16, F32, assert_close, assert_same, compiled_kernels, integers, normal, on_cpu, plan_of, spec
+from support import BF16, F16, F32, assert_close, assert_same, compiled_kernels, integers, normal, on_cpu, plan_of, spec
 
 import jax_cutlass as jc
 import jax_cutlass.linen
@@ -45,6 +45,42 @@ def test_gradients_reach_the_activations_through_frozen_weights(dtype, block, on
     assert_close(
         jax.jit(gradient)(x, weights), on_cpu(lambda *args: gradient(*args, "xla"), x, dequantized(weights)), 0.02
     )
+
+
+@pytest.mark.parametrize("dtype, preferred", [(F32, None), (BF16, F32)])
+def test_a_float32_result_leaves_the_weights_quantized_in_the_gradient(dtype, preferred, emulated):
+    x, dy = integers(rng, 8, 64), integers(rng, 8, 96, dtype=F32)
+    q = exact_array(rng, (64, 96), jnp.int4, (32, 1), dtype=dtype)
+    gradient = lambda x, q: jax.vjp(lambda x: gemm(x, q, preferred_element_type=preferred), x)[1](dy)[0]
+    assert ["decodes" in str(each) for each in plan_of(gradient, x, q)][-1]
+    assert_same(jax.jit(gradient)(x, q), meaning(dy) @ meaning(q).T)
+
+
+@pytest.mark.parametrize("dtype, decodes", [(E4M3, False), (jnp.uint8, False), (E2M1, True)])
+def test_a_tensor_scale_does_not_let_float16_overflow(dtype, decodes, emulated):
+    x, w = normal(rng, 8, 64, dtype=F16), normal(rng, 64, 32, dtype=F16, scale=0.02)
+    q = jc.prepare(jc.quantize(w, dtype, block=(32, 1), scale_dtype=E4M3))
+    assert_close(jax.jit(jc.gemm)(x, q), meaning(x) @ meaning(q.dequantize()), 0.003)
+    assert ("decodes" in str(plan_of(jc.gemm, x, q))) == decodes
+
+
+def test_prepared_weights_of_odd_width_and_those_of_a_stack_are_not_copied(emulated):
+    x, q = integers(rng, 8, 64), exact_array(rng, (3, 64, 45), jnp.int4, (1, -1, 1), tensor_scale=np.float32([1, 2, 4]))
+    layer = lambda x, q, index: gemm(x, q[index])
+    assert_decodes(layer, x, jc.prepare(q), 1, count=1)
+    assert [each.tensor_scale for each in q] == [1, 2, 4]
+    assert_same(jax.jit(layer)(x, jc.prepare(q), 2), meaning(x) @ meaning(q)[2])
+
+
+def test_what_is_not_read_in_place_is_refused_with_a_remedy(emulated):
+    x, q = integers(rng, 8, 64, dtype=F16), exact_array(rng, (64, 32), E4M3, (-1, 1))
+    with pytest.raises(NotImplementedError, match=r"pass q.astype\(jnp.float16\)"):
+        jax.jit(gemm)(x, q)
+    with pytest.raises(TypeError, match=r"plain array of float8_e4m3fn.*block=\(-1, -1\)"):
+        gemm(x.astype(E4M3), q)
+    with pytest.raises(NotImplementedError, match="kernels for convolutions"):
+        filter = exact_array(rng, (1, 64, 32), jnp.int8, (-1, -1, 1))
+        jax.jit(functools.partial(jc.conv, implementation="cutlass"))(x[None].astype(BF16), filter)
 
 
 def test_no_gradient_reaches_a_quantized_array():
@@ -123,6 +159,25 @@ def test_a_shard_never_cuts_a_block(launched):
         found = jax.jit(gemm)(jax.device_put(x, P(None, "model")), jax.device_put(q, P("model")))
     assert {each.k for each in launched} == {200}
     assert_same(found, meaning(x) @ meaning(q))
+
+
+@pytest.mark.parametrize("rows, block", [(448, 128), (192, 128)])
+def test_shard_map_may_not_divide_an_axis_whose_last_block_is_short(rows, block):
+    q = jc.QuantizedArray.from_dict(exact_array(rng, (32, rows), jnp.int8, (1, block)).to_dict()).mT
+    parts = jax.shard_map(jnp.asarray, mesh=mesh_of(AxisType.Auto), in_specs=P("model"), out_specs=P("model"))
+    with pytest.raises(ValueError, match=f"a part of {rows // 2} of an axis of {rows}"):
+        parts(q)
+
+
+@pytest.mark.parametrize(
+    "dtype, block, scales",
+    [(jnp.uint4, (32, 1), ("model", None)), (E4M3, (128, 128), (None, None)), (E2M1, (16, 1), ("model", None))],
+)
+def test_quantize_under_explicit_axes(dtype, block, scales):
+    w, mesh = normal(rng, 384, 128), mesh_of(AxisType.Explicit)
+    q = jc.quantize(jax.device_put(w, NamedSharding(mesh, P("model", None))), dtype, block=block)
+    assert (q.values.sharding.spec, q.scales.sharding.spec) == (P("model", None), P(*scales))
+    assert_same(q.dequantize(), jc.quantize(w, dtype, block=block).dequantize())
 
 
 def test_inside_shard_map(launched):
