@@ -21,6 +21,7 @@ from jax_cutlass.tuning import bench, discovery, inputs, timing
 
 LLAMA = ((4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096))  # K and N
 TRAINING = ((8192, 4096, 6144), (8192, 14336, 4096), (8192, 2048, 7168))
+TABLES = ("few", "many", "training")  # weights alone by few and by many rows, and two 8-bit operands
 BF16, F32, E4M3 = jnp.bfloat16, jnp.float32, jnp.float8_e4m3fn
 ERROR = 4e-3  # allowed. Rounding the weights and the result to bfloat16 gives 2.4e-3.
 Shape = tuple[int, int, int]
@@ -203,7 +204,8 @@ def print_table(lines: Sequence[Line], times: Iterator[Mapping[tuple[str, str], 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--rows", type=int, nargs="+", default=(1, 16), help="of the first table")
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES, help="all compile before any is timed")
+    parser.add_argument("--rows", type=int, nargs="+", default=(1, 16), help="of the table of few")
     parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("K", "N"), help="in place of Llama's")
     options = parser.parse_args()
     print(races.setting())
@@ -211,11 +213,12 @@ def main() -> None:
     few = [(who, name) for name in weights for who in ("ours", "xla")] + [("bf16", ""), ("torch", "int4")]
     many = [("ours", name) for name in weights] + [("bf16", "")]
     eight = [(who, name) for name in both for who in ("ours", "xla")] + [("torch", name) for name in both[:2]]
-    tables = [
-        [Line((m, k, n), few) for m in options.rows for k, n in options.shape or LLAMA],
-        [Line((4096, k, n), many) for k, n in options.shape or LLAMA],
-        [Line(shape, eight) for shape in TRAINING],
-    ]
+    lines = {
+        "few": [Line((m, k, n), few) for m in options.rows for k, n in options.shape or LLAMA],
+        "many": [Line((4096, k, n), many) for k, n in options.shape or LLAMA],
+        "training": [Line(shape, eight) for shape in TRAINING],
+    }
+    tables = [lines[name] for name in options.tables]
     times = measured([line for table in tables for line in table], options.rounds)
     for table in tables:
         print_table(table, times)
