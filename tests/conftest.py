@@ -42,6 +42,16 @@ def on_cpu_unless_marked(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def same_draws(request):
+    """A module's `rng` gives each test the same numbers, whichever tests ran before it."""
+    rng = getattr(request.module, "rng", None)
+    state = rng and rng.bit_generator.state
+    yield
+    if rng:
+        rng.bit_generator.state = state
+
+
 @pytest.fixture
 def sm90(monkeypatch):
     monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm90")

@@ -58,11 +58,13 @@ def test_gpt2_writes_english():
 
 def test_gpt2s_perplexity_barely_rises_in_eight_bits():
     code = f"import sys; sys.path.insert(0, {str(FOLDER)!r}); import quantize_gpt2; quantize_gpt2.main()"
-    output = run_python(code, "--formats", "int8", JAX_PLATFORMS="cpu")
+    output = run_python(code, "--formats", "int8", "int4", JAX_PLATFORMS="cpu")
     if "random weights" in output:
         pytest.skip("needs the network")
-    (before, large), (after, small) = ((float(x), float(y)) for x, y in re.findall(r"(\S+), weights (\S+) MB", output))
-    assert 10 < before < 60 and after == pytest.approx(before, rel=0.03) and after != before and small < 0.52 * large
+    found = re.findall(r"(\S+), weights (\S+) MB", output)
+    (before, large), (eight, half), (four, quarter) = (map(float, each) for each in found)
+    assert 10 < before < 60 and eight == pytest.approx(before, rel=0.03) and 1.02 * before < four < 1.15 * before
+    assert half < 0.52 * large and quarter < 0.32 * large
 
 
 def test_the_mixture_of_experts_learns(run):
