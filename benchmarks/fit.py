@@ -36,6 +36,7 @@ _CONVOLUTIONS = _RAGGED | {
 }
 _CONVOLUTIONS |= {"request", "lone_step", "last_store", "streamed_byte", "latency", "lockstep", "split_sum"}
 _OWN = {"rows": _RAGGED, "sums": _RAGGED, "taps": _CONVOLUTIONS, "places": _CONVOLUTIONS}
+_OWN["decoding"] = set(asdict(cost.RATES.decoding)) - {"instruction"}
 
 
 @dataclass(frozen=True)

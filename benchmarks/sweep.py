@@ -37,6 +37,14 @@ GPU = Gpu.typical(90)
 _SEED = 1000  # tuning.py judges the result on the shapes of other seeds
 _POOL_BYTES = 4 * 2**30 - 2**20
 _PATTERNS: tuple[inputs.Pattern, ...] = ("even", "random", "skewed")  # of group sizes, which take turns
+_WEIGHTS: tuple[tuple[Any, tuple[int, int], Any], ...] = (  # the values' dtype, the block, and the scales' dtype
+    *[(jnp.int4, (128, 1), None), (jnp.int8, (-1, 1), None)] * 2,
+    (jnp.uint4, (64, 1), None),
+    (jnp.int4, (128, 1), jnp.float32),
+    (jnp.float4_e2m1fn, (32, 1), None),
+    (jnp.float4_e2m1fn, (16, 1), None),
+    (jnp.float8_e4m3fn, (-1, 1), None),
+)
 _EPILOGUES: tuple[tuple[int, Callable[..., Any]], ...] = (
     (1, lambda bias, _: lambda acc: jax.nn.gelu(acc + bias)),
     (1, lambda _, residual: lambda acc: acc + residual),
@@ -61,7 +69,7 @@ class Case:
     entries: dict[jc.Config, Entry]
 
 
-Posed = tuple[Callable[..., Any], list[tuple[int, ...]]]  # with its arguments' shapes
+Posed = tuple[Callable[..., Any], list[Any]]  # with its arguments' types, or their shapes in bfloat16
 
 
 def _dense(count: int) -> Iterator[Posed]:
@@ -143,7 +151,27 @@ def _convolutions(count: int) -> Iterator[Posed]:
         yield functools.partial(problem.on_kernel(), **options), list(problem.shapes[:2])
 
 
-KINDS = {"dense": (_dense, 260), "ragged": (_ragged, 260), "convolutions": (_convolutions, 30)}  # with default counts
+def _quantized(count: int) -> Iterator[Posed]:
+    """Weights beside 16-bit activations, mostly of few rows. Every fifth product is gated."""
+    rng, gemm = np.random.default_rng(_SEED), functools.partial(jc.gemm, implementation="cutlass")
+    for index in range(count):
+        m = int(rng.choice([1, 1, 1, 4, 8, 16, 16, 16, 32, 64, 128, 256, 1024]))
+        k, n = (round(2 ** rng.uniform(2, most)) * 256 for most in (6.3, 7))
+        dtype, block, scales = _WEIGHTS[rng.integers(len(_WEIGHTS))]
+        quantize = functools.partial(jc.quantize, dtype=dtype, block=block, scale_dtype=scales)
+        flipped = index % 11 == 0  # as a gradient reads it
+        w = jax.eval_shape(quantize, jax.ShapeDtypeStruct((n, k) if flipped else (k, n), jnp.bfloat16))
+        w, gated = jax.eval_shape(jc.prepare, w), {} if index % 5 else {"split": "halves", "epilogue": _EPILOGUES[2][1]()}
+        yield functools.partial(gemm, trans_b=flipped, **gated), [(m, k), w]
+
+
+# With default counts.
+KINDS = {
+    "dense": (_dense, 260),
+    "ragged": (_ragged, 260),
+    "convolutions": (_convolutions, 30),
+    "quantized": (_quantized, 200),
+}
 
 
 def _entry(kernel: kernels.Kernel) -> Entry:
@@ -159,7 +187,7 @@ def _entry(kernel: kernels.Kernel) -> Entry:
 def prepare(kind: str, count: int | None) -> list[Case]:
     (generate, usual), ragged, planned = KINDS[kind], kind == "ragged", []
     for function, shapes in generate(usual if count is None else count):
-        arguments = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+        arguments = [jax.ShapeDtypeStruct(x, jnp.bfloat16) if isinstance(x, tuple) else x for x in shapes]
         if ragged:
             arguments[-1] = jax.ShapeDtypeStruct(shapes[-1], jnp.int32)
         (given,) = discovery.kernels_of(function, arguments, GPU)
@@ -170,7 +198,7 @@ def prepare(kind: str, count: int | None) -> list[Case]:
         hot = problem.m > 192 and flops > 1e10 and kind == "dense"
         if hot:
             configs = configs[:12] + shortlist.neighbours(problem, configs[0])[1:8]
-        configs = configs[:22] if kind == "dense" else configs
+        configs = configs[:22] if kind in ("dense", "quantized") else configs
         plans = [kernels.plan(given.layout.sizes, given.operation, GPU, config) for config in configs]
         planned.append((Case(problem, len(_PATTERNS) if ragged else sets, 0.01 if hot else 0.0012, {}), plans))
     compiler.build_all({kernels.emit(kernel) for _, plans in planned for kernel in plans})

@@ -23,6 +23,8 @@ HOPPER_TILES = {
     ("swapped", 128): (16, 32, 64, 128),
     ("swapped", 256): (16, 32, 64, 128),
 }
+# Swapped tiles of 16 rows for quantized weights: their counts of crews, by tile_m.
+CREWS = {64: (4, 6), 128: (2, 3, 4), 256: (2,)}
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 # Each multistage tile, with one warp's part of it. Wide accumulators get those that fit their registers.
 WARP_TILES = (
@@ -52,7 +54,7 @@ GEMV_TILES = tuple(itertools.product((1, 2, 4), (32, 64, 128)))
 
 @functools.cache
 def tiles(architecture: Architecture, math: Math) -> tuple[Config, ...]:
-    """One config for each tile, cluster and stage count. None divides K. Some may not suit an epilogue."""
+    """One config for each tile, cluster and stage count. Only crews divide K. Some may not suit an epilogue."""
     found = []
     for fields in _fields(architecture, math):
         with contextlib.suppress(ValueError):
@@ -65,6 +67,8 @@ def _fields(architecture: Architecture, math: Math) -> Iterator[dict[str, Any]]:
         for (schedule, m), widths in HOPPER_TILES.items():
             for n, (cluster_m, cluster_n) in itertools.product(widths, _CLUSTERS):
                 yield {"schedule": schedule, "tile_m": m, "tile_n": n, "cluster_m": cluster_m, "cluster_n": cluster_n}
+        for m, counts in CREWS.items():
+            yield from ({"schedule": "swapped", "tile_m": m, "tile_n": 16, "crews": count} for count in counts)
     for m, n, warp_m, warp_n in WARP_TILES:
         fields: dict[str, Any] = {
             "schedule": "multistage",

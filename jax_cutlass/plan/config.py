@@ -12,6 +12,7 @@ Schedule = Literal["cooperative", "pingpong", "swapped", "multistage", "gemv"]
 _NAME = re.compile(
     r"(?:hopper|warp)_(?P<schedule>[a-z]+)_(?P<tile_m>\d+)x(?P<tile_n>\d+)"
     r"(?:_c(?P<cluster_m>\d+)x(?P<cluster_n>\d+))?(?:_w(?P<warp_m>\d+)x(?P<warp_n>\d+))?(?:_k(?P<cluster_k>\d+))?"
+    r"(?:_crews(?P<crews>\d+))?"
     r"(?:_split(?P<split_k>\d+))?(?P<stream_k>_stream)?(?:_s(?P<stages>\d+))?_(?P<raster>[mn])(?P<band>\d+)"
 )
 
@@ -37,6 +38,7 @@ class Config:
       warp_m, warp_n: One warp's part of a multistage tile. None takes up to 64.
       cluster_m, cluster_n: How many Hopper blocks, along each axis, share their loads.
       cluster_k: How many blocks of a Hopper cluster share the sum over K, through their shared memory.
+      crews: How many sets of warps share a block's sum over K, for quantized weights and a swapped tile of 16 rows.
       split_k: Into how many parts the sum over K is cut. A second kernel adds them, and runs the epilogue.
       stream_k: Whether the tiles of a last, partial wave are cut along K so that they fill the GPU.
       stages: The depth of the pipeline. None takes as many as are useful and fit.
@@ -51,6 +53,7 @@ class Config:
     cluster_m: int = 1
     cluster_n: int = 1
     cluster_k: int = 1
+    crews: int = 1
     split_k: int = 1
     stream_k: bool = False
     stages: int | None = None
@@ -71,12 +74,18 @@ class Config:
         return "warp" if self.schedule in ("multistage", "gemv") else "hopper"
 
     @property
+    def divides_k(self) -> bool:
+        """Whether a result's terms are summed in several parts."""
+        return self.cluster_k > 1 or self.crews > 1 or self.split_k > 1 or self.stream_k
+
+    @property
     def name(self) -> str:
         parts = (
             f"{self.family}_{self.schedule}_{self.tile_m}x{self.tile_n}",
             self.family == "hopper" and f"c{self.cluster_m}x{self.cluster_n}",
             self.warp_m and f"w{self.warp_m}x{self.warp_n}",
             self.cluster_k > 1 and f"k{self.cluster_k}",
+            self.crews > 1 and f"crews{self.crews}",
             self.split_k > 1 and f"split{self.split_k}",
             self.stream_k and "stream",
             self.stages and f"s{self.stages}",

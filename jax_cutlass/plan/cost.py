@@ -4,6 +4,7 @@ A family's own model gives the bounds that its kernel sets. Memory bandwidth is 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from jax_cutlass.plan import decoding_cost, hopper_cost, warp_cost
 from jax_cutlass.plan.arch import Gpu
@@ -25,6 +26,7 @@ class Rates:
     sums: hopper_cost.Rates = hopper_cost.SUMS
     taps: hopper_cost.Rates = hopper_cost.TAPS
     places: hopper_cost.Rates = hopper_cost.PLACES
+    decoding: decoding_cost.Rates = decoding_cost.RATES
     warp: warp_cost.Rates = warp_cost.RATES
     bound_blend: float = 1.13
     other_dtypes: float = 0.85  # which the fit lacks. It makes a Hopper kernel's estimate meet TF32's measured times.
@@ -44,6 +46,8 @@ RATES = Rates()
 def kind_of(problem: Problem) -> str:
     """The field of Rates that its Hopper kernels go by."""
     listing, unfolds = problem.demands.listing, problem.demands.unfolds
+    if problem.demands.decoding:
+        return "decoding"
     if unfolds:
         return "places" if unfolds.sums_places else "taps"
     return listing if listing in ("rows", "sums") else "hopper"
@@ -61,13 +65,13 @@ def _moving(size: float, gpu: Gpu) -> float:
 
 
 def _kernel(
-    problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates, own: hopper_cost.Rates
+    problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates, own: Any
 ) -> float:
     division = divide(problem, config, resources.wave(gpu))
     busy = min(1, division.items * resources.shape.cluster / gpu.multiprocessors)
     memory = _moving(_traffic(problem, resources.shape, busy, rates), gpu)
     if config.family == "hopper" and problem.demands.decoding:
-        start, path = decoding_cost.bounds(problem, config, gpu, resources, division)
+        start, path = decoding_cost.bounds(problem, config, gpu, resources, division, own)
     elif config.family == "hopper":
         start, path, power = hopper_cost.bounds(problem, config, gpu, resources, division, own)
         path = blend(rates.bound_blend, path, power) * (1 if problem.math.item_size == 2 else rates.other_dtypes)

@@ -10,6 +10,7 @@ from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.division import Division
 from jax_cutlass.plan.hopper_cost import blend
+from jax_cutlass.plan.maths import STAGE_LINE_BYTES
 from jax_cutlass.plan.problem import Problem, ceil_div
 from jax_cutlass.plan.quantization import BITS
 from jax_cutlass.plan.resources import Resources
@@ -17,17 +18,22 @@ from jax_cutlass.plan.resources import Resources
 
 @dataclass(frozen=True)
 class Rates:
-    """From timings on an H100, or where marked from the count of instructions."""
+    """Fitted to timings on an H100: docs/performance.md gives the method."""
 
-    launch: float = 4400
-    strip: float = 310  # of 4-bit integers with 16-bit scales
+    launch: float = 2500
+    strip: float = 240  # of 4-bit integers with 16-bit scales
     floats: float = 50  # more for a format of floats
-    across: float = 100  # more for 4 bits that lie along K. Counted.
-    wide: float = 250  # more for tables in float32. Counted.
+    across: float = 100  # more for 4 bits that lie along K
+    wide: float = 250  # more for tables in float32
     row: float = 4.2  # for the tensor core
     blend: float = 3
     warpwise: float = 0.9  # of the time with wgmma
-    lone: float = 150  # more for each step of a warp that no other covers for
+    lone: float = 150  # more for a strip of a warp that no other covers for
+    request: float = 80  # for a block to ask for a stage
+    byte: float = 0.025  # of a stage
+    last: float = 0.1  # of the stages
+    block: float = 800  # more for a tile that has a block to itself
+    crew: float = 30
     tile: float = 700
     result: float = 0.1
     instruction: float = 0.008  # of an epilogue, for each accumulator
@@ -58,9 +64,15 @@ def bounds(
     steps = whole * ceil_div(problem.steps, config.cluster_k)
     steps += parts * ceil_div(division.span_tiles * problem.steps, division.span_parts)
     together, area = min(resources.resident, whole + parts), shape.rows * shape.columns
-    step = blend(rates.blend, strip(problem, rates), shape.rows * rates.row) * shape.columns / 128
-    step = (step + rates.lone * (shape.warps * together <= 4)) * (rates.warpwise if shape.warpwise else 1)
+    rows = 8 if shape.warpwise and problem.m <= 8 else shape.rows
+    step = blend(rates.blend, strip(problem, rates), rows * rates.row) * (rates.warpwise if shape.warpwise else 1)
+    step = (step + rates.lone * (4 / (shape.warps * config.crews * together)) ** 2) * shape.columns / 128
+    fetched = min(problem.m, shape.rows) * STAGE_LINE_BYTES + shape.encoded_bytes
+    step = blend(rates.blend, step, rates.request / together + fetched * rates.byte)
     step += rates.lockstep * (shape.cluster > config.cluster_k)
     each = rates.result + rates.instruction * problem.demands.work + rates.split_sum * (1 - 1 / config.cluster_k)
-    start = rates.launch + rates.cluster * (shape.cluster - 1)
-    return start, steps * step + (whole + parts) * (rates.tile / together + area * each)
+    tile = rates.tile / together + rates.block * (config.crews > 1 or config.cluster_k > 1)
+    # The stages that arrive last are decoded when memory has nothing more to do.
+    last = rates.last * min(resources.stages * together, steps) * step
+    start = rates.launch + rates.cluster * (shape.cluster - 1) + rates.crew * (config.crews - 1) + last
+    return start + area * each, steps * step + (whole + parts) * tile + (whole + parts - 1) * area * each

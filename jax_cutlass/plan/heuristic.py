@@ -41,7 +41,7 @@ def is_invariant(problem: Problem, config: Config, gpu: Gpu) -> bool:
     unfolds = problem.demands.unfolds
     by_tma = not unfolds or (unfolds.fits_tma and (problem.math.item_size == 2 or not unfolds.sums_places))
     family = "hopper" if "hopper" in gpu.architecture.families and problem.math.on_wgmma and by_tma else "warp"
-    divides = config.schedule == "gemv" or config.cluster_k > 1 or config.split_k > 1 or config.stream_k
+    divides = config.schedule == "gemv" or config.divides_k
     return config.family == family and not (divides or problem.demands.shape(config).warpwise)
 
 
@@ -69,7 +69,7 @@ def _splits(problem: Problem, tile: Config, resources: Resources, gpu: Gpu) -> I
         yield from [streamed] * bool(divide(problem, streamed, wave).spans)
     most = min(wave // tiles, problem.steps // 2, 1024)
     counts = {most, most // 2, most // resources.resident if tile.family == "hopper" else 0}
-    yield from (_varied(tile, "split_k", parts) for parts in counts if parts > 1)
+    yield from (_varied(tile, "split_k", parts) for parts in counts if parts > 1 and tile.crews == 1)
     if tile.family == "hopper" and tile.tile_n % 64 in (0, tile.tile_n):
         clusters = gpu.multiprocessors * resources.resident // geometry(tile).cluster
         for parts in range(2, min(clusters // tiles, problem.steps, 8) + 1):

@@ -1,16 +1,21 @@
 """Divides a Hopper block's shared memory and registers between the pipeline and the epilogue."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jax_cutlass.plan.arch import ARCHITECTURES, HOPPER, RESERVED_BYTES
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.geometry import Geometry
-from jax_cutlass.plan.limits import max_accumulators, min_stages
+from jax_cutlass.plan.limits import max_accumulators, min_stages, split_sum_bytes
 from jax_cutlass.plan.problem import Demands, ceil_div
 
 _BARRIER_BYTES = 1024
+_QUARTER_REGISTERS = 512  # of a multiprocessor, for each lane. Its warps share them.
 _ENOUGH_STAGES, _FEW_STAGES = 8, 4
+# Of a quantized weight, for a block with crews. With more on their way, memory serves the blocks less evenly.
+_BYTES_IN_FLIGHT = 72 * 1024
 _MAX_STAGING_BYTES = 16 * 1024  # of a warp. It leaves a tile of 128 by 128 three stages.
 
 
@@ -53,20 +58,36 @@ def spare_registers(config: Config, demands: Demands, promotes: bool) -> int:
     shape = demands.shape(config)
     ending = 0 if config.split_k > 1 else demands.registers(shape)
     looping = _loop_registers(shape, demands, promotes) - 32 // demands.sides * (shape.groups == 3)
+    if config.crews > 1:
+        return _QUARTER_REGISTERS // ceil_div(shape.threads, 128) - _decoding_registers(config, shape, demands)
     return max_accumulators(shape) + 22 - shape.accumulators - max(ending, looping)
 
 
-def _most_resident(config: Config, shape: Geometry, demands: Demands) -> int:
-    """One warpgroup cannot decode as fast as memory delivers, so blocks of few rows share a multiprocessor."""
-    if not (decoding := demands.decoding):
-        return 1
+def _decoding_registers(config: Config, shape: Geometry, demands: Demands) -> int:
+    decoding = demands.decoding
+    assert decoding
     tables = (decoding.scaled + decoding.shifted) * (2 if decoding.wide else 1)
-    loop, ending = (
-        (28 + 4 * max(tables, 1)) * demands.sides,
-        24 + (0 if config.split_k > 1 else demands.registers(shape)),
-    )
-    warps = 4 * (512 // (ceil_div(shape.accumulators + 32 + max(loop, ending), 8) * 8))  # each quarter has its own
-    return max(1, warps * 32 // shape.threads)
+    loop = (28 + 4 * max(tables, 1)) * demands.sides
+    ending = 24 + (0 if config.split_k > 1 else demands.registers(shape))
+    return ceil_div(shape.accumulators + 32 + max(loop, ending), 8) * 8
+
+
+def _most_resident(config: Config, shape: Geometry, demands: Demands) -> int:
+    """One warpgroup cannot decode as fast as memory delivers, so it has crews or other blocks beside it."""
+    if not demands.decoding or config.crews > 1:
+        return 1
+    return max(1, _QUARTER_REGISTERS // _decoding_registers(config, shape, demands) * 128 // shape.threads)
+
+
+def _stage_counts(config: Config, shape: Geometry, resident: int) -> Sequence[int]:
+    """The best first. Each crew has stages of its own."""
+    if config.stages:
+        return [config.stages]
+    if config.crews > 1:
+        rounds = min(max(_BYTES_IN_FLIGHT // (shape.encoded_bytes * config.crews), 3), 16 // config.crews)
+        return range(rounds * config.crews, 0, -config.crews)
+    fewest = max(min_stages(config, shape), _FEW_STAGES * (resident > 1))
+    return range(max(_ENOUGH_STAGES, fewest), fewest - 1, -1)
 
 
 @dataclass(frozen=True)
@@ -84,6 +105,8 @@ class Staging:
     stage_bytes: int
     warps: int  # that multiply, each with staging memory of its own
     resident: int  # how many blocks share a multiprocessor
+    split_sum_bytes: int  # 0 if a cluster sums in its stages
+    crew_sum_bytes: int
 
     @property
     def staging_bytes(self) -> int:
@@ -92,7 +115,8 @@ class Staging:
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.warps * self.staging_bytes + _BARRIER_BYTES
+        sums = self.split_sum_bytes + self.crew_sum_bytes
+        return self.stages * self.stage_bytes + self.warps * self.staging_bytes + sums + _BARRIER_BYTES
 
 
 @functools.lru_cache(maxsize=4096)
@@ -104,7 +128,6 @@ def allocate(config: Config, demands: Demands, promotes: bool) -> Staging | None
 
 def _allocate(config: Config, demands: Demands, promotes: bool, resident: int) -> Staging | None:
     shape = demands.shape(config)
-    fewest = max(min_stages(config, shape), _FEW_STAGES * (resident > 1))
     budget = (ARCHITECTURES[HOPPER].shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES
     if config.split_k > 1:  # the epilogue is another kernel's
         demands = Demands(stores=(), sides=demands.sides)
@@ -118,9 +141,11 @@ def _allocate(config: Config, demands: Demands, promotes: bool, resident: int) -
     # A swizzled row has 128 bytes at most.
     can_widen = shape.warp_columns // demands.sides % 64 == 0 and max(demands.loads + demands.stores, default=2) <= 2
 
+    split_sums = dict.fromkeys((split_sum_bytes(config, shape), 0))
+
     def fit(width: int, buffers: tuple[tuple[int, int], ...]) -> Staging | None:
-        for stages in [config.stages] if config.stages else range(max(_ENOUGH_STAGES, fewest), fewest - 1, -1):
-            for load_buffers, store_buffers in buffers:
+        for stages in _stage_counts(config, shape, resident):
+            for sums, (load_buffers, store_buffers) in itertools.product(split_sums, buffers):
                 resources = Staging(
                     stages=stages,
                     box_n=width,
@@ -133,6 +158,8 @@ def _allocate(config: Config, demands: Demands, promotes: bool, resident: int) -
                     stage_bytes=shape.stage_bytes,
                     warps=shape.warps,
                     resident=resident,
+                    split_sum_bytes=sums,
+                    crew_sum_bytes=(config.crews - 1) * shape.warps * 32 * shape.accumulators * 4,
                 )
                 if resources.shared_bytes <= budget and stages >= min_stages(config, shape):
                     return resources

@@ -19,9 +19,10 @@ _FIELDS: dict[str, dict[str, Allowed]] = {
     "cooperative": {"tile_m": (64, 128, 192, 256), "tile_n": _WIDTHS, "cluster_k": range(1, 9), **_CLUSTERS, **_SPLITS},
     "pingpong": {"tile_m": (64, 128, 192), "tile_n": _WIDTHS, **_CLUSTERS},
     "swapped": {
-        "tile_m": (128, 256),
+        "tile_m": (64, 128, 256),
         "tile_n": tuple(range(16, 129, 16)),
         "cluster_k": range(1, 9),
+        "crews": range(1, 9),
         **_CLUSTERS,
         **_SPLITS,
     },
@@ -36,11 +37,11 @@ _FIELDS: dict[str, dict[str, Allowed]] = {
 }
 _DEFAULTS: dict[str, Allowed] = {
     **dict.fromkeys(("warp_m", "warp_n"), (None,)),
-    **dict.fromkeys(("cluster_m", "cluster_n", "cluster_k", "split_k"), (1,)),
+    **dict.fromkeys(("cluster_m", "cluster_n", "cluster_k", "crews", "split_k"), (1,)),
     "stream_k": (False,),
 }
 MAX_WARP_REGISTERS = 128  # for the accumulators of a thread of the warp family
-_MAX_WARPS = 8
+_MAX_WARPS, _MAX_CREW_WARPS = 8, 16
 # The least that a Hopper kernel's epilogue and barriers need beside the stages.
 _MIN_OTHER_BYTES = 13 * 1024
 
@@ -59,6 +60,8 @@ def check(config: "Config") -> None:
             f"cluster_k={config.cluster_k}, split_k={config.split_k} and stream_k={config.stream_k} each divide "
             "the sum over K: use one of them"
         )
+    if config.schedule == "swapped":
+        _check_swapped(config, geometry(config))
     if config.family == "hopper":
         _check_hopper(config, geometry(config))
     elif config.schedule == "multistage":
@@ -70,10 +73,14 @@ def max_accumulators(shape: Geometry) -> int:
     return 96 if shape.groups == 3 else 192
 
 
+def split_sum_bytes(config: "Config", shape: Geometry) -> int:
+    """In which a block collects the partial sums of a cluster that splits K: see shared_sums.cuh."""
+    return -(-shape.warps // config.cluster_k) * (config.cluster_k - 1) * 32 * shape.accumulators * 4
+
+
 def min_stages(config: "Config", shape: Geometry) -> int:
-    """A cluster that splits K collects partial sums where the stages were: see cluster_sum.cuh."""
-    warps = -(-shape.warps // config.cluster_k) * (config.cluster_k - 1)
-    return max(2, -(-warps * 32 * shape.accumulators * 4 // shape.stage_bytes))
+    """Those sums may have to go where the stages were."""
+    return max(2, -(-split_sum_bytes(config, shape) // shape.stage_bytes))
 
 
 def _require(config: "Config", field: str, allowed: Allowed, condition: str = "") -> None:
@@ -82,6 +89,19 @@ def _require(config: "Config", field: str, allowed: Allowed, condition: str = ""
         is_range = isinstance(allowed, range)
         listed = f"an int from {allowed[0]} to {allowed[-1]}" if is_range else " or ".join(map(repr, allowed))
         raise ValueError(f"{field}={value!r} is not allowed{condition}: use {listed}")
+
+
+def _check_swapped(config: "Config", shape: Geometry) -> None:
+    if config.tile_m == 64:
+        _require(config, "tile_n", (16,), " with a swapped tile_m=64")
+    if config.crews == 1:
+        return
+    condition = f" with crews={config.crews}"
+    for field, only in {"tile_n": 16, "cluster_m": 1, "cluster_n": 1, "split_k": 1, "stream_k": False}.items():
+        _require(config, field, (only,), condition)
+    _require(config, "crews", range(1, _MAX_CREW_WARPS // shape.warps + 1), f" with tile_m={config.tile_m}")
+    if config.stages is not None:
+        _require(config, "stages", tuple(x for x in _STAGES if x % config.crews == 0), condition)
 
 
 def _check_hopper(config: "Config", shape: Geometry) -> None:
@@ -97,6 +117,8 @@ def _check_hopper(config: "Config", shape: Geometry) -> None:
             f"cluster_m={config.cluster_m}, cluster_n={config.cluster_n} and cluster_k={config.cluster_k} make a "
             f"cluster of {shape.cluster} blocks, and the limit is {hopper.max_cluster}"
         )
+    if config.crews > 1:  # whose stages are as small as the weight's format makes them
+        return
     most = (hopper.shared_bytes - _MIN_OTHER_BYTES) // shape.stage_bytes
     if (config.stages or 2) > most:
         raise ValueError(

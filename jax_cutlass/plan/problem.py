@@ -62,7 +62,7 @@ class Demands:
         if self.decoding is None:
             return shape
         if config.schedule == "swapped" and shape.rows == 16:
-            shape = replace(shape, warpwise=True, threads=32 * (shape.warps + 1))
+            shape = replace(shape, warpwise=True, threads=32 * (shape.warps * config.crews + 1))
         return replace(shape, encoded_bytes=parts * self.decoding.part_bytes(shape.columns // parts))
 
     def unrolled(self, shape: Geometry) -> bool:

@@ -49,7 +49,8 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
         return reason
     if demands.unfolds and (reason := _why_not_unfolded(config, math, demands.unfolds)):
         return reason
-    field, unit = {"multistage": ("warp_n", 32), "swapped": ("tile_m", 128)}.get(config.schedule, ("tile_n", 32))
+    swapped = "tile_m", 64 if demands.decoding and config.tile_n == 16 else 128
+    field, unit = {"multistage": ("warp_n", 32), "swapped": swapped}.get(config.schedule, ("tile_n", 32))
     if getattr(config, field) % (unit * demands.sides):
         return (
             f"has {field}={getattr(config, field)}, and a gated product gives half of that to each side: "
@@ -67,6 +68,8 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
 def _why_not_quantized(config: Config, math: Math, demands: Demands) -> str | None:
     if demands.decoding and config.schedule not in ("swapped", "multistage"):
         return f"does not decode {demands.decoding.values} weights: use one with schedule='swapped' or 'multistage'"
+    if not demands.decoding and config.schedule == "swapped" and (config.crews > 1 or config.tile_m == 64):
+        return "is only for quantized weights beside 16-bit activations: use crews=1, and tile_m=128 or 256"
     if demands.decoding and config.cluster_n > 1:
         return "has cluster_n=2, and blocks do not share quantized weights: use cluster_n=1"
     if math.promotes and config.schedule not in ("cooperative", "multistage"):
@@ -79,8 +82,8 @@ def _why_not_quantized(config: Config, math: Math, demands: Demands) -> str | No
 def _why_unlisted(config: Config, math: Math, demands: Demands) -> str | None:
     if config.schedule == "gemv":
         return "does not run ragged or grouped products: use another schedule"
-    if config.cluster_k > 1 or config.split_k > 1 or config.stream_k:
-        return "divides K, which ragged and grouped products do not: drop cluster_k, split_k and stream_k"
+    if config.divides_k:
+        return "divides K, which ragged and grouped products do not: drop cluster_k, crews, split_k and stream_k"
     if (
         demands.listing == "sums"
         and config.family == "hopper"
@@ -100,7 +103,7 @@ def can_gather(config: Config, math: Math) -> bool:
 def _why_not_unfolded(config: Config, math: Math, unfolds: Unfolds) -> str | None:
     if config.schedule == "gemv":
         return "does not run convolutions: use another schedule"
-    if unfolds.phased and (config.cluster_k > 1 or config.split_k > 1 or config.stream_k):
+    if unfolds.phased and config.divides_k:
         return "divides K, which a convolution of a spread image does not: drop cluster_k, split_k and stream_k"
     if config.family == "hopper" and not unfolds.fits_tma:
         return "reads the image by TMA, whose limits its stride, padding or filter exceeds: use schedule='multistage'"

@@ -169,7 +169,7 @@ def test_batch_invariance_keeps_to_one_way_of_summing(monkeypatch):
             (operation,) = jc.explain(jc.fuse(jnp.matmul), spec(rows, 8192), spec(8192, 512), arch=arch).operations
             config = operation.config
             assert config.family == family and config.schedule != "gemv"
-            assert (config.cluster_k, config.split_k, config.stream_k) == (1, 1, False)
+            assert (config.cluster_k, config.crews, config.split_k, config.stream_k) == (1, 1, 1, False)
 
 
 def test_batch_invariance_folds_one_row_as_it_does_several(monkeypatch, emulated):

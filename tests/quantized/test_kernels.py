@@ -162,6 +162,44 @@ def test_tiles_of_sixteen_rows(index, name, poisoned):
         assert_same(jc.ragged_dot(a, jc.prepare(b), sizes, config=config, preferred_element_type=F32), wanted)
 
 
+CREWS = [(64, 6, 2), (128, 3, 3), (256, 2, 1), (64, 1, 1), (128, 4, 8), (64, 8, 1), (128, 2, 2)]
+
+
+@pytest.mark.parametrize("where", ["emulated", pytest.param("poisoned", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("index, name", [*enumerate(WEIGHTS)])
+def test_crews_share_a_sum(index, name, large):
+    """Some crews get no step of the short sum. A stage keeps the NaN of an earlier call beyond the rows of A."""
+    rng, (tile, crews, cluster) = np.random.default_rng(index), CREWS[index % len(CREWS)]
+    config = jc.Config(schedule="swapped", tile_m=tile, tile_n=16, crews=crews, cluster_k=cluster)
+    gated, batch = tile > 64 and index % 3 != 1, (2,) * (index % 4 == 3)
+    epilogue = lambda *sums: (sums[0] - 2 * sums[-1], sums[0].max(-2))
+    gemm = jax.jit(functools.partial(jc.gemm, config=config, epilogue=epilogue, preferred_element_type=F32))
+    for m, k in ((16, 3456), (3, 3456), (12, 192), (21, 960)) if large else ((3, 192),):
+        a, *bs = operands(rng, name, m, k, 352, count=1 + gated, left=batch, right=batch)
+        given = jc.prepare(bs) if index % 2 else bs
+        given = tuple(given) if gated else given[0]
+        for found, wanted in zip(gemm(a, given), epilogue(*(meaning(a) @ meaning(b) for b in bs))):
+            assert_same(found, wanted)
+        if m == 16:
+            assert np.isnan(wide(gemm(a * np.nan, given)[0])).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("index, name", [*enumerate(WEIGHTS)][::2])
+def test_the_narrowest_tile_reads_a_weight_transposed(index, name, poisoned):
+    rng = np.random.default_rng(index)
+    _, b = operands(rng, name, 1, 448, 1088)
+    dy, config = integers(rng, 5, 1088, dtype=b.dtype), "hopper_swapped_64x16_c1x1_k2_crews4_m1"
+    found = jc.gemm(dy, jc.prepare(b), trans_b=True, config=config, preferred_element_type=F32)
+    assert_same(found, meaning(dy) @ meaning(b).T)
+
+
+@pytest.mark.parametrize("config", ["hopper_swapped_64x16_c1x1_m8", "hopper_swapped_128x16_c1x1_crews2_m8"])
+def test_configs_for_quantized_weights_refuse_others(config, emulated):
+    with pytest.raises(ValueError, match="is only for quantized weights"):
+        jc.gemm(jnp.ones((4, 64), BF16), jnp.ones((64, 64), BF16), config=config)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("values", [jnp.int4, jnp.uint4, jnp.int8, jnp.uint8, E2M1, E4M3, E5M2])

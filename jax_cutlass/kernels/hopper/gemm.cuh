@@ -5,7 +5,7 @@
 
 #include "kernels/common/list.cuh"
 #include "kernels/common/partials.cuh"
-#include "kernels/hopper/cluster_sum.cuh"
+#include "kernels/hopper/shared_sums.cuh"
 #include "kernels/hopper/encoded.cuh"
 #include "kernels/hopper/epilogue.cuh"
 #include "kernels/hopper/gather.cuh"
@@ -21,7 +21,7 @@ namespace jc::hopper {
 // `C` holds a Config's constants and the resources planned for it: see kernels/hopper/source.py.
 template <class C>
 struct Gemm {
-  static constexpr int kWarps = 4 * C::kGroups;  // that multiply
+  static constexpr int kWarps = C::kWarps;  // that multiply, in each crew
   static constexpr int kSharers = C::kClusterM * C::kClusterN, kCluster = kSharers * C::kClusterK;
   using A = Operand<C::kItemBytes, C::kTileM, C::kKMajorA, C::kClusterN>;
   // A gated product whose weights lie apart has two parts of B side by side, which one wgmma spans.
@@ -38,13 +38,18 @@ struct Gemm {
   static constexpr int kLead = 6;
   // Or at a tile's start, where the loop has no time to spare.
   static constexpr bool kBeginsFirst = C::kPromotes || (C::kDecodes && C::kTileM <= 64);
-  static constexpr bool kMovesRegisters = C::kGroups > 1 && C::kResident == 1 && !C::kWarpwise;
+  static constexpr bool kMovesRegisters = kWarps > 4 && C::kResident == 1 && !C::kWarpwise;
+  // Blocks that split K sum in their stages if they have no room beside them, and must then all be done with those.
+  static constexpr bool kSumsInStages = C::kClusterK > 1 && C::kSplitSumBytes == 0;
+  // TMA is slow to fill rows beyond A's with zeros. Whatever a stage has there reaches no result.
+  static constexpr bool kTrimsRows = C::kWarpwise && !C::kListed;
   static constexpr bool kQueued = C::kRaggedRows || C::kRaggedSums;
   using Tiles = Queue<kQueued ? C::kStages : 0, kCluster>;
 
   struct Shared {
     char stages[C::kStages][kStageBytes];
     char staging[kWarps][C::kStagingBytes];
+    char sums[most(C::kSplitSumBytes + C::kCrewSumBytes, 16)];
     Pipeline<C::kStages, C::kPingPong ? 4 : kWarps, kSharers> pipeline;
     FullBarrier loaded[kWarps][most(C::kLoadBuffers, 1)];
     FullBarrier summed[kWarps];
@@ -118,6 +123,7 @@ struct Gemm {
     const uint16_t same_rows = (C::kClusterN > 1 ? 1 | 1 << C::kClusterM : 1)
                                << (work.rank - work.rank_n() * C::kClusterM);
     const uint16_t same_columns = ((1 << C::kClusterM) - 1) << (work.rank - work.rank_m());
+    const int bytes_a = kTrimsRows ? least(work.extents.m, C::kTileM) * 128 : !C::kPacked * A::kBytes;
     const int steps_per_repeat = work.extents.steps_per_repeat;
     Cursor<C::kStages> cursor;
     for (auto walk = work.template walk<false>(shared.queue); !walk.done();) {
@@ -141,7 +147,7 @@ struct Gemm {
 #pragma unroll 1  // unrolled, this loop spills under the producer's register limit
       for (int step = 0; step < segment.steps; ++step, cursor.advance()) {
         FullBarrier& done =
-            shared.pipeline.acquire(cursor, !C::kPacked * A::kBytes + kPartsB * B::kFetchedBytes, leads);
+            shared.pipeline.acquire(cursor, bytes_a + kPartsB * B::kFetchedBytes, leads);
         char* stage = shared.stages[cursor.slot];
         int k = k_step * A::kTileK + (C::kListed ? segment.first : 0);
         if constexpr (C::kRaggedSums) {
@@ -175,12 +181,12 @@ struct Gemm {
     if constexpr (C::kPacked) commit_copies(), await_copies<0>();
   }
 
-  // `warp` counts the multiplying warps.
+  // `warp` counts the multiplying warps of a crew.
   template <class Epilogue>
-  static JC_INLINE void consume(Shared& shared, const Work& work, int warp, int lane, const Tables& tables,
+  static JC_INLINE void consume(Shared& shared, const Work& work, int crew, int warp, int lane, const Tables& tables,
                                 const Partials<C>& partials, Epilogue epilogue) {
     const int group = warp / 4;
-    const bool finishing = finishes<C::kClusterK>(warp, work.split());
+    const bool finishing = crew == 0 && finishes<C::kClusterK>(warp, work.split());
     const Multiplier multiplier{warp, lane};
     const auto release = [&](int stage) { shared.pipeline.release(stage, lane, work.split() * kSharers); };
     const auto own_part = [&](unsigned index) {
@@ -188,7 +194,7 @@ struct Gemm {
       tile.row += multiplier.top(), tile.column += multiplier.left();
       return tile;
     };
-    Cursor<C::kStages> cursor;
+    Cursor<C::kStages> cursor{crew};
     constexpr int kTurns = C::kPingPong ? 2 : 1;
     auto walk = work.template walk<true>(shared.queue, group % kTurns, kTurns);
     const auto await_turn = [&] { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); };
@@ -229,7 +235,7 @@ struct Gemm {
       if constexpr (C::kWarpwise) {
         const Tile tile = work.tile(segment.tile);
         const int rows = (C::kRaggedRows ? tile.m : work.extents.m) - tile.row;
-        multiplier.sum(shared.stages, shared.pipeline, cursor, segment.steps, shuffle(rows, 0), acc, release);
+        multiplier.sum(shared.stages, shared.pipeline, cursor, segment.steps - crew, shuffle(rows, 0), acc, release);
       } else {
         int previous = 0;
         if constexpr (C::kPingPong) await_turn();
@@ -252,13 +258,18 @@ struct Gemm {
       }
       fence(acc);
 
-      if constexpr (C::kClusterK > 1)
-        sum_splits<C::kClusterK, kSharers>(acc, shared.stages[0], shared.summed[warp], warp, lane, work.rank);
+      if constexpr (C::kCrews > 1) sum_crews<C::kCrews>(acc, shared.sums + C::kSplitSumBytes, crew, warp, lane);
+      if constexpr (kSumsInStages) meet_cluster();
+      if (crew > 0) return;
+      if constexpr (C::kClusterK > 1) {
+        char* scratch = kSumsInStages ? shared.stages[0] : shared.sums;
+        sum_splits<C::kClusterK, kSharers>(acc, scratch, shared.summed[warp], warp, lane, work.rank);
+      }
       if (finishing && whole)
         epilogue.run(multiplier.in_slices(acc));
       else if constexpr (C::kSplits)
         partials.store(work.extents, segment.slot, own_part(segment.tile), lane, multiplier.in_slices(acc));
-      if constexpr (C::kClusterK > 1) break;  // the sums have overwritten the stages: one tile to a cluster
+      if constexpr (C::kClusterK > 1 || C::kCrews > 1) break;  // nothing guards a second use of the sums' memory
     }
     epilogue.close();
   }
@@ -298,12 +309,13 @@ struct Gemm {
       else if (warp == 0 && cute::elect_one_sync())
         produce(shared, work, a, b, tables, true);
       __syncwarp();
-      if constexpr (C::kClusterK > 1) meet_cluster();  // that of sum_splits
+      if constexpr (kSumsInStages) meet_cluster();
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<C::kRegisters>();
-      const Warp context{extents, shared.staging[warp - kFeeders], lane};
-      consume(shared, work, warp - kFeeders, lane, tables, partials,
-              Epilogue<C, Function, Ports...>{ports..., function, context, shared.loaded[warp - kFeeders]});
+      const int crew = C::kCrews > 1 ? (warp - kFeeders) / kWarps : 0, own = warp - kFeeders - crew * kWarps;
+      const Warp context{extents, shared.staging[own], lane};
+      consume(shared, work, crew, own, lane, tables, partials,
+              Epilogue<C, Function, Ports...>{ports..., function, context, shared.loaded[own]});
     }
   }
 };

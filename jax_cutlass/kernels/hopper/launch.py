@@ -24,7 +24,8 @@ def grid(kernel: Kernel) -> Grid:
     elif kernel.unfolding:
         maps = [_image_map(kernel, kernel.unfolding, buffer=a[0])]
     else:
-        maps = [_operand_map(kernel, kernel.layout, a, "m", shape.rows, sharers=shape.cluster_columns)]
+        rows = min(shape.rows, problem.m) if shape.warpwise and not problem.demands.listing else shape.rows
+        maps = [_operand_map(kernel, kernel.layout, a, "m", rows, sharers=shape.cluster_columns)]
     columns = shape.columns // len(bs)
     if decoding := problem.demands.decoding:
         maps += [_encoded_map(problem, layout_b, b, columns) for b in bs]
@@ -32,7 +33,7 @@ def grid(kernel: Kernel) -> Grid:
     else:
         maps += [_operand_map(kernel, layout_b, b, "n", columns, sharers=shape.cluster_rows) for b in bs]
         maps += [argument for each in kernel.table_parts for argument in tables.address(*each, alignment=4)]
-    if kernel.config.cluster_k > 1:
+    if kernel.config.cluster_k > 1 or kernel.config.crews > 1:
         return Grid(kernel.division.items, False, maps)
     blocks = kernel.gpu.multiprocessors * kernel.resources.resident
     most = kernel.resources.wave(kernel.gpu) if kernel.finish_ports else blocks // shape.cluster

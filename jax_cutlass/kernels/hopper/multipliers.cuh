@@ -188,13 +188,13 @@ struct Warpwise : Swapped<C, A, B> {
     }
   }
 
-  // All the steps of a segment, which has `rows` from its first on. `free` releases a stage.
+  // This crew's share of the next `steps` of a segment, which has `rows` from its first on. `free` releases a stage.
   template <class Stages, class Ring, class Position, class Free>
   JC_INLINE void sum(const Stages& stages, Ring& ring, Position& cursor, int steps, int rows, Accumulators& acc,
                      Free free) const {
     const auto loop = [&](auto eights) {
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, cursor.advance()) {
+      for (int step = 0; step < steps; step += C::kCrews, cursor.template advance<C::kCrews>()) {
         ring.wait(cursor);
         multiply<decltype(eights){}>(stages[cursor.slot], acc);
         __syncwarp();

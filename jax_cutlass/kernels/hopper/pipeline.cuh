@@ -16,8 +16,14 @@ template <int Size>
 struct Cursor {
   int slot = 0, phase = 0;
 
+  template <int Steps = 1>
   JC_INLINE void advance() {
-    if (++slot == Size) slot = 0, phase ^= 1;
+    static_assert(Size % Steps == 0);  // or a waiter would miss laps of a barrier
+    if constexpr (Steps == 1) {
+      if (++slot == Size) slot = 0, phase ^= 1;
+    } else if ((slot += Steps) >= Size) {
+      slot -= Size, phase ^= 1;
+    }
   }
   JC_INLINE void advance(unsigned steps) {
     steps += slot;

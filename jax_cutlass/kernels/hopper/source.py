@@ -30,7 +30,8 @@ def instance(kernel: Kernel) -> Instance:
     width = (kernel.problem.math.promotes and promoted_piece(shape)) or config.tile_n  # of one wgmma
     constants = {
         "Hopper": True,
-        "Groups": shape.groups,
+        "Warps": shape.warps,
+        "Crews": config.crews,
         "Resident": staging.resident,
         "PieceN": width,
         **dict(zip(("Registers", "ProducerRegisters"), registers(config, shape, plain, gathers))),
@@ -48,6 +49,8 @@ def instance(kernel: Kernel) -> Instance:
         "StoreBufferBytes": staging.store_buffer_bytes,
         "Clears": staging.clears,
         "DeferStores": staging.defer_stores,
+        "SplitSumBytes": staging.split_sum_bytes,
+        "CrewSumBytes": staging.crew_sum_bytes,
         "StagingBytes": staging.staging_bytes,
     }
     types, tail = _ATOMS[kernel.problem.math.name]
