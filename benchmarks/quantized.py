@@ -79,16 +79,23 @@ def operands(name: str, x: Any, w: jax.Array) -> tuple[dict[str, Any], jax.Array
     return {"ours": (x, jc.prepare(q)), "xla": (x, q.mT if form.left else q)}, exact
 
 
-def calls(shape: Shape) -> int:
-    """In a program, each with a weight of its own. Together their arrays overflow L2."""
+def copies(shape: Shape) -> int:
+    """Of the weight, which take turns. Together they overflow L2."""
     return 16 if shape[0] < 1024 else 2
 
 
-def in_turn(function: Callable[..., jax.Array], x: Any, weights: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+def calls(shape: Shape) -> int:
+    """In a program: so many that the gap between two programs does not show."""
+    return 64 if shape[0] < 1024 else 2
+
+
+def in_turn(function: Callable[..., jax.Array], count: int, x: Any, weights: Sequence[Any]) -> tuple[jax.Array, ...]:
     """One result, and a corner of each. The host takes longer for each array than these kernels can hide."""
     once, results = jax.jit(function), []
-    for w in weights:
-        x, y = jax.lax.optimization_barrier((x, once(x, w)))
+    for _ in range(count):
+        # The weight passes the barrier too, or XLA would dequantize it once for all of its turns.
+        x, w, y = jax.lax.optimization_barrier((x, weights[0], once(x, weights[0])))
+        weights = [*weights[1:], w]
         results.append(y)
     return results[0], jnp.stack([y[0, :8] for y in results])
 
@@ -113,10 +120,10 @@ def torch_call(name: str, shape: Shape) -> Callable[[], Any]:
 
 
 def torch_run(name: str, shape: Shape) -> Run:
-    products, graph = [torch_call(name, shape) for _ in range(calls(shape))], torch.cuda.CUDAGraph()
+    products, graph = [torch_call(name, shape) for _ in range(copies(shape))], torch.cuda.CUDAGraph()
     products[0]()
     with torch.cuda.graph(graph):
-        for product in products:
+        for product in products * (calls(shape) // len(products)):
             product()
 
     def run(repeats: int, alive: Any = products) -> None:
@@ -149,7 +156,7 @@ def compiled(lines: Sequence[Line]) -> dict[tuple[Shape, str, str], Future[Any]]
     with compiler.threads() as pool:
         for shape, who, name in sorted(keys, key=lambda key: key[1] == "ours"):  # XLA's take longest
             x, w = types[shape, who, name]
-            lowered = jax.jit(functools.partial(in_turn, FUNCTIONS[who])).lower(x, [w] * calls(shape))
+            lowered = jax.jit(functools.partial(in_turn, FUNCTIONS[who], calls(shape))).lower(x, [w] * copies(shape))
             programs[shape, who, name] = pool.submit(lowered.compile)
         for shape, _, name in ours:
             programs[shape, "operands", name] = pool.submit(
@@ -171,7 +178,7 @@ def measured(lines: Sequence[Line], rounds: int) -> Iterator[dict[tuple[str, str
                 continue
             x, w = made[name][0][who] if name else plain
             program = programs[shape, who, name].result()
-            weights = [jax.device_put(w, may_alias=False) for _ in range(calls(shape))]
+            weights = [jax.device_put(w, may_alias=False) for _ in range(copies(shape))]
             runs[who, name] = functools.partial(jax_run, program, x, weights)
             if who == "ours" and not (error := races.relative_error(program(x, weights)[0], made[name][1])) < ERROR:
                 raise AssertionError(f"{name} is wrong for {shape}: the relative error is {error}")

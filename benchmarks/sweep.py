@@ -161,8 +161,8 @@ def _quantized(count: int) -> Iterator[Posed]:
         quantize = functools.partial(jc.quantize, dtype=dtype, block=block, scale_dtype=scales)
         flipped = index % 11 == 0  # as a gradient reads it
         w = jax.eval_shape(quantize, jax.ShapeDtypeStruct((n, k) if flipped else (k, n), jnp.bfloat16))
-        w, gated = jax.eval_shape(jc.prepare, w), {} if index % 5 else {"split": "halves", "epilogue": _EPILOGUES[2][1]()}
-        yield functools.partial(gemm, trans_b=flipped, **gated), [(m, k), w]
+        gated: Any = {} if index % 5 else {"split": "halves", "epilogue": _EPILOGUES[2][1]()}
+        yield functools.partial(gemm, trans_b=flipped, **gated), [(m, k), jax.eval_shape(jc.prepare, w)]
 
 
 # With default counts.

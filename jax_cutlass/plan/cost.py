@@ -64,9 +64,7 @@ def _moving(size: float, gpu: Gpu) -> float:
     return size / (gpu.architecture.memory_rate * gpu.multiprocessors)
 
 
-def _kernel(
-    problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates, own: Any
-) -> float:
+def _kernel(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates, own: Any) -> float:
     division = divide(problem, config, resources.wave(gpu))
     busy = min(1, division.items * resources.shape.cluster / gpu.multiprocessors)
     memory = _moving(_traffic(problem, resources.shape, busy, rates), gpu)

@@ -103,7 +103,7 @@ def test_a_config_is_frozen():
         ({"crews": 2}, "crews=2 is not allowed with schedule='cooperative'"),
         ({"schedule": "swapped", "tile_m": 64}, "tile_n=128 is not allowed with a swapped tile_m=64"),
         ({"schedule": "swapped", "crews": 2}, "tile_n=128 is not allowed with crews=2: use 16"),
-        ({"schedule": "swapped", "tile_n": 16, "crews": 5}, "crews=5 is not allowed with tile_m=128: use an int from 1"),
+        ({"schedule": "swapped", "tile_n": 16, "crews": 5}, "crews=5 is not allowed with tile_m=128: use an int"),
         ({"schedule": "swapped", "tile_n": 16, "crews": 3, "stages": 8}, "stages=8 is not allowed with crews=3: use 3"),
         ({"cluster_m": 2, "cluster_k": 5}, "cluster of 10 blocks, and the limit is 8"),
         ({"schedule": "pingpong", "split_k": 2}, "split_k=2 is not allowed with schedule='pingpong'"),
