@@ -51,7 +51,8 @@ def _mapped(buffers, map):
     """As [z2, z1, z0, y, x], having checked what the driver would."""
     assert map.offset % 16 == 0 and all(stride % 16 == 0 for stride in map.strides[1:])
     width = map.box[0] * map.strides[0]
-    assert max(map.box) <= 256 and (width == map.swizzle in (32, 64, 128) or (map.swizzle == 0 and width % 16 == 0))
+    assert 0 < min(map.box) <= max(map.box) <= 256
+    assert width == map.swizzle in (32, 64, 128) or (map.swizzle == 0 and width % 16 == 0)
     view = _strided(buffers[map.buffer], map.offset, map.extents[::-1], map.strides[::-1])
     return view[(None,) * (5 - view.ndim)]
 

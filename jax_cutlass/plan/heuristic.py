@@ -55,7 +55,8 @@ def _is_sensible(problem: Problem, config: Config, gpu: Gpu) -> bool:
         return problem.m <= shape.rows
     idle_rows = shape.cluster_rows > 1 and problem.m <= shape.rows
     idle_columns = shape.cluster_columns > 1 and problem.n <= shape.columns
-    return not (idle_rows or idle_columns or shape.cluster == 4)
+    shares_little = shape.cluster > 1 and problem.demands.shape(config).warpwise
+    return not (idle_rows or idle_columns or shares_little or shape.cluster == 4)
 
 
 def _splits(problem: Problem, tile: Config, resources: Resources, gpu: Gpu) -> Iterator[Config]:

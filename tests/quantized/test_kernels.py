@@ -181,7 +181,7 @@ def test_crews_share_a_sum(index, name, large):
         for found, wanted in zip(gemm(a, given), epilogue(*(meaning(a) @ meaning(b) for b in bs))):
             assert_same(found, wanted)
         if m == 16:
-            assert np.isnan(wide(gemm(a * np.nan, given)[0])).all()
+            assert np.isnan(wide(gemm(jnp.full_like(a, np.nan), given)[0])).all()
 
 
 @pytest.mark.gpu
@@ -192,6 +192,13 @@ def test_the_narrowest_tile_reads_a_weight_transposed(index, name, poisoned):
     dy, config = integers(rng, 5, 1088, dtype=b.dtype), "hopper_swapped_64x16_c1x1_k2_crews4_m1"
     found = jc.gemm(dy, jc.prepare(b), trans_b=True, config=config, preferred_element_type=F32)
     assert_same(found, meaning(dy) @ meaning(b).T)
+
+
+@pytest.mark.parametrize("m", [1, 5, 16])
+def test_a_cluster_shares_fewer_rows_than_its_tile_has(m, on_kernels):
+    a, b = operands(np.random.default_rng(m), "int4", m, 512, 352)
+    found = jc.gemm(a, jc.prepare(b), config="hopper_swapped_128x16_c2x1_k2_m1", preferred_element_type=F32)
+    assert_same(found, meaning(a) @ meaning(b))
 
 
 @pytest.mark.parametrize("config", ["hopper_swapped_64x16_c1x1_m8", "hopper_swapped_128x16_c1x1_crews2_m8"])

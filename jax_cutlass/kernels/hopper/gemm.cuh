@@ -5,7 +5,6 @@
 
 #include "kernels/common/list.cuh"
 #include "kernels/common/partials.cuh"
-#include "kernels/hopper/shared_sums.cuh"
 #include "kernels/hopper/encoded.cuh"
 #include "kernels/hopper/epilogue.cuh"
 #include "kernels/hopper/gather.cuh"
@@ -14,6 +13,7 @@
 #include "kernels/hopper/operand.cuh"
 #include "kernels/hopper/pipeline.cuh"
 #include "kernels/hopper/queue.cuh"
+#include "kernels/hopper/shared_sums.cuh"
 #include "kernels/hopper/window.cuh"
 
 namespace jc::hopper {
@@ -42,7 +42,7 @@ struct Gemm {
   // Blocks that split K sum in their stages if they have no room beside them, and must then all be done with those.
   static constexpr bool kSumsInStages = C::kClusterK > 1 && C::kSplitSumBytes == 0;
   // TMA is slow to fill rows beyond A's with zeros. Whatever a stage has there reaches no result.
-  static constexpr bool kTrimsRows = C::kWarpwise && !C::kListed;
+  static constexpr bool kTrimsRows = C::kWarpwise && !C::kListed && kSharers == 1;
   static constexpr bool kQueued = C::kRaggedRows || C::kRaggedSums;
   using Tiles = Queue<kQueued ? C::kStages : 0, kCluster>;
 
@@ -146,8 +146,7 @@ struct Gemm {
       }
 #pragma unroll 1  // unrolled, this loop spills under the producer's register limit
       for (int step = 0; step < segment.steps; ++step, cursor.advance()) {
-        FullBarrier& done =
-            shared.pipeline.acquire(cursor, bytes_a + kPartsB * B::kFetchedBytes, leads);
+        FullBarrier& done = shared.pipeline.acquire(cursor, bytes_a + kPartsB * B::kFetchedBytes, leads);
         char* stage = shared.stages[cursor.slot];
         int k = k_step * A::kTileK + (C::kListed ? segment.first : 0);
         if constexpr (C::kRaggedSums) {

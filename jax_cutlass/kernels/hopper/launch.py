@@ -24,7 +24,8 @@ def grid(kernel: Kernel) -> Grid:
     elif kernel.unfolding:
         maps = [_image_map(kernel, kernel.unfolding, buffer=a[0])]
     else:
-        rows = min(shape.rows, problem.m) if shape.warpwise and not problem.demands.listing else shape.rows
+        trims = shape.warpwise and not problem.demands.listing and shape.cluster_columns == 1  # as kTrimsRows
+        rows = min(shape.rows, problem.m) if trims else shape.rows
         maps = [_operand_map(kernel, kernel.layout, a, "m", rows, sharers=shape.cluster_columns)]
     columns = shape.columns // len(bs)
     if decoding := problem.demands.decoding:
