@@ -18,28 +18,28 @@ from jax_cutlass.plan.resources import Resources
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted to timings on an H100: docs/performance.md gives the method."""
+    """Fitted to timings on an H200: docs/performance.md gives the method."""
 
-    launch: float = 2500
-    strip: float = 240  # of 4-bit integers with 16-bit scales
-    floats: float = 50  # more for a format of floats
-    across: float = 100  # more for 4 bits that lie along K
-    wide: float = 250  # more for tables in float32
-    row: float = 4.2  # for the tensor core
-    blend: float = 3
-    warpwise: float = 0.9  # of the time with wgmma
-    lone: float = 150  # more for a strip of a warp that no other covers for
-    request: float = 80  # for a block to ask for a stage
-    byte: float = 0.025  # of a stage
-    last: float = 0.1  # of the stages
-    block: float = 800  # more for a tile that has a block to itself
-    crew: float = 30
-    tile: float = 700
-    result: float = 0.1
+    launch: float = 2930
+    strip: float = 152  # of 4-bit integers with 16-bit scales
+    floats: float = 64.3  # more for a format of floats
+    across: float = 72.3  # more for 4 bits that lie along K
+    wide: float = 180  # more for tables in float32
+    row: float = 3.14  # for the tensor core
+    blend: float = 0.895
+    warpwise: float = 0.984  # of the time with wgmma
+    lone: float = 140  # more for a strip of a warp that no other covers for
+    request: float = 26.8  # for a block to ask for a stage
+    byte: float = 0.00505  # of a stage
+    last: float = 0.0318  # of the stages
+    block: float = 180  # more for a tile that has a block to itself
+    crew: float = 194
+    tile: float = 1220
+    result: float = 0.0343
     instruction: float = 0.008  # of an epilogue, for each accumulator
-    split_sum: float = 0.37  # for each accumulator that a cluster's block sends
-    cluster: float = 150  # for each of its blocks
-    lockstep: float = 20  # for each step of blocks that share stages
+    split_sum: float = 0.428  # for each accumulator that a cluster's block sends
+    cluster: float = 205  # for each of its blocks
+    lockstep: float = 21.3  # for each step of blocks that share stages
 
 
 RATES = Rates()

@@ -34,6 +34,7 @@ class Rates:
     gemv_unaligned: float = 2310
     gemv_tile: float = 2130
     gemv_sum: float = 6.19  # for each of its results
+    decoding: float = 1.5  # an estimate, over a Hopper kernel's time for a strip
 
 
 RATES = Rates()
@@ -65,7 +66,7 @@ def bounds(
     mma = shape.rows * shape.columns * math.tile_k * math.passes / gpu.architecture.units[math.unit] / quarters
     mma *= rates.lone_warp if shape.warps * together <= 4 else 1
     mma += shape.rows * rates.gather / quarters * bool(problem.demands.unfolds)
-    mma += shape.warps * shape.warp_columns / 128 * decoding_cost.strip(problem) / quarters
+    mma += shape.warps * shape.warp_columns / 128 * decoding_cost.strip(problem) * rates.decoding / quarters
     reading = shape.warps * (16 * shape.row_blocks + shape.warp_columns) * rates.shared_read
     lines = min(shape.rows, problem.m) + min(shape.columns, problem.n)
     alone = rates.step + (shape.rows + shape.columns) * 8 / shape.threads * rates.chunk
