@@ -88,6 +88,16 @@ void Launcher::Launch(CUstream stream, const Call& call, std::vector<Buffer> buf
   staging.Finish();
 }
 
+void Launcher::RunAligned(CUstream stream, Buffer* buffers, size_t count, const std::function<void()>& action) const {
+  const ScopedContext context(driver_, stream);
+  Staging staging(driver_, stream, context);
+  for (size_t i = 0; i < count; ++i) {
+    if (buffers[i].address % 16) staging.Replace(buffers[i]);
+  }
+  action();
+  staging.Finish();
+}
+
 void Launcher::Start(CUstream stream, const Kernel& kernel, const Step& step,
                      const std::vector<Buffer>& buffers) const {
   // A parameter starts at its argument's slot, and an array runs on into those of its other entries.

@@ -1,6 +1,7 @@
 // Loads cubins, once for each context, and launches them by their recipes. Safe to share between threads.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <shared_mutex>
@@ -29,6 +30,9 @@ class Launcher {
 
   // Checks the recipe against the buffers, then launches. It never waits for the GPU.
   void Launch(CUstream stream, const Call& call, std::vector<Buffer> buffers);
+
+  // For a library that launches by itself: runs `action` in the stream's context, with buffers that TMA can address.
+  void RunAligned(CUstream stream, Buffer* buffers, size_t count, const std::function<void()>& action) const;
 
  private:
   struct Kernel {

@@ -13,12 +13,29 @@ namespace {
 namespace ffi = xla::ffi;
 namespace nb = nanobind;
 
+Launcher& TheLauncher() {
+  static auto* launcher = new Launcher("libcuda.so.1");  // XLA's threads may outlive static destructors
+  return *launcher;
+}
+
+// Aligner in kernels/collective/handler.cuh.
+const char* Align(CUstream stream, Buffer* buffers, size_t count, const char* (*action)(void*), void* context) {
+  thread_local std::string message;
+  try {
+    TheLauncher().RunAligned(stream, buffers, count, [&] {
+      if (const char* error = action(context)) throw std::runtime_error(error);
+    });
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (message = error.what()).c_str();
+  }
+}
+
 // Runs `action` on the process's launcher. No exception may cross into XLA.
 template <class Action>
 ffi::Error Guarded(std::string_view kernel, Action action) {
   try {
-    static auto* launcher = new Launcher("libcuda.so.1");  // XLA's threads may outlive static destructors
-    action(*launcher);
+    action(TheLauncher());
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::Internal(std::string(kernel) + ": " + error.what());
@@ -76,6 +93,8 @@ NB_MODULE(_jax_cutlass_launcher, module) {
     stages["execute"] = nb::capsule(reinterpret_cast<void*>(kExecute));
     return stages;
   });
+
+  module.def("aligner", [] { return reinterpret_cast<uintptr_t>(&Align); });
 
   // The same launcher on any driver library, which lets it be tested without XLA or a GPU.
   nb::class_<Launcher>(module, "Launcher")

@@ -10,6 +10,7 @@
 
 namespace jax_cutlass {
 
+// The libraries of collective kernels have this struct too, so it cannot change.
 struct Buffer {
   uintptr_t address;
   uint64_t size;

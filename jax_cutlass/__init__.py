@@ -9,6 +9,7 @@ from types import ModuleType
 from jax_cutlass._autotune import autotune
 from jax_cutlass._configs import configs
 from jax_cutlass._explain import explain
+from jax_cutlass._exported import load_kernels
 from jax_cutlass._fuse import fuse
 from jax_cutlass._weights import quantize_weights
 from jax_cutlass.ops.cast import cast
@@ -40,6 +41,7 @@ __all__ = [
     "fuse",
     "gemm",
     "grouped_gemm",
+    "load_kernels",
     "mlp",
     "prepare",
     "quantize",

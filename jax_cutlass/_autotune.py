@@ -35,6 +35,7 @@ def autotune(
     file: str | os.PathLike[str] | None = None,
     retune: bool = False,
     progress: bool = True,
+    collective: bool = False,
 ) -> Tuning:
     """Finds the fastest kernel for each of the library's operations in `fn(*args)`, or finds that XLA is faster.
 
@@ -52,6 +53,8 @@ def autotune(
         `tuning.json` in the cache's folder.
       retune: Also tune the problems that the file has entries for.
       progress: Whether to show a progress bar on the standard error.
+      collective: Also try CUTLASS's own kernels, for problems that were tuned without them too. They need nvcc, and
+        about a minute each to compile. On Blackwell only they use its own matrix instructions.
     """
     function = Function.of(fn, args)
     if any(isinstance(array, jax.core.Tracer) for array in function.arrays.values()):
@@ -60,8 +63,8 @@ def autotune(
         raise ValueError(f"budget={arguments.shortened(budget)} is not allowed: use a number of seconds, or None")
     if not isinstance(file, str | os.PathLike | None) or file == "":
         raise TypeError(f"file={arguments.shortened(file)} is not allowed: use a path, or None")
-    for name, value in (("retune", retune), ("progress", progress)):
+    for name, value in (("retune", retune), ("progress", progress), ("collective", collective)):
         arguments.choice(name, value, (False, True))
     gpu, path = bench.require_gpu(), tuner.file_of(file)
-    outcomes = tuner.tune(lambda: discovery.tasks(function, gpu), gpu, path, budget, retune, progress)
+    outcomes = tuner.tune(lambda: discovery.tasks(function, gpu), gpu, path, budget, retune, progress, collective)
     return Tuning(gpu=gpu.model, file=path, operations=tuple(outcomes))

@@ -48,7 +48,7 @@ def test_doctor_reports_everything():
 
 
 def test_doctor_says_how_to_get_missing_headers(monkeypatch):
-    monkeypatch.setattr(toolchain, "_wheel_roots", lambda: [])
+    monkeypatch.setattr(toolchain, "wheel_roots", lambda: [])
     monkeypatch.setattr(toolchain.environment, "toolkits", lambda: [Path("/nowhere")])
     compiler._build.cache_clear()
     result = CliRunner().invoke(app, ["doctor"])

@@ -19,6 +19,7 @@ def tune(
     ] = None,
     budget: Annotated[float | None, typer.Option(min=0, help="Seconds after which no new work begins.")] = None,
     retune: Annotated[bool, typer.Option("--retune", help="Also tune problems that have entries.")] = False,
+    collective: Annotated[bool, typer.Option("--collective", help="Also try CUTLASS's own kernels, by nvcc.")] = False,
     as_json: options.Json = False,
     as_csv: options.Csv = False,
     **given: Any,
@@ -38,7 +39,7 @@ def tune(
                 tasks.append(task)
             return tasks
 
-        outcomes = {each.problem: each for each in tuner.tune(find, gpu, path, budget, retune, shown=True)}
+        outcomes = {each.problem: each for each in tuner.tune(find, gpu, path, budget, retune, True, collective)}
         rows = [_row(problem, outcomes[key], gpu.model) for problem, key in keys.items()]
         shared = ["gpu", *options.OPTIONAL]
         output.show(rows, form, hidden=["problem", "heuristic_config"], shared=shared)

@@ -33,3 +33,9 @@ def several(parameter: str, members: int) -> str:
     """The declaration of such an array, given that of one entry."""
     kind, name = parameter.rsplit(" ", 1)
     return f"Several<{kind}, {capacity(members)}> {name}" if members else parameter
+
+
+def declared(name: str, constants: Mapping[str, int], aliases: Sequence[str]) -> list[str]:
+    """The lines of a struct that holds only constants and types."""
+    members = (f"static constexpr {type(x).__name__} k{key} = {str(x).lower()};" for key, x in constants.items())
+    return [f"struct {name} {{", *(f"  {line}" for line in (*members, *aliases)), "};", ""]

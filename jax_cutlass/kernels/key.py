@@ -34,6 +34,7 @@ def key_of(problem: Problem, layout: Layout, operation: Operation) -> str:
         min(alignments) < 16 and "alignment={},{}".format(*alignments),
         problem.demands.interleaved and "interleaved",
         _quantization(problem.demands),
+        problem.demands.left_values and f"left={problem.demands.left_values}",
     )
     parts = (
         *(_convolution(convolution, operation, layout.sizes) if convolution else product),

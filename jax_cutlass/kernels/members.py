@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from jax_cutlass.kernels.kernel import ITEM_BYTES, Kernel, plan
+from jax_cutlass.kernels.kernel import ITEM_BYTES, Kernel
 from jax_cutlass.kernels.key import key_of
 from jax_cutlass.kernels.operation import Operation
+from jax_cutlass.kernels.planning import plan
 from jax_cutlass.kernels.ports import Kind
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.choice import choose

@@ -1,12 +1,13 @@
 """The lines that instantiate a family's templates for one kernel. No extent appears in them, so shapes share cubins."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from jax_cutlass.epilogue.codegen import generate
 from jax_cutlass.epilogue.operations import REDUCTIONS, VALUE_TYPES
 from jax_cutlass.kernels import headers, tables
+from jax_cutlass.kernels.collective import source as collective
 from jax_cutlass.kernels.hopper import source as hopper
-from jax_cutlass.kernels.instance import several
+from jax_cutlass.kernels.instance import declared, several
 from jax_cutlass.kernels.kernel import Kernel
 from jax_cutlass.kernels.ports import SCATTERED, STORES, Kind, Port
 from jax_cutlass.kernels.warp import source as warp
@@ -20,6 +21,8 @@ _FAMILIES = {"hopper": hopper.instance, "warp": warp.instance}
 
 
 def emit(kernel: Kernel) -> Source:
+    if kernel.config.family == "collective":
+        return collective.emit(kernel.summing or kernel)
     config, problem, shape = kernel.config, kernel.problem, kernel.resources.shape
     instance, sides = _FAMILIES[config.family](kernel), problem.demands.sides
     majors = "".join("k" if k_major else axis for k_major, axis in zip((problem.k_major_a, problem.k_major_b), "mn"))
@@ -78,7 +81,7 @@ def emit(kernel: Kernel) -> Source:
         "using namespace jc;",
         f"using namespace jc::{config.family};",
         "",
-        *_struct("C", main | quantized | dict(instance.constants), [total, *codes, *instance.aliases]),
+        *declared("C", main | quantized | dict(instance.constants), [total, *codes, *instance.aliases]),
         generate(kernel.graph).text,
         "",
         *_entry(
@@ -96,7 +99,7 @@ def emit(kernel: Kernel) -> Source:
     if kernel.finish_ports:
         teams = max_finish_teams(problem)
         ports = list(_ports("S", kernel.finish_ports, 0))
-        lines += _struct("S", finish | {"AheadBytes": finish_ahead_bytes(config), "MaxTeams": teams}, [total])
+        lines += declared("S", finish | {"AheadBytes": finish_ahead_bytes(config), "MaxTeams": teams}, [total])
         lines += _entry(f"__launch_bounds__({128 * teams}) void {name}{FINISH}", "Finish", "S", ([], []), ports, True)
     if kernel.operation.ragged:
         lines += [
@@ -114,11 +117,6 @@ def emit(kernel: Kernel) -> Source:
     if problem.invariant:  # or which products and sums merge could differ between kernels
         flags.append("-fmad=false")
     return Source(name, "\n".join(lines), (*flags, *instance.flags), headers.FOLDER, headers.SKIPPED)
-
-
-def _struct(name: str, constants: Mapping[str, int], aliases: Sequence[str]) -> list[str]:
-    members = (f"static constexpr {type(x).__name__} k{key} = {str(x).lower()};" for key, x in constants.items())
-    return [f"struct {name} {{", *(f"  {line}" for line in (*members, *aliases)), "};", ""]
 
 
 def _entry(

@@ -15,6 +15,7 @@ from jax_cutlass.plan.problem import Problem, ceil_div
 from jax_cutlass.plan.quantization import BITS, BlockScales, Decoding, Table
 from jax_cutlass.runtime.recipe import Argument, Pointer
 
+SCALE_ROWS, SCALE_TERMS = 128, 4  # the lines and the blocks whose scales Blackwell's tensor cores load together
 # The structs of common/codes.cuh.
 _CODES = {
     **{f"{u}int{bits}": f"IntegerCode<Element, {bits}, {str(not u).lower()}>" for u in ("", "u") for bits in (4, 8)},
@@ -54,9 +55,27 @@ def place(table: Table, form: Decoding | BlockScales, dtype: str, layout: Layout
     else:
         line, inner = (("m", "k"), ("k", "n"))[table.side]
         blocks, dtype, unit = {"k": form[table.side], "n": form.columns}, "float32", 4
-    own = [label for label, _ in table.blocks]
     role_of = {label: role for role, labels in layout.groups.items() for label in labels}
-    roles = (*(role for role in dict.fromkeys([*map(role_of.__getitem__, own), line]) if role != inner), inner)
+    roles = dict.fromkeys([*(role_of[label] for label, _ in table.blocks), line])
+    return _arranged(table, dtype, layout, (*(role for role in roles if role != inner), inner), blocks, line, unit)
+
+
+def place_microscales(table: Table, block: int, layout: Layout) -> StoredTable:
+    """For a collective kernel, before they are swizzled."""
+    line, batched = "mn"[table.side], any(label in layout.groups[OUTER[0]] for label, _ in table.blocks)
+    return _arranged(table, table.dtype, layout, (*OUTER[:batched], line, "k"), {"k": block}, line, 1)
+
+
+def swizzled_shape(stored: StoredTable, batch: int) -> tuple[int, ...]:
+    lines, blocks = stored.placement.shape[-2:]
+    return batch, ceil_div(lines, SCALE_ROWS), ceil_div(blocks, SCALE_TERMS), 32, SCALE_ROWS // 32, SCALE_TERMS
+
+
+def _arranged(
+    table: Table, dtype: str, layout: Layout, roles: tuple[str, ...], blocks: Mapping[str, int], line: str, unit: int
+) -> StoredTable:
+    """Its lines are padded to a multiple of `unit` bytes."""
+    own = [label for label, _ in table.blocks]
     *leading, width = (ceil_div(layout.extent(role), blocks.get(role, 1)) for role in roles)
     labels, size = tuple(x for role in roles for x in layout.groups[role] if x in own), jnp.dtype(dtype).itemsize
     padding = -width % (unit // size)

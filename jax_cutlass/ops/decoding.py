@@ -23,7 +23,7 @@ from jax_cutlass.ops.quantize import quantize
 from jax_cutlass.ops.spread import spread_p
 from jax_cutlass.ops.target import Target
 from jax_cutlass.plan.maths import FLOAT8
-from jax_cutlass.plan.quantization import BLOCK_UNIT, Quantization, Table
+from jax_cutlass.plan.quantization import BLOCK_UNIT, MICROSCALED, Quantization, Table
 
 _MAX_INT8_TERMS = 2**17 - 1  # whose sum cannot overflow int32
 _SIDES = ("left", "right")
@@ -170,11 +170,16 @@ def _roles(spec: Product, sizes: Mapping[int, int]) -> tuple[tuple[int, ...], tu
 
 
 def _of_both(spec: Product, left: Origin, right: Origin, target: Target) -> _Plan | str:
-    """On the tensor cores for 8 bits, or else why not."""
+    """On the tensor cores for 4 or 8 bits, or else why not."""
     assert target.gpu
     spec, dtypes, sizes = replace(spec, lhs=left.labels, rhs=right.labels), {left.dtype, right.dtype}, left.sizes
     plan, (terms, columns) = _Plan(spec, (left, right)), _roles(spec, sizes)
     quantization = plan.quantization(None)
+    if target.gpu.architecture.microscales and not spec.ragged and _is_microscaled(plan, terms, sizes):
+        quantization = replace(quantization, decoded=right.dtype, left=left.dtype)
+        return replace(
+            plan, spec=replace(spec, dtype=jnp.dtype(jnp.float32), quantization=quantization, narrow_dtype=None)
+        )
     if dtypes == {"int8"}:
         if quantization.tables:
             return "kernels for two int8 operands take neither zero points nor blocks of terms"
@@ -189,6 +194,14 @@ def _of_both(spec: Product, left: Origin, right: Origin, target: Target) -> _Pla
         return "kernels for two 8-bit floats take blocks of a multiple of 128 terms"
     spec = replace(spec, dtype=jnp.dtype(jnp.float32), quantization=quantization if quantization.tables else None)
     return replace(plan, spec=replace(spec, narrow_dtype=None))
+
+
+def _is_microscaled(plan: _Plan, terms: tuple[int, ...], sizes: Mapping[int, int]) -> bool:
+    """Whether both operands are NVFP4, or both MXFP8, with their blocks along the terms."""
+    wanted = [MICROSCALED.get(each.dtype) for each in plan.operands if isinstance(each, Origin)]
+    tables = plan.quantization(None).tables
+    found = [(table.side, table.name, (table.dtype, table.block(terms, sizes))) for table in tables]
+    return wanted[0] == wanted[1] and found == [(side, "scales", wanted[side]) for side in range(2)]
 
 
 def _of_weights(spec: Product, left: Value, right: Origin, makers: Mapping[Value, Step]) -> _Plan | str:

@@ -19,6 +19,7 @@ from jax_cutlass.runtime import environment, jax_internals
 
 # Coordinates are 32-bit, and a tile may reach beyond the edge.
 MAX_EXTENT = 2**31 - 2**10
+NATIVE = "For CUTLASS's native kernels, run autotune(fn, *args, collective=True) once, or pass a collective config."
 _FLOATS = ("bfloat16", "float16", "float32")
 # What each kind of accumulator is rounded to.
 _RESULT_DTYPES = {
@@ -71,6 +72,8 @@ def describe(step: Step, results: Sequence[Value] = (), gated: bool = False) -> 
 def math_of(step: Step, gpu: arch.Gpu) -> maths.Math:
     spec: Product = step.params["spec"]
     lhs, rhs = (value.aval.dtype.name for value in step.inputs[:2])
+    if spec.quantization and spec.quantization.left:
+        return maths.MATHS["bfloat16"]
     if lhs in maths.FLOAT8:  # scales for blocks need the promotion
         return maths.float8_math(lhs, rhs, fast=precisions.is_fast(spec.precision) and not spec.quantization)
     return maths.math_of(lhs, precisions.is_full(spec.precision), gpu.architecture)
@@ -108,6 +111,7 @@ def _groups(step: Step) -> tuple[int, ...]:
 def _unsupported(step: Step, target: Target) -> str | None:
     spec: Product = step.params["spec"]
     lhs, rhs = (value.aval.dtype.name for value in step.inputs[:2])
+    lhs = "bfloat16" if spec.quantization and spec.quantization.left else lhs
     if target.gpu is None:
         return target.why_none
     if target.gpu.capability not in arch.ARCHITECTURES:
@@ -178,6 +182,11 @@ def why_slower(step: Step, call: Call, sharded: bool) -> str | None:
         return f"no kernel was right when it was tuned, as {kernel.tuned.file} says"
     if kernel.tuned and not sharded:
         return f"XLA was faster when it was tuned, as {kernel.tuned.file} says" if call.tuned_to_xla else None
+    if call.outmatched and not sharded:
+        return (
+            f"XLA uses the matrix instructions of sm{kernel.gpu.capability} for large products, and the warp family "
+            f"does not. {NATIVE}"
+        )
     if kernel.layout.listing or call.spec.quantization:
         return None
     if kernel.unfolding:
@@ -190,8 +199,6 @@ def why_slower(step: Step, call: Call, sharded: bool) -> str | None:
     posed = kernel.posed
     if posed.m <= 256 and posed.alignment_b < 16 and posed.n * posed.k >= 2**22 and posed.math.item_size == 2:
         return "XLA is faster for few rows with a large weight whose lines do not start at multiples of 16 bytes"
-    if kernel.gpu.architecture.has_faster_units and kernel.problem.math.on_wgmma and min(rows, columns, terms) >= 512:
-        return f"XLA uses the matrix instructions of sm{kernel.gpu.capability} for large products, and kernels do not"
     return _no_gain(call.spec, kernel) if call.spec.for_gain else None
 
 

@@ -23,6 +23,7 @@ from jax_cutlass.ops.product import Product, product_p
 from jax_cutlass.ops.sharding import kernel_p
 from jax_cutlass.ops.target import Target
 from jax_cutlass.ops.unspreading import Unspreading
+from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.layout import RUNS
 from jax_cutlass.runtime import environment
 
@@ -197,7 +198,7 @@ class _Fuser:
         operation = kernels.Operation(lhs, rhs, math, graph, spec.conjugates, invariant, names, ragged, convolution)
         operation = replace(operation, quantization=spec.quantization)
         try:
-            kernel = kernels.plan(sizes, operation, self.target.gpu, spec.config)
+            kernel, spec = _planned(sizes, operation, self.target.gpu, spec)
         except kernels.TooLarge:
             taken = len(stage.epilogue.steps)
             raise _Overflow(step, min(taken, self.limits[step]) * 7 // 8 if step in self.limits else taken) from None
@@ -252,6 +253,18 @@ class _Fuser:
             and self._is_coarse(step.outputs[0])
             for step in self.consumers[value]
         )
+
+
+def _planned(
+    sizes: Mapping[int, int], operation: kernels.Operation, gpu: Gpu, spec: Product
+) -> tuple[kernels.Kernel, Product]:
+    """A gradient drops the config that it inherited if that does not suit it."""
+    try:
+        return kernels.plan(sizes, operation, gpu, spec.config), spec
+    except ValueError:
+        if not (spec.derived and spec.config):
+            raise
+    return kernels.plan(sizes, operation, gpu, None), replace(spec, config=None)
 
 
 def _needs_xla(step: Step) -> bool:

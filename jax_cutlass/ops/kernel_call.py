@@ -14,7 +14,7 @@ from jax_cutlass import kernels
 from jax_cutlass.epilogue.evaluate import evaluate
 from jax_cutlass.epilogue.graph import Graph, Output
 from jax_cutlass.epilogue.operations import REDUCTIONS
-from jax_cutlass.ops import groups, tables, unspreading
+from jax_cutlass.ops import collective, groups, tables, unspreading
 from jax_cutlass.ops.product import Product, vary_alike
 from jax_cutlass.ops.references import reference
 from jax_cutlass.plan.config import Config
@@ -38,7 +38,7 @@ class Call:
         weights = [self.spec.rhs] * (len(self.kernel.operands) - 1)
         sizes = [self.spec.ragged.sizes] if self.spec.ragged else []
         inputs = [array.labels for array in self.traced.inputs]
-        return (self.spec.lhs, *weights, *inputs, *(each.table.labels for each in self.kernel.tables), *sizes)
+        return (self.spec.lhs, *weights, *inputs, *(table.labels for table in self.kernel.given_tables), *sizes)
 
     @property
     def result_labels(self) -> tuple[Labels, ...]:
@@ -48,21 +48,24 @@ class Call:
     def operand_dtypes(self) -> list[str]:
         kernel, decoding = self.kernel, self.kernel.problem.demands.decoding
         left, right = kernel.problem.math.dtypes
-        operands = [left, *[decoding.values if decoding else right] * (len(kernel.operands) - 1)]
-        operands += [array.dtype for array in self.traced.inputs] + [each.table.dtype for each in kernel.tables]
+        operands = [
+            kernel.problem.demands.left_values or left,
+            *[decoding.values if decoding else right] * (len(kernel.operands) - 1),
+        ]
+        operands += [array.dtype for array in self.traced.inputs] + [table.dtype for table in kernel.given_tables]
         return operands + ["int32"] * bool(self.spec.ragged)
 
     @property
     def table_indices(self) -> range:
         """Among the operands."""
         first = len(self.kernel.operands) + len(self.traced.inputs)
-        return range(first, first + len(self.kernel.tables))
+        return range(first, first + len(self.kernel.given_tables))
 
     def products(self, operands: Sequence[T]) -> list[list[T]]:
         """The operands of each of its one or two products."""
         weights, sizes = operands[1 : len(self.kernel.operands)], operands[-1:] if self.spec.ragged else ()
-        given = list(zip(self.table_indices, self.kernel.tables))
-        left, right = ([operands[index] for index, each in given if each.table.side == side] for side in range(2))
+        given = list(zip(self.table_indices, self.kernel.given_tables))
+        left, right = ([operands[index] for index, each in given if each.side == side] for side in range(2))
         count = len(right) // len(weights)
         return [[operands[0], x, *sizes, *left, *right[i * count :][:count]] for i, x in enumerate(weights)]
 
@@ -78,6 +81,18 @@ class Call:
     @property
     def tuned_to_xla(self) -> bool:
         return self.may_use_xla and self.kernel.tuned is not None and self.kernel.tuned.entry.path == "xla"
+
+    @property
+    def outmatched(self) -> bool:
+        """Whether "auto" leaves it to XLA, which has faster matrix instructions than an untuned kernel."""
+        kernel, posed = self.kernel, self.kernel.posed
+        native = posed.math.on_wgmma and (posed.demands.left_values or not self.spec.quantization)
+        large = min(posed.m, posed.n, posed.k * posed.k_repeats) >= 512 and not (
+            kernel.layout.listing or kernel.unfolding
+        )
+        return bool(
+            self.may_use_xla and kernel.gpu.architecture.has_faster_units and native and large and not kernel.tuned
+        )
 
     def shape(self, labels: Labels) -> tuple[int, ...]:
         return tuple(self.kernel.layout.sizes[label] for label in labels)
@@ -95,7 +110,7 @@ class Call:
         """Each array has one axis for each of its labels."""
         for seen in list(_watchers.values()):
             seen.append(self)
-        if self.tuned_to_xla or self.spec.implementation == "xla":
+        if self.tuned_to_xla or self.outmatched or self.spec.implementation == "xla":
             return self.in_xla(operands)
         if self.kernel.tuned and self.kernel.tuned.entry.failed:
             warnings.warn(
@@ -120,20 +135,33 @@ class Call:
     def stored(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """As the kernel reads them."""
         kernel, sizes = self.kernel, self.kernel.layout.sizes
-        arrays = list(zip(operands, self.operand_labels, kernel.operand_placements, strict=True))
+        operands, labels, first = list(operands), list(self.operand_labels), self.table_indices.start
+        if kernel.dequantizes_left:
+            scales, _ = operands.pop(first), labels.pop(first)
+            operands[0] = tables.applied(
+                operands[0], labels[0], [(kernel.given_tables[0], scales)], jnp.dtype(jnp.bfloat16)
+            )
+        arrays = list(zip(operands, labels, kernel.operand_placements, strict=True))
         if not kernel.regroups:
-            forms = dict(zip(self.table_indices, kernel.tables))
+            forms = dict(enumerate(kernel.tables, first))
             return [
                 tables.stored(x[0], forms[i], sizes) if i in forms else _stored(*x, sizes) for i, x in enumerate(arrays)
             ]
         return _regrouped(kernel, [_stored(*each, sizes) for each in arrays[:-1]], *arrays[-1])
 
     def launch(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        kernel, sizes, stored = self.kernel, self.kernel.layout.sizes, vary_alike(*self.stored(operands))
-        shapes = [jax.ShapeDtypeStruct(buffer.placement.shape, jnp.dtype(buffer.dtype)) for buffer in kernel.outputs]
-        if size := kernel.workspace_bytes:
-            shapes.append(jax.ShapeDtypeStruct((size,), jnp.uint8))
-        written = ffi.launch(kernels.emit(kernel), kernels.recipe(kernel), stored, shapes, dict(self.aliases))
+        kernel, sizes = self.kernel, self.kernel.layout.sizes
+        if kernel.summing:
+            operands, summing = vary_alike(*operands), Call(kernel.summing, self.spec, kernel.summing.graph)
+            return self.finish(self.traced, [summing.launch(x)[0] for x in self.products(operands)], operands)
+        stored = vary_alike(*self.stored(operands))
+        if kernel.config.family == "collective":
+            written: Sequence[jax.Array] = [collective.launch(kernel, stored, dict(self.aliases))]
+        else:
+            shapes = [jax.ShapeDtypeStruct(each.placement.shape, jnp.dtype(each.dtype)) for each in kernel.outputs]
+            if size := kernel.workspace_bytes:
+                shapes.append(jax.ShapeDtypeStruct((size,), jnp.uint8))
+            written = ffi.launch(kernels.emit(kernel), kernels.recipe(kernel), stored, shapes, dict(self.aliases))
         return [
             _restored(array, output, buffer.placement, sizes).reshape(self.shape(output.labels))
             for array, output, buffer in zip(written, kernel.graph.outputs, kernel.outputs)

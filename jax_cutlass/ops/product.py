@@ -153,10 +153,11 @@ def for_gradient(spec: Product, lhs: jax.Array, rhs: jax.Array, wanted: Any) -> 
     implementation = "auto" if spec.implementation == "cutlass" and not on_kernel else spec.implementation
     meshes = (each.sharding.mesh for each in (wanted, jax.typeof(lhs), jax.typeof(rhs)))  # an argument may have none
     sharding = next((wanted.sharding.update(mesh=mesh) for mesh in meshes if mesh.explicit_axes), None)
-    spec = replace(spec, derived=True)
-    return replace(
-        spec, dtype=wanted.dtype, implementation=implementation, config=None, narrow_dtype=None, sharding=sharding
+    # The package's own configs suit one shape. A collective one is also how a GPU's native instructions are asked for.
+    spec = replace(
+        spec, derived=True, config=spec.config if on_kernel and spec.config and spec.config.collective else None
     )
+    return replace(spec, dtype=wanted.dtype, implementation=implementation, narrow_dtype=None, sharding=sharding)
 
 
 def _transpose(cotangent: Any, lhs: Any, rhs: Any, *sizes: Any, spec: Product) -> list[jax.Array | None]:

@@ -33,9 +33,9 @@ def decoded(*operands: jax.Array, spec: "Product") -> list[jax.Array]:
         return list(operands)
     count = 2 + bool(spec.ragged)
     plain, given = list(operands[:count]), list(zip(quantization.tables, operands[count:], strict=True))
-    dtype = operands[0].dtype if quantization.decoded else jnp.dtype(jnp.float32)
+    dtype = jnp.dtype(jnp.bfloat16 if quantization.left else operands[0].dtype if quantization.decoded else jnp.float32)
     for side, labels in enumerate((spec.lhs, spec.rhs)):
-        if side or not quantization.decoded:
+        if side or quantization.left or not quantization.decoded:
             plain[side] = tables.applied(plain[side], labels, [x for x in given if x[0].side == side], dtype)
     return plain
 

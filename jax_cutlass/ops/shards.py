@@ -79,8 +79,8 @@ class Division:
     def operand_specs(self) -> list[PartitionSpec]:
         labels, count = self.call.operand_labels, len(self.call.kernel.operands)
         specs = [*(PartitionSpec(*map(self.axes.get, x)) for x in labels[:count]), *map(self._spec, labels[count:])]
-        for index, stored in zip(self.call.table_indices, self.call.kernel.tables):
-            specs[index] = PartitionSpec(*(self.axes.get(label) for label, _ in stored.table.blocks))
+        for index, table in zip(self.call.table_indices, self.call.kernel.given_tables):
+            specs[index] = PartitionSpec(*(self.axes.get(label) for label, _ in table.blocks))
         return specs
 
     @property

@@ -17,11 +17,17 @@ class Architecture:
     units: Mapping[str, int]
     memory_rate: float  # bytes of device memory in a cycle, for each multiprocessor
     l2_mib: int  # the most that any of its GPUs has
-    families: tuple[str, ...] = ("warp",)
+    families: tuple[str, ...] = ("warp",)  # of the package's own
     max_cluster: int = 1
     overlaps: bool = False  # whether a kernel can start while its predecessor runs
     tall_doubles: bool = False  # whether it has the float64 MMA of 16 rows
-    has_faster_units: bool = False  # whether it has tensor-core instructions that no family uses
+    has_faster_units: bool = False  # whether it has tensor-core instructions that only collective kernels use
+    collectives: tuple[str, ...] = ("sm80",)  # the interfaces of CUTLASS that it runs, the newest first
+
+    @property
+    def microscales(self) -> bool:
+        """Whether its tensor cores multiply NVFP4 and MXFP8."""
+        return self.collectives[0] in ("sm100", "sm120")
 
 
 def _units(half: int, double: int, simt: int, fp8: bool = True) -> dict[str, int]:
@@ -34,9 +40,29 @@ ARCHITECTURES = {
     80: Architecture(163 * _KIB, 108, _units(1024, 64, 64, fp8=False), 12, 40),
     86: Architecture(99 * _KIB, 84, _units(512, 2, 128, fp8=False), 5, 6),
     89: Architecture(99 * _KIB, 128, _units(512, 2, 128), 3, 96),
-    90: Architecture(227 * _KIB, 132, _units(1280, 128, 128), 12.5, 50, ("hopper", "warp"), 8, True, True),
-    100: Architecture(227 * _KIB, 148, _units(1024, 64, 128), 26, 126, overlaps=True, has_faster_units=True),
-    120: Architecture(99 * _KIB, 170, _units(512, 2, 128), 4, 128, overlaps=True),
+    90: Architecture(
+        227 * _KIB,
+        132,
+        _units(1280, 128, 128),
+        12.5,
+        50,
+        ("hopper", "warp"),
+        8,
+        True,
+        True,
+        collectives=("sm90", "sm80"),
+    ),
+    100: Architecture(
+        227 * _KIB,
+        148,
+        _units(1024, 64, 128),
+        26,
+        126,
+        overlaps=True,
+        has_faster_units=True,
+        collectives=("sm100", "sm80"),
+    ),
+    120: Architecture(99 * _KIB, 170, _units(512, 2, 128), 4, 128, overlaps=True, collectives=("sm120", "sm80")),
 }
 NAMES = ", ".join(f"sm{capability}" for capability in ARCHITECTURES)
 

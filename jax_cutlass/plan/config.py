@@ -6,8 +6,23 @@ from numbers import Integral
 from typing import Any, Literal
 
 from jax_cutlass.plan import limits
+from jax_cutlass.plan.collective import limits as collective_limits
+from jax_cutlass.plan.collective import names
 
-Schedule = Literal["cooperative", "pingpong", "swapped", "multistage", "gemv"]
+Family = Literal["hopper", "warp", "collective"]
+Schedule = Literal[
+    "cooperative",
+    "pingpong",
+    "swapped",
+    "multistage",
+    "gemv",
+    "warpspecialized",
+    "cpasync",
+    "cpasync_pingpong",
+    "cpasync_cooperative",
+    "1sm",
+    "2sm",
+]
 
 _NAME = re.compile(
     r"(?:hopper|warp)_(?P<schedule>[a-z]+)_(?P<tile_m>\d+)x(?P<tile_n>\d+)"
@@ -28,6 +43,8 @@ class Config:
     True
     >>> Config(schedule="multistage", split_k=4).name
     'warp_multistage_128x128_w64x64_split4_m8'
+    >>> Config(collective="sm100", schedule="2sm", tile_m=256, tile_n=256, cluster_m=2).name
+    'cutlass3x_sm100_tensorop_gemm_256x256x64_2x1x1_0_align8_2sm_epi_tma'
 
     Attributes:
       tile_m, tile_n: The rows and columns of accumulators that one block works on at a time.
@@ -43,6 +60,11 @@ class Config:
       stream_k: Whether the tiles of a last, partial wave are cut along K so that they fill the GPU.
       stages: The depth of the pipeline. None takes as many as are useful and fit.
       raster, band: Tiles are visited in bands that are `band` clusters across, along the result's axis `raster`.
+      collective: Makes it one of CUTLASS's own kernels, which nvcc builds: "sm90", "sm100" or "sm120" for that
+        collective builder, or "sm80" for CUTLASS 2's interface. docs/collective.md gives their schedules and limits.
+      tile_k, alignment: Of a collective kernel, in items: the depth of a stage, and what the operands' lines start at
+        a multiple of. None suits 16-bit operands, or on sm120 8-bit ones.
+      epilogue_schedule: Of a collective builder: "tma", which None means, or "nosmem".
     """
 
     tile_m: int = 128
@@ -59,18 +81,29 @@ class Config:
     stages: int | None = None
     raster: Literal["m", "n"] = "m"
     band: int = 8
+    collective: Literal["sm80", "sm90", "sm100", "sm120"] | None = None
+    tile_k: int | None = None
+    alignment: int | None = None
+    epilogue_schedule: Literal["tma", "nosmem"] | None = None
 
     def __post_init__(self) -> None:
         for field, value in vars(self).items():
             if isinstance(value, Integral) and not isinstance(value, bool):  # NumPy's too
                 object.__setattr__(self, field, int(value))
+        if self.collective is not None:
+            for field, value in collective_limits.defaults(self).items():
+                if getattr(self, field) is None:
+                    object.__setattr__(self, field, value)
+            return collective_limits.check(self)
         for field, tile in (("warp_m", self.tile_m), ("warp_n", self.tile_n)):
             if self.schedule == "multistage" and getattr(self, field) is None and isinstance(tile, int):
                 object.__setattr__(self, field, min(tile, 64))
         limits.check(self)
 
     @property
-    def family(self) -> Literal["hopper", "warp"]:
+    def family(self) -> Family:
+        if self.collective:
+            return "collective"
         return "warp" if self.schedule in ("multistage", "gemv") else "hopper"
 
     @property
@@ -80,6 +113,8 @@ class Config:
 
     @property
     def name(self) -> str:
+        if self.collective:
+            return names.name_of(self)
         parts = (
             f"{self.family}_{self.schedule}_{self.tile_m}x{self.tile_n}",
             self.family == "hopper" and f"c{self.cluster_m}x{self.cluster_n}",
@@ -98,7 +133,9 @@ class Config:
 
     @classmethod
     def parse(cls, name: str) -> "Config":
-        """The config of that name."""
+        """The config of that name, or that of a kernel of CUTLASS's profiler, whose dtypes and layouts it drops."""
+        if isinstance(name, str) and (found := names.fields_of(name)):
+            return cls(**found)
         match = _NAME.fullmatch(name) if isinstance(name, str) else None
         if match:
             given = {key: text for key, text in match.groupdict().items() if text}

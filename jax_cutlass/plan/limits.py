@@ -1,4 +1,4 @@
-"""What a config must keep to, whatever the problem and the GPU. plan/resources.py checks the rest."""
+"""What a Hopper or a warp config must keep to, whatever the problem and the GPU. resources.py checks the rest."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +36,7 @@ _FIELDS: dict[str, dict[str, Allowed]] = {
     "gemv": {"tile_m": (1, 2, 4), "tile_n": (32, 64, 128), "split_k": _SPLITS["split_k"], "stages": (None,)},
 }
 _DEFAULTS: dict[str, Allowed] = {
-    **dict.fromkeys(("warp_m", "warp_n"), (None,)),
+    **dict.fromkeys(("warp_m", "warp_n", "tile_k", "alignment", "epilogue_schedule"), (None,)),
     **dict.fromkeys(("cluster_m", "cluster_n", "cluster_k", "crews", "split_k"), (1,)),
     "stream_k": (False,),
 }
@@ -47,14 +47,14 @@ _MIN_OTHER_BYTES = 13 * 1024
 
 
 def check(config: "Config") -> None:
-    _require(config, "schedule", tuple(_FIELDS))
+    require(config, "schedule", tuple(_FIELDS))
     own = _FIELDS[config.schedule]
     for field, allowed in (own | _DEFAULTS | own).items():
-        _require(config, field, allowed, f" with schedule={config.schedule!r}")
-    _require(config, "raster", ("m", "n"))
-    _require(config, "band", range(1, 1025))
+        require(config, field, allowed, f" with schedule={config.schedule!r}")
+    require(config, "raster", ("m", "n"))
+    require(config, "band", range(1, 1025))
     if config.stages is not None:
-        _require(config, "stages", _STAGES)
+        require(config, "stages", _STAGES)
     if (config.cluster_k > 1) + (config.split_k > 1) + config.stream_k > 1:
         raise ValueError(
             f"cluster_k={config.cluster_k}, split_k={config.split_k} and stream_k={config.stream_k} each divide "
@@ -83,9 +83,9 @@ def min_stages(config: "Config", shape: Geometry) -> int:
     return max(2, -(-split_sum_bytes(config, shape) // shape.stage_bytes))
 
 
-def _require(config: "Config", field: str, allowed: Allowed, condition: str = "") -> None:
+def require(config: "Config", field: str, allowed: Allowed, condition: str = "") -> None:
     value = getattr(config, field)
-    if type(value) is not type(allowed[0]) or value not in allowed:
+    if type(value) not in map(type, allowed[:2] if isinstance(allowed, range) else allowed) or value not in allowed:
         is_range = isinstance(allowed, range)
         listed = f"an int from {allowed[0]} to {allowed[-1]}" if is_range else " or ".join(map(repr, allowed))
         raise ValueError(f"{field}={value!r} is not allowed{condition}: use {listed}")
@@ -93,15 +93,15 @@ def _require(config: "Config", field: str, allowed: Allowed, condition: str = ""
 
 def _check_swapped(config: "Config", shape: Geometry) -> None:
     if config.tile_m == 64:
-        _require(config, "tile_n", (16,), " with a swapped tile_m=64")
+        require(config, "tile_n", (16,), " with a swapped tile_m=64")
     if config.crews == 1:
         return
     condition = f" with crews={config.crews}"
     for field, only in {"tile_n": 16, "cluster_m": 1, "cluster_n": 1, "split_k": 1, "stream_k": False}.items():
-        _require(config, field, (only,), condition)
-    _require(config, "crews", range(1, _MAX_CREW_WARPS // shape.warps + 1), f" with tile_m={config.tile_m}")
+        require(config, field, (only,), condition)
+    require(config, "crews", range(1, _MAX_CREW_WARPS // shape.warps + 1), f" with tile_m={config.tile_m}")
     if config.stages is not None:
-        _require(config, "stages", tuple(x for x in _STAGES if x % config.crews == 0), condition)
+        require(config, "stages", tuple(x for x in _STAGES if x % config.crews == 0), condition)
 
 
 def _check_hopper(config: "Config", shape: Geometry) -> None:

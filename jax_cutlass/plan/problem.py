@@ -56,6 +56,7 @@ class Demands:
     unfolds: Unfolds | None = None
     decoding: Decoding | None = None
     block_scales: BlockScales | None = None
+    left_values: str | None = None  # as Quantization.left
 
     def shape(self, config: Config) -> Geometry:
         shape, parts = geometry(config, self.sides), 1 if self.interleaved else self.sides

@@ -15,6 +15,18 @@ WHOLE = 2**30  # a block that spans its axis
 _TILE_K, _WIDEST_TILE = STAGE_LINE_BYTES // 2, 256
 
 
+class Microscaling(NamedTuple):
+    scales: str
+    block: int
+
+
+# NVFP4 and MXFP8, by the dtype of their values. Blackwell's tensor cores apply such scales themselves.
+MICROSCALED = {
+    "float4_e2m1fn": Microscaling("float8_e4m3fn", 16),
+    **dict.fromkeys(FLOAT8, Microscaling("float8_e8m0fnu", 32)),
+}
+
+
 @dataclass(frozen=True)
 class Table:
     """The scales or the zero points of one operand."""
@@ -86,6 +98,8 @@ class Quantization:
 
     decoded: str | None  # the dtype of the right operand, if it is to be decoded into that of the left one
     tables: tuple[Table, ...] = ()
+    # The dtype of the left operand, if both are microscaled alike. What cannot read those makes bfloat16 of it first.
+    left: str | None = None
 
     def of(self, side: int) -> list[Table]:
         return [table for table in self.tables if table.side == side]
@@ -99,11 +113,11 @@ class Quantization:
             across = next((x.block(columns, sizes) for x in self.of(1)), 1)
             whole_steps = left % STAGE_LINE_BYTES == right % STAGE_LINE_BYTES == 0
             return BlockScales(left, right, 1 if across % 32 else across) if whole_steps else None
-        names = [table.name for table in self.tables]
-        wide = not all(table.fits(dtype) for table in self.tables)
+        tables = self.of(1)
+        names, wide = [table.name for table in tables], not all(table.fits(dtype) for table in tables)
         found = Decoding(self.decoded, "scales" in names, "zero_points" in names, wide)
         for by_terms, labels, tile in ((False, terms, _TILE_K), (True, columns, _WIDEST_TILE)):
-            block = self.tables[0].block(labels, sizes) if self.tables else WHOLE
+            block = tables[0].block(labels, sizes) if tables else WHOLE
             # Of several labels for columns, the last may turn out to be a gate's two sides.
             if block % (BLOCK_UNIT * (2 if by_terms and len(labels) > 1 else 1)) == 0:
                 return found._replace(by_terms=by_terms, block=math.gcd(block, tile) if block % tile else block)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from jax_cutlass.plan import hopper_resources
 from jax_cutlass.plan.arch import RESERVED_BYTES, Architecture, Gpu
+from jax_cutlass.plan.collective import resources as collective
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.geometry import Geometry, geometry
 from jax_cutlass.plan.hopper_resources import Staging
@@ -36,6 +37,9 @@ class Resources:
 @functools.lru_cache(maxsize=16384)
 def allocate(config: Config, math: Math, demands: Demands, architecture: Architecture) -> Resources | str:
     """The reason, if there is one, goes on from the config's name."""
+    if config.family == "collective":
+        stages = collective.stages(config, math, demands, architecture)
+        return stages if isinstance(stages, str) else Resources(collective.shape(config), *stages, 0)
     if config.family not in architecture.families:
         return "is of the Hopper family, which runs only on sm90: use one of jax_cutlass.configs(arch)"
     if math.unit not in architecture.units:

@@ -1,5 +1,6 @@
 """The configs that are worth timing for a problem."""
 
+import itertools
 from collections import Counter
 from dataclasses import replace
 
@@ -30,6 +31,9 @@ def shortlist(problem: Problem, gpu: Gpu) -> list[Config]:
 
 def neighbours(problem: Problem, config: Config) -> list[Config]:
     """Other orders of its tiles and other counts of parts, which are only other arguments to its kernel."""
+    if config.collective:
+        orders = () if config.collective == "sm80" else itertools.product(("m", "n"), (1, 4, 8))
+        return [replace(config, raster=raster, band=band) for raster, band in orders]  # type: ignore[arg-type]
     rows, columns = typical(problem).tile_grid(config)
     found = []
     if rows > 1 and columns > 1:

@@ -25,7 +25,7 @@ _FIELDS: dict[str, tuple[tuple[type, ...], str]] = {
     "config": ((str, type(None)), "a config's name"),
     "microseconds": (_NUMBER, "a number"),
     "xla_microseconds": (_NUMBER, "a number"),
-    **dict.fromkeys(("partial", "failed"), ((bool, type(None)), "true or false")),
+    **dict.fromkeys(("partial", "failed", "collective"), ((bool, type(None)), "true or false")),
 }
 
 _adopted: list[Path] = []  # the files that this process has tuned into, the latest first
@@ -45,6 +45,7 @@ class Entry:
     xla_microseconds: float | None = None
     partial: bool = False  # the search was cut short
     failed: bool = False  # no kernel was right
+    collective: bool = False  # that family was searched too
 
     @property
     def rank(self) -> tuple[bool, float]:

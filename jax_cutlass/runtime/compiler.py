@@ -1,4 +1,4 @@
-"""Compiles CUDA source to a cubin by NVRTC, through the cache."""
+"""Compiles CUDA source through the cache: to a cubin by NVRTC, or to a library by nvcc."""
 
 import functools
 import hashlib
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from jax_cutlass.runtime import toolchain
+from jax_cutlass.runtime import nvcc, toolchain
 from jax_cutlass.runtime.cache import Cache
 
 _ENTRY_VERSION = 1
@@ -24,7 +24,7 @@ _INCLUDE = re.compile(rb'include[ \t]*(?:[<"]([\w./+-]+)[>"]|CUDA_STD_HEADER\((\
 
 
 class CompileError(RuntimeError):
-    """NVRTC refused a kernel."""
+    """The compiler refused a kernel."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Source:
     name: str  # of the kernel, which has C linkage
     text: str
     flags: tuple[str, ...]
-    folder: Path  # searched for headers before CUTLASS's and CUDA's
+    folder: Path | None  # searched for headers before CUTLASS's and CUDA's. A library's source is whole, and has none.
     skipped_headers: tuple[str, ...] = ()  # read as empty
 
 
@@ -40,10 +40,15 @@ class Source:
 class Binary:
     cubin: bytes
     report: str  # what ptxas said
+    library: bytes = b""  # that holds the cubin and its FFI handler
 
     def registers(self, entry: str) -> int:
         """Of each thread, when the kernel of that name starts."""
-        return int(re.findall(rf"entry function '{entry}'.*?Used (\d+) registers", self.report, re.DOTALL)[0])
+        return int(
+            re.findall(rf"entry function '(?:_Z\w*)?{entry}(?:E\w*)?'.*?Used (\d+) registers", self.report, re.DOTALL)[
+                0
+            ]
+        )
 
     @property
     def spilled_bytes(self) -> int:
@@ -62,12 +67,34 @@ def build(source: Source) -> Binary:
 @functools.cache
 def _build(source: Source) -> Binary:
     cache = Cache.default()
+    if source.folder is None:
+        return _build_library(source, cache)
     if entry := cache.get(cache_key(source, toolchain.expected_nvrtc())):
         report, _, cubin = entry.partition(b"\0")
         return Binary(cubin, report.decode())
     binary = compile_source(source)
     cache.put(cache_key(source, toolchain.load_nvrtc()[1]), binary.report.encode() + b"\0" + binary.cubin)
     return binary
+
+
+def _build_library(source: Source, cache: Cache) -> Binary:
+    headers = _hash_headers(_included(source.text.encode()), nvcc.folders(), ())
+    compilers = [*map(nvcc.version, nvcc.find()), nvcc.FLAGS, source.flags]
+    key = hashlib.sha256(json.dumps([_ENTRY_VERSION, source.text, headers, compilers]).encode()).hexdigest()
+    if entry := cache.get(key):
+        size, report, rest = entry.split(b"\0", 2)
+        return Binary(rest[: int(size)], report.decode(), rest[int(size) :])
+    files, said = _compile_library(source)
+    cache.put(key, f"{len(files['cubin'])}\0{said}\0".encode() + files["cubin"] + files["so"])
+    return Binary(files["cubin"], said, files["so"])
+
+
+def _compile_library(source: Source) -> tuple[dict[str, bytes], str]:
+    files, said = nvcc.compile_library(source.name, source.text, source.flags)
+    if not files:  # its messages about templates run to megabytes
+        errors = [line[:400] for line in said.splitlines() if re.search("error|fatal", line)][:8]
+        raise CompileError(f"nvcc could not compile {source.name}:\n" + ("\n".join(errors) or said[-2000:]))
+    return files, said
 
 
 def threads() -> ThreadPoolExecutor:
@@ -93,6 +120,8 @@ def compile_source(source: Source) -> Binary:
 
 
 def ptx(source: Source) -> str:
+    if source.folder is None:
+        return _compile_library(source)[0]["ptx"].decode()
     return _compile(source, "PTX")[0].rstrip(b"\0").decode()
 
 

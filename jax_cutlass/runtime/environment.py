@@ -55,6 +55,11 @@ def cache_bytes() -> int:
     return int(float(value) * 2**20)
 
 
+def host_compiler() -> str | None:
+    """As nvcc itself reads it."""
+    return _read("NVCC_CCBIN") or None
+
+
 def toolkits() -> list[Path]:
     """Where a CUDA toolkit may be, the user's choice first."""
     named = [_read("CUDA_HOME"), _read("CUDA_PATH"), "/usr/local/cuda"]

@@ -24,7 +24,7 @@ def _package_folders(name: str) -> list[Path]:
     return [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
 
 
-def _wheel_roots() -> list[Path]:
+def wheel_roots() -> list[Path]:
     return [folder / "cu13" for folder in _package_folders("nvidia")]
 
 
@@ -37,7 +37,7 @@ def cutlass_headers() -> Path:
 
 def cuda_headers() -> tuple[Path, Path]:
     """The folders of the CUDA runtime's headers and of CCCL's: from wheels, or else from a toolkit."""
-    roots = _wheel_roots() + environment.toolkits()
+    roots = wheel_roots() + environment.toolkits()
     needed = ("cuda_runtime_api.h", "crt/host_defines.h", "cccl/cuda/std/cstdint")
     for root in roots:
         if all((root / "include" / header).is_file() for header in needed):
@@ -46,7 +46,7 @@ def cuda_headers() -> tuple[Path, Path]:
 
 
 def nvdisasm() -> str:
-    folders = [root / "bin" for root in _wheel_roots() + environment.toolkits()]
+    folders = [root / "bin" for root in wheel_roots() + environment.toolkits()]
     for found in (*(shutil.which("nvdisasm", path=folder) for folder in folders), shutil.which("nvdisasm")):
         if found:
             return found
@@ -74,7 +74,7 @@ def load_nvrtc() -> tuple[Any, Path]:
 def expected_nvrtc() -> Path:
     """The library that `load_nvrtc` should find. Loading it takes far longer than a cache hit does."""
     if not load_nvrtc.cache_info().currsize:
-        for root in _wheel_roots():
+        for root in wheel_roots():
             if (root / "lib/libnvrtc.so.13").is_file():
                 return root / "lib/libnvrtc.so.13"
     return load_nvrtc()[1]

@@ -18,6 +18,7 @@ from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.members import GroupedCall
 from jax_cutlass.ops.references import decoded, group_by_group, reference
 from jax_cutlass.plan import shortlist
+from jax_cutlass.plan.collective import catalog
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.runtime.compiler import Source
@@ -47,8 +48,9 @@ class ProductTask:
         dtypes = [jnp.dtype(node.dtype) for node in self._call.traced.nodes]
         return jax.enable_x64(True) if any(x != jax.dtypes.canonicalize_dtype(x) for x in dtypes) else nullcontext()
 
-    def shortlist(self) -> list[Config]:
-        return shortlist.shortlist(self._call.kernel.posed, self._call.kernel.gpu)
+    def shortlist(self, collective: bool) -> list[Config]:
+        problem, gpu = self._call.kernel.posed, self._call.kernel.gpu
+        return shortlist.shortlist(problem, gpu) + (catalog.shortlist(problem, gpu) if collective else [])
 
     def neighbours(self, config: Config) -> list[Config]:
         return shortlist.neighbours(self._call.kernel.posed, config)
@@ -70,13 +72,14 @@ class ProductTask:
         """The sums are exact in any order. Later probes drop signs, which can make a root or a logarithm all NaN."""
         count, density = len(self._call.kernel.operands), min(0.75, _SPREAD / math.sqrt(self._terms))
         unit = 2.0 ** -max(0, round(math.log2(density * math.sqrt(self._terms))))
+        unit = 1.0 if self._call.kernel.posed.demands.left_values else unit  # four bits hold nothing so small
         operands = [
             inputs.signs(each.shape, each.dtype, seed, unit if seed == 0 else 1.0, density)
             for seed, each in enumerate(self.arguments[:count])
         ]
         others = [inputs.moderate(each.shape, each.dtype, seed) for seed, each in enumerate(self.arguments[count:], 3)]
-        for index, stored in zip(self._call.table_indices, self._call.kernel.tables):
-            others[index - count] = inputs.table(self.arguments[index], stored.table.name == "scales", seed=index)
+        for index, table in zip(self._call.table_indices, self._call.kernel.given_tables):
+            others[index - count] = inputs.table(self.arguments[index], table.name == "scales", seed=index)
         others = self._with_sizes(others, "awkward")
         yield operands + others
         others = list(map(inputs.unsigned, others))

@@ -43,12 +43,14 @@ class Failed(Exception):
     """There is nothing to check kernels against, or to compare them with."""
 
 
-def search(task: Task, gpu: Gpu, deadline: float, advance: Callable[[float], None]) -> Iterator[Standing]:
+def search(
+    task: Task, gpu: Gpu, deadline: float, advance: Callable[[float], None], collective: bool = False
+) -> Iterator[Standing]:
     """Yields after the heat, and after the final if there is time. `advance` is told of shares of the work."""
     count = timing.set_count(task.arguments, task.results, task.flops, gpu)
     size = (count + 1) * timing.size_of(task.arguments) + (count + 8) * timing.size_of(task.results)
     with bench.alone(size), task.settings():
-        field, shortlist = _Field(task, count, deadline), task.shortlist()
+        field, shortlist = _Field(task, count, deadline), task.shortlist(collective)
         field.enter([None, *shortlist], lambda: advance(0.6 / (len(shortlist) + 1)))
         times = field.time(field.programs, _HEAT_ROUNDS, _HEAT_BURST_S)
         advance(0.1)

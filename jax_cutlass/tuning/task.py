@@ -23,8 +23,8 @@ class Task(Protocol):
     def settings(self) -> AbstractContextManager[Any]:
         """Those of JAX that it was found under."""
 
-    def shortlist(self) -> list[Config]:
-        """The heuristic's choice first."""
+    def shortlist(self, collective: bool) -> list[Config]:
+        """The heuristic's choice first, and any of the collective family last."""
 
     def neighbours(self, config: Config) -> list[Config]:
         """What else to try if the config does well."""

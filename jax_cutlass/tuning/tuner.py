@@ -14,7 +14,7 @@ import jax
 from jax_cutlass.plan import tuning_file
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
-from jax_cutlass.runtime import environment
+from jax_cutlass.runtime import environment, nvcc
 from jax_cutlass.tuning import bench, progress, search
 from jax_cutlass.tuning.task import Task
 
@@ -63,10 +63,18 @@ def file_of(given: str | os.PathLike[str] | None) -> Path:
 
 
 def tune(
-    find: Callable[[], Sequence[Task]], gpu: Gpu, file: Path, budget: float | None, retune: bool, shown: bool
+    find: Callable[[], Sequence[Task]],
+    gpu: Gpu,
+    file: Path,
+    budget: float | None,
+    retune: bool,
+    shown: bool,
+    collective: bool,
 ) -> list[Outcome]:
     """The largest first. `find` is called again afterwards, since what moves to or from XLA can change epilogues."""
     deadline = time.monotonic() + (math.inf if budget is None else budget)
+    if collective:
+        nvcc.find()  # which says what to install
     tuning_file.store(file, [])  # a file that is damaged or cannot be written fails before any work
     tuning_file.adopt(file)
     outcomes: dict[str, Outcome] = {}
@@ -76,10 +84,10 @@ def tune(
                 bar.extend(len(tasks))
                 for task in sorted(tasks.values(), key=lambda task: -task.flops):
                     with bar.step(task.key):
-                        if (entry := _earlier(task, file)) and not retune:
+                        if (entry := _earlier(task, file)) and not retune and entry.collective >= collective:
                             outcomes[task.key] = _kept(entry)
                         else:
-                            outcomes[task.key] = _tune(task, gpu, file, deadline, bar.advance)
+                            outcomes[task.key] = _tune(task, gpu, file, deadline, bar.advance, collective)
     finally:
         jax.clear_caches()  # or functions would keep the kernels that they were lowered with
     return list(outcomes.values())
@@ -101,16 +109,18 @@ def _kept(entry: tuning_file.Entry) -> Outcome:
     )
 
 
-def _tune(task: Task, gpu: Gpu, file: Path, deadline: float, advance: Callable[[float], None]) -> Outcome:
+def _tune(
+    task: Task, gpu: Gpu, file: Path, deadline: float, advance: Callable[[float], None], collective: bool
+) -> Outcome:
     outcome = Outcome(problem=task.key, status="skipped", reason="the budget ran out")
     if time.monotonic() > deadline:
         return outcome
     try:
-        for standing in search.search(task, gpu, deadline, advance):
+        for standing in search.search(task, gpu, deadline, advance, collective):
             if standing.timed or standing.rejected:
                 outcome = _outcome(task, standing)
             if outcome.path and not (outcome.status == "partial" and _earlier(task, file)):
-                tuning_file.store(file, [_entry(outcome, gpu)])
+                tuning_file.store(file, [replace(_entry(outcome, gpu), collective=collective)])
     except bench.TooLarge as error:
         outcome = replace(outcome, reason=str(error))
     except search.Failed as error:

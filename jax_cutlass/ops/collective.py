@@ -1,0 +1,42 @@
+"""Gives a collective kernel its arrays as CUTLASS reads them, and calls its library."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_cutlass import kernels
+from jax_cutlass.kernels.collective.launch import problem_of
+from jax_cutlass.kernels.collective.planning import padded_shape
+from jax_cutlass.kernels.tables import SCALE_ROWS, SCALE_TERMS, StoredTable, swizzled_shape
+from jax_cutlass.ops.product import vary_alike
+from jax_cutlass.runtime import libraries
+
+
+def launch(kernel: kernels.Kernel, stored: Sequence[jax.Array], aliases: Mapping[int, int]) -> jax.Array:
+    """The arrays have the shapes of their placements, and so has the result."""
+    (result,), count = kernel.outputs, len(stored) - len(kernel.tables)
+    operands = [_padded(x, padded_shape(kernel, each)) for x, each in zip(stored[:count], kernel.operand_placements)]
+    operands += [swizzled(x, table, kernel.problem.batch) for x, table in zip(stored[count:], kernel.tables)]
+    source, problem = kernels.emit(kernel), problem_of(kernel)
+    results = [jax.ShapeDtypeStruct(padded_shape(kernel, result.placement), jnp.dtype(result.dtype))]
+    if size := libraries.workspace_bytes(source, problem):
+        results.append(jax.ShapeDtypeStruct((size,), jnp.uint8))
+    written, *_ = libraries.launch(source, problem, vary_alike(*operands), results, aliases)
+    return lax.slice(written, [0] * written.ndim, result.placement.shape)
+
+
+def swizzled(scales: jax.Array, table: StoredTable, batch: int) -> jax.Array:
+    """The bytes of scales [batch, lines, blocks], in the order of CUTLASS's Sm1xxBlockScaledConfig."""
+    bits, (_, bands, steps, *_) = lax.bitcast_convert_type(scales, jnp.uint8), swizzled_shape(table, batch)
+    if scales.dtype == jnp.float8_e4m3fn:  # tensor cores ignore the sign, so a negative scale becomes a NaN
+        bits = jnp.where(bits > 0x80, 0x7F, bits & 0x7F)
+    bits = _padded(jnp.broadcast_to(bits, (batch, *bits.shape[-2:])), (batch, bands * SCALE_ROWS, steps * SCALE_TERMS))
+    return bits.reshape(batch, bands, SCALE_ROWS // 32, 32, steps, SCALE_TERMS).transpose(0, 1, 4, 3, 2, 5)
+
+
+def _padded(array: jax.Array, shape: Sequence[int]) -> jax.Array:
+    if array.shape == tuple(shape):
+        return array
+    return lax.pad(array, jnp.zeros((), array.dtype), [(0, new - old, 0) for old, new in zip(array.shape, shape)])

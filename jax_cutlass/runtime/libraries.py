@@ -1,0 +1,88 @@
+"""Loads the libraries of collective kernels, and calls their FFI handlers.
+
+A call holds its whole source, from which its target has its name. So an exported function can be built again by any
+later release, which must keep reading this version of that attribute.
+"""
+
+import base64
+import ctypes
+import functools
+import hashlib
+import json
+import re
+import tempfile
+import threading
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import _jax_cutlass_launcher
+import jax
+
+from jax_cutlass.runtime.compiler import Source, build
+
+TARGET = "jax_cutlass_collective_"  # and a digest
+VERSION = 1
+_PACKED = re.compile(r'source = "(jax_cutlass:(\d+):([A-Za-z0-9+/=]+))"')
+_loaded: dict[str, Any] = {}  # never unloaded: a CUDA graph may outlive any sign of its use
+_loading = threading.Lock()
+
+
+@functools.cache
+def _packed(source: Source) -> str:
+    fields = json.dumps({"name": source.name, "flags": source.flags, "text": source.text})
+    return f"jax_cutlass:{VERSION}:{base64.b64encode(zlib.compress(fields.encode(), 9)).decode()}"
+
+
+def _target(packed: str) -> str:
+    return TARGET + hashlib.sha256(packed.encode()).hexdigest()[:24]
+
+
+def sources_in(module: str) -> Iterator[tuple[str, Source]]:
+    """Each target that the text of a StableHLO module calls, with its source."""
+    for packed, version, body in dict.fromkeys(_PACKED.findall(module)):
+        if int(version) > VERSION:
+            raise ValueError(f"It has a kernel of version {version}, and this release reads {VERSION}: upgrade it")
+        try:
+            fields = json.loads(zlib.decompress(base64.b64decode(body)))
+            yield _target(packed), Source(fields["name"], fields["text"], tuple(fields["flags"]), None)
+        except (ValueError, KeyError, TypeError, zlib.error) as error:
+            raise ValueError(f"The source of one of its kernels is damaged: {error}") from None
+
+
+def load(target: str, source: Source) -> Any:
+    """Builds the library, and registers its handler. This starts no back end."""
+    if target not in _loaded:
+        image = build(source).library
+        with _loading, tempfile.NamedTemporaryFile(prefix=target, suffix=".so") as file:
+            if target not in _loaded:
+                file.write(image)
+                file.flush()
+                _loaded[target] = _registered(target, ctypes.CDLL(file.name))
+    return _loaded[target]
+
+
+def _registered(target: str, library: Any) -> Any:
+    library.jc_attach(ctypes.c_void_p(_jax_cutlass_launcher.aligner()))
+    library.jc_workspace.restype = ctypes.c_uint64
+    stages = {stage: jax.ffi.pycapsule(library[f"jc_{stage}"]) for stage in ("initialize", "execute")}
+    jax.ffi.register_ffi_target(target, stages, platform="CUDA")
+    return library
+
+
+def workspace_bytes(source: Source, problem: bytes) -> int:
+    return int(load(_target(_packed(source)), source).jc_workspace(problem))
+
+
+def launch(
+    source: Source,
+    problem: bytes,
+    operands: Sequence[jax.Array],
+    results: Sequence[jax.ShapeDtypeStruct],
+    aliases: Mapping[int, int],
+) -> Sequence[jax.Array]:
+    """As ffi.launch."""
+    packed = _packed(source)
+    load(_target(packed), source)
+    call = jax.ffi.ffi_call(_target(packed), list(results), input_output_aliases=dict(aliases))
+    return call(*operands, problem=problem, source=packed)

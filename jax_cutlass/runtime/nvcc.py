@@ -1,0 +1,72 @@
+"""Builds CUDA source into a shared library by nvcc. The rest of the package needs neither it nor a host compiler."""
+
+import functools
+import logging
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+
+from jax_cutlass.runtime import environment, toolchain
+
+FLAGS = ("-std=c++17", "-O2", "-DNDEBUG", "-w", "--expt-relaxed-constexpr", "--ptxas-options=-v")
+# Each library has a CUDA runtime and CUTLASS's statics to itself.
+_LINKING = ("-shared", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=--exclude-libs,ALL")
+_NEEDS = "Kernels of the collective family are built by nvcc"
+_log = logging.getLogger("jax_cutlass")
+
+
+class Compilers(NamedTuple):
+    nvcc: str
+    host: str
+
+
+def find() -> Compilers:
+    """A toolkit that the user named comes first, and a wheel's nvcc last."""
+    *named, usual = (root / "bin" for root in environment.toolkits())
+    folders = [*named, None, usual, *(root / "bin" for root in toolchain.wheel_roots())]
+    nvcc = next(filter(None, (shutil.which("nvcc", path=folder) for folder in folders)), None)
+    if nvcc is None:
+        raise toolchain.ToolchainError(
+            f"{_NEEDS}, which was not found on the PATH or in {', '.join(str(x) for x in folders if x)}. Install the "
+            "`collective13` extra of jax-cutlass, or a CUDA 13 toolkit, which CUDA_HOME can name."
+        )
+    names = [chosen] if (chosen := environment.host_compiler()) else ["g++", "clang++"]
+    if (host := next(filter(None, map(shutil.which, names)), None)) is None:
+        raise toolchain.ToolchainError(
+            f"{_NEEDS}, which needs a C++ compiler for the host, and {' or '.join(names)} was not found. Install "
+            "g++, as by `apt install g++`, or name one in NVCC_CCBIN."
+        )
+    return Compilers(nvcc, host)
+
+
+@functools.cache
+def version(program: str) -> str:
+    done = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise toolchain.ToolchainError(f"{_NEEDS}, and `{program} --version` failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def folders() -> tuple[str, ...]:
+    """Of headers. nvcc has the runtime's, but its own CCCL may be too new for CUTLASS."""
+    return tuple(map(str, (toolchain.cutlass_headers(), toolchain.cuda_headers()[1], jax.ffi.include_dir())))
+
+
+def compile_library(name: str, text: str, flags: tuple[str, ...]) -> tuple[dict[str, bytes], str]:
+    """The files by their suffixes, which are none if nvcc refused; and what it said."""
+    nvcc, host = find()
+    _log.warning("jax_cutlass: compiling %s with nvcc. That takes about a minute, and the result is cached.", name)
+    with tempfile.TemporaryDirectory(prefix="jax-cutlass-") as folder:
+        Path(folder, "kernel.cu").write_text(text)
+        wheel_libraries = Path(nvcc).resolve().parent.parent / "lib"  # nvcc looks in lib64
+        paths = [*(f"-I{each}" for each in folders()), f"-L{wheel_libraries}", f"-ccbin={host}"]
+        command = [nvcc, *FLAGS, *flags, *_LINKING, *paths, "--keep", "kernel.cu", "-o", "kernel.so"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        suffixes = () if done.returncode else ("so", "cubin", "ptx")
+        # The device linker leaves a cubin too, which is all but empty.
+        files = {x: max((path.read_bytes() for path in Path(folder).glob(f"*.{x}")), key=len) for x in suffixes}
+        return files, done.stdout + done.stderr
