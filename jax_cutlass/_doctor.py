@@ -1,6 +1,7 @@
 """Checks each thing that compiling and running a kernel needs."""
 
 import ctypes
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -11,11 +12,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_cutlass._explain import explain
+from jax_cutlass.ops.dispatch import NATIVE
 from jax_cutlass.ops.gemm import gemm
 from jax_cutlass.ops.target import attached_gpu, find_gpu
 from jax_cutlass.plan import tuning_file
 from jax_cutlass.plan.arch import ARCHITECTURES, HOPPER, NAMES
-from jax_cutlass.runtime import environment, toolchain
+from jax_cutlass.runtime import environment, nvcc, toolchain
 from jax_cutlass.runtime.cache import Cache
 
 
@@ -74,6 +76,29 @@ def _nvrtc() -> Finding:
     return Finding("ok", f"{major}.{minor}, {library}")
 
 
+def _nvcc() -> Finding:
+    try:
+        compilers = nvcc.find()
+        release = re.search(r"release ([\d.]+)", nvcc.version(compilers.nvcc))
+    except toolchain.ToolchainError as error:
+        return Finding("note", "only the collective family needs it", str(error))
+    return Finding("ok", f"{release[1] if release else 'of unknown release'}, {compilers.nvcc}, with {compilers.host}")
+
+
+def _native() -> Finding:
+    gpu = find_gpu()
+    architecture = ARCHITECTURES.get(gpu.capability) if gpu else None
+    if not (gpu and architecture and architecture.microscales):
+        return Finding("ok", "the collective family runs only when asked for")
+    entries = tuning_file.read(environment.tuning_file()).values()
+    if count := sum(entry.gpu == gpu.model and entry.collective for entry in entries):
+        return Finding("ok", f"{count} problems have been tuned with the collective family")
+    lacking = "large products run in XLA" if architecture.has_faster_units else "NVFP4 and MXFP8 are decoded first"
+    return Finding(
+        "note", f"only collective kernels use sm{gpu.capability}'s own matrix instructions, so {lacking}", NATIVE
+    )
+
+
 def _cache() -> Finding:
     cache = Cache.default()
     try:
@@ -127,8 +152,10 @@ _CHECKS: dict[str, Callable[[], Finding]] = {
     "NVRTC": _nvrtc,
     "CUTLASS": lambda: Finding("ok", f"headers in {toolchain.cutlass_headers()}"),
     "CUDA": lambda: Finding("ok", f"headers in {toolchain.cuda_headers()[0]}"),
+    "nvcc": _nvcc,
     "cache": _cache,
     "tuning": _tuning,
+    "native": _native,
     "kernel": _kernel,
 }
 

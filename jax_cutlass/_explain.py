@@ -9,9 +9,11 @@ import jax
 
 from jax_cutlass import kernels
 from jax_cutlass.epilogue.program import Step, Value
+from jax_cutlass.kernels.collective.planning import padded_shape
 from jax_cutlass.ops import dispatch
 from jax_cutlass.ops.dispatch import Decision
 from jax_cutlass.ops.functions import Function
+from jax_cutlass.ops.kernel_call import Call
 from jax_cutlass.ops.target import find_gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.problem import Problem
@@ -88,9 +90,19 @@ def _operation(decision: Decision, compile: bool) -> Operation:
         path="cutlass",
         config=kernel.config,
         copies=tuple(_copies(decision.call, kernel)),
-        unfused=tuple(f"{_name(step)}, since {reason}" for step, reason in decision.unfused),
+        unfused=(*_unfused(kernel), *(f"{_name(step)}, since {reason}" for step, reason in decision.unfused)),
         details=tuple(_details(decision.call, kernel, compile)),
     )
+
+
+def _work(kernel: kernels.Kernel) -> str:
+    steps = [node.op for node in kernel.graph.nodes if node.args and node.op != "convert_element_type"]
+    return " ".join(steps + [output.reduction for output in kernel.graph.outputs if output.reduction])
+
+
+def _unfused(kernel: kernels.Kernel) -> Iterator[str]:
+    if kernel.unfused:
+        yield f"{_work(kernel) or 'the conversion of the sums'}, since {kernel.unfused}"
 
 
 def _description(decision: Decision) -> str:
@@ -118,13 +130,30 @@ def _name(step: Step) -> str:
 def _copies(call: Step, kernel: kernels.Kernel) -> Iterator[str]:
     for index, member in enumerate(kernel.members):
         yield from _copies_of([*call.inputs[2 * index : 2 * index + 2], call.outputs[index]], member)
-    if not kernel.members:
-        yield from _copies_of([*call.inputs, *call.outputs], kernel)
+    if kernel.config.family == "collective":
+        yield from _collective_copies(kernel.summing or kernel)
+    elif not kernel.members:
+        values = [*call.inputs, *call.outputs]
+        if kernel.dequantizes_left:
+            del values[call.params["call"].table_indices.start]
+            yield "the left operand is dequantized, since only collective kernels read two block-scaled operands"
+        yield from _copies_of(values, kernel)
     for side in call.params["call"].spec.widened:
         yield f"the {side} operand is converted to {kernel.problem.math.dtype}, since the operands' dtypes differ"
     yield from call.params["call"].spec.dequantized
     if kernel.regroups:
         yield "the operands are sorted by group, since the ragged sum runs over several axes"
+
+
+def _collective_copies(kernel: kernels.Kernel) -> Iterator[str]:
+    names = ["the left operand", "the right operand", *["an input"] * len(kernel.inputs), "the result"]
+    for name, placement in zip(names, (*kernel.operands, *(x.placement for x in (*kernel.inputs, *kernel.outputs)))):
+        if placement.rearranged:
+            yield f"{name} is rearranged to {list(placement.shape)}, since the kernel does not take its layout"
+        if (shape := padded_shape(kernel, placement)) != placement.shape:
+            yield f"{name} is padded to {list(shape)}, since CUTLASS takes only extents that its alignment divides"
+    if kernel.tables:
+        yield "the scales are reordered into the tiles that the tensor cores read"
 
 
 def _copies_of(values: Sequence[Value], kernel: kernels.Kernel) -> Iterator[str]:
@@ -167,20 +196,24 @@ def _details(call: Any, kernel: kernels.Kernel, compile: bool) -> Iterator[str]:
         extents += f", {'m' if kernel.layout.listing == 'rows' else 'k'} in {problem.groups} groups"
     elif kernel.layout.phases > 1:
         extents += f", with {kernel.layout.phases} phases in place of inserted zeros"
-    yield f"{extents}, {resources.stages} stages, {resources.shared_bytes // 1024} KiB of shared memory"
+    about = "about " * (kernel.config.family == "collective")  # CUTLASS has the last word
+    yield f"{extents}, {resources.stages} stages, {about}{resources.shared_bytes // 1024} KiB of shared memory"
+    if about:
+        yield f"built by nvcc as {kernels.emit(kernel).name}"
     if kernel.tuned and kernel.tuned.entry.config and not call.params["mesh"]:
         yield f"tuned, as {kernel.tuned.file} says"
     if problem.math.dtype in ("float32", "complex64"):
         is_tf32 = problem.math.unit == "tf32" and kernel.config.schedule != "gemv"
         yield "multiplies in TF32" if is_tf32 else "multiplies at full precision"
-    yield from _quantization(problem)
+    yield from _quantization(problem, kernel.config)
+    if hint := _hint(call.params["call"]):
+        yield hint
     if (size := kernel.workspace_bytes) and kernel.operation.ragged:
         yield f"its tiles are listed on the device, in a workspace of {size} bytes"
     elif size:
         yield f"{kernel.division.split_tiles} tiles are summed in parts, through a workspace of {size // 1024} KiB"
-    fused = [node.op for node in kernel.graph.nodes if node.args and node.op != "convert_element_type"]
-    if fused := fused + [output.reduction for output in kernel.graph.outputs if output.reduction]:
-        yield f"fused: {' '.join(fused)}"
+    if _work(kernel) and not kernel.unfused:
+        yield f"fused: {_work(kernel)}"
     if mesh := call.params["mesh"]:
         yield f"on the shards of {dict(mesh.shape)}, each with a config for its own shape"
     if call.params["call"].aliases:
@@ -191,8 +224,18 @@ def _details(call: Any, kernel: kernels.Kernel, compile: bool) -> Iterator[str]:
         yield f"compiled: {source.name}, {len(binary.cubin)} bytes, {binary.spilled_bytes} bytes spilled"
 
 
-def _quantization(problem: Problem) -> Iterator[str]:
-    if decoding := problem.demands.decoding:
+def _hint(call: Call) -> str | None:
+    if call.outmatched:
+        return f"a shard whose extents are all 512 or more runs in XLA until it is tuned. {dispatch.NATIVE}"
+    return dispatch.NATIVE if call.kernel.dequantizes_left and not call.kernel.tuned else None
+
+
+def _quantization(problem: Problem, config: Config) -> Iterator[str]:
+    if config.collective and problem.demands.left_values:
+        yield f"the tensor cores multiply {problem.demands.left_values} with the scales of its blocks"
+    elif config.collective in ("sm100", "sm120"):
+        return  # whose sums need no promotion
+    elif decoding := problem.demands.decoding:
         tables = " and ".join(["scales"] * decoding.scaled + ["zero points"] * decoding.shifted)
         along, across = ("columns", "term") if decoding.by_terms else ("terms", "column")
         shared = f"each {across}" if decoding.block == WHOLE else f"blocks of {decoding.block} {along}"

@@ -27,7 +27,14 @@ import shards
 from jax_cutlass.ops.target import attached_gpu
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="runs only with --slow"))
     gpu = attached_gpu()
     if gpu is None or gpu.capability != 90:
         for item in items:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import encoded
 import jax
+import libraries
 import numpy as np
 from host import run_function
 from unfolded import Image, Scattered
@@ -39,6 +40,7 @@ def install(monkeypatch):
     )
     monkeypatch.setattr(families, "emit", lambda kernel: kernels.append(kernel) or emit(kernel))
     monkeypatch.setattr(ffi, "launch", launch)
+    libraries.install(monkeypatch, kernels)
     return kernels
 
 

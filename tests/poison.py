@@ -7,14 +7,15 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 
-from jax_cutlass.runtime import ffi
+from jax_cutlass.runtime import ffi, libraries
 from jax_cutlass.runtime.recipe import Several
 
 
 def install(monkeypatch):
-    launch = ffi.launch
+    launch, launch_library = ffi.launch, libraries.launch
 
-    def launch_on_poison(source, recipe, operands, results, aliases):
+    def poisoned(operands, results, aliases):
+        """With one more operand for each result that overwrites none."""
         fresh = [index for index in range(len(results)) if index not in aliases.values()]
         poison = [
             jnp.full(
@@ -23,15 +24,17 @@ def install(monkeypatch):
             ).astype(each.dtype)
             for each in map(results.__getitem__, fresh)
         ]
+        return [*operands, *poison], results, aliases | dict(enumerate(fresh, start=len(operands)))
 
+    def launch_on_poison(source, recipe, operands, results, aliases):
         def moved(argument):
             if isinstance(argument, Several):
                 return Several(tuple(map(moved, argument.entries)))
             is_result = getattr(argument, "buffer", 0) >= len(operands)
-            return replace(argument, buffer=argument.buffer + len(poison)) if is_result else argument
+            return replace(argument, buffer=argument.buffer + len(results) - len(aliases)) if is_result else argument
 
         launches = tuple(replace(each, arguments=tuple(map(moved, each.arguments))) for each in recipe.launches)
-        aliases = aliases | dict(enumerate(fresh, start=len(operands)))
-        return launch(source, replace(recipe, launches=launches), [*operands, *poison], results, aliases)
+        return launch(source, replace(recipe, launches=launches), *poisoned(operands, results, aliases))
 
     monkeypatch.setattr(ffi, "launch", launch_on_poison)
+    monkeypatch.setattr(libraries, "launch", lambda source, problem, *x: launch_library(source, problem, *poisoned(*x)))

@@ -58,6 +58,9 @@ class Gemm(Problem):
     def configs(self, arch: str) -> Sequence[Config]:
         return configs(arch, self.dtype, precision=self.precision)
 
+    def collective_configs(self, arch: str) -> Sequence[Config]:
+        return configs(arch, self.dtype, precision=self.precision, family="collective") if self.op == "gemm" else ()
+
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
         trans_a, trans_b = map(_TRANSPOSES.__getitem__, self.layout)
         options = {"alpha": self.alpha, "beta": self.beta, "precision": self.precision, "config": config}

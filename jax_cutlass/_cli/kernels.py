@@ -11,6 +11,7 @@ from jax_cutlass import kernels
 from jax_cutlass._cli import kinds, options, output, values
 from jax_cutlass._configs import offered
 from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.maths import DTYPES
 from jax_cutlass.runtime import compiler
 from jax_cutlass.tuning import discovery
 
@@ -43,12 +44,16 @@ def list_(
     as_json: options.Json = False,
     as_csv: options.Csv = False,
 ) -> None:
-    """List the kernels for an architecture, an operation and a dtype. Exits with 1 if none matches."""
+    """List the kernels for an architecture, an operation and a dtype. Exits with 1 if none matches.
+
+    The collective family is listed for a pattern that starts with `cutlass`.
+    """
     with output.reporting():
         form, arch = output.form_of(as_json, as_csv), f"sm{options.gpu_of(arch).capability}"
         dtype = values.read("--dtype", dtype, values.dtype)
         level, gated = values.read("--precision", precision, values.precision), op == Operation.gated
-        found = offered(arch, dtype, level, gated, "gemm" if gated else op.value)
+        family = options.family_of(pattern.lower()) if dtype in DTYPES else "collective"
+        found = offered(arch, dtype, level, gated, "gemm" if gated else op.value, family, dtype not in DTYPES)
         wanted = pattern.lower() if options.is_pattern(pattern) else f"*{pattern.lower()}*"
         rows = [
             {"name": config.name, "arch": arch, "op": op.value, "dtype": dtype, "family": config.family}

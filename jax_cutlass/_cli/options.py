@@ -101,14 +101,18 @@ def selector(text: str, points: str = ".") -> str:
     return "*" if text == "all" else text
 
 
+def family_of(pattern: str) -> str | None:
+    """Collective kernels are slow to compile, so only a pattern that starts as their names do matches them."""
+    return "collective" if pattern.startswith("cutlass") else None
+
+
 def selected(problem: Problem, selectors: Sequence[str], gpu: Gpu) -> list[Config | None]:
     """None is the library's own choice."""
     found: list[Config | None] = []
     for text in selectors:
         if is_pattern(text):
-            found += [
-                config for config in problem.configs(f"sm{gpu.capability}") if fnmatch.fnmatchcase(config.name, text)
-            ]
+            offered = (problem.collective_configs if family_of(text) else problem.configs)(f"sm{gpu.capability}")
+            found += [config for config in offered if fnmatch.fnmatchcase(config.name, text)]
         else:
             found.append(None if text == "auto" else Config.parse(text))
     return list(dict.fromkeys(found))

@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_cutlass._cli import values
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.maths import FLOAT8
+from jax_cutlass.plan.maths import DTYPES, FLOAT8
 from jax_cutlass.tuning import inputs
 
 
@@ -29,6 +29,8 @@ class Problem(abc.ABC):
     }
 
     def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise ValueError(f"dtype={self.dtype} is allowed only as NVFP4: add weights={self.dtype} and block=16")
         for name, value in (("alpha", self.alpha), ("beta", self.beta)):
             if isinstance(value, complex) and not self._is_complex:
                 raise ValueError(f"{name}={value} is complex, and dtype={self.dtype} is not: use a real number")
@@ -49,6 +51,9 @@ class Problem(abc.ABC):
 
     @abc.abstractmethod
     def configs(self, arch: str) -> Sequence[Config]: ...
+
+    def collective_configs(self, arch: str) -> Sequence[Config]:
+        return ()
 
     @abc.abstractmethod
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]: ...

@@ -1,5 +1,6 @@
 """The quantized problems of the command line."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from jax_cutlass.ops.gemm import gemm
 from jax_cutlass.ops.quantize import prepare, quantize
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.maths import FLOAT8
-from jax_cutlass.plan.quantization import BLOCK_UNIT
+from jax_cutlass.plan.quantization import BLOCK_UNIT, MICROSCALED
 from jax_cutlass.tuning import inputs
 
 
@@ -32,6 +33,8 @@ class Quantized(Gemm):
             if getattr(self, name) != only:
                 raise ValueError(f"{name}={getattr(self, name)} is not allowed with op={self.op}: use {only}")
         allowed = (*NARROW_FLOATS, *(FLOAT8 if self.weights in FLOAT8 else ["int8"] * (self.weights == "int8")))
+        if self._microscaled:
+            return
         if self.dtype not in allowed:
             raise ValueError(
                 f"dtype={self.dtype} is not allowed with weights={self.weights}: use {' or '.join(allowed)}"
@@ -58,8 +61,13 @@ class Quantized(Gemm):
         return 2 * super().rounding
 
     def configs(self, arch: str) -> Sequence[Config]:
-        found = configs(arch, self.dtype)
-        return [x for x in found if self._both or (x.schedule in ("swapped", "multistage") and x.cluster_n == 1)]
+        decodes = self._microscaled or not self._both
+        found = configs(arch, self.result.dtype if decodes else self.dtype)
+        return [x for x in found if not decodes or (x.schedule in ("swapped", "multistage") and x.cluster_n == 1)]
+
+    def collective_configs(self, arch: str) -> Sequence[Config]:
+        runs = self._microscaled or (self._both and not self.block)
+        return configs(arch, self.dtype, family="collective", block_scaled=self._microscaled) if runs else ()
 
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
         return lambda a, b: gemm(a, b, config=config, implementation="cutlass")
@@ -79,8 +87,20 @@ class Quantized(Gemm):
         dtype, block, leading = self.result.dtype, self.block or -1, (1,) * (self.batch > 1)
         x = inputs.normal(*self.shapes[0], dtype=dtype, seed=2 * index)
         w = inputs.normal(*self.shapes[1], scale=self.k**-0.5, dtype=dtype, seed=2 * index + 1)
+        if self._microscaled:
+            rounded = functools.partial(quantize, scale_dtype=MICROSCALED[self.dtype].scales)
+            return [
+                rounded(x, self.dtype, block=(*leading, 1, block)),
+                prepare(rounded(w, self.weights, block=(*leading, block, 1))),
+            ]
         weight = quantize(w, self.weights, block=(*leading, block, block if self._both and self.block else 1))
         return [quantize(x, self.dtype, block=(*leading, 1, block)) if self._both else x, prepare(weight)]
+
+    @property
+    def _microscaled(self) -> bool:
+        """Both operands are NVFP4, or both MXFP8."""
+        form = MICROSCALED.get(self.dtype)
+        return form is not None and form == MICROSCALED.get(self.weights) and form.block == self.block
 
     @property
     def _both(self) -> bool:

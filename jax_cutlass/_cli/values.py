@@ -98,7 +98,7 @@ def one_of(names: Mapping[str, tuple[str, ...]]) -> Callable[..., str]:
     return read
 
 
-dtype = one_of({name: _SHORT_DTYPES.get(name, ()) for name in DTYPES})
+dtype = one_of({name: _SHORT_DTYPES.get(name, ()) for name in (*DTYPES, "float4_e2m1fn")})
 weights = one_of({name: _SHORT_DTYPES[name] for name in BITS})
 layout = one_of({a + b: () for a in "ntc" for b in "ntc"})
 precision = one_of({"default": (), "highest": ()})

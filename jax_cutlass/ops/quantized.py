@@ -13,8 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_cutlass.ops import arguments
 from jax_cutlass.ops.dequantize import Encoding, as_floats, dequantize_p
 from jax_cutlass.ops.product import vary_alike
+from jax_cutlass.ops.target import find_gpu
+from jax_cutlass.plan.arch import ARCHITECTURES
 from jax_cutlass.plan.maths import FLOAT8
-from jax_cutlass.plan.quantization import BITS, BLOCK_UNIT
+from jax_cutlass.plan.quantization import BITS, BLOCK_UNIT, MICROSCALED
 
 VERSION = 1  # of what `to_dict` gives, which pickles, Flax checkpoints and exported functions hold
 _ARRAYS = ("values", "scales", "zero_points", "tensor_scale")
@@ -311,10 +313,11 @@ class PreparedArray(Quantized, suffix="_prepared_1"):
         # unless its lines would have to be padded.
         whole_sums = values.dtype == jnp.int8 and zero_points is None and scales.shape[-2] == 1
         odd_rows, odd_columns = (extent * BITS[values.dtype.name] % 128 > 0 for extent in values.shape[-2:])
-        transposed = whole_sums or values.dtype.name in FLOAT8 or odd_columns > odd_rows
+        native = _is_native(values.dtype, scales.dtype, source.block)
+        transposed = whole_sums or native or values.dtype.name in FLOAT8 or odd_columns > odd_rows
         small, moderate = source._ranges()
         self._form = source._form._replace(small=small, moderate=moderate, transposed=transposed)
-        if scales.dtype.itemsize == 1 and jnp.issubdtype(scales.dtype, jnp.floating):
+        if scales.dtype.itemsize == 1 and jnp.issubdtype(scales.dtype, jnp.floating) and not native:
             scales = scales.astype(jnp.bfloat16 if scales.dtype == jnp.float8_e8m0fnu else narrow)
         zero_points = as_floats(zero_points, narrow) if small else zero_points
         self._arrays = jnp.asarray(values).mT if transposed else values, scales, zero_points, factor
@@ -324,3 +327,11 @@ class PreparedArray(Quantized, suffix="_prepared_1"):
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
+
+
+def _is_native(values: np.dtype, scales: np.dtype, block: Sequence[int]) -> bool:
+    """Whether this GPU's tensor cores read a weight of that format, with its scales as they are."""
+    if MICROSCALED.get(values.name) != (scales.name, block[-2]):
+        return False
+    gpu = find_gpu()
+    return gpu is not None and gpu.capability in ARCHITECTURES and gpu.architecture.microscales

@@ -77,11 +77,15 @@ def _build(source: Source) -> Binary:
     return binary
 
 
-def _build_library(source: Source, cache: Cache) -> Binary:
+def library_key(source: Source) -> str:
+    """As `cache_key`."""
     headers = _hash_headers(_included(source.text.encode()), nvcc.folders(), ())
     compilers = [*map(nvcc.version, nvcc.find()), nvcc.FLAGS, source.flags]
-    key = hashlib.sha256(json.dumps([_ENTRY_VERSION, source.text, headers, compilers]).encode()).hexdigest()
-    if entry := cache.get(key):
+    return hashlib.sha256(json.dumps([_ENTRY_VERSION, source.text, headers, compilers]).encode()).hexdigest()
+
+
+def _build_library(source: Source, cache: Cache) -> Binary:
+    if entry := cache.get(key := library_key(source)):
         size, report, rest = entry.split(b"\0", 2)
         return Binary(rest[: int(size)], report.decode(), rest[int(size) :])
     files, said = _compile_library(source)

@@ -48,7 +48,7 @@ class ProductTask:
         dtypes = [jnp.dtype(node.dtype) for node in self._call.traced.nodes]
         return jax.enable_x64(True) if any(x != jax.dtypes.canonicalize_dtype(x) for x in dtypes) else nullcontext()
 
-    def shortlist(self, collective: bool) -> list[Config]:
+    def shortlist(self, collective: bool = False) -> list[Config]:
         problem, gpu = self._call.kernel.posed, self._call.kernel.gpu
         return shortlist.shortlist(problem, gpu) + (catalog.shortlist(problem, gpu) if collective else [])
 

@@ -29,7 +29,9 @@ struct Tree<C, Inputs<Each...>> {
   template <class I, class E>
   struct Leaf<I, Varies::kNot, E> {
     using Node = fusion::Sm90ScalarBroadcast<E, cute::Stride<_0, _0, int64_t>>;
-    static typename Node::Arguments arguments(const E* items, int64_t pitch) { return {{}, {items}, {{{}, {}, pitch}}}; }
+    static typename Node::Arguments arguments(const E* items, int64_t pitch) {
+      return {{}, {items}, {{{}, {}, pitch}}};
+    }
   };
 
   template <class I, class E>
@@ -82,23 +84,36 @@ struct Types {
   using Stages = std::conditional_t<
       C::kStages == 0, cutlass::gemm::collective::StageCountAutoCarveout<int(sizeof(typename Epilogue::SharedStorage))>,
       cutlass::gemm::collective::StageCount<C::kStages>>;
-  using MainLoop = typename cutlass::gemm::collective::CollectiveBuilder<
-      typename C::Arch, typename C::OpClass, typename C::ElementA, typename C::LayoutA, C::kAlignment,
-      typename C::ElementB, typename C::LayoutB, C::kAlignment, float, Tile, Cluster, Stages,
-      typename C::Schedule>::CollectiveOp;
+  using MainLoop =
+      typename cutlass::gemm::collective::CollectiveBuilder<typename C::Arch, typename C::OpClass, typename C::ElementA,
+                                                            typename C::LayoutA, C::kAlignment, typename C::ElementB,
+                                                            typename C::LayoutB, C::kAlignment, float, Tile, Cluster,
+                                                            Stages, typename C::Schedule>::CollectiveOp;
 
   using Scheduler = std::conditional_t<C::kStreamK, cutlass::gemm::StreamKScheduler, void>;
   using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, MainLoop, Epilogue, Scheduler>;
   static_assert(Kernel::SharedStorageSize <= C::kMaxSharedBytes, "the stages and the epilogue exceed shared memory");
 };
 
-// `Kernel` derives from that of Types, and has the name that profilers show.
-template <class C, class Kernel>
-struct Gemm {
-  using Device = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
-  using MainLoop = typename Kernel::CollectiveMainloop;
+// nvcc spells out the type of a kernel's parameter for the host compiler. With CUTLASS's own for block scales on sm120,
+// g++ 12 then finds no such kernel.
+template <class C>
+struct Kernel : Types<C>::Kernel {
+  using Base = typename Types<C>::Kernel;
+  struct Params : Base::Params {};
 
-  static const void* entry() { return reinterpret_cast<const void*>(cutlass::device_kernel<Kernel>); }
+  static Params to_underlying_arguments(const typename Base::Arguments& arguments, void* workspace) {
+    return {Base::to_underlying_arguments(arguments, workspace)};
+  }
+};
+
+// `Named` derives from Kernel, and has the name that profilers show.
+template <class C, class Named>
+struct Gemm {
+  using Device = cutlass::gemm::device::GemmUniversalAdapter<Named>;
+  using MainLoop = typename Named::CollectiveMainloop;
+
+  static const void* entry() { return reinterpret_cast<const void*>(cutlass::device_kernel<Named>); }
 
   static uint64_t workspace_bytes(const Launch<C>& launch) { return Device::get_workspace_size(arguments(launch)); }
 

@@ -144,7 +144,8 @@ struct Handler {
     if (Gemm::Device::get_workspace_size(arguments) > workspace.size)
       return "its workspace was planned for another GPU: lower the function for this one";
     cutlass::Status status = Gemm::Device::can_implement(arguments);
-    if (status == cutlass::Status::kSuccess) status = typename Gemm::Device()(arguments, workspace.address, launch.stream);
+    if (status == cutlass::Status::kSuccess)
+      status = typename Gemm::Device()(arguments, workspace.address, launch.stream);
     if (const cudaError_t error = cudaGetLastError()) return cudaGetErrorString(error);
     return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);
   }
@@ -153,13 +154,15 @@ struct Handler {
 }  // namespace jc::collective
 
 // The library's symbols, which runtime/libraries.py looks up.
-#define JC_EXPORT(Handler)                                                                                            \
+#define JC_EXPORT(Handler)                                                                                             \
   XLA_FFI_DEFINE_HANDLER(kInitialize, Handler::initialize, Handler::binding<xla::ffi::ExecutionStage::kInitialize>()); \
-  XLA_FFI_DEFINE_HANDLER(kExecute, Handler::execute, Handler::binding<xla::ffi::ExecutionStage::kExecute>(),          \
-                         {xla::ffi::Traits::kCmdBufferCompatible});                                                   \
-  extern "C" {                                                                                                        \
+  XLA_FFI_DEFINE_HANDLER(kExecute, Handler::execute, Handler::binding<xla::ffi::ExecutionStage::kExecute>(),           \
+                         {xla::ffi::Traits::kCmdBufferCompatible});                                                    \
+  extern "C" {                                                                                                         \
   [[gnu::visibility("default")]] XLA_FFI_Error* jc_initialize(XLA_FFI_CallFrame* frame) { return kInitialize(frame); } \
-  [[gnu::visibility("default")]] XLA_FFI_Error* jc_execute(XLA_FFI_CallFrame* frame) { return kExecute(frame); }      \
-  [[gnu::visibility("default")]] void jc_attach(jc::collective::Aligner aligner) { Handler::aligner = aligner; }      \
-  [[gnu::visibility("default")]] uint64_t jc_workspace(const char* problem) { return Handler::workspace_bytes(problem); } \
+  [[gnu::visibility("default")]] XLA_FFI_Error* jc_execute(XLA_FFI_CallFrame* frame) { return kExecute(frame); }       \
+  [[gnu::visibility("default")]] void jc_attach(jc::collective::Aligner aligner) { Handler::aligner = aligner; }       \
+  [[gnu::visibility("default")]] uint64_t jc_workspace(const char* problem) {                                          \
+    return Handler::workspace_bytes(problem);                                                                          \
+  }                                                                                                                    \
   }

@@ -75,7 +75,7 @@ def emit(kernel: Kernel) -> Source:
         generate(kernel.graph).text,
         "\nusing namespace jc::collective;\n",
         *declared("C", constants, members),
-        f"struct {name} : Types<C>::Kernel {{}};",
+        f"struct {name} : Kernel<C> {{}};",
         f"using Exported = Handler<C, Gemm<C, {name}>>;",
         "JC_EXPORT(Exported)\n",
     ]

@@ -120,18 +120,21 @@ struct Types {
   static_assert(sizeof(typename Kernel::SharedStorage) <= C::kMaxSharedBytes, "the stages exceed shared memory");
 };
 
-// `Kernel` derives from that of Types, and has the name that profilers show.
-template <class C, class Kernel>
-struct Gemm {
-  using Device = cutlass::gemm::device::GemmUniversalBase<Kernel>;
+template <class C>
+using Kernel = typename Types<C>::Kernel;
 
-  static const void* entry() { return reinterpret_cast<const void*>(cutlass::Kernel2<Kernel>); }
+// `Named` derives from Kernel, and has the name that profilers show.
+template <class C, class Named>
+struct Gemm {
+  using Device = cutlass::gemm::device::GemmUniversalBase<Named>;
+
+  static const void* entry() { return reinterpret_cast<const void*>(cutlass::Kernel2<Named>); }
 
   // It depends on how many blocks share a multiprocessor, which only a GPU can tell.
   static uint64_t workspace_bytes(const Launch<C>& launch) {
     uint64_t most = 0;
-    for (int resident = 1; resident * Kernel::kThreadCount <= 2048; ++resident) {
-      const typename Kernel::Params params(arguments(launch), launch.multiprocessors, resident);
+    for (int resident = 1; resident * Named::kThreadCount <= 2048; ++resident) {
+      const typename Named::Params params(arguments(launch), launch.multiprocessors, resident);
       most = std::max<uint64_t>(most, params.get_workspace_size());
     }
     return most;

@@ -74,14 +74,13 @@ def tiles(architecture: Architecture, math: Math, demands: Demands) -> tuple[Con
 
 def _fields(collective: str, bits: int) -> Iterator[dict[str, Any]]:
     shared = {"collective": collective, "alignment": 128 // bits}
-    for *given, depth, stages, stream_k in (
-        (*x, False)[:5] for x in _THREADBLOCKS if collective == "sm80" and bits > 4
-    ):
-        own = {"schedule": "multistage", "tile_k": depth * 8 // bits, "stages": stages, "stream_k": stream_k}
-        yield shared | own | dict(zip(("tile_m", "tile_n"), given))
     for row in _BUILDERS.get(collective, ()):
         names = "schedule", "tile_m", "tile_n", "cluster_m", "cluster_n", "stream_k"
         yield shared | dict(zip(names, row), tile_k=1024 // bits)
+    for m, n, depth, stages, *stream_k in _THREADBLOCKS if collective == "sm80" and bits > 4 else ():
+        own = {"tile_m": m, "tile_n": n, "tile_k": depth * 8 // bits, "stages": stages, "stream_k": bool(stream_k)}
+        narrow = {"warp_n": 32} if bits == 8 and m == n == 128 else {}  # which leaves room to promote sums
+        yield shared | own | narrow | {"schedule": "multistage"}
 
 
 def shortlist(problem: Problem, gpu: Gpu) -> list[Config]:

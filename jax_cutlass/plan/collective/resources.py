@@ -115,9 +115,9 @@ def _why_not_operands(config: Config, math: Math, operands: Operands) -> str | N
         if config.tile_m != rows or config.tile_n not in columns or config.epilogue_schedule != "tma":
             widths_ = " or ".join(map(str, columns))
             return f"does not suit {operands}: use tile_m={rows}, tile_n={widths_} and epilogue_schedule='tma'"
-    holders = 256 if config.schedule == "cooperative" else 128
-    if config.collective == "sm90" and math.promotes and config.tile_m * config.tile_n > 96 * holders:
-        return f"leaves no registers to promote sums of {operands} in: use a smaller tile"
+    holders = threads(config) if config.collective == "sm80" else 256 if config.schedule == "cooperative" else 128
+    if config.collective in ("sm80", "sm90") and math.promotes and config.tile_m * config.tile_n > 96 * holders:
+        return f"leaves no registers to promote sums of {operands} in: use a smaller tile, or on sm80 more warps"
     return None
 
 
