@@ -59,7 +59,7 @@ class Gemm(Problem):
         return configs(arch, self.dtype, precision=self.precision)
 
     def collective_configs(self, arch: str) -> Sequence[Config]:
-        return configs(arch, self.dtype, precision=self.precision, family="collective") if self.op == "gemm" else ()
+        return configs(arch, self.dtype, precision=self.precision, family="collective")
 
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
         trans_a, trans_b = map(_TRANSPOSES.__getitem__, self.layout)

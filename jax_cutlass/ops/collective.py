@@ -11,6 +11,7 @@ from jax_cutlass.kernels.collective.launch import problem_of
 from jax_cutlass.kernels.collective.planning import padded_shape
 from jax_cutlass.kernels.tables import SCALE_ROWS, SCALE_TERMS, StoredTable, swizzled_shape
 from jax_cutlass.ops.product import vary_alike
+from jax_cutlass.plan.quantization import MICROSCALED
 from jax_cutlass.runtime import libraries
 
 
@@ -29,11 +30,19 @@ def launch(kernel: kernels.Kernel, stored: Sequence[jax.Array], aliases: Mapping
 
 def swizzled(scales: jax.Array, table: StoredTable, batch: int) -> jax.Array:
     """The bytes of scales [batch, lines, blocks], in the order of CUTLASS's Sm1xxBlockScaledConfig."""
-    bits, (_, bands, steps, *_) = lax.bitcast_convert_type(scales, jnp.uint8), swizzled_shape(table, batch)
-    if scales.dtype == jnp.float8_e4m3fn:  # tensor cores ignore the sign, so a negative scale becomes a NaN
-        bits = jnp.where(bits > 0x80, 0x7F, bits & 0x7F)
+    bits, (_, bands, steps, *_) = _bytes(scales, table.blocks["k"]), swizzled_shape(table, batch)
     bits = _padded(jnp.broadcast_to(bits, (batch, *bits.shape[-2:])), (batch, bands * SCALE_ROWS, steps * SCALE_TERMS))
     return bits.reshape(batch, bands, SCALE_ROWS // 32, 32, steps, SCALE_TERMS).transpose(0, 1, 4, 3, 2, 5)
+
+
+def _bytes(scales: jax.Array, block: int) -> jax.Array:
+    """Of the format's own dtype. `prepare` has widened a weight's."""
+    if block == MICROSCALED["float4_e2m1fn"].block:
+        bits = lax.bitcast_convert_type(scales.astype(jnp.float8_e4m3fn), jnp.uint8)
+        return jnp.where(bits > 0x80, 0x7F, bits & 0x7F)  # tensor cores ignore the sign, so a negative one gives NaN
+    if scales.dtype == jnp.bfloat16:  # in which the least is subnormal, and might not convert
+        return (lax.bitcast_convert_type(scales, jnp.uint16) >> 7).astype(jnp.uint8)
+    return lax.bitcast_convert_type(scales, jnp.uint8)
 
 
 def _padded(array: jax.Array, shape: Sequence[int]) -> jax.Array:

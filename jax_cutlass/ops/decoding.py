@@ -198,10 +198,11 @@ def _of_both(spec: Product, left: Origin, right: Origin, target: Target) -> _Pla
 
 def _is_microscaled(plan: _Plan, terms: tuple[int, ...], sizes: Mapping[int, int]) -> bool:
     """Whether both operands are NVFP4, or both MXFP8, with their blocks along the terms."""
-    wanted = [MICROSCALED.get(each.dtype) for each in plan.operands if isinstance(each, Origin)]
-    tables = plan.quantization(None).tables
-    found = [(table.side, table.name, (table.dtype, table.block(terms, sizes))) for table in tables]
-    return wanted[0] == wanted[1] and found == [(side, "scales", wanted[side]) for side in range(2)]
+    origins, tables = [each for each in plan.operands if isinstance(each, Origin)], plan.quantization(None).tables
+    if [(table.side, table.name) for table in tables] != [(0, "scales"), (1, "scales")]:
+        return False
+    found = {(x.encoding.widened or table.dtype, table.block(terms, sizes)) for x, table in zip(origins, tables)}
+    return len(found | {MICROSCALED.get(each.dtype) for each in origins}) == 1
 
 
 def _of_weights(spec: Product, left: Value, right: Origin, makers: Mapping[Value, Step]) -> _Plan | str:

@@ -24,6 +24,7 @@ class Encoding:
     small: bool = False  # whether those are integers in the values' range
     moderate: bool = False  # whether float16 holds each value times its scale, without the factor
     transposed: bool = False  # whether the values have their last two axes swapped
+    widened: str | None = None  # the 8-bit float that the scales had before they were prepared
 
     def named(self, operands: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(("values", "scales", *["zero_points"] * self.shifted, "factor"), operands))

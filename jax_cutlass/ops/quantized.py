@@ -85,6 +85,7 @@ class _Form(NamedTuple):
     small: bool = False  # as in Encoding
     moderate: bool = False
     transposed: bool = False
+    widened: str | None = None
 
     @classmethod
     def of(cls, block: tuple[int, ...], dtype: np.dtype, shape: Sequence[int]) -> Self:
@@ -155,7 +156,7 @@ class Quantized:
         if factor is not None:
             arrays.append(jnp.expand_dims(factor, range(np.ndim(factor), self.ndim)))
         extents, shifted = extents_of(self.block, self.shape), tables[1] is not None
-        encoding = Encoding(extents, self.dtype, shifted, *self._ranges(), self._form.transposed)
+        encoding = Encoding(extents, self.dtype, shifted, *self._ranges(), self._form.transposed, self._form.widened)
         return dequantize_p.bind(*vary_alike(*lax.stop_gradient([jnp.asarray(values), *arrays])), encoding=encoding)
 
     def _ranges(self) -> tuple[bool, bool]:
@@ -317,7 +318,8 @@ class PreparedArray(Quantized, suffix="_prepared_1"):
         transposed = whole_sums or native or values.dtype.name in FLOAT8 or odd_columns > odd_rows
         small, moderate = source._ranges()
         self._form = source._form._replace(small=small, moderate=moderate, transposed=transposed)
-        if scales.dtype.itemsize == 1 and jnp.issubdtype(scales.dtype, jnp.floating) and not native:
+        if scales.dtype.itemsize == 1 and jnp.issubdtype(scales.dtype, jnp.floating):
+            self._form = self._form._replace(widened=scales.dtype.name)
             scales = scales.astype(jnp.bfloat16 if scales.dtype == jnp.float8_e8m0fnu else narrow)
         zero_points = as_floats(zero_points, narrow) if small else zero_points
         self._arrays = jnp.asarray(values).mT if transposed else values, scales, zero_points, factor
@@ -330,7 +332,7 @@ class PreparedArray(Quantized, suffix="_prepared_1"):
 
 
 def _is_native(values: np.dtype, scales: np.dtype, block: Sequence[int]) -> bool:
-    """Whether this GPU's tensor cores read a weight of that format, with its scales as they are."""
+    """Whether this GPU's tensor cores read a weight of that format with its scales."""
     if MICROSCALED.get(values.name) != (scales.name, block[-2]):
         return False
     gpu = find_gpu()
