@@ -63,7 +63,7 @@ def place(table: Table, form: Decoding | BlockScales, dtype: str, layout: Layout
 def place_microscales(table: Table, block: int, layout: Layout) -> StoredTable:
     """For a collective kernel, before they are swizzled."""
     line, batched = "mn"[table.side], any(label in layout.groups[OUTER[0]] for label, _ in table.blocks)
-    return _arranged(table, table.dtype, layout, (*OUTER[:batched], line, "k"), {"k": block}, line, 1)
+    return _arranged(table, table.dtype, layout, (*OUTER[:batched], line, "k"), {"k": block}, line, 0)
 
 
 def swizzled_shape(stored: StoredTable, batch: int) -> tuple[int, ...]:
@@ -74,11 +74,11 @@ def swizzled_shape(stored: StoredTable, batch: int) -> tuple[int, ...]:
 def _arranged(
     table: Table, dtype: str, layout: Layout, roles: tuple[str, ...], blocks: Mapping[str, int], line: str, unit: int
 ) -> StoredTable:
-    """Its lines are padded to a multiple of `unit` bytes."""
+    """Its lines are padded to a multiple of any `unit` of bytes."""
     own = [label for label, _ in table.blocks]
     *leading, width = (ceil_div(layout.extent(role), blocks.get(role, 1)) for role in roles)
     labels, size = tuple(x for role in roles for x in layout.groups[role] if x in own), jnp.dtype(dtype).itemsize
-    padding = -width % (unit // size)
+    padding = -width % max(1, unit // size)
     rearranged = list(labels) != own or math.prod(leading) * width != math.prod(table.sizes(layout.sizes).values())
     placement = Placement(labels, (*leading, width + padding), roles, size, rearranged, padding)
     return StoredTable(table, dtype, placement, {role: layout.groups[role] for role in roles}, blocks, line)
