@@ -1,9 +1,11 @@
-"""Plain bf16 products of real models, forward and in both gradient layouts, against XLA."""
+"""Plain bf16 products of real models, forward and in both gradient layouts, against XLA and CUTLASS's own kernels."""
 
 import argparse
+from collections.abc import Sequence
 
 import races
 
+import jax_cutlass as jc
 from jax_cutlass.tuning.timing import floor_us
 
 # Rows, K and N.
@@ -37,14 +39,20 @@ SHAPES = {
 }
 UNALIGNED = (8192, 768, 50257)
 LAYOUTS = ("forward", "input gradient", "weight gradient")
+PEERS = (
+    jc.Config(collective="sm90", tile_n=256, cluster_m=2),
+    jc.Config(collective="sm90", tile_n=256, cluster_m=2, stream_k=True),
+    jc.Config(collective="sm90", tile_m=256, cluster_n=2),
+    jc.Config(collective="sm90", schedule="pingpong", tile_n=192, cluster_m=2),
+)
 
 
-def cells(rows: int, k: int, n: int) -> list[tuple[races.Race, float]]:
+def cells(rows: int, k: int, n: int, peers: Sequence[jc.Config]) -> list[tuple[races.Race, float]]:
     floor = floor_us(2 * rows * k * n, 2 * (rows * k + k * n + rows * n))
     entries = (
-        races.product(rows, k, n),
-        races.product(rows, n, k, trans_b=True),
-        races.product(k, rows, n, trans_a=True),
+        races.product(rows, k, n, peers=peers),
+        races.product(rows, n, k, trans_b=True, peers=peers),
+        races.product(k, rows, n, trans_a=True, peers=peers),
     )
     return [(race, floor) for race in entries]
 
@@ -60,11 +68,13 @@ def main() -> None:
         metavar=("ROWS", "K", "N"),
         help="in place of the suite",
     )
+    parser.add_argument("--no-peers", action="store_true", help="without the collective family, which needs nvcc")
     options = parser.parse_args()
-    print(f"{races.setting()}\nEach cell: time, speed over XLA's, and the floor's share of the time.\n")
+    peers = () if options.no_peers else PEERS
+    print(f"{races.setting()}\nEach cell: time, speed over XLA's and the best peer's, and the floor's share.\n")
     print(f"| Model | Rows×K→N | {' | '.join(map(str.capitalize, LAYOUTS))} |\n|---|---|--:|--:|--:|")
     suite = {"": options.shape} if options.shape else SHAPES | {"GPT-2 head, unaligned": [UNALIGNED]}
-    lines = [(f"{model} | {m}×{k}→{n}", cells(m, k, n)) for model, shapes in suite.items() for m, k, n in shapes]
+    lines = [(f"{model} | {m}×{k}→{n}", cells(m, k, n, peers)) for model, shapes in suite.items() for m, k, n in shapes]
     races.print_summary(races.print_table(lines, options.rounds)[: None if options.shape else -1])
 
 

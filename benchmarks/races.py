@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -116,9 +117,16 @@ def setting() -> str:
 
 
 def product(
-    m: int, k: int, n: int, dtype: Any = jnp.bfloat16, trans_a: bool = False, trans_b: bool = False, **options: Any
+    m: int,
+    k: int,
+    n: int,
+    dtype: Any = jnp.bfloat16,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    peers: Sequence[jc.Config] = (),
+    **options: Any,
 ) -> Race:
-    """A plain product of XLA's against this library's. `options` are those of `gemm`."""
+    """A plain product of XLA's against this library's. `options` are those of `gemm`, and `peers` race too."""
 
     def xla(a: jax.Array, b: jax.Array) -> jax.Array:
         precision = options.get("precision") if a.dtype == dtype else None
@@ -129,23 +137,27 @@ def product(
         return normal(*left, dtype=dtype), normal(*right, scale=k**-0.5, dtype=dtype)
 
     ours = functools.partial(jc.gemm, trans_a=trans_a, trans_b=trans_b, implementation="cutlass", **options)
-    return Race({"xla": xla, "ours": ours}, inputs, 2 * m * k * n)
+    others = {config.name: functools.partial(ours, config=config) for config in peers}
+    return Race({"xla": xla, "ours": ours, **others}, inputs, 2 * m * k * n)
 
 
-def print_table(shapes: Sequence[tuple[str, Sequence[tuple[Race, float]]]], rounds: int) -> list[list[float]]:
-    """A line for each title, with a cell for each race and its floor. Returns the speeds over XLA's."""
+def print_table(shapes: Sequence[tuple[str, Sequence[tuple[Race, float]]]], rounds: int) -> list[list[list[float]]]:
+    """A line for each title, with a cell for each race and its floor. Returns the speeds over XLA's and the best peer's."""
     results, ratios = run([race for _, cells in shapes for race, _ in cells], rounds), []
     for title, cells in shapes:
-        times = [
-            (each["xla"].microseconds, each["ours"].microseconds, floor) for (_, floor), each in zip(cells, results)
-        ]
-        texts = (f"{ours:.1f} µs, {xla / ours:.2f}×, {floor / ours:.0%}" for xla, ours, floor in times)
+        texts, speeds = [], []
+        for (_, floor), each in zip(cells, results):
+            xla, ours, *peers = (result.microseconds for result in each.values())
+            speeds.append([xla / ours, *([min(peers) / ours] if peers else [])])
+            texts.append(", ".join([f"{ours:.1f} µs", *(f"{x:.2f}×" for x in speeds[-1]), f"{floor / ours:.0%}"]))
+            for name, result in each.items() if peers else ():
+                print(f"{title}: {result.microseconds:.1f} µs, {name}", file=sys.stderr)
         print(f"| {title} | {' | '.join(texts)} |", flush=True)
-        ratios.append([xla / ours for xla, ours, _ in times])
+        ratios.append(speeds)
     return ratios
 
 
-def print_summary(rows: Sequence[Sequence[float]]) -> None:
-    ratios = [ratio for row in rows for ratio in row]
-    mean = statistics.geometric_mean(ratios)
-    print(f"\n{len(ratios)} cases: geometric mean {mean:.3f}×, from {min(ratios):.2f}× to {max(ratios):.2f}×")
+def print_summary(rows: Sequence[Sequence[Sequence[float]]]) -> None:
+    for rival, ratios in zip(("XLA", "the best peer"), zip(*(cell for row in rows for cell in row))):
+        mean, span = statistics.geometric_mean(ratios), f"from {min(ratios):.2f}× to {max(ratios):.2f}×"
+        print(f"\n{len(ratios)} cases over {rival}: geometric mean {mean:.3f}×, {span}")

@@ -64,7 +64,7 @@ class Config:
         collective builder, or "sm80" for CUTLASS 2's interface. docs/collective.md gives their schedules and limits.
       tile_k, alignment: Of a collective kernel, in items: the depth of a stage, and what the operands' lines start at
         a multiple of. None suits 16-bit operands, or on sm120 8-bit ones.
-      epilogue_schedule: Of a collective builder: "tma", which None means, or "nosmem".
+      epilogue_schedule: Of a collective builder: "tma" or "nosmem". None takes "tma" where the schedule does.
     """
 
     tile_m: int = 128

@@ -86,6 +86,7 @@ def test_names_keep_what_the_profilers_lack():
         ({"collective": "sm120", "cluster_m": 2}, "cluster_m=2 is not allowed with collective='sm120': use 1"),
         ({"collective": "sm90", "tile_m": 64}, "tile_m=64 is not allowed with schedule='cooperative': use 128 or 256"),
         ({"collective": "sm90", "schedule": "pingpong", "stream_k": True}, "stream_k=True is not allowed"),
+        ({"collective": "sm90", "schedule": "cpasync_cooperative", "stream_k": True}, "stream_k=True is not allowed"),
         ({"collective": "sm90", "tile_m": 256, "tile_n": 256}, "needs 256 registers a thread"),
         ({"collective": "sm90", "cluster_m": 4, "cluster_n": 4}, "the limit on sm90 is 8"),
         ({"collective": "sm90", "split_k": 2}, "split_k=2 is not allowed with collective='sm90'"),

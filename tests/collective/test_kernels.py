@@ -62,6 +62,7 @@ def test_gradients_run_on_the_same_config(interface, on_kernels):
     [
         (BUILDER(schedule="pingpong", tile_m=64, cluster_n=2), F16, "gelu"),
         (STREAMED["sm90"], BF16, "silu"),
+        (BUILDER(schedule="warpspecialized", tile_m=64, tile_n=96), BF16, "hard_swish"),
         (TF32["sm90"], F32, "tanh"),
         (THREADBLOCK(tile_m=64, tile_n=64, tile_k=64), F16, "gelu_exact"),
         (STREAMED["sm80"], BF16, "relu"),
@@ -108,9 +109,9 @@ def test_other_epilogues_run_in_xla_afterwards(interface, on_kernels):
     "config",
     [
         BUILDER(schedule="warpspecialized", tile_m=64, epilogue_schedule="nosmem", stages=3),
-        BUILDER(schedule="cpasync", tile_m=64, alignment=2, epilogue_schedule="nosmem"),
+        BUILDER(schedule="cpasync", tile_m=64, alignment=2),
         BUILDER(schedule="cpasync_pingpong", tile_m=64, alignment=4),
-        BUILDER(schedule="cpasync_cooperative", alignment=2, stream_k=True),
+        BUILDER(schedule="cpasync_cooperative", alignment=2),
         THREADBLOCK(tile_m=64, tile_n=128, alignment=2),
     ],
     ids=str,

@@ -118,8 +118,9 @@ struct Gemm {
   static uint64_t workspace_bytes(const Launch<C>& launch) { return Device::get_workspace_size(arguments(launch)); }
 
   static typename Device::Arguments arguments(const Launch<C>& launch) {
-    typename Device::Arguments found{cutlass::gemm::GemmUniversalMode::kGemm,
-                                     {launch.m, launch.n, launch.k, launch.batch}};
+    typename Device::Arguments found{};
+    found.mode = cutlass::gemm::GemmUniversalMode::kGemm;
+    found.problem_shape = {launch.m, launch.n, launch.k, launch.batch};
     point(found.mainloop.ptr_A, found.mainloop.dA, launch, C::kA);
     point(found.mainloop.ptr_B, found.mainloop.dB, launch, 1 - C::kA);
     if constexpr (C::kScales > 0) {

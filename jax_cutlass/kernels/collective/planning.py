@@ -54,7 +54,8 @@ def plan(
         raise ValueError(f"config={config.name!r} {allocated}")
 
     kinds, (a, b) = Operands.of(operation.math, demands), (operation.lhs, operation.rhs)[:: -1 if layout.swapped else 1]
-    sides = [_operand(layout, *x, kinds, resources.needs_k_major(config, kinds)) for x in ((a, "m"), (b, "n"))]
+    first = _operand(layout, a, "m", kinds, resources.needs_k_major(config, kinds))
+    sides = [first, _operand(layout, b, "n", kinds, resources.needs_k_major(config, kinds, first.roles[-1] == "k"))]
     units = dict.fromkeys("mnk", 1) | {"n": alignment(config, min(loads + demands.stores))}
     for side in sides:
         units[side.roles[-1]] = math.lcm(units[side.roles[-1]], config.alignment or 1)

@@ -65,7 +65,8 @@ def defaults(config: "Config") -> dict[str, Any]:
     if config.collective == "sm120":
         return {"tile_k": 128, "alignment": 16, "epilogue_schedule": "tma"}
     if config.collective != "sm80":
-        return {"tile_k": 64, "alignment": 8, "epilogue_schedule": "tma"}
+        by_threads = str(config.schedule).startswith("cpasync")
+        return {"tile_k": 64, "alignment": 8, "epilogue_schedule": "nosmem" if by_threads else "tma"}
     sizes = config.tile_m, config.tile_n
     warp = usual_warp(*sizes) if all(isinstance(size, int) for size in sizes) else ()
     return {"tile_k": 32, "alignment": 8, "stages": 3, **dict(zip(("warp_m", "warp_n"), warp))}
@@ -109,6 +110,9 @@ def _check_hopper(config: "Config", condition: str) -> None:
         for field in ("cluster_m", "cluster_n"):
             require(config, field, (1,), condition)
         require(config, "tile_n", (64, 128, 256), condition)
+        require(config, "epilogue_schedule", ("nosmem",), condition)
+        # CUTLASS 4.2 would drop terms from each part of a sum that is no multiple of tile_k.
+        require(config, "stream_k", (False,), condition)
     if config.cluster_m * config.cluster_n > 8:
         raise ValueError("cluster_m=4 and cluster_n=4 make a cluster of 16 blocks, and the limit on sm90 is 8")
     holders = 256 if config.schedule.endswith("cooperative") else 128

@@ -57,12 +57,14 @@ def shape(config: Config) -> Geometry:
     return Geometry(rows, columns, 0, 0, 0, 0, threads(config), *cluster, cluster[0] * cluster[1])
 
 
-def needs_k_major(config: Config, operands: Operands) -> bool:
-    """Whether the kernel reads its operands only with the summed axis contiguous."""
+def needs_k_major(config: Config, operands: Operands, other_k_major: bool = True) -> bool:
+    """Whether the kernel reads an operand only with the summed axis contiguous."""
     if config.collective == "sm100":
         return operands.bits == 4 or bool(operands.block)
-    if config.collective == "sm90" and operands.bits == 32:  # which pass through registers if they lie otherwise
-        return config.tile_k != 32 or config.tile_n % 64 != 0
+    if config.collective == "sm90" and operands.bits == 32:
+        # One can pass through registers. The other is then transposed in shared memory, which suits one tile.
+        tile = config.schedule, config.tile_m, config.tile_n, config.tile_k
+        return config.tile_k != 32 or not (other_k_major or tile == ("cooperative", 128, 128, 32))
     return operands.bits < 16
 
 
