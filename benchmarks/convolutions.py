@@ -81,7 +81,7 @@ def report_layers(rounds: int) -> None:
         for model, shapes in SHAPES.items()
         for shape in shapes
     ]
-    _, *ratios = races.print_table(rows, rounds)
+    _, *ratios = ([over_xla for (over_xla,) in row] for row in races.print_table(rows, rounds))
     for title, summary in (("Geometric mean without the stem", statistics.geometric_mean), ("Least", min)):
         print(f"| {title} | {' | '.join(f'{summary(column):.2f}×' for column in zip(*ratios))} |")
 

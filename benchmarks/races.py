@@ -142,7 +142,7 @@ def product(
 
 
 def print_table(shapes: Sequence[tuple[str, Sequence[tuple[Race, float]]]], rounds: int) -> list[list[list[float]]]:
-    """A line for each title, with a cell for each race and its floor. Returns the speeds over XLA's and the best peer's."""
+    """A line for each title, with a cell for each race and its floor. Returns the speeds over XLA and any peers."""
     results, ratios = run([race for _, cells in shapes for race, _ in cells], rounds), []
     for title, cells in shapes:
         texts, speeds = [], []
