@@ -1,7 +1,6 @@
 """Checks each thing that compiling and running a kernel needs."""
 
 import ctypes
-import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -79,10 +78,9 @@ def _nvrtc() -> Finding:
 def _nvcc() -> Finding:
     try:
         compilers = nvcc.find()
-        release = re.search(r"release ([\d.]+)", nvcc.version(compilers.nvcc))
     except toolchain.ToolchainError as error:
         return Finding("note", "only the collective family needs it", str(error))
-    return Finding("ok", f"{release[1] if release else 'of unknown release'}, {compilers.nvcc}, with {compilers.host}")
+    return Finding("ok", f"{nvcc.release(compilers.nvcc)}, {compilers.nvcc}, with {compilers.host}")
 
 
 def _native() -> Finding:
@@ -91,7 +89,7 @@ def _native() -> Finding:
     if not (gpu and architecture and architecture.microscales):
         return Finding("ok", "the collective family runs only when asked for")
     entries = tuning_file.read(environment.tuning_file()).values()
-    if count := sum(entry.gpu == gpu.model and entry.collective for entry in entries):
+    if count := sum(x.gpu == gpu.model and x.collective and x.problem.startswith(("gemm", "gated")) for x in entries):
         return Finding("ok", f"{count} problems have been tuned with the collective family")
     lacking = "large products run in XLA" if architecture.has_faster_units else "NVFP4 and MXFP8 are decoded first"
     return Finding(

@@ -1,6 +1,7 @@
 """The config of a problem that was given none: the tuning file's, or else the heuristic's."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.problem import Problem
 from jax_cutlass.plan.resources import allocate
+from jax_cutlass.runtime import nvcc, toolchain
 
 
 class Tuned(NamedTuple):
@@ -20,6 +22,12 @@ def choose(problem: Problem, key: str, gpu: Gpu) -> tuple[Config, Tuned | None]:
     for file, entry in tuning_file.find(gpu.model, key):
         try:
             config = heuristic.choose(problem, gpu) if entry.config is None else _usable(entry.config, problem, gpu)
+            if config.collective:
+                nvcc.find()
+        except toolchain.ToolchainError as error:
+            if entry.path == "xla":
+                return heuristic.choose(problem, gpu), Tuned(file, replace(entry, config=None))
+            warnings.warn(f'The entry for "{key}" in the tuning file {file} is skipped. {error}', stacklevel=1)
         except ValueError as error:
             message = f'The entry for "{key}" in the tuning file {file} is skipped: {error}. Tune it again.'
             warnings.warn(message, stacklevel=1)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import shutil
 import subprocess
 import tempfile
@@ -28,11 +29,12 @@ def find() -> Compilers:
     """A toolkit that the user named comes first, and a wheel's nvcc last."""
     *named, usual = (root / "bin" for root in environment.toolkits())
     folders = [*named, None, usual, *(root / "bin" for root in toolchain.wheel_roots())]
-    nvcc = next(filter(None, (shutil.which("nvcc", path=folder) for folder in folders)), None)
-    if nvcc is None:
+    found = dict.fromkeys(filter(None, (shutil.which("nvcc", path=folder) for folder in folders)))
+    if (nvcc := next((each for each in found if release(each).startswith("13.")), None)) is None:
+        others = "".join(f" {each} is release {release(each)}." for each in found)
         raise toolchain.ToolchainError(
-            f"{_NEEDS}, which was not found on the PATH or in {', '.join(str(x) for x in folders if x)}. Install the "
-            "`collective13` extra of jax-cutlass, or a CUDA 13 toolkit, which CUDA_HOME can name."
+            f"{_NEEDS} 13, which was not found on the PATH or in {', '.join(str(x) for x in folders if x)}.{others} "
+            "Install the `collective13` extra of jax-cutlass, or a CUDA 13 toolkit, which CUDA_HOME can name."
         )
     names = [chosen] if (chosen := environment.host_compiler()) else ["g++", "clang++"]
     if (host := next(filter(None, map(shutil.which, names)), None)) is None:
@@ -49,6 +51,11 @@ def version(program: str) -> str:
     if done.returncode:
         raise toolchain.ToolchainError(f"{_NEEDS}, and `{program} --version` failed: {done.stderr.strip()}")
     return done.stdout
+
+
+def release(nvcc: str) -> str:
+    match = re.search(r"release ([\d.]+)", version(nvcc))
+    return match[1] if match else "unknown"
 
 
 def folders() -> tuple[str, ...]:

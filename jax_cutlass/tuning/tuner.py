@@ -115,12 +115,16 @@ def _tune(
     outcome = Outcome(problem=task.key, status="skipped", reason="the budget ran out")
     if time.monotonic() > deadline:
         return outcome
+    # A search without that family would overwrite its winner with something slower.
+    collective |= bool(task.tuned and Config.parse(task.tuned.entry.config or Config().name).collective)
+    candidates = {config for config in task.shortlist(collective) if config.collective}
     try:
         for standing in search.search(task, gpu, deadline, advance, collective):
             if standing.timed or standing.rejected:
                 outcome = _outcome(task, standing)
             if outcome.path and not (outcome.status == "partial" and _earlier(task, file)):
-                tuning_file.store(file, [replace(_entry(outcome, gpu), collective=collective)])
+                searched = collective and not (candidates and candidates <= standing.rejected.keys())
+                tuning_file.store(file, [replace(_entry(outcome, gpu), collective=searched)])
     except bench.TooLarge as error:
         outcome = replace(outcome, reason=str(error))
     except search.Failed as error:

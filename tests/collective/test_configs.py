@@ -20,7 +20,7 @@ SM100 = jc.Config(collective="sm100", schedule="1sm")
 
 @pytest.fixture(autouse=True)
 def no_compiling(monkeypatch):
-    monkeypatch.setattr(nvcc, "version", lambda _: pytest.fail("nvcc was asked"))
+    monkeypatch.setattr(nvcc, "compile_library", lambda *_: pytest.fail("nvcc was asked"))
 
 
 @pytest.mark.parametrize("capability", ARCHITECTURES)
@@ -110,6 +110,8 @@ def test_illegal_fields_are_refused(fields, message):
         ("sm90", SM90, jnp.int8, {}, "not int8"),
         ("sm90", SM90, F32, {"precision": "highest"}, "not float32 at full precision"),
         ("sm86", replace(SM80, tile_n=256, tile_k=64), BF16, {}, "99 KiB of shared memory: use a smaller tile"),
+        ("sm100", replace(SM100, epilogue_schedule="nosmem", stages=7), BF16, {}, "use stages=6 or fewer"),
+        ("sm90", replace(SM90, alignment=4, tile_k=128), F32, {}, "has tile_k=128: for float32 use 32 or 64"),
         ("sm120", jc.Config(collective="sm120"), BF16, {}, "use collective='sm80'"),
         ("sm120", jc.Config(collective="sm120", stages=4), E4M3, {}, "99 KiB of shared memory: use stages=2"),
     ],
@@ -128,6 +130,7 @@ def test_other_operations_are_refused(sm90):
         (jc.grouped_gemm, ([(x, x), (x, x)],), "runs only dense products"),
         (jc.gemm, (x, weight), "decodes no weights"),
         (jc.gemm, [spec(65536, 8, 8)] * 2, "takes a batch of 65535 at most, and this one is 65536"),
+        (jc.gemm, (spec(2**23, 8), spec(8, 8)), "takes 65535 clusters of tiles along an axis at most"),
     ]
     for operation, arguments, message in cases:
         with pytest.raises(ValueError, match=message):
@@ -139,15 +142,23 @@ def test_list_shows_them_for_their_own_pattern():
     assert "256x256x64_4x4x1_0_align8_2sm_epi_tma" in command("list cutlass --arch sm100 --csv").output
 
 
-@pytest.mark.parametrize("missing, advice", [("nvcc", "`collective13` extra"), (r"g\+\+", r"apt install g\+\+")])
-def test_a_missing_compiler_is_named_with_what_to_install(missing, advice, sm90, tmp_path, monkeypatch):
-    if missing != "nvcc":
-        (tmp_path / "nvcc").touch(0o755)
+@pytest.mark.parametrize(
+    "release, message",
+    [
+        (None, "nvcc 13, which was not found.*`collective13` extra"),
+        ("11.5", "nvcc is release 11.5. Install the `collective13` extra"),
+        ("13.1", r"g\+\+.* not found.*apt install g\+\+"),
+    ],
+)
+def test_a_missing_compiler_is_named_with_what_to_install(release, message, sm90, tmp_path, monkeypatch):
+    if release:
+        (tmp_path / "nvcc").write_text(f"#!/bin/sh\necho release {release}")
+        (tmp_path / "nvcc").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("NVCC_CCBIN", raising=False)
     monkeypatch.setattr(environment, "toolkits", lambda: [tmp_path])
     monkeypatch.setattr(toolchain, "wheel_roots", lambda: [])
     monkeypatch.setattr(compiler, "_hash_headers", lambda *_: "")
     monkeypatch.setattr(nvcc, "folders", tuple)
-    with pytest.raises(toolchain.ToolchainError, match=f"{missing}.* not found.*{advice}"):
+    with pytest.raises(toolchain.ToolchainError, match=message):
         lower_for_cuda(functools.partial(jc.gemm, config=replace(SM90, stages=2)), spec(8, 8), spec(8, 8))

@@ -14,7 +14,7 @@ from jax_cutlass.ops import collective, target
 from jax_cutlass.plan import shortlist
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.collective import catalog
-from jax_cutlass.runtime import nvcc
+from jax_cutlass.runtime import nvcc, toolchain
 
 A, B = spec(96, 64), spec(64, 72)
 rng = np.random.default_rng(0)
@@ -49,6 +49,29 @@ def test_it_is_searched_when_asked_and_then_runs_by_the_file(scripted, emulated,
     a, b = integers(rng, *A.shape), integers(rng, *B.shape)
     assert_same(jc.gemm(a, b), wide(a) @ wide(b))
     assert emulated[-1].config == config
+
+
+def test_a_winner_survives_retuning_and_is_skipped_without_nvcc(scripted, only, monkeypatch):
+    only(config := jc.Config(collective="sm90"))
+    scripted[config] = 50.0
+    tune(jc.gemm, A, B, collective=True)
+    assert tune(jc.gemm, A, B, retune=True).config == config
+
+    def missing():
+        raise toolchain.ToolchainError("Install nvcc.")
+
+    monkeypatch.setattr(nvcc, "find", missing)
+    with pytest.warns(UserWarning, match="is skipped. Install nvcc"):
+        assert jc.explain(jc.gemm, A, B).operations[0].config.family != "collective"
+
+
+def test_a_search_in_which_all_failed_is_made_again(scripted, only, monkeypatch):
+    only(config := jc.Config(collective="sm90"))
+    scripted[config] = 50.0
+    with monkeypatch.context() as broken, pytest.warns(UserWarning, match="failed to compile"):
+        broken.setattr(collective, "launch", lambda *_: 1 / 0)
+        assert tune(jc.gemm, A, B, collective=True).config != config
+    assert tune(jc.gemm, A, B, collective=True).config == config
 
 
 def test_the_shortlist_has_the_newest_interface_that_takes_the_problem(scripted, monkeypatch):

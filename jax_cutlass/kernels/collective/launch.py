@@ -8,7 +8,7 @@ from jax_cutlass.epilogue.codegen import generate
 from jax_cutlass.kernels.collective.planning import BATCH, padded_shape, transposes
 from jax_cutlass.kernels.kernel import Kernel
 from jax_cutlass.kernels.tables import swizzled_shape
-from jax_cutlass.plan.collective.catalog import clusters
+from jax_cutlass.plan.collective.resources import clusters
 
 
 def problem_of(kernel: Kernel) -> bytes:

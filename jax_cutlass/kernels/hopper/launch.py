@@ -24,7 +24,9 @@ def grid(kernel: Kernel) -> Grid:
     elif kernel.unfolding:
         maps = [_image_map(kernel, kernel.unfolding, buffer=a[0])]
     else:
-        trims = shape.warpwise and not problem.demands.listing and shape.cluster_columns == 1  # as kTrimsRows
+        trims = (
+            shape.warpwise and not problem.demands.listing and shape.cluster == kernel.config.cluster_k
+        )  # as kTrimsRows
         rows = min(shape.rows, problem.m) if trims else shape.rows
         maps = [_operand_map(kernel, kernel.layout, a, "m", rows, sharers=shape.cluster_columns)]
     columns = shape.columns // len(bs)

@@ -9,7 +9,7 @@ from jax_cutlass.plan.collective import resources
 from jax_cutlass.plan.collective.resources import Operands
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands, Problem, ceil_div
+from jax_cutlass.plan.problem import Demands, Problem
 
 _COUNT = 12  # each takes about a minute of one core to compile
 # The schedule, the tile's rows and columns, and the cluster's. A last entry is for stream-K.
@@ -94,13 +94,7 @@ def shortlist(problem: Problem, gpu: Gpu) -> list[Config]:
 
 def _cost(problem: Problem, config: Config, gpu: Gpu) -> float:
     """The waves of tiles, times a tile's products and loads."""
-    blocks, (rows, columns) = 1 + (config.schedule == "2sm"), clusters(problem, config)
+    blocks, (rows, columns) = 1 + (config.schedule == "2sm"), resources.clusters(problem, config)
     waves = rows * columns * problem.batch * config.cluster_m * config.cluster_n / gpu.multiprocessors
     waves = waves + 0.25 if config.stream_k else -(-waves // 1)
     return waves * (config.tile_m * config.tile_n + 32 * (config.tile_m + config.tile_n)) / blocks
-
-
-def clusters(problem: Problem, config: Config) -> tuple[int, int]:
-    """Along the rows and the columns."""
-    height = config.tile_m * config.cluster_m // (1 + (config.schedule == "2sm"))
-    return ceil_div(problem.m, height), ceil_div(problem.n, config.tile_n * config.cluster_n)

@@ -83,6 +83,8 @@ def check(config: "Config") -> None:
     elif config.collective == "sm100":
         require(config, "tile_m", (64, 128) if config.schedule == "1sm" else (128, 256), condition)
         require(config, "cluster_m", (1, 2, 4) if config.schedule == "1sm" else (2, 4), condition)
+        if config.tile_n == 192:  # for which CUTLASS would quietly not stream
+            require(config, "stream_k", (False,), " with tile_n=192")
     elif config.schedule.endswith("cooperative"):
         require(config, "tile_m", tuple(x for x in own["tile_m"] if x > 64), condition)
     else:

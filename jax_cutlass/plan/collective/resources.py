@@ -11,7 +11,7 @@ from jax_cutlass.plan.problem import Demands, Problem, ceil_div
 from jax_cutlass.plan.quantization import BITS, MICROSCALED
 
 _MAX_GRID = 2**16 - 1  # along its second and third axis
-_OTHER_BYTES = 2048  # barriers, vectors and padding
+_OTHER_BYTES = 2048  # barriers, one vector and padding
 
 
 class Operands(NamedTuple):
@@ -74,9 +74,15 @@ def why_too_large(config: Config, problem: Problem) -> str | None:
         return None
     if problem.batch > _MAX_GRID:
         return f"takes a batch of {_MAX_GRID} at most, and this one is {problem.batch}: use another family"
-    if max(problem.m, problem.n) > _MAX_GRID // 2 * min(config.tile_m, config.tile_n):
-        return f"takes {_MAX_GRID // 2} tiles along each axis at most: use another family"
+    if (count := max(clusters(problem, config))) > (most := _MAX_GRID // max(config.cluster_m, config.cluster_n)):
+        return f"takes {most} clusters of tiles along an axis at most, and here are {count}: use another family"
     return None
+
+
+def clusters(problem: Problem, config: Config) -> tuple[int, int]:
+    """Along the rows and the columns."""
+    height = config.tile_m * config.cluster_m // (1 + (config.schedule == "2sm"))
+    return ceil_div(problem.m, height), ceil_div(problem.n, config.tile_n * config.cluster_n)
 
 
 def why_not_problem(config: Config, math: Math, demands: Demands, architecture: Architecture) -> str | None:
@@ -86,8 +92,8 @@ def why_not_problem(config: Config, math: Math, demands: Demands, architecture: 
         return "runs only dense products, not ragged or grouped ones or convolutions: use another family"
     if demands.block_scales or (demands.decoding and not demands.left_values):
         return (
-            "takes scales for blocks only if both operands are NVFP4 or both are MXFP8, on sm100 or sm120, and decodes "
-            "no weights: use another family"
+            "takes scales for blocks only if both operands are NVFP4 or both are MXFP8, with several blocks along K, "
+            "on sm100 or sm120, and decodes no weights: use another family"
         )
     if math.unit not in ("half", "tf32", "fp8") or math.passes > 1:
         dtype = math.dtype + " at full precision" * (math.dtype == "float32")
@@ -106,7 +112,9 @@ def _why_not_operands(config: Config, math: Math, operands: Operands) -> str | N
     if by_threads and operands.bits != 16:
         return f"would neither round nor promote {operands}: use a schedule without cpasync"
     widths = (4, 8, 16) if by_threads or config.collective == "sm80" else (16,)
-    depths = (64, 128) if config.collective == "sm80" else (128,) if operands.bits < 16 else (64, 128, 256)
+    depths = (
+        (64, 128) if config.collective == "sm80" else {16: (64, 128, 256), 32: (128, 256)}.get(operands.bits, (128,))
+    )
     allowed = {"alignment": widths, "tile_k": depths}
     for field, sizes in allowed.items():
         counts = [size * 8 // operands.bits for size in sizes]
@@ -127,15 +135,16 @@ def _epilogue_bytes(config: Config, demands: Demands, operands: Operands) -> int
     """CUTLASS's builders keep two subtiles of the result, and up to four of a matrix that is read."""
     if config.collective == "sm80":
         return 0  # it has the stages' memory
+    other = _OTHER_BYTES + 4 * config.tile_n * max(0, demands.row_vectors - 1)
     if config.epilogue_schedule == "nosmem":
-        return _OTHER_BYTES
+        return other + 64 * min(config.tile_m, 128) * (config.collective == "sm100")
     result, source = max(demands.stores, default=4), max(demands.loads, default=0)
     if config.collective == "sm120":
-        return 64 * 32 * (3 * result if source == result else 2 * (result + source)) + _OTHER_BYTES
+        return 64 * 32 * (3 * result if source == result else 2 * (result + source)) + other
     if config.collective == "sm90":
         items = 32 * (128 if config.schedule.endswith("cooperative") else 64)
-        return items * (4 * result if source == result else 2 * result + 4 * source) + _OTHER_BYTES
+        return items * (4 * result if source == result else 2 * result + 4 * source) + other
     size = max(result, source)
     if operands.block and config.tile_n == 256:
-        return 128 * 128 * size * (3 if source else 2) + _OTHER_BYTES
-    return (4 * 128 * (64 if size == 2 else 32) if source else 2 * 4096) * size + _OTHER_BYTES
+        return 128 * 128 * size * (3 if source else 2) + other
+    return (4 * 128 * (64 if size == 2 else 32) if source else 2 * 4096) * size + other
