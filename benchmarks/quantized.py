@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import os
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -122,7 +123,8 @@ def torch_call(name: str, shape: Shape) -> Callable[[], Any]:
 def torch_run(name: str, shape: Shape) -> Run:
     products, graph = [torch_call(name, shape) for _ in range(copies(shape))], torch.cuda.CUDAGraph()
     products[0]()
-    with torch.cuda.graph(graph):
+    gc.collect()  # an earlier graph that is freed during a capture spoils it
+    with torch.cuda.graph(graph, capture_error_mode="relaxed"):
         for product in products * (calls(shape) // len(products)):
             product()
 

@@ -75,7 +75,7 @@ def test_alpha_beta_a_bias_and_an_activation_fuse(config, dtype, activation, on_
         return jc.gemm(a, b, c, **terms, epilogue=lambda acc: acc * rows, **options)
 
     ours, reference = (functools.partial(layer, **x) for x in ({"config": config}, {"implementation": "xla"}))
-    for batch, m, k, n in [((3,), 150, 72, 203), ((), 256, 4096, 512), ((2,), 140, 4096, 136)][
+    for batch, m, k, n in [((3,), 150, 72, 203), ((2,), 256, 4096, 512), ((2,), 140, 4096, 136)][
         : 3 if on_kernels else 1
     ]:
         a, b, c = (integers(rng, *batch, *shape, dtype=dtype) for shape in ((m, k), (k, n), (m, n)))
