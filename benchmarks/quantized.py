@@ -1,4 +1,7 @@
-"""Quantized products against XLA and PyTorch, on prepared weights. It needs PyTorch."""
+"""Quantized products against XLA and PyTorch, on prepared weights. It needs PyTorch.
+
+XLA takes about five seconds of 16 cores to tune each of its quantized products, which is most of the running time.
+"""
 
 import argparse
 import functools
@@ -213,7 +216,7 @@ def print_table(lines: Sequence[Line], times: Iterator[Mapping[tuple[str, str], 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES, help="all compile before any is timed")
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--rows", type=int, nargs="+", default=(1, 16), help="of the table of few")
     parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("K", "N"), help="in place of Llama's")
     options = parser.parse_args()
@@ -227,10 +230,8 @@ def main() -> None:
         "many": [Line((4096, k, n), many) for k, n in options.shape or LLAMA],
         "training": [Line(shape, eight) for shape in TRAINING],
     }
-    tables = [lines[name] for name in options.tables]
-    times = measured([line for table in tables for line in table], options.rounds)
-    for table in tables:
-        print_table(table, times)
+    for name in options.tables:
+        print_table(lines[name], measured(lines[name], options.rounds))
 
 
 if __name__ == "__main__":
