@@ -20,28 +20,28 @@ template <class C, class... Each>
 struct Tree<C, Inputs<Each...>> {
   using BlockTile = cute::Shape<Int<C::kTileM / C::kTileBlocks>, Int<C::kTileN>, Int<C::kTileK>>;
 
-  template <class I, Varies = I::kVaries, class E = typename I::Element>
+  template <Varies, class E>
   struct Leaf {
     using Node = fusion::Sm90SrcFetch<E>;
     static typename Node::Arguments arguments(const E*, int64_t) { return {}; }
   };
 
-  template <class I, class E>
-  struct Leaf<I, Varies::kNot, E> {
+  template <class E>
+  struct Leaf<Varies::kNot, E> {
     using Node = fusion::Sm90ScalarBroadcast<E, cute::Stride<_0, _0, int64_t>>;
     static typename Node::Arguments arguments(const E* items, int64_t pitch) {
       return {{}, {items}, {{{}, {}, pitch}}};
     }
   };
 
-  template <class I, class E>
-  struct Leaf<I, Varies::kByColumn, E> {
+  template <class E>
+  struct Leaf<Varies::kByColumn, E> {
     using Node = fusion::Sm90RowBroadcast<0, BlockTile, E, float, cute::Stride<_0, _1, int64_t>, 1>;
     static typename Node::Arguments arguments(const E* items, int64_t pitch) { return {items, E(0), {{}, {}, pitch}}; }
   };
 
-  template <class I, class E>
-  struct Leaf<I, Varies::kByRow, E> {
+  template <class E>
+  struct Leaf<Varies::kByRow, E> {
     using Node = fusion::Sm90ColBroadcast<0, BlockTile, E, float, cute::Stride<_1, _0, int64_t>, 1>;
     static typename Node::Arguments arguments(const E* items, int64_t pitch) { return {items, E(0), {{}, {}, pitch}}; }
   };
@@ -57,13 +57,15 @@ struct Tree<C, Inputs<Each...>> {
   };
 
   using Root = fusion::Sm90Compute<Compute, typename C::ElementD, float, cutlass::FloatRoundStyle::round_to_nearest>;
-  using Callbacks = fusion::Sm90EVT<Root, fusion::Sm90AccFetch, typename Leaf<Each>::Node...>;
+  using Callbacks =
+      fusion::Sm90EVT<Root, fusion::Sm90AccFetch, typename Leaf<Each::kVaries, typename Each::Element>::Node...>;
 
   static typename Callbacks::Arguments arguments(const Launch<C>& launch) {
-    return {fusion::Sm90AccFetch::Arguments{},
-            Leaf<Each>::arguments(launch.template address<typename Each::Element>(Each::kArray),
-                                  launch.arrays[Each::kArray].batch_pitch)...,
-            launch.function};
+    return {
+        fusion::Sm90AccFetch::Arguments{},
+        Leaf<Each::kVaries, typename Each::Element>::arguments(
+            launch.template address<typename Each::Element>(Each::kArray), launch.arrays[Each::kArray].batch_pitch)...,
+        launch.function};
   }
 };
 

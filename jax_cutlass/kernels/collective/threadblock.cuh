@@ -68,39 +68,40 @@ struct Tree<C, Inputs<Each...>> {
   using Array = typename Problem<C>::Array;
   using Strides = cute::Stride<int64_t, _1, int64_t>;
 
-  template <class I, Varies = I::kVaries, class E = typename I::Element>
+  template <Varies, class E>
   struct Leaf {
     using Node = visitors::VisitorAuxLoad<Threads, E, Strides>;
     static typename Node::Arguments arguments(E* items, Array x) { return {items, E(0), {x.pitch, {}, x.batch_pitch}}; }
   };
 
-  template <class I, class E>
-  struct Leaf<I, Varies::kNot, E> {
+  template <class E>
+  struct Leaf<Varies::kNot, E> {
     using Node = visitors::VisitorScalarBroadcast<E, cute::Stride<_0, _0, int>>;
     static typename Node::Arguments arguments(E* items, Array x) { return {{}, {items}, {{}, {}, int(x.batch_pitch)}}; }
   };
 
-  template <class I, class E>
-  struct Leaf<I, Varies::kByColumn, E> {
+  template <class E>
+  struct Leaf<Varies::kByColumn, E> {
     using Node = visitors::VisitorRowBroadcast<Threads, E, cute::Stride<_0, _1, int64_t>>;
     static typename Node::Arguments arguments(E* items, Array x) { return {items, E(0), {{}, {}, x.batch_pitch}}; }
   };
 
-  template <class I, class E>
-  struct Leaf<I, Varies::kByRow, E> {
+  template <class E>
+  struct Leaf<Varies::kByRow, E> {
     using Node = visitors::VisitorColBroadcast<Threads, E, cute::Stride<_1, _0, int64_t>>;
     static typename Node::Arguments arguments(E* items, Array x) { return {items, E(0), {{}, {}, x.batch_pitch}}; }
   };
 
   using D = typename C::ElementD;
   using Store = visitors::VisitorAuxStore<Threads, D, cutlass::FloatRoundStyle::round_to_nearest, Strides>;
-  using Values = visitors::Sm80EVT<Compute<typename C::Function>, typename Leaf<Each>::Node...>;
+  using Values =
+      visitors::Sm80EVT<Compute<typename C::Function>, typename Leaf<Each::kVaries, typename Each::Element>::Node...>;
   using Callbacks = visitors::Sm80EVT<Store, Values>;
 
   static typename Callbacks::Arguments arguments(const Launch<C>& launch) {
     const Array& result = launch.arrays[launch.kResult];
-    return {{Leaf<Each>::arguments(launch.template address<typename Each::Element>(Each::kArray),
-                                   launch.arrays[Each::kArray])...,
+    return {{Leaf<Each::kVaries, typename Each::Element>::arguments(
+                 launch.template address<typename Each::Element>(Each::kArray), launch.arrays[Each::kArray])...,
              launch.function},
             {launch.template address<D>(launch.kResult), {result.pitch, {}, result.batch_pitch}}};
   }
