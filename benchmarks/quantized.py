@@ -1,6 +1,6 @@
 """Quantized products against XLA and PyTorch, on prepared weights. It needs PyTorch.
 
-XLA takes about five seconds of 16 cores to tune each of its quantized products, which is most of the running time.
+XLA takes nearly three minutes of 16 cores to compile its side of the last table.
 """
 
 import argparse
