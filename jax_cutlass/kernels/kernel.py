@@ -18,7 +18,6 @@ from jax_cutlass.plan.layout import (
     Placement,
 )
 from jax_cutlass.plan.problem import Problem
-from jax_cutlass.plan.quantization import Table
 from jax_cutlass.plan.resources import Resources
 from jax_cutlass.plan.unfolding import Unfolding
 
@@ -57,12 +56,6 @@ class Kernel:
     @property
     def graph(self) -> Graph:
         return self.operation.graph
-
-    @property
-    def given_tables(self) -> tuple[Table, ...]:
-        """Those of the operation, with the right one's again for a second weight."""
-        given = self.operation.quantization.tables if self.operation.quantization else ()
-        return given + tuple(table for table in given if table.side) * (len(self.operands) - 2)
 
     @property
     def dequantizes_left(self) -> bool:

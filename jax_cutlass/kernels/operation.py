@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.plan.layout import Labels, Ragged
 from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.quantization import Quantization
+from jax_cutlass.plan.quantization import Quantization, Table
 from jax_cutlass.plan.windows import Convolution
 
 
@@ -24,3 +24,14 @@ class Operation:
     convolution: Convolution | None = None
     member: bool = False  # of a grouped product. Then its arrays are matrices, with labels for extents of 1 too.
     quantization: Quantization | None = None
+
+    @property
+    def two_weights(self) -> bool:
+        """Whether it is gated, and each side has an array of its own."""
+        return self.graph.accumulators == 2 and self.graph.pair not in self.rhs
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        """The left operand's, and then those of each right one."""
+        given = self.quantization.tables if self.quantization else ()
+        return given + tuple(table for table in given if table.side and self.two_weights)

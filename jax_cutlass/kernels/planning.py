@@ -84,8 +84,7 @@ def _extents(layout: Layout, unfolding: Unfolding | None, operation: Operation) 
 def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Config | None) -> Kernel:
     graph, size = operation.graph, operation.math.item_size
     gated = graph.accumulators == 2
-    given = operation.quantization.tables if operation.quantization else ()
-    sizes = {**sizes, **{label: extent for table in given for label, extent in table.sizes(sizes).items()}}
+    sizes = {**sizes, **{label: extent for table in operation.tables for label, extent in table.sizes(sizes).items()}}
     layout, unfolding = _folded(sizes, operation, gpu, config)
     interleaved = gated and layout.place(Array(operation.rhs, size)).roles[-2:] == ("n", PAIR)
     a, b = (operation.rhs, operation.lhs) if layout.swapped else (operation.lhs, operation.rhs)
@@ -134,14 +133,12 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
     operands = (second, first) if layout.swapped else (first, second)
     parts = Parts.of(config, resources.shape, graph.accumulators)
     buffers, ports = connect(graph, layout, parts, tma=config.family == "hopper")
-    two_weights = gated and graph.pair not in operation.rhs
-    given = tuple(table for table in given if table.side or not demands.left_values)
-    given += tuple(table for table in given if table.side and two_weights)
+    given = (table for table in operation.tables if table.side or not demands.left_values)
     return Kernel(
         gpu=gpu,
         operation=operation,
         layout=layout,
-        operands=(*operands, second) if two_weights else operands,
+        operands=(*operands, second) if operation.two_weights else operands,
         inputs=tuple(buffers[: len(graph.inputs)]),
         outputs=tuple(buffers[len(graph.inputs) :]),
         ports=tuple(ports if config.split_k == 1 else ()),

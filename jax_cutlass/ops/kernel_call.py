@@ -38,7 +38,7 @@ class Call:
         weights = [self.spec.rhs] * (len(self.kernel.operands) - 1)
         sizes = [self.spec.ragged.sizes] if self.spec.ragged else []
         inputs = [array.labels for array in self.traced.inputs]
-        return (self.spec.lhs, *weights, *inputs, *(table.labels for table in self.kernel.given_tables), *sizes)
+        return (self.spec.lhs, *weights, *inputs, *(table.labels for table in self.kernel.operation.tables), *sizes)
 
     @property
     def result_labels(self) -> tuple[Labels, ...]:
@@ -52,19 +52,19 @@ class Call:
             kernel.problem.demands.left_values or left,
             *[decoding.values if decoding else right] * (len(kernel.operands) - 1),
         ]
-        operands += [array.dtype for array in self.traced.inputs] + [table.dtype for table in kernel.given_tables]
+        operands += [array.dtype for array in self.traced.inputs] + [table.dtype for table in kernel.operation.tables]
         return operands + ["int32"] * bool(self.spec.ragged)
 
     @property
     def table_indices(self) -> range:
         """Among the operands."""
         first = len(self.kernel.operands) + len(self.traced.inputs)
-        return range(first, first + len(self.kernel.given_tables))
+        return range(first, first + len(self.kernel.operation.tables))
 
     def products(self, operands: Sequence[T]) -> list[list[T]]:
         """The operands of each of its one or two products."""
         weights, sizes = operands[1 : len(self.kernel.operands)], operands[-1:] if self.spec.ragged else ()
-        given = list(zip(self.table_indices, self.kernel.given_tables))
+        given = list(zip(self.table_indices, self.kernel.operation.tables))
         left, right = ([operands[index] for index, each in given if each.side == side] for side in range(2))
         count = len(right) // len(weights)
         return [[operands[0], x, *sizes, *left, *right[i * count :][:count]] for i, x in enumerate(weights)]
@@ -139,7 +139,7 @@ class Call:
         if kernel.dequantizes_left:
             scales, _ = operands.pop(first), labels.pop(first)
             operands[0] = tables.applied(
-                operands[0], labels[0], [(kernel.given_tables[0], scales)], jnp.dtype(jnp.bfloat16)
+                operands[0], labels[0], [(kernel.operation.tables[0], scales)], jnp.dtype(jnp.bfloat16)
             )
         arrays = list(zip(operands, labels, kernel.operand_placements, strict=True))
         if not kernel.regroups:

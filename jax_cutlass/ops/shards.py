@@ -79,7 +79,7 @@ class Division:
     def operand_specs(self) -> list[PartitionSpec]:
         labels, count = self.call.operand_labels, len(self.call.kernel.operands)
         specs = [*(PartitionSpec(*map(self.axes.get, x)) for x in labels[:count]), *map(self._spec, labels[count:])]
-        for index, table in zip(self.call.table_indices, self.call.kernel.given_tables):
+        for index, table in zip(self.call.table_indices, self.call.kernel.operation.tables):
             specs[index] = PartitionSpec(*(self.axes.get(label) for label, _ in table.blocks))
         return specs
 

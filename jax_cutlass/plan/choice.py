@@ -43,6 +43,6 @@ def _usable(name: str, problem: Problem, gpu: Gpu) -> Config:
         raise ValueError(f"its config {name!r} does not exist ({error})") from None
     if isinstance(reason := allocate(config, problem.math, problem.demands, gpu.architecture), str):
         raise ValueError(f"its config {name!r} {reason}")
-    if problem.invariant and (config.collective or not heuristic.is_invariant(problem, config, gpu)):
+    if problem.invariant and not heuristic.is_invariant(problem, config, gpu):
         raise ValueError(f"its config {name!r} is not batch-invariant")
     return config

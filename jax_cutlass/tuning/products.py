@@ -66,7 +66,7 @@ class ProductTask:
         is_narrow = self.arguments[0].dtype.itemsize == 1  # and would be mostly subnormal
         scales = [1.0 if is_narrow else self._terms**-0.5, *[1.0] * (len(self.arguments) - 1)]
         arrays = [inputs.normal(*x.shape, scale=scale, dtype=x.dtype) for x, scale in zip(self.arguments, scales)]
-        for index, table in zip(self._call.table_indices, self._call.kernel.given_tables):
+        for index, table in zip(self._call.table_indices, self._call.kernel.operation.tables):
             if self.arguments[index].dtype.itemsize == 1 or self._call.kernel.posed.demands.left_values:
                 arrays[index] = inputs.table(arrays[index], table.name == "scales", index)  # a sign could make a NaN
         return self._with_sizes(arrays, "random")
@@ -81,7 +81,7 @@ class ProductTask:
             for seed, each in enumerate(self.arguments[:count])
         ]
         others = [inputs.moderate(each.shape, each.dtype, seed) for seed, each in enumerate(self.arguments[count:], 3)]
-        for index, table in zip(self._call.table_indices, self._call.kernel.given_tables):
+        for index, table in zip(self._call.table_indices, self._call.kernel.operation.tables):
             others[index - count] = inputs.table(self.arguments[index], table.name == "scales", seed=index)
         others = self._with_sizes(others, "awkward")
         yield operands + others

@@ -116,8 +116,9 @@ def _tune(
     if time.monotonic() > deadline:
         return outcome
     # A search without that family would overwrite its winner with something slower.
-    collective |= bool(task.tuned and Config.parse(task.tuned.entry.config or Config().name).collective)
-    candidates = {config for config in task.shortlist(collective) if config.collective}
+    if task.tuned and task.tuned.entry.config and Config.parse(task.tuned.entry.config).collective:
+        collective = True
+    candidates = {config for config in task.shortlist(collective) if config.collective} if collective else set()
     try:
         for standing in search.search(task, gpu, deadline, advance, collective):
             if standing.timed or standing.rejected:

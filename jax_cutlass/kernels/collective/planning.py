@@ -42,8 +42,7 @@ def plan(
         sums = Output((0,), graph.accumulator, graph.labels, coarse=False)
         bare = Graph((Node("accumulator", graph.accumulator, attribute=0),), (), (sums,), graph.labels)
         kernel = plan(sizes, replace(operation, graph=bare), gpu, config, posed, key, tuned)
-        weights = kernel.operands[1:] * (graph.accumulators == 2 and graph.pair not in operation.rhs)
-        operands = kernel.operands + weights
+        operands = kernel.operands + kernel.operands[1:] * operation.two_weights
         return replace(kernel, operation=operation, operands=operands, outputs=(), summing=kernel, unfused=reason)
 
     inputs, result = ([_buffer(layout, x) for x in arrays] for arrays in (graph.inputs, graph.outputs))
@@ -64,7 +63,6 @@ def plan(
     problem = replace(posed, **extents, **majors, batch=layout.extent(BATCH), k_repeats=1, demands=demands)  # type: ignore[arg-type]
     if reason := resources.why_too_large(config, problem):
         raise ValueError(f"config={config.name!r} {reason}")
-    given = operation.quantization.tables if operation.quantization else ()
     return Kernel(
         gpu=gpu,
         operation=operation,
@@ -82,7 +80,7 @@ def plan(
         config=config,
         resources=allocated,
         division=divide(problem, Config(), 1),
-        tables=tuple(tables.place_microscales(table, kinds.block, layout) for table in given),
+        tables=tuple(tables.place_microscales(table, kinds.block, layout) for table in operation.tables),
     )
 
 

@@ -9,6 +9,7 @@ from jax_cutlass.kernels.collective.planning import alignment, transposes
 from jax_cutlass.kernels.instance import declared
 from jax_cutlass.kernels.kernel import Kernel
 from jax_cutlass.plan.collective import names
+from jax_cutlass.plan.collective.limits import tile_blocks
 from jax_cutlass.plan.collective.resources import Operands
 from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime.compiler import Source
@@ -50,7 +51,7 @@ def emit(kernel: Kernel) -> Source:
     constants = {
         **{"TileM": config.tile_m, "TileN": config.tile_n, "TileK": config.tile_k or 0},
         **({"WarpM": config.warp_m, "WarpN": config.warp_n} if config.warp_m and config.warp_n else {}),
-        **{"ClusterM": config.cluster_m, "ClusterN": config.cluster_n, "TileBlocks": 1 + (config.schedule == "2sm")},
+        **{"ClusterM": config.cluster_m, "ClusterN": config.cluster_n, "TileBlocks": tile_blocks(config)},
         "Stages": config.stages or 0,
         "StreamK": config.stream_k,
         "Alignment": config.alignment or 1,

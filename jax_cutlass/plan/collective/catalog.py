@@ -6,6 +6,7 @@ from typing import Any
 
 from jax_cutlass.plan.arch import Architecture, Gpu
 from jax_cutlass.plan.collective import resources
+from jax_cutlass.plan.collective.limits import tile_blocks
 from jax_cutlass.plan.collective.resources import Operands
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.maths import Math
@@ -94,7 +95,7 @@ def shortlist(problem: Problem, gpu: Gpu) -> list[Config]:
 
 def _cost(problem: Problem, config: Config, gpu: Gpu) -> float:
     """The waves of tiles, times a tile's products and loads."""
-    blocks, (rows, columns) = 1 + (config.schedule == "2sm"), resources.clusters(problem, config)
+    blocks, (rows, columns) = tile_blocks(config), resources.clusters(problem, config)
     waves = rows * columns * problem.batch * config.cluster_m * config.cluster_n / gpu.multiprocessors
     waves = waves + 0.25 if config.stream_k else -(-waves // 1)
     return waves * (config.tile_m * config.tile_n + 32 * (config.tile_m + config.tile_n)) / blocks

@@ -99,6 +99,11 @@ def threads(config: "Config") -> int:
     return 384 if config.schedule.endswith(("pingpong", "cooperative")) else 256
 
 
+def tile_blocks(config: "Config") -> int:
+    """How many blocks share a tile."""
+    return 2 if config.schedule == "2sm" else 1
+
+
 def _check_warps(config: "Config") -> None:
     if not 4 <= (warps := threads(config) // 32) <= 8:
         raise ValueError(

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jax_cutlass.plan.arch import Architecture
-from jax_cutlass.plan.collective.limits import threads
+from jax_cutlass.plan.collective.limits import threads, tile_blocks
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.geometry import Geometry
 from jax_cutlass.plan.maths import Math
@@ -37,7 +37,7 @@ def stages(config: Config, math: Math, demands: Demands, architecture: Architect
     operands = Operands.of(math, demands)
     if reason := why_not_problem(config, math, demands, architecture) or _why_not_operands(config, math, operands):
         return reason
-    blocks, depth = 1 + (config.schedule == "2sm"), config.tile_k or 0
+    blocks, depth = tile_blocks(config), config.tile_k or 0
     stage = (config.tile_m + config.tile_n) // blocks * depth * operands.bits // 8
     stage += operands.block and (config.tile_m // blocks + ceil_div(config.tile_n, 128) * 128) * depth // operands.block
     other = _epilogue_bytes(config, demands, operands)
@@ -81,7 +81,7 @@ def why_too_large(config: Config, problem: Problem) -> str | None:
 
 def clusters(problem: Problem, config: Config) -> tuple[int, int]:
     """Along the rows and the columns."""
-    height = config.tile_m * config.cluster_m // (1 + (config.schedule == "2sm"))
+    height = config.tile_m * config.cluster_m // tile_blocks(config)
     return ceil_div(problem.m, height), ceil_div(problem.n, config.tile_n * config.cluster_n)
 
 
@@ -121,7 +121,7 @@ def _why_not_operands(config: Config, math: Math, operands: Operands) -> str | N
         if getattr(config, field) not in counts:
             return f"has {field}={getattr(config, field)}: for {operands} use {' or '.join(map(str, counts))}"
     if operands.block:
-        rows, columns = 256 if config.schedule == "2sm" else 128, (128,) if config.collective == "sm120" else (128, 256)
+        rows, columns = 128 * tile_blocks(config), (128,) if config.collective == "sm120" else (128, 256)
         if config.tile_m != rows or config.tile_n not in columns or config.epilogue_schedule != "tma":
             widths_ = " or ".join(map(str, columns))
             return f"does not suit {operands}: use tile_m={rows}, tile_n={widths_} and epilogue_schedule='tma'"
