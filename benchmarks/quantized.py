@@ -1,6 +1,6 @@
 """Quantized products against XLA and PyTorch, on prepared weights. It needs PyTorch.
 
-XLA takes nearly three minutes of 16 cores to compile its side of the last table.
+The last table takes nearly three minutes to compile, on 16 cores.
 """
 
 import argparse
