@@ -15,7 +15,7 @@ from jax_cutlass.plan import cost, order
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.problem import Problem
-from jax_cutlass.plan.resources import Resources, allocate
+from jax_cutlass.plan.resources import Resources, allocate, with_skew
 
 GPU = Gpu.typical(90)
 _NOISE = 0.02  # of a timing. Larger errors count less than their squares.
@@ -67,8 +67,13 @@ def read(path: Path) -> Iterator[Case]:
             kept: dict[Config, float] = {}
             for config in sorted(times, key=lambda x: (x.raster, abs(np.log(x.band / order.band(problem, x, GPU))))):
                 kept.setdefault(replace(config, raster="m", band=order.band(problem, config, GPU)), times[config])
-            resources = {config: allocate(config, problem.math, problem.demands, GPU.architecture) for config in kept}
-            yield Case(problem, resources, np.log(list(kept.values())))  # type: ignore[arg-type]
+            yield Case(problem, {config: _resources(problem, config) for config in kept}, np.log(list(kept.values())))
+
+
+def _resources(problem: Problem, config: Config) -> Resources:
+    resources = allocate(config, problem.math, problem.demands, GPU.architecture)
+    assert isinstance(resources, Resources), resources
+    return with_skew(resources, problem, config, GPU.architecture)
 
 
 def free_rates(kind: str) -> dict[tuple[str, str], float]:

@@ -60,6 +60,7 @@ TINY = {
     "pingpong": _tiny("gemm", "hopper_pingpong_64x64_c1x1_s3_m8", 200, 136, 200, epilogue="outputs"),
     "pingpong-reductions": _tiny("gemm", "hopper_pingpong_64x32_c1x1_s2_m8", 130, 72, 136, epilogue="reductions"),
     "swapped": _tiny("gemm", "hopper_swapped_128x32_c1x1_s2_m8", 40, 264, 104, dtype="float32"),
+    "swapped-complex": _tiny("gemm", "hopper_swapped_128x16_c1x1_s2_m8", 40, 136, 56, dtype="complex64"),
     "multicast": _tiny("gemm", "hopper_cooperative_64x32_c2x2_s2_m8", 260, 72, 200),
     "cluster_k": _tiny("gemm", "hopper_cooperative_128x64_c1x1_k3_m8", 130, 72, 456),
     "split_k": _tiny("gemm", "hopper_cooperative_128x32_c1x1_split3_s2_m8", 130, 40, 456, epilogue="bias"),

@@ -55,8 +55,12 @@ def _mapped(buffers, map):
     width = map.box[0] * map.strides[0]
     assert 0 < min(map.box) <= max(map.box) <= 256
     assert width == map.swizzle in (32, 64, 128) or (map.swizzle == 0 and width % 16 == 0)
-    view = _strided(buffers[map.buffer], map.offset, map.extents[::-1], map.strides[::-1])
-    return view[(None,) * (5 - view.ndim)]
+    buffer = buffers[map.buffer]
+    by_parts = buffer.dtype == np.complex64
+    view = _strided(
+        buffer.reshape(-1).view(np.float32) if by_parts else buffer, map.offset, map.extents[::-1], map.strides[::-1]
+    )
+    return (view.view(np.complex64) if by_parts else view)[(None,) * (5 - view.ndim)]
 
 
 def _sides(kernel, buffers, arguments, port, shape):

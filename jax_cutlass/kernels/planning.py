@@ -59,7 +59,7 @@ def _folded(
         layouts = (fold(sizes, *own, others, graph.pair, gated, False, True, merges) for merges in (False, True))
         return next(layout for layout in layouts if _form(operation, layout)), None
     # Swapping complex operands reorders the two terms of each imaginary part.
-    may_swap = not (operation.invariant and operation.math.passes > 1) and len({*operation.math.dtypes}) == 1
+    may_swap = not (operation.invariant and operation.math.is_complex) and len({*operation.math.dtypes}) == 1
     layout = fold(sizes, *own, others, graph.pair, gated, may_swap, operation.invariant)
     return replace(layout, listing="members") if operation.member else layout, None
 
@@ -130,8 +130,7 @@ def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
     problem, first, second = placed(*posed.needs(config))
     if layout.listing == "sums" and problem.k_major_a:  # lines start where their groups do
         problem = replace(problem, alignment_a=size, alignment_b=size)
-    if problem.is_skewed(config):
-        resources = with_skew(resources, problem.demands, gpu.architecture)
+    resources = with_skew(resources, problem, config, gpu.architecture)
     operands = (second, first) if layout.swapped else (first, second)
     parts = Parts.of(config, resources.shape, graph.accumulators)
     buffers, ports = connect(graph, layout, parts, tma=config.family == "hopper")

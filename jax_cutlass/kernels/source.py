@@ -64,6 +64,7 @@ def emit(kernel: Kernel) -> Source:
         "ItemBytes": problem.math.item_size,
         "KMajorA": problem.k_major_a,
         "KMajorB": problem.k_major_b,
+        **dict(zip(("ConjugateA", "ConjugateB"), kernel.operation.conjugates[:: -1 if kernel.layout.swapped else 1])),
         "WholeTiles": config.split_k == 1,
         "Splits": bool(kernel.finish_ports),
         "SharedBytes": kernel.resources.shared_bytes,

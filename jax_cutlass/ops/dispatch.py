@@ -205,8 +205,8 @@ def why_slower(step: Step, call: Call, sharded: bool) -> str | None:
     rows, columns, terms, batch = _groups(step)
     if rows * columns <= 1024 and batch >= 1024:
         return f"XLA is faster for many products as small as {rows} by {columns}"
-    if kernel.problem.math.name == "complex_tf32" and min(rows, columns, terms) >= 512:
-        return "XLA is faster for large complex64 products in TF32"
+    if kernel.problem.math.parts_on_wgmma and kernel.config.family == "warp" and min(rows, columns, terms) >= 512:
+        return "XLA is faster than the warp family for large complex64 products in TF32"
     posed = kernel.posed
     keeps_up = kernel.resources.skewed and kernel.gpu.capability == arch.HOPPER
     is_slow = posed.alignment_b < 16 and posed.math.item_size == 2 and not keeps_up

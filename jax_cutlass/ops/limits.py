@@ -35,6 +35,8 @@ def _counts(kernel: kernels.Kernel) -> Iterator[tuple[str, int, int]]:
         image = unfolding.image
         pixel = math.prod(image.shape[image.roles.index(str(len(unfolding.axes) - 1)) + 1 :])
         yield "channels in each pixel", pixel, MAX_EXTENT
+    if kernel.config.family == "hopper" and problem.math.is_complex:
+        yield "real numbers in each line of an operand", 2 * max(problem.k, problem.n), MAX_EXTENT
     if kernel.operation.ragged:
         yield "groups in all its batch entries", problem.batch * (problem.groups + 2), MAX_BLOCKS
     yield "tiles and parts of tiles", division.items * kernel.resources.shape.cluster, MAX_BLOCKS

@@ -63,7 +63,7 @@ def tiles(architecture: Architecture, math: Math) -> tuple[Config, ...]:
 
 
 def _fields(architecture: Architecture, math: Math) -> Iterator[dict[str, Any]]:
-    if "hopper" in architecture.families and math.on_wgmma:
+    if "hopper" in architecture.families and (math.on_wgmma or math.parts_on_wgmma):
         for (schedule, m), widths in HOPPER_TILES.items():
             for n, (cluster_m, cluster_n) in itertools.product(widths, _CLUSTERS):
                 yield {"schedule": schedule, "tile_m": m, "tile_n": n, "cluster_m": cluster_m, "cluster_n": cluster_n}

@@ -95,8 +95,7 @@ def ranked(problem: Problem, gpu: Gpu) -> list[tuple[float, Config]]:
     costs = []
     for candidate, resources in candidates(problem, gpu).items():
         config = _varied(candidate, "band", order.band(problem, candidate, gpu))
-        if problem.is_skewed(config):
-            resources = with_skew(resources, problem.demands, gpu.architecture)
+        resources = with_skew(resources, problem, config, gpu.architecture)
         costs.append((cost.cycles(problem, config, gpu, resources), config))
     return sorted(costs, key=lambda entry: entry[0])
 

@@ -177,12 +177,13 @@ def bounds(
     area = shape.rows * shape.columns
 
     # One step of one block.
-    mma = area / 32
+    products = problem.math.sum_registers  # of each item of a stage: complex numbers take two
+    mma = area / 32 * products
     if config.schedule == "cooperative":
         warpgroups = problem.tile_grid(config)[0] * shape.cluster_rows * shape.groups
         mma *= 1 - rates.skipped * (1 - ceil_div(problem.m, shape.rows // shape.groups) / warpgroups)
     energy = mma * rates.power_mma
-    shared_reads = config.tile_m / 64 * (64 + config.tile_n)
+    shared_reads = config.tile_m / 64 * (64 + config.tile_n) * products
     parts = 1 if demands.interleaved else demands.sides
     narrow_boxes = not problem.k_major_b and problem.math.item_size == 2 and shape.columns // parts % 64 != 0
     from_a, edge_a = _requests(shape.rows, shape.cluster_rows, problem.m, rates)

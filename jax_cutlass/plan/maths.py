@@ -30,13 +30,22 @@ class Math:
         return STAGE_LINE_BYTES // self.item_size
 
     @property
+    def is_complex(self) -> bool:
+        return self.passes > 1
+
+    @property
     def sum_registers(self) -> int:
         """For one accumulator, while it is summed."""
-        return (1 + (self.unit == "double")) * (1 + (self.passes > 1))
+        return (1 + (self.unit == "double")) * (1 + self.is_complex)
 
     @property
     def on_wgmma(self) -> bool:
-        return self.unit in ("half", "tf32", "int8", "fp8") and self.passes == 1
+        return self.unit in ("half", "tf32", "int8", "fp8") and not self.is_complex
+
+    @property
+    def parts_on_wgmma(self) -> bool:
+        """Whether wgmma multiplies its real and imaginary parts, which only a plain swapped kernel arranges."""
+        return self.unit == "tf32" and self.is_complex
 
     @property
     def on_gemv(self) -> bool:

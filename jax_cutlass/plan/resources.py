@@ -11,7 +11,7 @@ from jax_cutlass.plan.geometry import Geometry, geometry
 from jax_cutlass.plan.hopper_resources import Staging
 from jax_cutlass.plan.limits import MAX_WARP_REGISTERS, min_stages
 from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands, Unfolds
+from jax_cutlass.plan.problem import Demands, Problem, Unfolds
 
 _DIRECT_STAGING_BYTES = 2048  # of a warp: see kernels/common/epilogue.cuh
 _SKEW_BYTES = 64 * 16  # one more chunk for each line of 16-bit items
@@ -48,7 +48,10 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
         return f"does not multiply {math.dtype} on this GPU: that needs sm89 or later"
     if reason := _why_not_quantized(config, math, demands):
         return reason
-    if (config.family == "hopper" and not math.on_wgmma) or (config.schedule == "gemv" and not math.on_gemv):
+    if config.family == "hopper" and math.parts_on_wgmma:
+        if reason := _why_not_complex(config, math, demands):
+            return reason
+    elif (config.family == "hopper" and not math.on_wgmma) or (config.schedule == "gemv" and not math.on_gemv):
         precision = " at full precision" * (math.dtype == "float32")
         return f"does not multiply {math.dtype}{precision}: use one with schedule='multistage'"
     if demands.listing and (reason := _why_unlisted(config, math, demands)):
@@ -71,8 +74,11 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
     return _hopper(config, shape, math, demands, architecture)
 
 
-def with_skew(resources: Resources, demands: Demands, architecture: Architecture) -> Resources:
-    """Those of a multistage kernel with the room that warp/skewed.cuh needs, if two stages are left."""
+def with_skew(resources: Resources, problem: Problem, config: Config, architecture: Architecture) -> Resources:
+    """With the room that warp/skewed.cuh needs, if the problem calls for it and two stages are left."""
+    if not problem.is_skewed(config):
+        return resources
+    demands = problem.demands
     stage = resources.shape.stage_bytes + _SKEW_BYTES * (1 if demands.interleaved else demands.sides)
     room = architecture.shared_bytes + RESERVED_BYTES
     alike = (room // resources.resident - RESERVED_BYTES) // stage  # as many blocks fit as before
@@ -81,6 +87,21 @@ def with_skew(resources: Resources, demands: Demands, architecture: Architecture
     shared = max(stages * stage, resources.shape.warps * _DIRECT_STAGING_BYTES)
     resident = min(resources.resident, room // (shared + RESERVED_BYTES))
     return replace(resources, stages=stages, shared_bytes=shared, resident=resident, skewed=True)
+
+
+def _why_not_complex(config: Config, math: Math, demands: Demands) -> str | None:
+    if demands.sides > 1 or demands.listing or demands.unfolds:
+        return (
+            f"does not multiply {math.dtype} in a gated, ragged or grouped product, or in a convolution: use one with "
+            "schedule='multistage'"
+        )
+    if config.schedule != "swapped":
+        return f"does not multiply {math.dtype}: use one with schedule='swapped' or 'multistage'"
+    if config.tile_n > 64:
+        return f"has tile_n={config.tile_n}, and {math.dtype} leaves it registers for 64: use that or less"
+    if config.cluster_k > 1:
+        return f"has cluster_k={config.cluster_k}, and clusters do not sum {math.dtype}: use split_k or stream_k"
+    return None
 
 
 def _why_not_quantized(config: Config, math: Math, demands: Demands) -> str | None:
@@ -146,7 +167,7 @@ def _hopper(
             f"leaves too little of the {architecture.shared_bytes // 1024} KiB of shared memory for an epilogue with "
             f"{len(demands.loads)} matrices in and {len(demands.stores)} out: use a smaller tile or fewer stages"
         )
-    spare = hopper_resources.spare_registers(config, demands, math.promotes)
+    spare = hopper_resources.spare_registers(config, demands, math.promotes) - shape.accumulators * math.is_complex
     return Resources(shape, staging.stages, staging.shared_bytes, spare, staging.resident, staging)
 
 

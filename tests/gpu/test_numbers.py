@@ -123,14 +123,37 @@ def test_the_highest_precision_has_no_tf32(dtype, rows):
     assert by_default == ours < min(2 * xla, 1e-6)
 
 
-@pytest.mark.parametrize("dtype, config", [*(("float32", each) for each in SMALL[:4]), ("complex64", None)])
+@pytest.mark.parametrize(
+    "dtype, config", [*(("float32", each) for each in SMALL[:4]), *(("complex64", each) for each in SMALL[2:4])]
+)
 def test_tf32_is_rounded_to_nearest(dtype, config):
     assert 2e-4 < errors(dtype, config=config)[0] < 3.2e-4  # cutting the low bits off gives 8e-4
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf])
+@pytest.mark.parametrize("dtype, config", [("complex64", SMALL[2]), ("complex64", SMALL[3]), ("complex128", SMALL[3])])
+def test_a_special_part_spoils_only_its_row_or_column(special, dtype, config, x64):
+    rng = np.random.default_rng(0)
+    a, b = integers(rng, 200, 33, dtype=dtype) + 4j, integers(rng, 33, 136, dtype=dtype) - 5j
+    exact = a @ b
+    a.real[77, 32] = b.imag[0, 135] = special
+    exact[77] = exact[:, 135] = np.nan
+    found = np.asarray(gemm(a, b, config=config))
+    np.testing.assert_array_equal(np.where(np.isfinite(found), found, np.nan), exact)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_64_bits(dtype, x64):
     assert errors(dtype)[0] < 3e-15
+
+
+def test_a_complex_rows_bits_do_not_depend_on_the_batch(monkeypatch):
+    monkeypatch.setenv("JAX_CUTLASS_BATCH_INVARIANT", "1")
+    rng = np.random.default_rng(0)
+    x, w = (normal(rng, *each, dtype=F32) + 1j * normal(rng, *each, dtype=F32) for each in ((3000, 1024), (1024, 1024)))
+    together = np.asarray(gemm(x, w))
+    for rows in (1, 16, 200):
+        np.testing.assert_array_equal(gemm(x[-rows:], w), together[-rows:])
 
 
 @pytest.mark.parametrize(

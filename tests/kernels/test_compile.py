@@ -94,6 +94,7 @@ def test_few_rows_on_each_architecture(capability, rows, k, n):
     [
         ("float32", "swapped_256x128_c1x1", "m64n128k8.f32.tf32.tf32"),
         ("float32", "cooperative_128x256_c2x1_stream", "m64n256k8.f32.tf32.tf32"),
+        ("complex64", "swapped_128x64_c1x1", "m64n64k8.f32.tf32.tf32"),
         ("int8", "pingpong_128x128_c1x1", "m64n128k32.s32.s8.s8"),
         ("uint8", "swapped_128x16_c1x1_split4", "m64n16k32.s32.u8.u8"),
     ],

@@ -24,6 +24,7 @@ KINDS = [
     for schedule in (*WGMMA * math.on_wgmma, "multistage", *["gemv"] * math.on_gemv)
     if math.unit != "fp8"
 ] + [("e4m3", "cooperative"), ("e4m3_fast", "pingpong"), ("e5m2", "multistage"), ("e5m2_fast", "swapped")]
+KINDS.append(UNGATED := ("complex_tf32", "swapped"))
 
 
 def whole_numbers(rng, dtype, *shape):
@@ -94,7 +95,20 @@ def test_products(name, schedule, on_kernels, x64):
         check_product(np.random.default_rng([seed, KINDS.index((name, schedule))]), name, schedule, large=on_kernels)
 
 
-@pytest.mark.parametrize("name, schedule", KINDS[::2])
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "config", ["256x64_c1x1", "256x48_c2x1_split3", "128x64_c1x2", "128x16_c2x2_s2", "256x32_c1x1_stream"]
+)
+@pytest.mark.parametrize("flips", [(False, False), (True, "conj"), ("conj", False), (False, True), ("conj", "conj")])
+def test_complex_numbers_on_wgmma(config, flips, poisoned):
+    rng = np.random.default_rng(0)
+    layer = functools.partial(jc.gemm, trans_a=flips[0], trans_b=flips[1], config=f"hopper_swapped_{config}_m8")
+    a, b = whole_numbers(rng, "complex64", 1402, 410), whole_numbers(rng, "complex64", 410, 2310)
+    stored = ({False: x, True: x.T, "conj": x.T.conj()}[flip] for x, flip in zip((a, b), flips))
+    assert_same(jax.jit(layer)(*stored), a @ b)
+
+
+@pytest.mark.parametrize("name, schedule", [*KINDS[:-1:2], UNGATED])
 def test_a_sum_over_two_axes(name, schedule, on_kernels, x64):
     rng = np.random.default_rng(KINDS.index((name, schedule)))
     dtype, (m, n, k) = MATHS[name].dtype, extents(rng, schedule, large=False)
@@ -104,9 +118,14 @@ def test_a_sum_over_two_axes(name, schedule, on_kernels, x64):
     assert_same(jax.jit(product)(a, b), (exact(a) @ exact(b)).sum(0))
 
 
-@pytest.mark.parametrize("form", ["plain", "pair", "halves", "interleaved"])
 @pytest.mark.parametrize(
-    "name, schedule", [kind for kind in KINDS if kind[0] not in ("float16", "uint8", "e4m3_fast", "e5m2_fast")]
+    "name, schedule, form",
+    [
+        (*kind, form)
+        for kind in KINDS
+        if kind[0] not in ("float16", "uint8", "e4m3_fast", "e5m2_fast")
+        for form in ["plain", "pair", "halves", "interleaved"][: 1 if kind == UNGATED else None]
+    ],
 )
 def test_every_kind_of_port(name, schedule, form, on_kernels, x64):
     rng = np.random.default_rng([KINDS.index((name, schedule)), len(form)])

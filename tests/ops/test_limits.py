@@ -47,6 +47,13 @@ LIMITS = {
     "columns": (jc.gemm, lambda x: (spec(8, 8), spec(8, x)), EXTENT, EXTENT + 1, f"extent .* {EXTENT}"),
     "terms": (jc.gemm, lambda x: (spec(8, x), spec(x, 8)), EXTENT, EXTENT + 1, f"extent .* {EXTENT}"),
     "batch": (jc.gemm, lambda x: (spec(x, 8, 8),) * 2, EXTENT, EXTENT + 1, f"extent .* {EXTENT}"),
+    "complex terms": (
+        functools.partial(jc.gemm, trans_b=True),
+        lambda x: (spec(1024, x, dtype="complex64"),) * 2,
+        EXTENT // 2,
+        EXTENT // 2 + 2,
+        f"real numbers.* {EXTENT}",
+    ),
     "tiles": (summed, lambda x: (spec(x, 8), spec(8, x)), 2**21, 2**24, f"tiles.* {BLOCKS}"),
     "groups": (
         jc.ragged_dot,

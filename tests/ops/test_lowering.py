@@ -95,9 +95,15 @@ def test_cutlass_raises_on_the_cpu():
 
 def test_auto_runs_a_kernel_unless_xla_is_faster():
     assert operations(jc.gemm, X, X) == ["jax_cutlass_launch"]
-    for x in (spec(4096, 16, 16), spec(512, 512, dtype="complex64")):
-        assert operations(jc.gemm, x, x) == ["dot_general"]
-        assert operations(gemm, x, x) == ["jax_cutlass_launch"]
+    x = spec(4096, 16, 16)
+    assert operations(jc.gemm, x, x) == ["dot_general"]
+    assert operations(gemm, x, x) == ["jax_cutlass_launch"]
+
+
+@pytest.mark.parametrize("arch, path", [("sm90", "cutlass"), ("sm80", "xla")])
+def test_auto_takes_a_large_complex_product_only_on_wgmma(arch, path):
+    x = spec(2048, 2048, dtype="complex64")
+    assert jc.explain(jc.gemm, x, x, arch=arch).operations[0].path == path
 
 
 def test_derivatives_inherit_the_implementation():

@@ -72,15 +72,33 @@ def test_bad_arguments_of_configs(arguments, message):
     [
         ("hopper_pingpong_64x64_c1x1_m8", "sm80", "bfloat16", "runs only on sm90"),
         ("hopper_pingpong_64x64_c1x1_m8", "sm90", "complex64", "does not multiply complex64"),
+        ("hopper_swapped_128x80_c1x1_m8", "sm90", "complex64", "tile_n=80, and complex64 leaves it registers for 64"),
+        ("hopper_swapped_128x64_c1x1_k2_m8", "sm90", "complex64", "cluster_k=2, .*: use split_k or stream_k"),
+        ("hopper_swapped_128x64_c1x1_m8", "sm90", "float64", "does not multiply float64"),
         ("warp_gemv_1x32_m8", "sm90", "int8", "does not multiply int8"),
         ("warp_multistage_128x256_w64x64_s3_m8", "sm86", "bfloat16", "has 99 KiB of shared memory: use 2 or fewer"),
         ("warp_multistage_128x128_w64x64_m8", "sm80", "complex64", "needs 256 registers"),
     ],
 )
-def test_a_config_that_the_gpu_or_the_dtype_cannot_have(config, arch, dtype, message):
+def test_a_config_that_the_gpu_or_the_dtype_cannot_have(config, arch, dtype, message, x64):
     x = spec(256, 256, dtype=dtype)
     with pytest.raises(ValueError, match=f"config='{config}' .*{message}"):
         jc.explain(lambda x: jc.gemm(x, x, config=config), x, arch=arch)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, **options: jc.gemm(x, (x, x), epilogue=lambda gate, up: gate * up, **options),
+        lambda x, **options: jc.ragged_dot(x, x.reshape(2, 256, 128), np.int32([100, 156]), **options),
+        lambda x, **options: jc.grouped_gemm([(x, x), (x[:8], x)], **options),
+        lambda x, **options: jc.conv(x.reshape(4, 256, 64), x.reshape(4, 64, 256), **options),
+    ],
+)
+def test_only_plain_complex_products_have_hopper_configs(function):
+    x = spec(256, 256, dtype="complex64")
+    with pytest.raises(ValueError, match="complex64 in a gated, ragged or grouped product, or in a convolution"):
+        jc.explain(lambda x: function(x, config="hopper_swapped_128x64_c1x1_m8"), x, arch="sm90")
 
 
 def test_a_config_is_frozen():

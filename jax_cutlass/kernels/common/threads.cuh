@@ -27,6 +27,14 @@ JC_INLINE math::Complex<T> shuffle_xor(math::Complex<T> value, int bits) {
   return {shuffle_xor(value.re, bits), shuffle_xor(value.im, bits)};
 }
 
+// Of two lanes that differ in `bit`, the lower ends with both their `low`s, and the upper with both their `high`s.
+template <class T>
+JC_INLINE void trade(T& low, T& high, int lane, int bit) {
+  const bool upper = lane & bit;
+  const T received = shuffle_xor(upper ? low : high, bit);
+  low = upper ? received : low, high = upper ? high : received;
+}
+
 // From sm90 on, a kernel may start while the one before it runs. It must touch no global memory before this call.
 template <bool Overlaps>
 JC_INLINE void await_predecessor() {

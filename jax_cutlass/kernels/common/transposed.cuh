@@ -26,7 +26,10 @@ struct Transposed {
       Sum own[4][2];
 #pragma unroll
       for (int i = 0; i < 8; ++i) own[i / 2][i % 2] = acc[2 * strip + i / 4][block * 8 + lower * 4 + i % 4];
-      if constexpr (Run == 4) halve_runs(own);
+      if constexpr (Run == 4) {  // half of each run goes to the lane that has the columns 16 away
+#pragma unroll
+        for (int i = 0; i < 4; ++i) trade(own[i / 2][i % 2], own[2 + i / 2][i % 2], lane, 16);
+      }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const Sum x = shuffle(moved ? own[i][1] : own[i][0], source);
@@ -36,17 +39,6 @@ struct Transposed {
       }
     }
     return sums;
-  }
-
-  // Trades half of a run with the lane that has the columns 16 away.
-  JC_INLINE void halve_runs(Sum (&own)[4][2]) const {
-    const bool upper = lane & 16;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      Sum &low = own[i / 2][i % 2], &high = own[2 + i / 2][i % 2];
-      const Sum received = shuffle_xor(upper ? low : high, 16);
-      low = upper ? received : low, high = upper ? high : received;
-    }
   }
 };
 

@@ -5,6 +5,7 @@
 
 #include "kernels/common/list.cuh"
 #include "kernels/common/partials.cuh"
+#include "kernels/hopper/complex.cuh"
 #include "kernels/hopper/encoded.cuh"
 #include "kernels/hopper/epilogue.cuh"
 #include "kernels/hopper/gather.cuh"
@@ -31,7 +32,7 @@ struct Gemm {
   using SourceA = Either<C::kPacked, const char*, TensorMap>;
   using MapsB = const TensorMap* [kPartsB];
   using Tables = Either<C::kDecodes, const TensorMap*, Table>[most(C::kTables, 1)];
-  using Multiplier = Either<C::kWarpwise, Warpwise<C, A, B>, Either<C::kSwapped, Swapped<C, A, B>, Straight<C, A, B>>>;
+  using Multiplier = typename C::template Multiplier<A, B>;
   static constexpr int kFeeders = C::kWarpwise ? 1 : 4;  // warps before those that multiply
   static constexpr int kStageBytes = A::kBytes + kPartsB * B::kBytes;
   // The epilogue's inputs are requested this many steps before they are needed.

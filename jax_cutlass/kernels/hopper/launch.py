@@ -62,6 +62,12 @@ def _along_groups(found: TensorMap, extent: int, stride: int) -> TensorMap:
     return replace(found, extents=extents, strides=strides)
 
 
+def _of_parts(found: TensorMap) -> TensorMap:
+    """With each complex number as two real ones."""
+    extents, box = ((2 * old[0], *old[1:]) for old in (found.extents, found.box))
+    return replace(found, extents=extents, box=box, strides=(found.strides[0] // 2, *found.strides[1:]))
+
+
 def _operand_map(
     kernel: Kernel, layout: Layout, side: tuple[int, Placement, int], free: str, extent: int, sharers: int
 ) -> TensorMap:
@@ -72,6 +78,8 @@ def _operand_map(
     else:
         roles, box = (free, "k"), (tile_k // 2 if extent % tile_k else tile_k, tile_k // sharers)
     found = replace(_map(layout, buffer, placement, roles, box), offset=offset, tf32=problem.math.unit == "tf32")
+    if problem.math.is_complex:
+        return _of_parts(found)
     if layout.listing != "sums":
         return found
     found = replace(found, extents=(found.extents[0], window_width(problem), *found.extents[2:]))

@@ -153,8 +153,8 @@ struct Swapped {
     }
   }
 
-  template <int... I>
-  static JC_INLINE void wgmma(const uint32_t (&b)[4], uint64_t a, Sum (&acc)[sizeof...(I)], bool add, Indices<I...>) {
+  template <class T, int... I>
+  static JC_INLINE void wgmma(const uint32_t (&b)[4], uint64_t a, T (&acc)[sizeof...(I)], bool add, Indices<I...>) {
     C::template Atom<Major::K, Major::K>::fma(b[0], b[1], b[2], b[3], a, acc[I]...,
                                               add ? ScaleOut::One : ScaleOut::Zero);
   }

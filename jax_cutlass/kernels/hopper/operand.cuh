@@ -21,6 +21,7 @@ struct Operand {
   static JC_INLINE void fetch(const TensorMap& map, int origin, int k, const int (&outer)[kOuterRank], char* to,
                               FullBarrier& done, int share, uint16_t sharers) {
     const auto copy = [&](int x, int y, char* box) {
+      if constexpr (ItemBytes == 8) x *= 2;  // the map is of a complex number's parts, so that TMA rounds them
       if constexpr (Sharers > 1)
         multicast(map, Corner<Batched>{x, y, outer}, box, done, sharers);
       else

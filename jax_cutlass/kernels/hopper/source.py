@@ -11,6 +11,7 @@ _ATOMS = {
     "bfloat16": ("16_F32BF16BF16", "<A, B>"),
     "float16": ("16_F32F16F16", "<A, B>"),
     "tf32": ("8_F32TF32TF32", "_TN<>"),
+    "complex_tf32": ("8_F32TF32TF32", "_TN<>"),
     "int8": ("32_S32S8S8", "_TN"),
     "uint8": ("32_S32U8U8", "_TN"),
     **{
@@ -67,10 +68,24 @@ def instance(kernel: Kernel) -> Instance:
         constants=constants,
         aliases=(
             f"template <Major A, Major B> using Atom = cute::SM90::GMMA::{atom};",
+            f"template <class A, class B> using Multiplier = {_multiplier(kernel)}<C, A, B>;",
             *[f"using WarpAtom = cute::SM80_16x8x{types}F32_TN;"] * shape.warpwise,
             "using StoreMatrices = cute::SM90_U32x4_STSM_N;",
         ),
         parameters=["const char* a" if gathers else "TensorMap a", *(f"TensorMap {name}" for name in maps), *declared],
         operands=f"a{first}, {{{', '.join(f'&{name}{first}' for name in maps)}}}, {made}",
         flags=() if width in _COMMON_WIDTHS else ("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",),
+    )
+
+
+def _multiplier(kernel: Kernel) -> str:
+    """A struct of multipliers.cuh or complex.cuh."""
+    if kernel.config.schedule != "swapped":
+        return "Straight"
+    return (
+        "Warpwise"
+        if kernel.resources.shape.warpwise
+        else "SwappedComplex"
+        if kernel.problem.math.is_complex
+        else "Swapped"
     )

@@ -26,7 +26,7 @@ _MULTIPLIERS = {
 
 
 def instance(kernel: Kernel) -> Instance:
-    problem, conjugates = kernel.problem, kernel.operation.conjugates[:: -1 if kernel.layout.swapped else 1]
+    problem = kernel.problem
     constants: dict[str, int] = {
         "Threads": kernel.resources.shape.threads,
         "AlignmentA": _alignment(kernel, problem.alignment_a),
@@ -36,8 +36,8 @@ def instance(kernel: Kernel) -> Instance:
         template, alias = "Gemv", f"using Element = {headers.ELEMENTS[problem.math.dtype]};"
     else:
         template, alias = "Gemm", f"using Multiplier = {_MULTIPLIERS[problem.math.name]};"
-        constants |= {"Stages": kernel.resources.stages, "ConjugateA": conjugates[0], "ConjugateB": conjugates[1]}
-        constants |= {"TallDoubles": kernel.gpu.architecture.tall_doubles, "Skewed": kernel.resources.skewed}
+        constants |= {"Stages": kernel.resources.stages, "Skewed": kernel.resources.skewed}
+        constants |= {"TallDoubles": kernel.gpu.architecture.tall_doubles}
     names = ["a", *(f"b{part}" for part in range(len(kernel.sides) - 1))]
     entries = ".items" * bool(kernel.members)
     a, *bs = (f"{{{name}{entries}, {name}_pitches{entries}}}" for name in names)

@@ -106,7 +106,7 @@ def why_not_problem(config: Config, math: Math, demands: Demands, architecture: 
             "takes scales for blocks only if both operands are NVFP4 or both are MXFP8, with several blocks along K, "
             "on sm100 or sm120, and decodes no weights: use another family"
         )
-    if math.unit not in ("half", "tf32", "fp8") or math.passes > 1:
+    if math.unit not in ("half", "tf32", "fp8") or math.is_complex:
         dtype = math.dtype + " at full precision" * (math.dtype == "float32")
         return f"multiplies bfloat16, float16, TF32 and 8-bit floats, not {dtype}: use another family"
     if math.unit not in architecture.units:
