@@ -120,7 +120,7 @@ struct Gemm {
     }
 
     // Back and forth, so that each MMA shares an operand with the one before it.
-    JC_INLINE void multiply(Accumulators& acc, const Promoter& promoter) const {
+    JC_INLINE void multiply(Accumulators& acc, const Promoter& promoter, int round) const {
 #pragma unroll
       for (int j = 0; j < C::kWarpN / 8; ++j)
 #pragma unroll
@@ -133,7 +133,7 @@ struct Gemm {
             M::multiply(terms, a[i], b[j / 2], j % 2);
             promoter.add(acc[i], i, 4 * j, terms);
           } else {
-            M::multiply(acc[i] + 4 * j, a[i], b[j / 2], j % 2);
+            M::multiply(acc[i] + 4 * j, a[i], b[j / 2], j % 2, round);
           }
         }
     }
@@ -171,7 +171,8 @@ struct Gemm {
           fragments[(i + 1) % 2].load(stages + reading, (first + (i + 1) / M::kUnroll * M::kUnroll) % M::kDepth,
                                       (i + 1) % M::kUnroll, warp, lane);
           if (i < kShares && M::kDepth == M::kUnroll) copier.template fetch<kShares>(extents, stages + writing, i);
-          fragments[i % 2].multiply(acc, promoter);
+          fragments[i % 2].multiply(acc, promoter, 0);
+          if constexpr (M::kRounds > 1) fragments[i % 2].multiply(acc, promoter, 1);
         }
       }
     }

@@ -1,6 +1,6 @@
 // The ways in which a warp multiplies. Each loads a fragment, 16 rows or columns by one of a stage's kDepth parts, and
 // adds the product of A's and one half of B's to four sums, which lie as a tensor core has them. The part
-// is `first + step`, where `first` is a multiple of kUnroll and `step` is a constant.
+// is `first + step`, where `first` is a multiple of kUnroll and `step` is a constant. A product takes kRounds calls.
 #pragma once
 
 #include "kernels/common/fragments.cuh"
@@ -21,7 +21,7 @@ JC_INLINE const T& load_items(const char* stage, int own_index, int own_k, int i
 template <class Atom, class Total = float>
 struct Packed {
   using Sum = Total;
-  static constexpr int kDepth = 4, kUnroll = kDepth;
+  static constexpr int kDepth = 4, kUnroll = kDepth, kRounds = 1;
   static constexpr Swizzle kSwizzleAcross = Swizzle::kSpread;
   template <bool Left>
   using Fragment = uint32_t[4];
@@ -31,7 +31,7 @@ struct Packed {
     load_fragment<Layout, Left>(stage, origin, index, step, lane, words);
   }
 
-  static JC_INLINE void multiply(Sum* d, const uint32_t (&a)[4], const uint32_t (&b)[4], int half) {
+  static JC_INLINE void multiply(Sum* d, const uint32_t (&a)[4], const uint32_t (&b)[4], int half, int = 0) {
     Atom::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[2 * half], b[2 * half + 1], d[0], d[1], d[2], d[3]);
   }
 };
@@ -86,12 +86,14 @@ struct Doubles {
   }
 };
 
-// Loads item by item, and converts each for `Mma`. A complex product is four real ones.
+// Loads item by item, and converts each for `Mma`. A complex product is four real ones, in two rounds, so that no MMA
+// waits for a sum that one just before it is writing.
 template <class Mma, class Item, bool IsComplex>
 struct Itemwise {
   using Number = typename Mma::Number;
   using Sum = Either<IsComplex, Complex<Number>, Number>;
   static constexpr int kQuads = Mma::kQuads, kDepth = 32 / sizeof(Item) / kQuads, kUnroll = kDepth;
+  static constexpr int kRounds = IsComplex ? 2 : 1;
   static constexpr Swizzle kSwizzleAcross = Swizzle::kSpread;
 
   struct Parts {
@@ -117,7 +119,7 @@ struct Itemwise {
     }
   }
 
-  static JC_INLINE void multiply(Sum* d, const Parts& a, const Parts& b, int half) {
+  static JC_INLINE void multiply(Sum* d, const Parts& a, const Parts& b, int half, int round) {
     Vector<Number, kQuads> re, im, negated;
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
@@ -125,10 +127,8 @@ struct Itemwise {
       if constexpr (IsComplex) im.items[i] = b.im[2 * i + half], negated.items[i] = -im[i];
     }
     if constexpr (IsComplex) {
-      Mma::mma(d[0].re, d[1].re, d[2].re, d[3].re, a.re, re);
-      Mma::mma(d[0].im, d[1].im, d[2].im, d[3].im, a.re, im);
-      Mma::mma(d[0].re, d[1].re, d[2].re, d[3].re, a.im, negated);
-      Mma::mma(d[0].im, d[1].im, d[2].im, d[3].im, a.im, re);
+      Mma::mma(d[0].re, d[1].re, d[2].re, d[3].re, round ? a.im : a.re, round ? negated : re);
+      Mma::mma(d[0].im, d[1].im, d[2].im, d[3].im, round ? a.im : a.re, round ? re : im);
     } else {
       Mma::mma(d[0], d[1], d[2], d[3], a.re, re);
     }
@@ -139,7 +139,7 @@ struct Itemwise {
 template <class Item>
 struct Simt {
   using Sum = Item;
-  static constexpr int kDepth = 64 / sizeof(Item), kUnroll = 4;
+  static constexpr int kDepth = 64 / sizeof(Item), kUnroll = 4, kRounds = 1;
   static constexpr Swizzle kSwizzleAcross = Swizzle::kNone;  // all lanes read the same line
   using Pair = Vector<Item, 2>;
   template <bool Left>
@@ -174,7 +174,7 @@ struct Simt {
     d = {fmaf(-a.im, b.im, fmaf(a.re, b.re, d.re)), fmaf(a.im, b.re, fmaf(a.re, b.im, d.im))};
   }
 
-  static JC_INLINE void multiply(Item* d, const Item (&a)[2][2], const Item (&b)[4][2], int half) {
+  static JC_INLINE void multiply(Item* d, const Item (&a)[2][2], const Item (&b)[4][2], int half, int) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) add_product(d[i % 4], a[i / 2 % 2][i / 4], b[2 * half + i % 2][i / 4]);
   }
