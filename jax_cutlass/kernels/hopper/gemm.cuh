@@ -274,14 +274,20 @@ struct Gemm {
     epilogue.close();
   }
 
+  // Whether the address of shared memory is forced into a register. ptxas may otherwise work it out again in each step,
+  // from a special register that is slow. Kernels with 8-bit codes or more scales lose by having one register less.
+  static constexpr bool pins_address() {
+    if constexpr (C::kDecodes) return C::Code::kBits == 4 && C::kBlock > 16;
+    return false;
+  }
+
   // With kMembers each map is the first of an array.
   template <class Function, class... Ports>
   static JC_INLINE void run(const Extents& extents, const Item* items, const Unfolding<C>* unfolding, const SourceA& a,
                             const MapsB& b, const Tables& tables, Partials<C> partials, const Function& function,
                             Ports... ports) {
     extern __shared__ __align__(1024) char memory[];
-    // Short of registers, ptxas would work the address out again in each step, from a special register that is slow.
-    void* start = C::kDecodes ? __cvta_shared_to_generic(shuffle(cute::cast_smem_ptr_to_uint(memory), 0)) : memory;
+    void* start = pins_address() ? __cvta_shared_to_generic(shuffle(cute::cast_smem_ptr_to_uint(memory), 0)) : memory;
     Shared& shared = *static_cast<Shared*>(start);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     if (threadIdx.x == 0) {
