@@ -72,6 +72,7 @@ def emit(kernel: Kernel) -> Source:
     # The atoms for integers take unsigned ones, which also wrap around.
     total = f"using Sum = {VALUE_TYPES[problem.math.accumulator].replace('int32', 'uint32')};"
     staged = kernel.resources.staging
+    resident = kernel.resources.resident if staged or kernel.resources.skewed else 1
     quantized, codes = tables.declarations(problem, shape, len(kernel.table_parts))
     # What a kernel's tiles depend on beside its extents: their list, or a convolution's geometry.
     guide = ["const Item* items"] * bool(listing) + ["Unfolding<C> unfolding"] * bool(axes)
@@ -86,7 +87,7 @@ def emit(kernel: Kernel) -> Source:
         generate(kernel.graph).text,
         "",
         *_entry(
-            f"__launch_bounds__({shape.threads}, {staged.resident if staged else 1}) void {name}",
+            f"__launch_bounds__({shape.threads}, {resident}) void {name}",
             instance.template,
             "C",
             (

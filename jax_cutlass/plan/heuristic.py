@@ -21,7 +21,7 @@ _ROW_COUNTS = (1, 2, 4, 16, 32, 64, 128, 192, 256, 384)
 def candidates(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
     """The configs worth comparing."""
     found = {}
-    for tile in catalog.tiles(gpu.architecture, problem.math):
+    for tile in _tiles(problem, gpu):
         resources = allocate(tile, problem.math, problem.demands, gpu.architecture)
         if isinstance(resources, Resources) and _is_sensible(typical(problem), tile, gpu):
             found[tile] = resources
@@ -34,6 +34,14 @@ def candidates(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
     # Splitting K lifts the epilogue out of the kernel, but is no reason to drop all the others.
     enough = min(0, max(each.spare_registers for config, each in found.items() if config.split_k == 1))
     return {config: each for config, each in found.items() if each.spare_registers >= enough}
+
+
+def _tiles(problem: Problem, gpu: Gpu) -> Iterator[Config]:
+    for tile in catalog.tiles(gpu.architecture, problem.math):
+        yield tile
+        # Moving a skewed weight into place stalls a whole block, so more blocks gain more than more stages do.
+        if problem.is_skewed(tile) and (tile.stages or 0) > 3:
+            yield _varied(tile, "stages", 3)
 
 
 def is_invariant(problem: Problem, config: Config, gpu: Gpu) -> bool:
@@ -50,9 +58,13 @@ def _is_sensible(problem: Problem, config: Config, gpu: Gpu) -> bool:
     if problem.invariant and not is_invariant(problem, config, gpu):
         return False
     if config.schedule == "gemv":
+        if problem.has_skewed_weight(config) and problem.n * problem.k >= 2**22:  # a pipeline reads that faster
+            return False
         if min(problem.alignment_a, problem.alignment_b) < 16:  # its chunks leave registers for one row
             return shape.rows == 1 and problem.m <= 2
         return problem.m <= shape.rows
+    if problem.is_skewed(config) and not problem.demands.listing:  # its rates were fitted to no taller tiles
+        return shape.rows < 2 * max(problem.m, 16)
     idle_rows = shape.cluster_rows > 1 and problem.m <= shape.rows
     idle_columns = shape.cluster_columns > 1 and problem.n <= shape.columns
     shares_little = shape.cluster > 1 and problem.demands.shape(config).warpwise
@@ -71,8 +83,10 @@ def _splits(problem: Problem, tile: Config, resources: Resources, gpu: Gpu) -> I
     tiles, wave = problem.tiles(tile), resources.wave(gpu)
     if tile.schedule == "pingpong":
         return
-    # Streamed tiles are at different steps, and a quantized weight's lines are too short to be read alone.
-    if wave < 2 * tiles < 8 * wave and tile.schedule != "gemv" and not problem.demands.decoding:
+    # Streamed tiles are at different steps. A quantized weight's lines are too short to be read alone, and those of a
+    # skewed one share their ends with the next tile's.
+    reads_alone = not (problem.demands.decoding or problem.is_skewed(tile))
+    if wave < 2 * tiles < 8 * wave and tile.schedule != "gemv" and reads_alone:
         streamed = _varied(tile, "stream_k", True)
         yield from [streamed] * bool(divide(problem, streamed, wave).spans)
     most = min(wave // tiles, problem.steps // 2, 1024)

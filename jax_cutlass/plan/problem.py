@@ -149,11 +149,14 @@ class Problem:
         return a, b
 
     def is_skewed(self, config: Config) -> bool:
-        """Whether a multistage kernel would get a 16-bit B whose lines run along N, and start between two words."""
+        return config.schedule == "multistage" and self.has_skewed_weight(config)
+
+    def has_skewed_weight(self, config: Config) -> bool:
+        """Whether the kernel would get a 16-bit B whose lines run along N, and start between two words."""
         needs = self.needs(config)[1]
         lies = self.alignment_b == self.math.item_size == 2 and not (self.k_major_b or needs.k_major or needs.aligned)
         simple = self.k_repeats == 1 and not self.demands.unfolds and self.demands.listing != "members"
-        return lies and simple and config.schedule == "multistage"
+        return lies and simple
 
     def copied_items(self, config: Config) -> list[int]:
         """The size of each operand that XLA must copy for the kernel."""

@@ -22,8 +22,10 @@ class Rates:
     step: float = 86.3  # of one block, when nothing else bounds it
     chunk: float = 8.93  # for each one that a thread copies
     slow_chunk: float = 1120  # more for one that is unaligned, and so passes through registers
-    skewed_chunk: float = 20  # more for one that is moved into place in shared memory,
-    skewed: float = 1.7  # and how much longer the tensor cores take, since no warp multiplies meanwhile
+    skewed_chunk: float = 162  # more for one that is moved into place in shared memory
+    skewed_step: float = 494  # more for a step that moves some
+    skewed_column: float = 5.91  # to issue the instructions that move one column's worth, while no warp multiplies
+    skewed: float = 1.28  # how much longer the tensor cores take besides
     gather: float = 6.0  # to find the addresses of one row of a convolution's A
     shared_read: float = 1.72  # for each 128 bytes
     line: float = 1.43  # for each 128 bytes that a multiprocessor fetches
@@ -62,19 +64,22 @@ def bounds(
         start = rates.gemv_launch + (whole + parts) * (rates.gemv_tile + rates.gemv_sum * shape.rows * shape.columns)
         return start, rounds * (rates.gemv_round + rates.gemv_row * shape.rows + rates.gemv_unaligned * slow_b)
 
-    together = min(resources.resident, whole + parts)
+    together, skewed = float(min(resources.resident, whole + parts)), problem.is_skewed(config)
+    if skewed:  # a block takes nearly as long alone, so a last wave that is not full costs as much as the others
+        together = (whole + parts) / ceil_div(whole + parts, resources.resident)
     # Each quarter of a multiprocessor has a tensor core of its own.
     quarters = min(shape.warps * together, 4) / 4
     mma = shape.rows * shape.columns * math.tile_k * math.passes / gpu.architecture.units[math.unit] / quarters
     mma *= rates.lone_warp if shape.warps * together <= 4 else 1
-    mma *= rates.skewed if problem.is_skewed(config) else 1
+    mma = mma * rates.skewed + shape.columns * rates.skewed_column / quarters if skewed else mma
     mma += shape.rows * rates.gather / quarters * bool(problem.demands.unfolds)
     mma += shape.warps * shape.warp_columns / 128 * decoding_cost.strip(problem) * rates.decoding / quarters
     reading = shape.warps * (16 * shape.row_blocks + shape.warp_columns) * rates.shared_read
     lines = min(shape.rows, problem.m) + min(shape.columns, problem.n)
     alone = rates.step + (shape.rows + shape.columns) * 8 / shape.threads * rates.chunk
     alone = max(alone, rates.latency / (resources.stages - 1))
-    chunk_b = rates.skewed_chunk if problem.is_skewed(config) else rates.slow_chunk
+    alone += rates.skewed_step * skewed
+    chunk_b = rates.skewed_chunk if skewed else rates.slow_chunk
     alone += (shape.rows * slow_a * rates.slow_chunk + shape.columns * slow_b * chunk_b) * 8 / shape.threads
     step = (mma**3 + reading**3 + (lines * rates.line) ** 3 + (alone / together) ** 3) ** (1 / 3)
     demands = problem.demands

@@ -11,6 +11,7 @@ from jax_cutlass.plan.problem import Demands, Problem
 from jax_cutlass.plan.resources import allocate
 from jax_cutlass.runtime import ffi
 from jax_cutlass.runtime.compiler import Binary
+from jax_cutlass.tuning import discovery
 
 H100 = Gpu(90, 132)
 
@@ -24,7 +25,8 @@ def test_every_problem_gets_a_config_that_fits():
         gpu = Gpu(int(rng.choice(list(ARCHITECTURES))), int(rng.choice([1, 16, 78, 114, 132])))
         if math.unit not in gpu.architecture.units:
             continue
-        config = choose(Problem(m, n * sides, k, math=math, demands=demands, invariant=rng.random() < 0.2), gpu)
+        options = {"invariant": rng.random() < 0.2, "alignment_b": math.item_size if n % 2 else 16}
+        config = choose(Problem(m, n * sides, k, math=math, demands=demands, **options), gpu)
         assert allocate(config, math, demands, gpu.architecture).shared_bytes <= gpu.architecture.shared_bytes
 
 
@@ -47,6 +49,13 @@ def test_few_tiles_with_a_long_sum_split_it():
     assert choose(Problem(128, 128, 65536), Gpu.typical(80)).split_k > 4
     large = choose(Problem(8192, 8192, 8192), H100)
     assert large.split_k == large.cluster_k == 1
+
+
+@pytest.mark.parametrize("m, k, n", [(1, 2048, 5003), (16, 768, 50257), (16, 4096, 32001), (64, 1600, 50257)])
+def test_a_skewed_weight_gets_many_warps_and_is_not_streamed(m, k, n):
+    (kernel,) = discovery.kernels_of(jc.gemm, (spec(m, k), spec(k, n)), H100)
+    resources = kernel.resources
+    assert resources.skewed and resources.resident * resources.shape.warps >= 12 and not kernel.config.stream_k
 
 
 def test_a_last_wave_that_is_nearly_empty_is_streamed():
