@@ -232,6 +232,7 @@ def _no_gain(spec: Product, kernel: kernels.Kernel) -> str | None:
         return "nothing fuses into it, and an operand would be copied"
     unaligned = any(x.padding for x in kernel.operands) or problem.demands.direct_stores
     large = min(problem.m, problem.n, problem.k) >= 128
-    if (large and (unaligned or weight_gradient)) or heuristic.hides_stores(kernel.problem, kernel.gpu):
+    gains = unaligned or weight_gradient or (on_hopper and problem.math.is_complex)
+    if (large and gains) or heuristic.hides_stores(kernel.problem, kernel.gpu):
         return None
     return "nothing fuses into it, and the cost model expects no gain over XLA"

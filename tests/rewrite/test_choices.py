@@ -101,6 +101,12 @@ def test_explain_lists_the_dots_that_fuse_cannot_reach():
             assert operations and all(each.path == "xla" and reason in each.reason for each in operations)
 
 
+@pytest.mark.parametrize("rows, path", [(2048, "cutlass"), (64, "xla")])
+def test_large_complex_products_run_on_kernels(rows, path):
+    args = spec(rows, 4096, dtype="complex64"), spec(4096, 4096, dtype="complex64")
+    assert plan_of(jc.fuse(jnp.matmul), *args)[0].path == path
+
+
 def test_large_weight_gradients_run_on_kernels():
     step = jc.fuse(jax.grad(lambda w, x: jnp.sin(x @ w).sum()))
     assert plan_of(step, W, X)[-1].path == "cutlass"
