@@ -72,6 +72,7 @@ def emit(kernel: Kernel) -> Source:
     # The atoms for integers take unsigned ones, which also wrap around.
     total = f"using Sum = {VALUE_TYPES[problem.math.accumulator].replace('int32', 'uint32')};"
     staged = kernel.resources.staging
+    # A skewed kernel loses more by a block less than by a few spills in a large epilogue.
     resident = kernel.resources.resident if staged or kernel.resources.skewed else 1
     quantized, codes = tables.declarations(problem, shape, len(kernel.table_parts))
     # What a kernel's tiles depend on beside its extents: their list, or a convolution's geometry.

@@ -8,6 +8,7 @@ from jax.sharding import AbstractMesh
 
 from jax_cutlass import kernels
 from jax_cutlass.epilogue.program import Step, Value
+from jax_cutlass.kernels.ports import Kind
 from jax_cutlass.ops import precisions
 from jax_cutlass.ops.convolution import convolution_paths
 from jax_cutlass.ops.kernel_call import Call
@@ -230,7 +231,8 @@ def _no_gain(spec: Product, kernel: kernels.Kernel) -> str | None:
     # XLA's TF32 kernels lose more to that layout than a transposed copy costs.
     if any(x.rearranged for x in kernel.operands) and not (weight_gradient and problem.math.unit == "tf32"):
         return "nothing fuses into it, and an operand would be copied"
-    unaligned = any(x.padding for x in kernel.operands) or problem.demands.direct_stores
+    wide = any(port.kind is Kind.WIDE_OUTPUT for port in kernel.ports)  # stored directly, however it is aligned
+    unaligned = any(x.padding for x in kernel.operands) or (problem.demands.direct_stores and not wide)
     large = min(problem.m, problem.n, problem.k) >= 128
     gains = unaligned or weight_gradient or (on_hopper and problem.math.is_complex)
     if (large and gains) or heuristic.hides_stores(kernel.problem, kernel.gpu):

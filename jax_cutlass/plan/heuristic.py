@@ -23,7 +23,7 @@ def candidates(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
     found = {}
     for tile in _tiles(problem, gpu):
         resources = allocate(tile, problem.math, problem.demands, gpu.architecture)
-        if isinstance(resources, Resources) and _is_sensible(typical(problem), tile, gpu):
+        if isinstance(resources, Resources) and _is_sensible(problem, tile, gpu):
             found[tile] = resources
             for config in (
                 () if problem.invariant or problem.demands.listing else _splits(problem, tile, resources, gpu)
@@ -53,8 +53,8 @@ def is_invariant(problem: Problem, config: Config, gpu: Gpu) -> bool:
     return config.family == family and not (divides or problem.demands.shape(config).warpwise)
 
 
-def _is_sensible(problem: Problem, config: Config, gpu: Gpu) -> bool:
-    shape = geometry(config)
+def _is_sensible(whole: Problem, config: Config, gpu: Gpu) -> bool:
+    problem, shape = typical(whole), geometry(config)
     if problem.invariant and not is_invariant(problem, config, gpu):
         return False
     if config.schedule == "gemv":
@@ -63,7 +63,7 @@ def _is_sensible(problem: Problem, config: Config, gpu: Gpu) -> bool:
         if min(problem.alignment_a, problem.alignment_b) < 16:  # its chunks leave registers for one row
             return shape.rows == 1 and problem.m <= 2
         return problem.m <= shape.rows
-    if problem.is_skewed(config) and not problem.demands.listing:  # its rates were fitted to no taller tiles
+    if problem.is_skewed(config) and not whole.demands.listing:  # its rates were fitted to no taller tiles
         return shape.rows < 2 * max(problem.m, 16)
     idle_rows = shape.cluster_rows > 1 and problem.m <= shape.rows
     idle_columns = shape.cluster_columns > 1 and problem.n <= shape.columns

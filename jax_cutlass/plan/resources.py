@@ -52,7 +52,7 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
         if reason := _why_not_complex(config, math, demands):
             return reason
     elif (config.family == "hopper" and not math.on_wgmma) or (config.schedule == "gemv" and not math.on_gemv):
-        precision = " at full precision" * (math.dtype == "float32")
+        precision = " at full precision" * (math.dtype in ("float32", "complex64") and math.unit != "tf32")
         return f"does not multiply {math.dtype}{precision}: use one with schedule='multistage'"
     if demands.listing and (reason := _why_unlisted(config, math, demands)):
         return reason

@@ -101,6 +101,13 @@ def test_only_plain_complex_products_have_hopper_configs(function):
         jc.explain(lambda x: function(x, config="hopper_swapped_128x64_c1x1_m8"), x, arch="sm90")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_refusal_names_the_precision_that_causes_it(dtype):
+    options = {"config": "hopper_swapped_128x64_c1x1_m8", "precision": "highest"}
+    with pytest.raises(ValueError, match=f"does not multiply {dtype} at full precision"):
+        jc.explain(lambda x: jc.gemm(x, x, **options), spec(256, 256, dtype=dtype), arch="sm90")
+
+
 def test_a_config_is_frozen():
     with pytest.raises(dataclasses.FrozenInstanceError):
         Config().tile_m = 256

@@ -58,6 +58,13 @@ def test_a_skewed_weight_gets_many_warps_and_is_not_streamed(m, k, n):
     assert resources.skewed and resources.resident * resources.shape.warps >= 12 and not kernel.config.stream_k
 
 
+@pytest.mark.parametrize("capability, rows", [(90, 64), (80, 32)])
+def test_the_experts_of_few_rows_are_not_copied_for_an_odd_n(capability, rows):
+    arguments = spec(256, 4096), spec(64, 4096, 4097), spec(64, dtype="int32")
+    (kernel,) = discovery.kernels_of(jc.ragged_dot, arguments, Gpu.typical(capability))
+    assert kernel.resources.skewed and kernel.config.tile_m == rows
+
+
 def test_a_last_wave_that_is_nearly_empty_is_streamed():
     assert choose(Problem(128 * 109, 256, 16384), Gpu.typical(80)).stream_k
 

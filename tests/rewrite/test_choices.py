@@ -101,9 +101,12 @@ def test_explain_lists_the_dots_that_fuse_cannot_reach():
             assert operations and all(each.path == "xla" and reason in each.reason for each in operations)
 
 
-@pytest.mark.parametrize("rows, path", [(2048, "cutlass"), (64, "xla")])
-def test_large_complex_products_run_on_kernels(rows, path):
-    args = spec(rows, 4096, dtype="complex64"), spec(4096, 4096, dtype="complex64")
+@pytest.mark.parametrize(
+    "dtype, rows, path",
+    [("complex64", 2048, "cutlass"), ("complex64", 64, "xla"), ("complex128", 2048, "xla"), ("float64", 2048, "xla")],
+)
+def test_of_wide_dtypes_only_large_complex64_products_run_on_kernels(dtype, rows, path, x64):
+    args = spec(rows, 4096, dtype=dtype), spec(4096, 4096, dtype=dtype)
     assert plan_of(jc.fuse(jnp.matmul), *args)[0].path == path
 
 
