@@ -40,8 +40,8 @@ _CONVOLUTIONS = _RAGGED | {
     "shared_read",
 }
 _CONVOLUTIONS |= {"request", "lone_step", "last_store", "streamed_byte", "latency", "lockstep", "split_sum"}
-_OWN = {"rows": _RAGGED, "sums": _RAGGED, "taps": _CONVOLUTIONS, "places": _CONVOLUTIONS}
-_OWN["decoding"] = set(asdict(cost.RATES.decoding)) - {"instruction"}
+_OWN = {"m_grouped": _RAGGED, "k_grouped": _RAGGED, "fprop": _CONVOLUTIONS, "wgrad": _CONVOLUTIONS}
+_OWN["dequant"] = set(asdict(cost.RATES.dequant)) - {"instruction"}
 
 
 @dataclass(frozen=True)

@@ -200,7 +200,7 @@ def prepare(kind: str, count: int | None) -> list[Case]:
         if hot:
             configs = configs[:12] + shortlist.neighbours(problem, configs[0])[1:8]
         configs = configs[:22] if kind in ("dense", "quantized") else configs
-        plans = [kernels.plan(given.layout.sizes, given.operation, GPU, config) for config in configs]
+        plans = [kernels.plan(given.layout.sizes, given.fused, GPU, config) for config in configs]
         planned.append((Case(problem, len(_PATTERNS) if ragged else sets, 0.01 if hot else 0.0012, {}), plans))
     compiler.build_all({kernels.emit(kernel) for _, plans in planned for kernel in plans})
     return [replace(case, entries={kernel.config: _entry(kernel) for kernel in plans}) for case, plans in planned]
@@ -251,7 +251,8 @@ def run(cases: list[Case]) -> Iterator[tuple[Problem, dict[jc.Config, float]]]:
     rig = _Rig()
     for case in cases:
         problem = case.problem
-        rows, patterns = problem.m if problem.demands.listing == "rows" else problem.k, _PATTERNS * (problem.groups > 1)
+        rows = problem.m if problem.demands.group_mode == "m_grouped" else problem.k
+        patterns = _PATTERNS if problem.groups > 1 else ()
         sizes = jax.block_until_ready([inputs.group_sizes(rows, problem.groups, each) for each in patterns])
         graphs = {config: rig.graph(entry, case.sets, sizes) for config, entry in case.entries.items()}
         seconds = timing.medians({x: functools.partial(rig.run, graph) for x, graph in graphs.items()}, 3, case.burst_s)

@@ -40,9 +40,9 @@ class Problem:
 
 
 @functools.cache
-def _offered(dtype: str, precision: str | None, gated: bool, operation: Any, decoding: bool) -> list[jc.Config]:
+def _offered(dtype: str, precision: str | None, gated: bool, operation: Any, dequant: bool) -> list[jc.Config]:
     configs = list(jc.configs("sm90", dtype, precision=precision, gated=gated, operation=operation))
-    return [x for x in configs if not decoding or (x.schedule in ("swapped", "multistage") and x.cluster_n == 1)]
+    return [x for x in configs if not dequant or (x.schedule in ("swapped", "multistage") and x.cluster_n == 1)]
 
 
 class Draw:
@@ -86,13 +86,13 @@ class Draw:
     def options(self) -> dict[str, Any]:
         return {"precision": self.precision, "preferred_element_type": jnp.dtype(self.result)}
 
-    def configure(self, operation: str = "gemm", gated: bool = False, decoding: bool = False) -> None:
+    def configure(self, operation: str = "gemm", gated: bool = False, dequant: bool = False) -> None:
         """Leaves it to the heuristic, or draws configs."""
         if "config" in self.case.fixed:
             self.configs = [jc.Config.parse(self.case.fixed["config"])]
         elif self._generator("heuristic").random() > 0.15:
-            offered = _offered(self.dtype, self.precision, gated, operation, decoding)
-            self.configs = list(_drawn(self._generator("config"), offered, decoding and operation == "gemm"))
+            offered = _offered(self.dtype, self.precision, gated, operation, dequant)
+            self.configs = list(_drawn(self._generator("config"), offered, dequant and operation == "gemm"))
 
     def extents(self, batch: int = 1, weights: int = 1, inner_rows: bool = False, unit: int = 0) -> tuple[int, ...]:
         """m, n and k, for so many results and right operands. `unit` is the items of 16 bytes."""

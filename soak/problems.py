@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_cutlass.backends.kernels import Kernel, emit
 from jax_cutlass.lowering.kernel_call import watching
-from jax_cutlass.variants.conv.kernel import unfolding_of
+from jax_cutlass.variants.conv.kernel import implicit_gemm_of
 from soak import bounds, convolutions, dense, quantized, ragged
 from soak.cases import Case
 from soak.draws import Draw, Problem
@@ -32,25 +32,25 @@ _MAKERS: dict[str, Callable[[Draw], Problem]] = {
 
 def _traits(kernel: Kernel) -> set[str]:
     """Its family and schedule, and the parts of that which it runs."""
-    config, demands, division = kernel.config, kernel.problem.demands, kernel.division
+    config, demands, split = kernel.config, kernel.problem.demands, kernel.split
     if config.collective:
         return {f"collective {config.collective}" + " stream_k" * config.stream_k}
-    gathers = kernel.problem.demands.unfolds and (unfolding_of(kernel.layout).packed or config.family == "warp")
+    gathers = kernel.problem.demands.im2col and (implicit_gemm_of(kernel.layout).packed or config.family == "warp")
     parts = {
         config.schedule: True,
         "multicast": config.cluster_m * config.cluster_n > 1,
         "cluster_k": config.cluster_k > 1,
         "crews": config.crews > 1,
-        "split_k": config.split_k > 1 and division.span_parts > 1,
-        "stream_k": config.stream_k and division.spans,
-        "decoding": demands.decoding,
+        "split_k": config.split_k > 1 and split.span_parts > 1,
+        "stream_k": config.stream_k and split.spans,
+        "decoding": demands.dequant,
         "promoted": kernel.problem.math.promotes,
-        "ragged rows": demands.listing == "rows",
-        "ragged sums": demands.listing == "sums",
+        "ragged rows": demands.group_mode == "m_grouped",
+        "ragged sums": demands.group_mode == "k_grouped",
         "grouped": kernel.members,
         "gather": gathers,
-        "im2col": kernel.problem.demands.unfolds and not gathers,
-        "waves": division.items > kernel.resources.wave(kernel.gpu),
+        "im2col": kernel.problem.demands.im2col and not gathers,
+        "waves": split.items > kernel.resources.wave(kernel.gpu),
     }
     return {f"{config.family} {name}" for name, present in parts.items() if present}
 

@@ -70,13 +70,13 @@ def quantized(draw: Draw) -> Problem:
     draw.result = draw.choose("result", dtype, "float32")
     use = draw.choose("use", *["gemm"] * 4, "gated", "ragged", "gemm" if left else "gradient")
     form = draw.choose("form", "portable", "prepared", "prepared", "portable" if use == "ragged" else "transposed")
-    sides, groups = 1 + (use == "gated"), [group_count(draw)] * (use == "ragged")
-    draw.configure("ragged" if groups else "gemm", sides == 2, decoding=not left)
-    m, n, k = draw.extents(sides, sides * max([1, *groups]), unit=16 if left else 32)
+    halves, groups = 1 + (use == "gated"), [group_count(draw)] * (use == "ragged")
+    draw.configure("ragged" if groups else "gemm", halves == 2, dequant=not left)
+    m, n, k = draw.extents(halves, halves * max([1, *groups]), unit=16 if left else 32)
     x, exact_x = _quantized(draw, left, dtype, m, k) if left else (draw.array(m, k),) * 2
     # The gradient of the activations reads a weight whose blocks run along the result's columns.
     shape = (n, k) if use == "gradient" else (*groups, k, n)
-    weights, exact = zip(*(_quantized(draw, right, dtype, *shape) for _ in range(sides)))
+    weights, exact = zip(*(_quantized(draw, right, dtype, *shape) for _ in range(halves)))
     exact, flips = [w.T if use == "gradient" else w for w in exact], (use == "gradient") != (form == "transposed")
     if form != "portable":
         weights = (
@@ -86,11 +86,11 @@ def quantized(draw: Draw) -> Problem:
     typical = k**0.5 * float(abs(wide(exact_x)).mean() * abs(exact[0]).mean()) + 2**-8
     draw.dtype = dtype  # as the epilogue sees it
     epilogue = Epilogue(
-        draw, ["gated"] if sides == 2 else (None, None, *FUNCTIONS, *["bias"] * (not groups)), (m, n), typical
+        draw, ["gated"] if halves == 2 else (None, None, *FUNCTIONS, *["bias"] * (not groups)), (m, n), typical
     )
 
     def function(x: Any, weights: Any, sizes: Any, *arrays: Any, **kernel: Any) -> Any:
-        w, options = tuple(weights) if sides == 2 else weights[0], epilogue.keywords(arrays) | kernel
+        w, options = tuple(weights) if halves == 2 else weights[0], epilogue.keywords(arrays) | kernel
         options["preferred_element_type"] = jnp.dtype(draw.result)
         return jc.ragged_dot(x, w, sizes, **options) if groups else jc.gemm(x, w, trans_b=flips, **options)
 

@@ -46,17 +46,21 @@ def _by_terms(sizes: np.ndarray, x: np.ndarray, dy: np.ndarray) -> np.ndarray:
 def ragged_dot(draw: Draw) -> Problem:
     """Or with transposed weights, as the gradient of the rows has them."""
     draw.numbers(*FLOATS, INTEGERS[0])
-    sides, transposed = draw.choose("sides", 1, 1, 1, 2), draw.choose("transposed", False, False, True)
-    draw.configure("ragged", gated=sides == 2)
+    halves, transposed = draw.choose("sides", 1, 1, 1, 2), draw.choose("transposed", False, False, True)
+    draw.configure("ragged", gated=halves == 2)
     groups = group_count(draw)
-    m, n, k = draw.extents(sides, groups * sides)
-    x, weights, sizes = draw.array(m, k), [draw.array(groups, k, n) for _ in range(sides)], group_sizes(draw, groups, m)
-    epilogue = Epilogue(draw, ["gated"] if sides == 2 else (None, *FUNCTIONS), (m, n), 2 * k**0.5)
-    biased = draw.choose("bias", False, not (transposed or sides == 2 or draw.dtype in INTEGERS))
+    m, n, k = draw.extents(halves, groups * halves)
+    x, weights, sizes = (
+        draw.array(m, k),
+        [draw.array(groups, k, n) for _ in range(halves)],
+        group_sizes(draw, groups, m),
+    )
+    epilogue = Epilogue(draw, ["gated"] if halves == 2 else (None, *FUNCTIONS), (m, n), 2 * k**0.5)
+    biased = draw.choose("bias", False, not (transposed or halves == 2 or draw.dtype in INTEGERS))
     bias = draw.array(groups, n) if biased else None
 
     def function(x: Any, weights: Any, sizes: Any, bias: Any, *arrays: Any, **kernel: Any) -> Any:
-        w, options = weights if sides == 2 else weights[0], epilogue.keywords(arrays) | draw.options | kernel
+        w, options = weights if halves == 2 else weights[0], epilogue.keywords(arrays) | draw.options | kernel
         if transposed:
             return jc.ragged_dot_general(x, w, sizes, _BY_TRANSPOSED, **options)
         return jc.ragged_dot(x, w, sizes, bias=bias, **options)

@@ -11,12 +11,12 @@ import jax
 import libraries
 import numpy as np
 from host import run_function
+from im2col import Image, Scattered
 from structs import unpack, unpack_all
-from unfolded import Image, Scattered
 
 import jax_cutlass.backends.kernels as families
 from jax_cutlass.backends.ports import SCATTERED
-from jax_cutlass.backends.structs import EXTENTS, ITEM, PITCHES, STRIDES, TABLE_PITCHES
+from jax_cutlass.backends.structs import EXTENTS, FACTOR_PITCHES, ITEM, PITCHES, STRIDES
 from jax_cutlass.epilogue.operations import REDUCTIONS
 from jax_cutlass.fusion import lower
 from jax_cutlass.lowering.target import find_gpu
@@ -127,12 +127,12 @@ def _operands(kernel, buffers, arguments, outer):
     """A as [z2, z1, z0, m, k], and each part of B as [z2, z1, z0, k, n]."""
     problem, interleaved = kernel.problem, kernel.problem.demands.interleaved
     parts = 1 if interleaved else kernel.graph.accumulators
-    if isinstance(kernel.operation.variant, Quantized):
+    if isinstance(kernel.fused.variant, Quantized):
         return _quantized_operands(kernel, buffers, arguments, outer, parts)
-    image = Image(kernel, buffers, arguments) if kernel.problem.demands.unfolds else None
+    image = Image(kernel, buffers, arguments) if kernel.problem.demands.im2col else None
     if kernel.config.family == "hopper":
         operands = [_mapped(buffers, next(arguments)) for _ in range((not image) + parts)]
-        operands = list(map(_unwindowed, operands)) if kernel.layout.listing == "sums" else operands
+        operands = list(map(_unwindowed, operands)) if kernel.layout.group_mode == "k_grouped" else operands
     else:
         sides = [(problem.m, problem.k_major_a, problem.alignment_a)] * (not image)
         sides += [(problem.n // parts, problem.k_major_b, problem.alignment_b)] * parts
@@ -140,7 +140,7 @@ def _operands(kernel, buffers, arguments, outer):
     if image:
         b = operands[0].astype(problem.math.accumulator)
         return image, b.mT if problem.k_major_b else b
-    first, second = kernel.operation.conjugates[:: -1 if kernel.layout.swapped else 1]
+    first, second = kernel.fused.conjugates[:: -1 if kernel.layout.swapped else 1]
     a, *bs = (
         (x.conj() if conjugate else x).astype(problem.math.accumulator)
         for x, conjugate in zip(operands, (first, second, second))
@@ -150,7 +150,7 @@ def _operands(kernel, buffers, arguments, outer):
 
 def _quantized_operands(kernel, buffers, arguments, outer, parts):
     """As `_operands`, with their tables applied."""
-    problem, decoding = kernel.problem, kernel.problem.demands.decoding
+    problem, dequant = kernel.problem, kernel.problem.demands.dequant
     packing, columns = kernel.operands[1].packing, problem.n // parts
 
     def read(free, k_major, packing=1):
@@ -161,7 +161,7 @@ def _quantized_operands(kernel, buffers, arguments, outer, parts):
             pointer, given = next(arguments), unpack(PITCHES, next(arguments))
             buffer, shape = buffers[pointer.buffer], (*outer, extents[0], -(-extents[1] // packing))
             view = _strided(buffer, given.offset, shape, (*given.outer[::-1], given.line, buffer.itemsize))
-        view = encoded.unpacked(view, decoding.values)[..., : extents[1]] if packing > 1 else view
+        view = encoded.unpacked(view, dequant.values)[..., : extents[1]] if packing > 1 else view
         assert view.shape[-2:] == extents
         return (view.mT if k_major else view).astype(np.float32)
 
@@ -171,12 +171,12 @@ def _quantized_operands(kernel, buffers, arguments, outer, parts):
         if isinstance(first, TensorMap):
             view = _mapped(buffers, first)
         else:
-            given, buffer = unpack(TABLE_PITCHES, next(arguments)), buffers[first.buffer]
+            given, buffer = unpack(FACTOR_PITCHES, next(arguments)), buffers[first.buffer]
             line, pitches = given.line, given.outer
             assert not any(x % first.alignment for x in (line, *pitches, first.offset))
             view = _strided(buffer, first.offset, (*outer, *counts), (*pitches[::-1], line, buffer.itemsize))
         assert view.shape[-2:] == counts and view.dtype == (
-            "float32" if not decoding or decoding.wide else problem.math.dtype
+            "float32" if not dequant or dequant.wide else problem.math.dtype
         )
         rows, items = (np.arange(extent) // block for extent, block in zip(extents, blocks))
         return view[..., rows[:, None], items].astype(np.float32)
@@ -187,16 +187,16 @@ def _quantized_operands(kernel, buffers, arguments, outer, parts):
         return [a.mT, *(b * table(scales[1:], b.shape[-2:]) if scales.right else b for b in bs)]
 
     def decoded(b):
-        b = b.mT if decoding.by_terms else b
-        scales = table((decoding.block, 1), b.shape[-2:]) if decoding.scaled else 1
-        zeros = table((decoding.block, 1), b.shape[-2:]) if decoding.shifted else 0
-        b = (b - (zeros if decoding.wide else np.rint(zeros))) * scales  # in 16 bits they join the code's excess
-        return (b.mT if decoding.by_terms else b).astype(problem.math.dtype).astype(np.float32)
+        b = b.mT if dequant.by_terms else b
+        scales = table((dequant.block, 1), b.shape[-2:]) if dequant.scaled else 1
+        zeros = table((dequant.block, 1), b.shape[-2:]) if dequant.shifted else 0
+        b = (b - (zeros if dequant.wide else np.rint(zeros))) * scales  # in 16 bits they join the code's excess
+        return (b.mT if dequant.by_terms else b).astype(problem.math.dtype).astype(np.float32)
 
     return [a.mT, *map(decoded, bs)]
 
 
-def _by_side(kernel, sums):
+def _by_half(kernel, sums):
     return [sums[0][..., 0::2], sums[0][..., 1::2]] if kernel.problem.demands.interleaved else sums
 
 
@@ -206,7 +206,7 @@ def _computed(kernel, buffers, arguments, ports, accumulators):
     given, shape = {f"acc{side}": x for side, x in enumerate(accumulators)}, accumulators[0].shape
     for port in ports:
         if port.buffer < len(kernel.inputs):
-            lacks_last = kernel.layout.listing == "rows" and "z0" in port.placement.roles
+            lacks_last = kernel.layout.group_mode == "m_grouped" and "z0" in port.placement.roles
             views = _sides(kernel, buffers, arguments, port, (*shape[:2], shape[2] - lacks_last, *shape[3:]))
             views = {name: x.read() if isinstance(x, Scattered) else x for name, x in views.items()}
             given |= {name: _with_zeros(x) if lacks_last else x for name, x in views.items()}
@@ -239,18 +239,18 @@ def _groups_of(launch, buffers, extent, outer):
 
 def _run_ragged(kernel, recipe, buffers):
     """Each group's product is computed whole, with one more group for the rows in none."""
-    listing, launch = recipe.launches
-    arguments, summed = iter(launch.arguments), kernel.layout.listing == "sums"
+    lister, launch = recipe.launches
+    arguments, summed = iter(launch.arguments), kernel.layout.group_mode == "k_grouped"
     extents = unpack(EXTENTS, next(arguments))
     m, k, (z0, z1, z2) = extents.m, extents.k, extents.batch
-    assert next(arguments) == listing.arguments[-1]
-    member = _groups_of(listing, buffers, k if summed else m, (z2, z1, z0)) == np.arange(z0 + (not summed))[:, None]
+    assert next(arguments) == lister.arguments[-1]
+    member = _groups_of(lister, buffers, k if summed else m, (z2, z1, z0)) == np.arange(z0 + (not summed))[:, None]
     a, *bs = _operands(kernel, buffers, arguments, (z2, z1, z0))
     if summed:
         sums = [np.where(member[..., None, :], a, 0) @ np.where(member[..., None], b, 0) for b in bs]
     else:
         sums = [_with_zeros(a @ b) for b in bs]
-    for view, values in _computed(kernel, buffers, arguments, kernel.ports, _by_side(kernel, sums)):
+    for view, values in _computed(kernel, buffers, arguments, kernel.ports, _by_half(kernel, sums)):
         np.copyto(view, values, "unsafe", summed or member[..., None])
 
 
@@ -284,10 +284,10 @@ def _run_dense(kernel, recipe, buffers):
     extents = unpack(EXTENTS, next(arguments))
     m, n, k_repeats, (z0, z1, z2) = extents.m, extents.n, extents.k_repeats, extents.batch
     a, *bs = _operands(kernel, buffers, arguments, (z2, z1, kernel.layout.extent("z0")))
-    if kernel.problem.demands.unfolds:
+    if kernel.problem.demands.im2col:
         sums = [a.times(*bs, (z2, z1, z0))]
     else:
-        sums = _by_side(kernel, [(a @ b).sum(2, keepdims=True) if k_repeats > 1 else a @ b for b in bs])
+        sums = _by_half(kernel, [(a @ b).sum(2, keepdims=True) if k_repeats > 1 else a @ b for b in bs])
     assert sums[0].shape == (z2, z1, z0, m, n)
     ports = kernel.ports
     if len(recipe.launches) > 1:
@@ -302,6 +302,6 @@ def _run_dense(kernel, recipe, buffers):
 @np.errstate(all="ignore")
 def _run(kernel, recipe, results, *operands):
     written = [np.full(result.shape, -77).astype(result.dtype) for result in results]
-    run = _run_members if kernel.members else _run_ragged if kernel.layout.listing else _run_dense
+    run = _run_members if kernel.members else _run_ragged if kernel.layout.group_mode else _run_dense
     run(kernel, recipe, [np.array(operand, order="C") for operand in operands] + written)
     return written

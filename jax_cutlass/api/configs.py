@@ -13,14 +13,19 @@ from jax_cutlass.lowering.target import find_gpu
 from jax_cutlass.plan import maths
 from jax_cutlass.plan.arch import ARCHITECTURES, parse_capability
 from jax_cutlass.plan.config import Config, Family
-from jax_cutlass.plan.problem import Demands, Listing, Unfolds
-from jax_cutlass.plan.quantization import MICROSCALED, Decoding
+from jax_cutlass.plan.problem import Demands, GroupMode, Im2col
+from jax_cutlass.plan.quantization import MICROSCALED, Dequant
 from jax_cutlass.plan.resources import Resources, allocate
 from jax_cutlass.primitives import precisions
 from jax_cutlass.variants.conv.windows import CONVOLUTIONS
 
 # What each operation that is no convolution asks of the tile scheduler.
-OPERATIONS: dict[str, Listing | None] = {"gemm": None, "ragged": "rows", "ragged_sum": "sums", "grouped": "members"}
+OPERATIONS: dict[str, GroupMode | None] = {
+    "gemm": None,
+    "ragged": "m_grouped",
+    "ragged_sum": "k_grouped",
+    "grouped": "grouped",
+}
 
 
 def configs(
@@ -87,12 +92,12 @@ def offered(
     math = maths.math_of(name, precisions.is_full(level), architecture)
     if name in maths.FLOAT8:
         math = maths.float8_math(name, name, precisions.is_fast(level))
-    unfolds = None if operation in OPERATIONS else Unfolds(sums_places=operation == "conv_wgrad")
-    if unfolds and ((unfolds.sums_places and math.item_size == 1) or math.unit == "fp8"):
+    im2col = None if operation in OPERATIONS else Im2col(is_wgrad=operation == "conv_wgrad")
+    if im2col and ((im2col.is_wgrad and math.item_size == 1) or math.unit == "fp8"):
         return {}
     stores = (4 if math.item_size != 2 else 2,)
-    demands = Demands(stores=stores, sides=1 + gated, listing=OPERATIONS.get(operation), unfolds=unfolds)
-    demands = replace(demands, decoding=Decoding(values) if values else None, left_values=values)
+    demands = Demands(stores=stores, halves=1 + gated, group_mode=OPERATIONS.get(operation), im2col=im2col)
+    demands = replace(demands, dequant=Dequant(values) if values else None, left_values=values)
     backends = [BACKENDS[name] for name in ([family] if family else architecture.families)]
     found = [config for backend in backends for config in backend.catalog(architecture, math, demands)]
     return {

@@ -47,13 +47,13 @@ class Terms:
         self,
         spec: Product,
         multiply: Callable[[Product], list[jax.Array]],
-        sides: Callable[[list[jax.Array]], list[jax.Array]] = list,
+        halves: Callable[[list[jax.Array]], list[jax.Array]] = list,
         plain: bool = True,
     ) -> Any:
         """Computes the products and their epilogue, as a region unless there is nothing to fuse.
 
         `multiply` returns the products for a spec. `plain` is false if it does other work too, which then needs a
-        region. `sides` turns the sums into the arguments of the epilogue function, such as the two gate halves.
+        region. `halves` turns the sums into the arguments of the epilogue function, such as the two gate halves.
         """
         dtype, operand_dtype, c = self.dtype, self.operand_dtype, None if is_constant(self.beta, 0) else self.c
         unasked = self.preference == Preference() and dtype == operand_dtype and self.function is None
@@ -68,7 +68,7 @@ class Terms:
             totals = multiply(accumulating(spec, operand_dtype, self.preference))
             totals = [scale_and_add(total, self.alpha, self.beta, *addend) for total in totals]
             totals = [scale_and_add(total, 1, 1, each) for total, each in zip(totals, self.biases)]
-            return finish(self.function or (lambda total: total), sides(totals), dtype, self.preference)
+            return finish(self.function or (lambda total: total), halves(totals), dtype, self.preference)
 
         results = region(fused, []) if c is None else region(fused, [c], reuse=[0])
         return dtypes.weakened(results) if weak else results

@@ -71,8 +71,8 @@ def divided(array: jax.Array, split: Split, axis: int = -1) -> jax.Array:
 
 def divided_labels(matmul: shapes.Matmul, split: Split) -> shapes.Matmul:
     """Returns the axis labels of the product whose right operand has been reshaped by `divided`."""
-    columns, side = matmul.out[-1], max(*matmul.out, *filter(None, matmul.lhs)) + 1
-    both = (side, columns) if split == "halves" else (columns, side)
+    columns, half = matmul.out[-1], max(*matmul.out, *filter(None, matmul.lhs)) + 1
+    both = (half, columns) if split == "halves" else (columns, half)
     axis = matmul.rhs.index(columns)
     return replace(matmul, rhs=(*matmul.rhs[:axis], *both, *matmul.rhs[axis + 1 :]), out=matmul.out[:-1] + both)
 

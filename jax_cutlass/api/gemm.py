@@ -111,10 +111,10 @@ def gemm(
     def multiply(spec: Product) -> list[jax.Array]:
         return [product(_conjugated(a, trans_a), _conjugated(weight, trans_b), spec) for weight in weights]
 
-    def sides(totals: list[jax.Array]) -> list[jax.Array]:
+    def halves(totals: list[jax.Array]) -> list[jax.Array]:
         return totals if split is None else list(unstack(totals[0], totals[0].ndim + gating.side_axis(split)))
 
-    return terms.apply(spec, multiply, sides, plain=not (a.dtype.kind == "c" and "conj" in (trans_a, trans_b)))
+    return terms.apply(spec, multiply, halves, plain=not (a.dtype.kind == "c" and "conj" in (trans_a, trans_b)))
 
 
 def _conjugated(array: jax.Array, transpose: Transpose) -> jax.Array:

@@ -24,7 +24,7 @@ from jax_cutlass.primitives.product import Choice, Product, product, vary_alike
 from jax_cutlass.primitives.region import region
 from jax_cutlass.variants.ragged import groups
 from jax_cutlass.variants.ragged.from_lax import spec_of_ragged_dot
-from jax_cutlass.variants.ragged.group_broadcast import spread
+from jax_cutlass.variants.ragged.group_broadcast import group_broadcast
 from jax_cutlass.variants.ragged.variant import Ragged
 
 _BASIC = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
@@ -208,7 +208,7 @@ def _multiplied(
 
     def fused() -> Any:
         totals = [product(lhs, weight, spec, *sizes) for weight in weights]
-        rows = (None if x is None else spread(x, sizes[0], totals[0], spec.implementation) for x in biases)
+        rows = (None if x is None else group_broadcast(x, sizes[0], totals[0], spec.implementation) for x in biases)
         totals = [scale_and_add(total, 1, 1, each) for total, each in zip(totals, rows)]
         if split is not None:
             totals = list(unstack(totals[0], totals[0].ndim + gating.side_axis(split)))

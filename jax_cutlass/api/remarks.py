@@ -67,12 +67,13 @@ def copies(call: Step, kernel: kernels.Kernel) -> Iterator[str]:
     for side in call.params["call"].spec.widened:
         yield f"the {side} operand is converted to {kernel.problem.math.dtype}, since the operands' dtypes differ"
     yield from call.params["call"].spec.dequantized
-    yield from kernel.operation.variant.copies(kernel)
+    yield from kernel.fused.variant.copies(kernel)
 
 
 def _dequantizes_left(kernel: kernels.Kernel) -> bool:
     """Returns whether XLA applies the left operand's scale factors, since the kernel does not take them."""
-    return any(x.side == LEFT for x in kernel.operation.tables) and all(x.table.side != LEFT for x in kernel.tables)
+    has_scales = any(x.side == LEFT for x in kernel.fused.scale_factors)
+    return has_scales and all(x.factors.side != LEFT for x in kernel.scale_factors)
 
 
 def _collective_copies(kernel: kernels.Kernel) -> Iterator[str]:
@@ -82,25 +83,25 @@ def _collective_copies(kernel: kernels.Kernel) -> Iterator[str]:
             yield f"{name} is rearranged to {list(placement.shape)}, since the kernel does not take its layout"
         if (shape := padded_shape(kernel, placement)) != placement.shape:
             yield f"{name} is padded to {list(shape)}, since CUTLASS takes only extents that its alignment divides"
-    if kernel.tables:
+    if kernel.scale_factors:
         yield "the scales are reordered into the tiles that the tensor cores read"
 
 
 def _copies_of(values: Sequence[Value], kernel: kernels.Kernel) -> Iterator[str]:
     names = ["the left operand", *["the right operand"] * (len(kernel.operands) - 1)]
-    tables = dict(enumerate(kernel.tables, len(names) + len(kernel.inputs)))
+    scale_factors = dict(enumerate(kernel.scale_factors, len(names) + len(kernel.inputs)))
     names += ["an input"] * (len(kernel.operand_placements) - len(names)) + ["a result"] * len(kernel.outputs)
     placements = [*kernel.operand_placements, *(buffer.placement for buffer in kernel.outputs)]
     for index, (name, value, placement) in enumerate(zip(names, values, placements, strict=True)):
-        if stored := tables.get(index):
-            if placement.copied or stored.dtype != stored.table.dtype:
-                table = f"the table of {stored.table.name.replace('_', ' ')} {dispatch.type_of(value)}"
-                yield f"{table} is written as {stored.dtype}{list(placement.shape)}, which is how the kernel reads it"
+        if stored := scale_factors.get(index):
+            if placement.copied or stored.dtype != stored.factors.dtype:
+                factors = f"the table of {stored.factors.name.replace('_', ' ')} {dispatch.type_of(value)}"
+                yield f"{factors} is written as {stored.dtype}{list(placement.shape)}, which is how the kernel reads it"
         elif placement.copied:
             size = f"{list(placement.shape)} ({placement.size_bytes} bytes)"
             how, why = "rearranged", "strides cannot express its axes"
             needs = kernel.problem.needs(kernel.config)[bool(index) != kernel.layout.swapped]
-            if own := kernel.operation.variant.why_copied(kernel, index, placement):
+            if own := kernel.fused.variant.why_copied(kernel, index, placement):
                 how, why = own
             elif not placement.rearranged:
                 how, why = "padded", "the kernel copies rows that start at multiples of 16 bytes"
@@ -112,7 +113,7 @@ def _copies_of(values: Sequence[Value], kernel: kernels.Kernel) -> Iterator[str]
 def details(call: Any, kernel: kernels.Kernel, compile: bool) -> Iterator[str]:
     """Yields the remarks about a kernel's plan. With `compile`, it also builds the kernel and reports its size."""
     problem, resources = kernel.problem, kernel.resources
-    extents = kernel.operation.variant.describe_extents(kernel)
+    extents = kernel.fused.variant.describe_extents(kernel)
     about = "about " * (kernel.config.family == "collective")  # CUTLASS decides the exact size.
     yield f"{extents}, {resources.stages} stages, {about}{resources.shared_bytes // 1024} KiB of shared memory"
     if about:
@@ -123,16 +124,16 @@ def details(call: Any, kernel: kernels.Kernel, compile: bool) -> Iterator[str]:
         is_tf32 = problem.math.unit == "tf32" and kernel.config.schedule != "gemv"
         yield "multiplies in TF32" if is_tf32 else "multiplies at full precision"
     if problem.math.unit == "fp8" and kernel.config.collective not in ("sm100", "sm120"):  # Those need no promotion.
-        scaled = ", each times its blocks' scales" if kernel.tables else ""
+        scaled = ", each times its blocks' scales" if kernel.scale_factors else ""
         yield (
             f"promotes short sums to float32{scaled}" if problem.math.promotes else "accumulates fast, in about 14 bits"
         )
-    yield from kernel.operation.variant.details(kernel)
+    yield from kernel.fused.variant.details(kernel)
     if hint := _hint(call.params["call"]):
         yield hint
-    if kernel.division.spans:
+    if kernel.split.spans:
         size = kernel.workspace_bytes
-        yield f"{kernel.division.split_tiles} tiles are summed in parts, through a workspace of {size // 1024} KiB"
+        yield f"{kernel.split.split_tiles} tiles are summed in parts, through a workspace of {size // 1024} KiB"
     if _work(kernel) and not kernel.unfused:
         yield f"fused: {_work(kernel)}"
     if mesh := call.params["mesh"]:

@@ -13,12 +13,12 @@ from jax_cutlass.backends.hopper.cost import blend
 from jax_cutlass.backends.warp import cost as warp_cost
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.division import divide, workspace_bytes
 from jax_cutlass.plan.family import family_of
 from jax_cutlass.plan.geometry import Geometry
 from jax_cutlass.plan.problem import Problem
 from jax_cutlass.plan.rates import FITTED
 from jax_cutlass.plan.resources import Resources
+from jax_cutlass.plan.split_k import plan_split, workspace_bytes
 from jax_cutlass.plan.stand_ins import stand_ins
 
 
@@ -31,11 +31,11 @@ class Rates:
     """
 
     hopper: hopper_cost.Rates  # Hopper kernels for dense and grouped products.
-    rows: hopper_cost.Rates  # Hopper kernels for M-grouped (ragged) products.
-    sums: hopper_cost.Rates  # Hopper kernels for K-grouped (ragged) products.
-    taps: hopper_cost.Rates  # Hopper kernels for a convolution's fprop and dgrad.
-    places: hopper_cost.Rates  # Hopper kernels for a convolution's wgrad.
-    decoding: dequantization_cost.Rates  # Hopper kernels that dequantize B.
+    m_grouped: hopper_cost.Rates  # Hopper kernels for M-grouped (ragged) products.
+    k_grouped: hopper_cost.Rates  # Hopper kernels for K-grouped (ragged) products.
+    fprop: hopper_cost.Rates  # Hopper kernels for a convolution's fprop and dgrad.
+    wgrad: hopper_cost.Rates  # Hopper kernels for a convolution's wgrad.
+    dequant: dequantization_cost.Rates  # Hopper kernels that dequantize B.
     warp: warp_cost.Rates  # All kernels of the warp family.
 
     bound_blend: float  # The sharpness of the blend of a Hopper kernel's critical path with its power bound.
@@ -53,11 +53,11 @@ class Rates:
 
 RATES = Rates(
     hopper=hopper_cost.H100,
-    rows=hopper_cost.ROWS,
-    sums=hopper_cost.SUMS,
-    taps=hopper_cost.TAPS,
-    places=hopper_cost.PLACES,
-    decoding=dequantization_cost.RATES,
+    m_grouped=hopper_cost.M_GROUPED,
+    k_grouped=hopper_cost.K_GROUPED,
+    fprop=hopper_cost.FPROP,
+    wgrad=hopper_cost.WGRAD,
+    dequant=dequantization_cost.RATES,
     warp=warp_cost.RATES,
     **FITTED["shared"],
 )
@@ -65,7 +65,7 @@ RATES = Rates(
 
 def kind_of(problem: Problem) -> str:
     """Returns the name of the field of `Rates` that applies to this problem's Hopper kernels."""
-    return "decoding" if problem.demands.decoding else problem.rates
+    return "dequant" if problem.demands.dequant else problem.rates
 
 
 def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates = RATES) -> float:
@@ -86,14 +86,14 @@ def _moving(size: float, gpu: Gpu) -> float:
 
 def _kernel(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates, own: Any) -> float:
     """Returns the cycles of a dense problem's launches. `own` holds the Hopper rates for its kind of problem."""
-    division = divide(problem, config, resources.wave(gpu))
-    busy = min(1, division.items * resources.shape.cluster / gpu.multiprocessors)
+    split = plan_split(problem, config, resources.wave(gpu))
+    busy = min(1, split.items * resources.shape.cluster / gpu.multiprocessors)
     memory = _moving(_traffic(problem, resources.shape, busy, rates), gpu)
-    start, path = family_of(config).bounds(problem, config, gpu, resources, division, rates, own)
+    start, path = family_of(config).bounds(problem, config, gpu, resources, split, rates, own)
     total = start + blend(rates.memory_blend, path, memory)
-    if division.spans:
-        partials = workspace_bytes(problem, config, division) / gpu.multiprocessors
-        total += rates.finish + partials * rates.partial_byte + division.span_parts / division.span_tiles * rates.slot
+    if split.spans:
+        partials = workspace_bytes(problem, config, split) / gpu.multiprocessors
+        total += rates.finish + partials * rates.partial_byte + split.span_parts / split.span_tiles * rates.slot
     return total
 
 
@@ -105,5 +105,5 @@ def _traffic(problem: Problem, shape: Geometry, busy: float, rates: Rates) -> fl
     demands, size = problem.demands, problem.math.item_size
     weight = rates.memory + rates.crowding * busy
     weight += rates.narrow * (not problem.k_major_b and shape.columns * size < 128)
-    results = problem.m * problem.n / demands.sides * sum(demands.loads + demands.stores)
+    results = problem.m * problem.n / demands.halves * sum(demands.loads + demands.stores)
     return (problem.operand_bytes * weight + results * rates.memory) * problem.batch

@@ -32,7 +32,7 @@ def candidates(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
             if isinstance(resources, str) or (problem.invariant and not is_invariant(problem, tile, gpu)):
                 continue
             found[tile] = resources
-            may_split = not (problem.invariant or problem.demands.listing)
+            may_split = not (problem.invariant or problem.demands.group_mode)
             for config in backend.splits(problem, tile, resources, gpu) if may_split else ():
                 split = allocate(config, problem.math, problem.demands, gpu.architecture)
                 if isinstance(split, Resources):

@@ -2,15 +2,15 @@
 
 from jax_cutlass.backends.backend import Backend, backend_of
 from jax_cutlass.backends.collective.backend import Collective
+from jax_cutlass.backends.fused_product import FusedProduct
 from jax_cutlass.backends.hopper.backend import Hopper
 from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.backends.operation import Operation
 from jax_cutlass.backends.planning import TooLarge, plan
 from jax_cutlass.backends.warp.backend import Warp
 from jax_cutlass.plan.family import FAMILIES
 from jax_cutlass.runtime.compiler import Source
 
-__all__ = ["BACKENDS", "Kernel", "Operation", "TooLarge", "emit", "plan"]
+__all__ = ["BACKENDS", "FusedProduct", "Kernel", "TooLarge", "emit", "plan"]
 
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Hopper(), Warp(), Collective())}
 FAMILIES.update(BACKENDS)

@@ -4,21 +4,21 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from jax_cutlass.backends.operation import Operation
+from jax_cutlass.backends.fused_product import FusedProduct
 from jax_cutlass.epilogue.graph import Input, Output
 from jax_cutlass.plan.layout import OUTER, PAIR, Layout
 from jax_cutlass.plan.maths import Math
 from jax_cutlass.plan.problem import Problem
 
 
-def key_of(problem: Problem, layout: Layout, operation: Operation) -> str:
+def key_of(problem: Problem, layout: Layout, fused: FusedProduct) -> str:
     """Returns a key such as "gemm bfloat16 m=64 n=32 k=16 layout=nn in=bfloat16[n] ops=add,max out=bfloat16[m,n]"."""
-    graph = operation.graph
+    graph = fused.graph
     inputs, outputs = [_array(x, layout) for x in graph.inputs], [_array(x, layout) for x in graph.outputs]
-    counts = Counter(name for name in operation.steps if name != "convert_element_type")
+    counts = Counter(name for name in fused.steps if name != "convert_element_type")
     counts.update(output.reduction for output in graph.outputs if output.reduction)
     parts = (
-        *operation.variant.key_words(problem, layout, operation),
+        *fused.variant.key_words(problem, layout, fused),
         problem.invariant and "invariant",
         inputs and f"in={','.join(sorted(inputs))}",
         counts and f"ops={counted(counts)}",
@@ -32,7 +32,7 @@ def product_words(problem: Problem, name: str | None, shape: str) -> list[str]:
     alignments = problem.alignment_a, problem.alignment_b
     words = (
         name,
-        problem.demands.sides == 2 and "gated",
+        problem.demands.halves == 2 and "gated",
         multiplier(problem.math),
         shape,
         problem.k_repeats > 1 and f"k_repeats={problem.k_repeats}",
@@ -45,7 +45,7 @@ def product_words(problem: Problem, name: str | None, shape: str) -> list[str]:
 
 
 def extents(problem: Problem) -> str:
-    return f"m={problem.m} n={problem.n // problem.demands.sides} k={problem.k}"
+    return f"m={problem.m} n={problem.n // problem.demands.halves} k={problem.k}"
 
 
 def counted(counts: Counter[Any], name: Callable[[Any], str] = str) -> str:

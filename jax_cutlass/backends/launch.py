@@ -9,10 +9,10 @@ from jax_cutlass.backends.source import FINISH
 from jax_cutlass.backends.structs import EXTENTS, STRIDES, pack
 from jax_cutlass.backends.variant import Arguments
 from jax_cutlass.epilogue.codegen import generate
-from jax_cutlass.plan.division import finish_teams, slices, slot_shape
 from jax_cutlass.plan.family import family_of
 from jax_cutlass.plan.layout import OUTER
 from jax_cutlass.plan.problem import ceil_div
+from jax_cutlass.plan.split_k import finish_teams, slices, slot_shape
 from jax_cutlass.runtime.recipe import Argument, Launch, Pointer, Recipe
 
 if TYPE_CHECKING:
@@ -25,10 +25,10 @@ def templates_of(kernel: Kernel) -> "TemplateBackend":
 
 def recipe(kernel: Kernel) -> Recipe:
     """Returns the launches of one call: any of the variant's, the main kernel, and any reduction of partial sums."""
-    problem, division, shape = kernel.problem, kernel.division, kernel.resources.shape
+    problem, split, shape = kernel.problem, kernel.split, kernel.resources.shape
     grid, extents, overlaps = templates_of(kernel).grid(kernel), _extents(kernel), kernel.gpu.architecture.overlaps
     dense = Arguments(extents, grid.arguments, list(port_arguments(kernel, kernel.ports)))
-    _, operands, ports, before = kernel.operation.variant.arguments(kernel, dense)
+    _, operands, ports, before = kernel.fused.variant.arguments(kernel, dense)
     shared: list[Argument] = [generate(kernel.graph).constants]
     launches = list(before)
     if kernel.finish_ports:
@@ -44,11 +44,11 @@ def recipe(kernel: Kernel) -> Recipe:
             arguments=(extents, *operands, *shared, *ports),
         )
     )
-    if division.spans:
+    if split.spans:
         launches.append(
             Launch(
-                blocks=division.split_tiles * slices(problem, kernel.config),
-                threads=128 * finish_teams(problem, division),
+                blocks=split.split_tiles * slices(problem, kernel.config),
+                threads=128 * finish_teams(problem, split),
                 overlaps=overlaps,
                 arguments=(extents, *shared, *port_arguments(kernel, kernel.finish_ports)),
                 suffix=FINISH,
@@ -62,7 +62,7 @@ def workspace(kernel: Kernel) -> Pointer:
 
 
 def _extents(kernel: Kernel) -> bytes:
-    config, problem, division = kernel.config, kernel.problem, kernel.division
+    config, problem, split = kernel.config, kernel.problem, kernel.split
     batch = [kernel.layout.extent(role) for role in OUTER]
     batch[0] = kernel.layout.phases if kernel.layout.sums_outer else batch[0]
     rows, columns = problem.tile_grid(config)
@@ -71,13 +71,13 @@ def _extents(kernel: Kernel) -> bytes:
     per_repeat = max(ceil_div(problem.k, problem.math.tile_k), ceil_div(config.cluster_k, problem.k_repeats))
     steps = per_repeat * problem.k_repeats
     height, width = slot_shape(problem, config)
-    part_steps, longer_parts = divmod(division.span_tiles * steps, division.span_parts)
+    part_steps, longer_parts = divmod(split.span_tiles * steps, split.span_parts)
     return pack(
         EXTENTS,
         **dict(m=problem.m, n=kernel.layout.extent("n"), k=problem.k, k_repeats=problem.k_repeats, batch=batch),
         **dict(tile_rows=rows, tile_columns=columns, tiles=problem.tiles(config), tile_height=height, tile_width=width),
         **dict(band=band, bands_of_rows=config.raster == "m", steps_per_repeat=per_repeat, steps=steps),
-        **dict(vars(division), items=division.items, part_steps=part_steps, longer_parts=longer_parts),
+        **dict(vars(split), items=split.items, part_steps=part_steps, longer_parts=longer_parts),
     )
 
 
@@ -95,6 +95,6 @@ def port_arguments(kernel: Kernel, ports: Sequence[Port]) -> Iterator[Argument]:
             row, column, *outer = map(placement.stride, ("m", "n", *OUTER))
             yield pack(STRIDES, row=row, column=column, outer=outer)
         if port.kind in SCATTERED:
-            yield kernel.operation.variant.scatter(kernel)
+            yield kernel.fused.variant.scatter(kernel)
         if port.mapped:
             yield templates_of(kernel).port_map(kernel, buffer, port)

@@ -1,4 +1,4 @@
-"""Folds an operation into a problem, chooses its config, and places its arrays."""
+"""Folds a fused product into a problem, chooses its config, and places its arrays."""
 
 import math
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.choice import choose
+from jax_cutlass.backends.fused_product import FusedProduct
 from jax_cutlass.backends.kernel import Kernel, Posed
 from jax_cutlass.backends.key import key_of
-from jax_cutlass.backends.operation import Operation
 from jax_cutlass.backends.placement import place_operands
 from jax_cutlass.backends.ports import STORES, Kind, Parts, Port, can_stage, connect, item_sizes
 from jax_cutlass.epilogue.graph import Graph
@@ -32,21 +32,21 @@ class TooLarge(Exception):
     """Raised when an epilogue is more than one kernel can hold."""
 
 
-def plan(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Config | None) -> Kernel:
-    """Plans the operation's kernel. With no config, the tuning file or else the heuristic chooses one."""
-    posed = pose(sizes, operation, gpu, config)
+def plan(sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config | None) -> Kernel:
+    """Plans the product's kernel. With no config, the tuning file or else the heuristic chooses one."""
+    posed = pose(sizes, fused, gpu, config)
     config, tuned = (config, None) if config else choose(posed.problem, posed.key, gpu)
     return backend_of(config).plan(replace(posed, tuned=tuned), config)
 
 
-def pose(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Config | None) -> Posed:
-    """Folds the operation into a problem, and names that. Raises TooLarge if no kernel holds the epilogue."""
-    graph, variant = operation.graph, operation.variant
+def pose(sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config | None) -> Posed:
+    """Folds the product into a problem, and names that. Raises TooLarge if no kernel holds the epilogue."""
+    graph, variant = fused.graph, fused.variant
     sizes = {**sizes, **{label: extent for each in variant.operands for label, extent in each.sizes(sizes).items()}}
     whole = next((output.labels for output in graph.outputs if not output.reduction), graph.labels)
     others = [array.labels for array in graph.inputs] + [array.labels for array in graph.outputs]
-    layout = variant.fold(sizes, operation, [operation.lhs, operation.rhs, whole, *others], gpu, config)
-    weight = Array(operation.rhs, operation.math.item_size)
+    layout = variant.fold(sizes, fused, [fused.lhs, fused.rhs, whole, *others], gpu, config)
+    weight = Array(fused.rhs, fused.math.item_size)
     interleaved = graph.accumulators == 2 and layout.place(weight).roles[-2:] == ("n", PAIR)
     k_repeats = layout.extent(OUTER[0]) if layout.sums_outer else 1
     dense = Problem(
@@ -55,13 +55,13 @@ def pose(sizes: Mapping[int, int], operation: Operation, gpu: Gpu, config: Confi
         k=layout.extent("k"),
         batch=math.prod(map(layout.extent, OUTER)) // k_repeats * layout.phases,
         k_repeats=k_repeats,
-        math=operation.math,
+        math=fused.math,
         demands=_demands(graph, connect(graph, layout, Parts(), tma=True)[1], interleaved, layout),
-        invariant=operation.invariant,
+        invariant=fused.invariant,
     )
-    posed = Posed(gpu, operation, sizes, layout, variant.problem(dense, layout), key="")
+    posed = Posed(gpu, fused, sizes, layout, variant.problem(dense, layout), key="")
     problem, *_ = place_operands(posed)
-    return replace(posed, problem=problem, key=key_of(problem, layout, operation))
+    return replace(posed, problem=problem, key=key_of(problem, layout, fused))
 
 
 def _demands(graph: Graph, ports: list[Port], interleaved: bool, layout: Layout) -> Demands:
@@ -79,10 +79,10 @@ def _demands(graph: Graph, ports: list[Port], interleaved: bool, layout: Layout)
         column_vectors=count(Kind.COLUMN_VECTOR),
         reductions=count(Kind.REDUCTION),
         work=work(graph),
-        sides=graph.accumulators,
+        halves=graph.accumulators,
         interleaved=interleaved,
         width=max(1, *(jnp.dtype(node.dtype).itemsize // 4 for node in graph.nodes)),
-        listing=layout.listing,
+        group_mode=layout.group_mode,
     )
     if len(ports) > MAX_PORTS or demands.work > MAX_WORK or not can_stage((), demands.stores):
         raise TooLarge

@@ -102,11 +102,11 @@ def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[list
             found = [replace(port, kind=Kind.REDUCTION, reduction=output.reduction, reduced=reduced) for port in found]
         ports += found
 
-    if not tma or layout.listing == "members":
+    if not tma or layout.group_mode == "grouped":
         by_threads = {Kind.MAPPED_INPUT: Kind.DIRECT_INPUT, Kind.MAPPED_OUTPUT: Kind.VECTOR_OUTPUT}
         return buffers, [replace(port, kind=by_threads.get(port.kind, port.kind)) for port in ports]
 
-    if layout.listing == "rows":
+    if layout.group_mode == "m_grouped":
         ports = [replace(x, kind=Kind.CLIPPED_OUTPUT) if x.kind is Kind.MAPPED_OUTPUT else x for x in ports]
 
     # Threads read the matrices that find no room in shared memory themselves.
@@ -128,12 +128,12 @@ def item_sizes(ports: list[Port], *kinds: Kind) -> tuple[int, ...]:
 def _ports(layout: Layout, buffers: list[Buffer], direction: str, index: int) -> list[Port]:
     """Returns the port of the last of the buffers, or one for each half of a gate."""
     dtype, placement = buffers[-1].dtype, buffers[-1].placement
-    members = tuple(member(direction, index, side) for side in range(1 + (PAIR in placement.roles)))
+    members = tuple(member(direction, index, half) for half in range(1 + (PAIR in placement.roles)))
     if placement.roles[-1:] == (PAIR,) and placement.item_size == 2:
         placement = Placement(placement.labels[:-1], placement.shape[:-1], placement.roles[:-1], item_size=4)
         return [Port(_kind(layout, placement, direction), len(buffers) - 1, dtype, members, placement)]
     kind, pitch = _kind(layout, placement, direction), placement.stride(PAIR) * placement.item_size
-    return [Port(kind, len(buffers) - 1, dtype, (name,), placement, side * pitch) for side, name in enumerate(members)]
+    return [Port(kind, len(buffers) - 1, dtype, (name,), placement, half * pitch) for half, name in enumerate(members)]
 
 
 def _kind(layout: Layout, placement: Placement, direction: str) -> Kind:

@@ -24,15 +24,15 @@ def cannot_multiply(math: Math) -> str:
 
 def of_split(config: Config, demands: Demands) -> Iterator[str]:
     """Refuses split-K where the work tiles differ in their count of steps."""
-    if config.divides_k and demands.listing:
+    if config.divides_k and demands.group_mode:
         yield "divides K, which ragged and grouped products do not: drop cluster_k, crews, split_k and stream_k"
-    if config.divides_k and demands.unfolds and demands.unfolds.phased:
+    if config.divides_k and demands.im2col and demands.im2col.phased:
         yield "divides K, which a convolution of a spread image does not: drop cluster_k, split_k and stream_k"
 
 
 def of_gate(config: Config, demands: Demands, field: str, unit: int) -> Iterator[str]:
     """Refuses a gated product unless each half gets a multiple of `unit` columns of the config's `field`."""
-    if getattr(config, field) % (unit * demands.sides):
+    if getattr(config, field) % (unit * demands.halves):
         yield (
             f"has {field}={getattr(config, field)}, and a gated product gives half of that to each side: "
             f"use a multiple of {2 * unit}"

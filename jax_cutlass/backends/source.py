@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from jax_cutlass.backends import headers, tables
+from jax_cutlass.backends import headers, scale_factors
 from jax_cutlass.backends.instance import declared, several
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.ports import SCATTERED, STORES, Kind, Port, box_bytes
 from jax_cutlass.epilogue.codegen import generate
 from jax_cutlass.epilogue.operations import REDUCTIONS, VALUE_TYPES
-from jax_cutlass.plan.division import finish_ahead_bytes, max_finish_teams
+from jax_cutlass.plan.split_k import finish_ahead_bytes, max_finish_teams
 from jax_cutlass.runtime.compiler import Source
 
 if TYPE_CHECKING:
@@ -20,9 +20,9 @@ FINISH = "_finish"  # This ends the name of the kernel that adds partial sums.
 
 def emit(backend: "TemplateBackend", kernel: Kernel) -> Source:
     config, problem, shape = kernel.config, kernel.problem, kernel.resources.shape
-    instance, sides = backend.instance(kernel), problem.demands.sides
+    instance, halves = backend.instance(kernel), problem.demands.halves
     majors = "".join("k" if k_major else axis for k_major, axis in zip((problem.k_major_a, problem.k_major_b), "mn"))
-    declarations, members = kernel.operation.variant.declarations(kernel), len(kernel.members)
+    declarations, members = kernel.fused.variant.declarations(kernel), len(kernel.members)
     name = f"jax_cutlass_{config.schedule}_{config.tile_m}x{config.tile_n}_{problem.math.name}_{majors}"
     name += declarations.suffix
     # The epilogue reads these constants. Their values here are those of the split-K reduction kernel.
@@ -34,11 +34,11 @@ def emit(backend: "TemplateBackend", kernel: Kernel) -> Source:
         "WindowAxes": 0,
         "Packed": False,
         "Phased": False,
-        "Sides": sides,
+        "Sides": halves,
         "Interleaved": False,
         "RowBlocks": 1,
         "BlockPitch": 16,
-        "WarpN": 32 * sides,
+        "WarpN": 32 * halves,
         "BoxN": 32,
         "Unrolled": True,
         "SliceParts": kernel.parts.sliced,
@@ -56,7 +56,7 @@ def emit(backend: "TemplateBackend", kernel: Kernel) -> Source:
         "ItemBytes": problem.math.item_size,
         "KMajorA": problem.k_major_a,
         "KMajorB": problem.k_major_b,
-        **dict(zip(("ConjugateA", "ConjugateB"), kernel.operation.conjugates[:: -1 if kernel.layout.swapped else 1])),
+        **dict(zip(("ConjugateA", "ConjugateB"), kernel.fused.conjugates[:: -1 if kernel.layout.swapped else 1])),
         "WholeTiles": config.split_k == 1,
         "Splits": bool(kernel.finish_ports),
         "SharedBytes": kernel.resources.shared_bytes,
@@ -66,7 +66,7 @@ def emit(backend: "TemplateBackend", kernel: Kernel) -> Source:
     staged = kernel.resources.staging
     # A skewed kernel loses more from one resident block fewer than from a few spills in a large epilogue.
     resident = kernel.resources.resident if staged or kernel.resources.skewed else 1
-    quantized, codes = tables.declarations(problem, shape, len(kernel.table_parts))
+    quantized, codes = scale_factors.declarations(problem, shape, len(kernel.factor_parts))
     lines = [
         *(f'#include "{header}"' for header in (instance.header, *declarations.headers)),
         "using namespace jc;",

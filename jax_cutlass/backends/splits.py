@@ -4,8 +4,8 @@ import functools
 from dataclasses import replace
 
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.division import divide
 from jax_cutlass.plan.problem import Problem
+from jax_cutlass.plan.split_k import plan_split
 
 
 def stream_k(problem: Problem, tile: Config, wave: int) -> list[Config]:
@@ -13,10 +13,10 @@ def stream_k(problem: Problem, tile: Config, wave: int) -> list[Config]:
 
     Streamed tiles are at different steps of K, and a quantized weight's lines are too short to be read alone.
     """
-    if problem.demands.decoding or not wave < 2 * problem.tiles(tile) < 8 * wave:
+    if problem.demands.dequant or not wave < 2 * problem.tiles(tile) < 8 * wave:
         return []
     streamed = varied(tile, "stream_k", True)
-    return [streamed] if divide(problem, streamed, wave).spans else []
+    return [streamed] if plan_split(problem, streamed, wave).spans else []
 
 
 def split_k(problem: Problem, tile: Config, wave: int, resident: int = 0) -> list[Config]:

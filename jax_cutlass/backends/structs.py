@@ -36,4 +36,4 @@ ITEM = struct(row=INT, column=INT, outer=(INT, len(OUTER)), m=INT, n=INT, first=
 STRIDES = struct(row=LONG, column=LONG, outer=(LONG, len(OUTER)))
 # These mirror Pitches in warp/matrix.cuh and TablePitches in common/table.cuh. Both are in bytes.
 PITCHES = struct(line=LONG, outer=(LONG, len(OUTER)), offset=LONG, size=LONG)
-TABLE_PITCHES = struct(line=LONG, outer=(LONG, len(OUTER)))
+FACTOR_PITCHES = struct(line=LONG, outer=(LONG, len(OUTER)))

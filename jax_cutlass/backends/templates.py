@@ -18,13 +18,13 @@ from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.ports import Parts, Port
 from jax_cutlass.plan.arch import Architecture, Gpu
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.division import slices
 from jax_cutlass.plan.family import FAMILIES
 from jax_cutlass.plan.geometry import Geometry
 from jax_cutlass.plan.limits import MAX_BLOCKS
 from jax_cutlass.plan.maths import Math
 from jax_cutlass.plan.problem import Demands, Problem
 from jax_cutlass.plan.resources import Resources
+from jax_cutlass.plan.split_k import slices
 from jax_cutlass.plan.stand_ins import typical
 from jax_cutlass.runtime import ffi
 from jax_cutlass.runtime.compiler import Source
@@ -76,7 +76,7 @@ class TemplateBackend(Backend):
     def grid(self, kernel: Kernel) -> Grid:
         """Returns the family's part of the recipe: its grid, and the arguments for those parameters."""
 
-    def parts(self, config: Config, shape: Geometry, sides: int) -> Parts:
+    def parts(self, config: Config, shape: Geometry, halves: int) -> Parts:
         """Returns how much of a tile one partial result of a reduction in the epilogue covers."""
         return Parts(min(16, shape.rows))
 
@@ -128,8 +128,8 @@ class TemplateBackend(Backend):
         return ffi.launch(source, launch.recipe(kernel), arrays, shapes, aliases, steady)
 
     def counts(self, kernel: Kernel) -> Iterator[tuple[str, int, int]]:
-        yield "tiles and parts of tiles", kernel.division.items * kernel.resources.shape.cluster, MAX_BLOCKS
-        yield "slices of partial sums", kernel.division.split_tiles * slices(kernel.problem, kernel.config), MAX_BLOCKS
+        yield "tiles and parts of tiles", kernel.split.items * kernel.resources.shape.cluster, MAX_BLOCKS
+        yield "slices of partial sums", kernel.split.split_tiles * slices(kernel.problem, kernel.config), MAX_BLOCKS
 
 
 def backends_on(architecture: Architecture) -> list[TemplateBackend]:

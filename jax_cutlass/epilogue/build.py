@@ -21,7 +21,7 @@ class _Element(NamedTuple):
 
     value: Value
     axes: Axes
-    side: int  # This is the gate half, which is 0 unless the value has two.
+    half: int  # This is the gate half, which is 0 unless the value has two.
 
 
 def build(
@@ -76,7 +76,7 @@ class _Builder:
         """Returns the elements that the kernel stores or reduces for a result, one for each gate half."""
         value = result if result in self.epilogue.axes else self.epilogue.steps[result].inputs[0]
         axes = self.epilogue.axes[value]
-        return [_Element(value, axes, side) for side in range(1 + self._has_sides(axes))]
+        return [_Element(value, axes, half) for half in range(1 + self._has_halves(axes))]
 
     def add_steps(self, steps: Sequence[Step], roots: Sequence[_Element]) -> None:
         """Adds the nodes that the roots need.
@@ -102,24 +102,24 @@ class _Builder:
             self.built[element] = self._leaf(element)
         return self.built[element]
 
-    def _has_sides(self, axes: Axes) -> bool:
+    def _has_halves(self, axes: Axes) -> bool:
         return self.epilogue.pair in views.labels_of(axes)
 
     def _sources(self, step: Step, element: _Element) -> list[_Element]:
         """Returns the elements that the step computes this one from, or none if it must be read from memory."""
-        _, axes, side = element
+        _, axes, half = element
         if step.name == operations.UNSTACK:
-            if self._has_sides(axes):
+            if self._has_halves(axes):
                 return []
             axes = views.inserted(axes, step.params["axis"], self.epilogue.pair_label())
             return [_Element(step.inputs[0], axes, step.outputs.index(element.value))]
         if step.name == operations.STACK:
-            return [_Element(step.inputs[side], tuple(x for x in axes if x != self.epilogue.pair), 0)]
+            return [_Element(step.inputs[half], tuple(x for x in axes if x != self.epilogue.pair), 0)]
         if views.is_view(step):
             found = [views.backward(step, axes)]
         else:
             found = [views.label(operand, axes) for operand in step.inputs]
-        return [_Element(operand, own, side * self._has_sides(own)) for operand, own in zip(step.inputs, found)]
+        return [_Element(operand, own, half * self._has_halves(own)) for operand, own in zip(step.inputs, found)]
 
     def _apply(self, step: Step, element: _Element, sources: Sequence[_Element]) -> int:
         dtype = element.value.aval.dtype.name
@@ -132,7 +132,7 @@ class _Builder:
 
     def _leaf(self, element: _Element) -> int:
         """Adds the node for an element that no fused step computes: an accumulator, a constant or an input."""
-        value, axes, side = element
+        value, axes, half = element
         dtype = value.aval.dtype.name
         if value in self.epilogue.products:
             return self._add(Node("convert_element_type", dtype, (self._accumulator(element),)))
@@ -140,11 +140,11 @@ class _Builder:
             return self._add(Node("constant", dtype, attribute=np.asarray(value.constant, value.aval.dtype).tobytes()))
         value, axes = self.stored(value, axes)
         index = self.inputs.setdefault((value, views.labels_of(axes)), len(self.inputs))
-        return self._add(Node("input", dtype, attribute=(index, side)))
+        return self._add(Node("input", dtype, attribute=(index, half)))
 
     def _accumulator(self, element: _Element) -> int:
-        side = self.epilogue.products.index(element.value) + element.side * (len(self.epilogue.products) == 1)
-        return self._add(Node("accumulator", self.accumulator, attribute=side))
+        half = self.epilogue.products.index(element.value) + element.half * (len(self.epilogue.products) == 1)
+        return self._add(Node("accumulator", self.accumulator, attribute=half))
 
     def _add(self, node: Node) -> int:
         self.nodes.append(node)

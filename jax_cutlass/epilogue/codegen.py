@@ -24,18 +24,18 @@ class Function:
     constants: bytes
 
 
-def member(direction: str, index: int, side: int) -> str:
+def member(direction: str, index: int, half: int) -> str:
     """Returns the name in `Values` of one gate half of an input or an output. `direction` is "in" or "out"."""
-    return f"{direction}{index}_{side}"
+    return f"{direction}{index}_{half}"
 
 
 def members(graph: Graph, direction: str) -> dict[str, str]:
     """Returns the C++ type of each member of `Values` for the graph's inputs ("in") or outputs ("out"), by name."""
     arrays: Sequence[Input | Output] = graph.inputs if direction == "in" else graph.outputs
     return {
-        member(direction, index, side): VALUE_TYPES[array.dtype]
+        member(direction, index, half): VALUE_TYPES[array.dtype]
         for index, array in enumerate(arrays)
-        for side in range(graph.sides(array))
+        for half in range(graph.halves(array))
     }
 
 
@@ -54,9 +54,9 @@ def generate(graph: Graph) -> Function:
             expression = f"round_{node.dtype}(exact{index})"
         body.append(f"const {VALUE_TYPES[node.dtype]} x{index} = {expression};")
     for index, output in enumerate(graph.outputs):
-        for side, result in enumerate(output.nodes):
+        for half, result in enumerate(output.nodes):
             storing_rounds = _is_rounded(graph.nodes[result]) and not output.reduction
-            body.append(f"v.{member('out', index, side)} = {'exact' if storing_rounds else 'x'}{result};")
+            body.append(f"v.{member('out', index, half)} = {'exact' if storing_rounds else 'x'}{result};")
 
     declared = (
         dict.fromkeys(("acc0", "acc1"), VALUE_TYPES[graph.accumulator]) | members(graph, "in") | members(graph, "out")

@@ -24,10 +24,10 @@ def evaluate(graph: Graph, sums: Sequence[jax.Array], inputs: Sequence[jax.Array
     labels = tuple(label for label in graph.labels if label != graph.pair)
     shape = tuple(extent for label, extent in zip(graph.labels, sums[0].shape) if label != graph.pair)
 
-    def spread(array: jax.Array, own: Labels, side: int) -> jax.Array:
+    def spread(array: jax.Array, own: Labels, half: int) -> jax.Array:
         """Selects one gate half of an array whose labels are `own`, and broadcasts it to the product's shape."""
         if graph.pair in own:
-            array = lax.index_in_dim(array, side, own.index(graph.pair), keepdims=False)
+            array = lax.index_in_dim(array, half, own.index(graph.pair), keepdims=False)
         own = tuple(label for label in own if label != graph.pair)
         order = [label for label in labels if label in own]
         return lax.broadcast_in_dim(array.transpose([own.index(x) for x in order]), shape, [*map(labels.index, order)])
@@ -54,8 +54,8 @@ def evaluate(graph: Graph, sums: Sequence[jax.Array], inputs: Sequence[jax.Array
 
     results = []
     for output in graph.outputs:
-        sides = [values[index] for index in output.nodes]
-        array, own = (sides[0], labels) if len(sides) == 1 else (jnp.stack(sides), (graph.pair, *labels))
+        halves = [values[index] for index in output.nodes]
+        array, own = (halves[0], labels) if len(halves) == 1 else (jnp.stack(halves), (graph.pair, *labels))
         if output.reduction:
             array = getattr(lax, output.reduction)(array, [i for i, x in enumerate(own) if x not in output.labels])
         kept = [label for label in own if label in output.labels]

@@ -1,6 +1,6 @@
 """Represents an epilogue as a dataflow graph for one element, with the arrays that feed it. It holds no extents.
 
-A gated epilogue works on two gate halves at once, which the code calls sides. An array that holds both has an axis of
+A gated epilogue works on two gate halves at once. An array that holds both has an axis of
 extent 2 with the label `Graph.pair`, and each of its halves is a separate value in the graph.
 """
 
@@ -73,6 +73,6 @@ class Graph:
         outputs = tuple(replace(array, labels=change(array.labels)) for array in self.outputs)
         return replace(self, inputs=inputs, outputs=outputs, labels=change(self.labels))
 
-    def sides(self, array: Input | Output) -> int:
+    def halves(self, array: Input | Output) -> int:
         """Returns 2 if the array holds both gate halves, and 1 otherwise."""
         return len(array.nodes) if isinstance(array, Output) else 1 + (self.pair in array.labels)

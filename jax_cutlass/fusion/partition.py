@@ -218,9 +218,9 @@ class _Fuser:
         graph = simplify(traced, spec.loose)
         names = tuple(node.op for node in traced.nodes if node.args)
         invariant = environment.batch_invariant()
-        operation = kernels.Operation(spec.lhs, spec.rhs, math, graph, spec.variant, spec.conjugates, invariant, names)
+        fused = kernels.FusedProduct(spec.lhs, spec.rhs, math, graph, spec.variant, spec.conjugates, invariant, names)
         try:
-            kernel, spec = _planned(sizes, operation, self.target.gpu, spec)
+            kernel, spec = _planned(sizes, fused, self.target.gpu, spec)
         except kernels.TooLarge:
             taken = len(stage.epilogue.steps)
             far_over = len(graph.inputs) + len(graph.outputs) > 2 * MAX_PORTS or work(graph) > 2 * MAX_WORK
@@ -229,7 +229,7 @@ class _Fuser:
         accuracy.warn_if_tuned_in_tf32(spec, kernel)
         stage.decision.unfused[:0] = self._computed_ahead(sources)
         products, named = stage.decision.products, spec.variant.operands
-        extras = [products[weight].inputs[2 + named.index(operand)] for operand, weight in operation.extras]
+        extras = [products[weight].inputs[2 + named.index(operand)] for operand, weight in fused.extras]
         params = {
             "call": Call(kernel, replace(spec, out=graph.labels), traced),
             "mesh": dispatch.mesh_of(step, self.target),
@@ -284,15 +284,15 @@ class _Fuser:
 
 
 def _planned(
-    sizes: Mapping[int, int], operation: kernels.Operation, gpu: Gpu, spec: Product
+    sizes: Mapping[int, int], fused: kernels.FusedProduct, gpu: Gpu, spec: Product
 ) -> tuple[kernels.Kernel, Product]:
     """Returns the planned kernel and its spec. A gradient drops an inherited config that does not suit it."""
     try:
-        return kernels.plan(sizes, operation, gpu, spec.config), spec
+        return kernels.plan(sizes, fused, gpu, spec.config), spec
     except ValueError:
         if not (spec.derived and spec.config):
             raise
-    return kernels.plan(sizes, operation, gpu, None), replace(spec, config=None)
+    return kernels.plan(sizes, fused, gpu, None), replace(spec, config=None)
 
 
 def _needs_xla(step: Step) -> bool:

@@ -98,7 +98,7 @@ def why_too_large(step: Step, call: Call) -> str | None:
 
 def _why_overflows(kernel: kernels.Kernel) -> str | None:
     """Returns which of the kernel's 32-bit counts is over its limit, if any is. docs/limits.md states them."""
-    counts = *kernel.operation.variant.counts(kernel), *backend_of(kernel.config).counts(kernel)
+    counts = *kernel.fused.variant.counts(kernel), *backend_of(kernel.config).counts(kernel)
     over = ((name, count, limit) for name, count, limit in counts if count > limit)
     return next((f"it has {count} {name}, which is over the limit of {limit}" for name, count, limit in over), None)
 

@@ -55,11 +55,11 @@ class Call:
     def extras(self) -> dict[int, Operand]:
         """The variant's named operands, by their indices among the call's."""
         first = len(self.kernel.operands) + len(self.traced.inputs)
-        return {index: operand for index, (operand, _) in enumerate(self.kernel.operation.extras, first)}
+        return {index: operand for index, (operand, _) in enumerate(self.kernel.fused.extras, first)}
 
     def products(self, operands: Sequence[T]) -> list[list[T]]:
         """Returns the operands of each of its one or two products, as the product's primitive takes them."""
-        named = dict(zip(self.kernel.operation.extras, (operands[index] for index in self.extras)))
+        named = dict(zip(self.kernel.fused.extras, (operands[index] for index in self.extras)))
         return [
             [operands[0], weight, *(named[x, index if x.side == RIGHT else 0] for x in self.spec.variant.operands)]
             for index, weight in enumerate(operands[1 : len(self.kernel.operands)])
@@ -92,17 +92,17 @@ class Call:
 
     def resized(self, sizes: Mapping[int, int]) -> "Call":
         """Returns the call for a shard, which may be so thin that XLA would multiply it at a higher precision."""
-        sizes, operation, gpu = {**self.kernel.layout.sizes, **sizes}, self.kernel.operation, self.kernel.gpu
+        sizes, fused, gpu = {**self.kernel.layout.sizes, **sizes}, self.kernel.fused, self.kernel.gpu
         spec = replace(self.spec, variant=self.spec.variant.resized(sizes))
-        operation = replace(operation, variant=spec.variant)
-        if operation.math.unit == "tf32":
-            operation = replace(operation, math=accuracy.math_of(operation.math.dtype, spec, sizes, gpu.architecture))
-        return replace(self, spec=spec, kernel=kernels.plan(sizes, operation, gpu, spec.config))
+        fused = replace(fused, variant=spec.variant)
+        if fused.math.unit == "tf32":
+            fused = replace(fused, math=accuracy.math_of(fused.math.dtype, spec, sizes, gpu.architecture))
+        return replace(self, spec=spec, kernel=kernels.plan(sizes, fused, gpu, spec.config))
 
     def configured(self, config: Config) -> "Call":
         """Returns the call with its kernel planned again for this config."""
         kernel = self.kernel
-        return replace(self, kernel=kernels.plan(kernel.layout.sizes, kernel.operation, kernel.gpu, config))
+        return replace(self, kernel=kernels.plan(kernel.layout.sizes, kernel.fused, kernel.gpu, config))
 
     def run(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """Runs the call on the kernel or in XLA. Each array has one axis for each of its labels."""

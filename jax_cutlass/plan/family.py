@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jax_cutlass.plan.arch import Architecture, Gpu
     from jax_cutlass.plan.config import Config
-    from jax_cutlass.plan.division import Division
     from jax_cutlass.plan.geometry import Geometry
     from jax_cutlass.plan.maths import Math
     from jax_cutlass.plan.problem import Demands, Needs, Problem
     from jax_cutlass.plan.resources import Resources
+    from jax_cutlass.plan.split_k import Split
 
 # The schedules of the package's own families. A config whose field `collective` is set is one of CUTLASS's instead.
 SCHEDULES = {"hopper": ("cooperative", "pingpong", "swapped"), "warp": ("multistage", "gemv")}
@@ -44,8 +44,8 @@ class KernelFamily(ABC):
         """Returns the fields of the config with that name, or None if the name does not have this family's form."""
 
     @abstractmethod
-    def geometry(self, config: Config, sides: int) -> Geometry:
-        """Returns how the config lays its warps over a tile. `sides` is 2 for a gated product, and otherwise 1."""
+    def geometry(self, config: Config, halves: int) -> Geometry:
+        """Returns how the config lays its warps over a tile. `halves` is 2 for a gated product, and otherwise 1."""
 
     @abstractmethod
     def allocate(self, config: Config, math: Math, demands: Demands, architecture: Architecture) -> Resources | str:
@@ -65,7 +65,7 @@ class KernelFamily(ABC):
         config: Config,
         gpu: Gpu,
         resources: Resources,
-        division: Division,
+        split: Split,
         rates: Any,
         own: Any,
     ) -> tuple[float, float]:

@@ -41,6 +41,6 @@ class Geometry:
 
 
 @functools.lru_cache(maxsize=8192)
-def geometry(config: Config, sides: int = 1) -> Geometry:
-    """Returns how the config lays its warps over a tile. `sides` is 2 for a gated product."""
-    return family_of(config).geometry(config, sides)
+def geometry(config: Config, halves: int = 1) -> Geometry:
+    """Returns how the config lays its warps over a tile. `halves` is 2 for a gated product."""
+    return family_of(config).geometry(config, halves)

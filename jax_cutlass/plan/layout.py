@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax_cutlass.plan.operand import Labels
-from jax_cutlass.plan.problem import Listing, Needs, ceil_div
+from jax_cutlass.plan.problem import GroupMode, Needs, ceil_div
 
 OUTER = ("z0", "z1", "z2")  # There are kOuterRank of these roles in scheduler.cuh.
 PAIR = "p"  # This is the role of an axis that holds the two halves of a gate.
 SIZES = "s"  # This is the role of the last axis of group sizes.
 TMA_ALIGNMENT = 16
 
-# Labels that no product has: for sides that only the epilogue has, the parts of a reduction, and group sizes.
+# Labels that no product has: for gate halves that only the epilogue has, the parts of a reduction, and group sizes.
 NEW_PAIR, PARTS, RUNS = -1, {"m": -2, "n": -3}, -4
 GROUP, CHANNEL = -5, -6  # These label a convolution's groups, and its channels where it has only one.
 
@@ -81,7 +81,7 @@ class Layout:
     swapped: bool  # Whether the left operand supplies the columns, since they are the result's contiguous axis.
     sums_outer: bool  # Whether the first outer role is summed over.
     gated: bool  # Whether a tile has two accumulators for each row and column.
-    listing: Listing | None = None  # With "rows" or "sums", a work tile's first outer coordinate is its group.
+    group_mode: GroupMode | None = None  # If it is ragged, a work tile's first outer coordinate is its group.
     pads: tuple[Pad, ...] = ()
     phases: int = 1  # A strided dgrad has several phases. A tile's first outer coordinate is then its phase.
     scattered: bool = False  # Whether a tile's rows are other than those of the arrays.
@@ -97,7 +97,7 @@ class Layout:
     @property
     def result_roles(self) -> tuple[str, ...]:
         """The outer roles that results vary with."""
-        return tuple(role for role in OUTER[self.sums_outer or self.listing == "rows" :] if self.groups[role])
+        return tuple(role for role in OUTER[self.sums_outer or self.group_mode == "m_grouped" :] if self.groups[role])
 
     def of_b(self, interleaved: bool) -> "Layout":
         """Returns the layout of B. If its columns alternate between the halves of a gate, both halves are columns."""

@@ -8,12 +8,12 @@ from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.family import family_of
 from jax_cutlass.plan.geometry import Geometry, geometry
 from jax_cutlass.plan.maths import MATHS, Math
-from jax_cutlass.plan.quantization import BlockScales, Decoding
+from jax_cutlass.plan.quantization import BlockScales, Dequant
 
 _MAX_UNROLLED_WORK = 8192  # A thread's unrolled epilogue may have this many instructions for one tile.
 
 # What a tile scheduler's list holds: M-grouped tiles, K-grouped tiles, or the tiles of several products.
-Listing = Literal["rows", "sums", "members"]
+GroupMode = Literal["m_grouped", "k_grouped", "grouped"]
 
 
 class Needs(NamedTuple):
@@ -24,10 +24,10 @@ class Needs(NamedTuple):
     k_minor: bool = False  # Whether the axis other than K must be the contiguous one.
 
 
-class Unfolds(NamedTuple):
+class Im2col(NamedTuple):
     """What an implicit GEMM asks of the loader of A, which reads the image in im2col order."""
 
-    sums_places: bool = False  # Whether K runs over pixels, as in a wgrad.
+    is_wgrad: bool = False  # Whether K runs over pixels, as in a wgrad.
     phased: bool = False
     fits_tma: bool = True
     packed: bool = False  # Whether a stage's lines hold several taps, so that threads must gather them.
@@ -52,34 +52,36 @@ class Demands:
     column_vectors: int = 0
     reductions: int = 0
     work: int = 0  # About how many instructions the epilogue takes for one element.
-    sides: int = 1  # How many accumulators it takes for one element, which is 2 for a gate.
+    halves: int = 1  # How many accumulators it takes for one element, which is 2 for a gate.
     interleaved: bool = False  # Whether lanes must exchange those accumulators first.
     width: int = 1  # How many registers its widest value takes.
-    listing: Listing | None = None  # The tile scheduler reads its work tiles from a list.
-    unfolds: Unfolds | None = None  # The loader of A unfolds an image.
-    decoding: Decoding | None = None  # The main loop dequantizes B in registers.
+    group_mode: GroupMode | None = None  # The tile scheduler reads its work tiles from a list.
+    im2col: Im2col | None = None  # The loader of A reads an image in im2col order.
+    dequant: Dequant | None = None  # The main loop dequantizes B in registers.
     block_scales: BlockScales | None = None  # The main loop applies scale factors as it promotes its sums.
     left_values: str | None = None  # The dtype of A, if it is microscaled as B is.
 
     def shape(self, config: Config) -> Geometry:
         """Returns the config's geometry, with the part of a stage that a quantized B takes."""
-        shape, parts = geometry(config, self.sides), 1 if self.interleaved else self.sides
-        if self.decoding is None:
+        shape, parts = geometry(config, self.halves), 1 if self.interleaved else self.halves
+        if self.dequant is None:
             return shape
-        return replace(shape, encoded_bytes=parts * self.decoding.part_bytes(shape.columns // parts))
+        return replace(shape, encoded_bytes=parts * self.dequant.part_bytes(shape.columns // parts))
 
     def unrolled(self, shape: Geometry) -> bool:
         """Returns whether the epilogue's code has a copy of the function for each subtile."""
-        return shape.accumulators // self.sides * self.work * self.width <= _MAX_UNROLLED_WORK
+        return shape.accumulators // self.halves * self.work * self.width <= _MAX_UNROLLED_WORK
 
     def registers(self, shape: Geometry) -> int:
         """Estimates the registers that a thread needs beyond those of the plainest kernel."""
-        vectors = self.row_vectors * 2 * ceil_div(shape.warp_columns // self.sides, 64)
+        vectors = self.row_vectors * 2 * ceil_div(shape.warp_columns // self.halves, 64)
         vectors += self.column_vectors * 2 * shape.row_blocks
         moving = 2 * sum(self.loads) + 24 * self.direct_loads + 2 * max(sum(self.stores) - 2, 0)
         computing = 8 * self.reductions + min(self.work // 4, 32) + 16 * (not self.unrolled(shape))
-        listed = 32 if self.listing == "members" else 12 * bool(self.listing or (self.unfolds and self.unfolds.phased))
-        listed += 16 * bool(self.unfolds and self.unfolds.packed)  # A producer that gathers takes these.
+        listed = (
+            32 if self.group_mode == "grouped" else 12 * bool(self.group_mode or (self.im2col and self.im2col.phased))
+        )
+        listed += 16 * bool(self.im2col and self.im2col.packed)  # A producer that gathers takes these.
         return (vectors + moving + computing + 10 * self.interleaved) * self.width + 16 * (self.width - 1) + listed
 
 
@@ -126,7 +128,7 @@ class Problem:
 
     def as_dense(self, **changes: Any) -> "Problem":
         """Returns a problem without groups or a list of tiles that is like this one, but for the changes."""
-        return Problem.like(self, groups=1, demands=replace(self.demands, listing=None), **changes)
+        return Problem.like(self, groups=1, demands=replace(self.demands, group_mode=None), **changes)
 
     def fewest_rows(self, gpu: Gpu) -> int:
         """Returns the least height of a tile that the heuristic should choose, whatever the cost model says."""
@@ -156,13 +158,13 @@ class Problem:
     def operand_bytes(self) -> int:
         """The bytes of both operands of one batch entry."""
         terms = self.k * self.k_repeats
-        right = self.demands.decoding.item_bytes if self.demands.decoding else self.math.item_size
+        right = self.demands.dequant.item_bytes if self.demands.dequant else self.math.item_size
         return self.items_of_a * self.math.item_size + int(self.n * terms * right)
 
     def needs(self, config: Config) -> tuple[Needs, Needs]:
         """Returns the layouts in which the config's kernel can read A and B. A quantized B can lie either way."""
         a, b = family_of(config).needs(self, config)
-        return a, Needs(k_major=False, aligned=True) if self.demands.decoding else b
+        return a, Needs(k_major=False, aligned=True) if self.demands.dequant else b
 
     def copied_items(self, config: Config) -> list[int]:
         """Returns the count of items of each operand that XLA must copy for the config's kernel."""

@@ -33,7 +33,7 @@ MICROSCALED = {
 
 
 @dataclass(frozen=True)
-class Table(Operand):
+class ScaleFactors(Operand):
     """The scales or the zero points of one operand."""
 
     small: bool = False  # Whether it holds integers in the values' range.
@@ -55,7 +55,7 @@ class Table(Operand):
         return self.dtype in (dtype, *FLOAT8) or (self.dtype, dtype) == ("float8_e8m0fnu", "bfloat16")
 
 
-class Decoding(NamedTuple):
+class Dequant(NamedTuple):
     """How a main loop dequantizes B beside a 16-bit A, as backends/common/decoder.cuh does."""
 
     values: str
@@ -68,8 +68,8 @@ class Decoding(NamedTuple):
     def part_bytes(self, columns: int) -> int:
         """Returns the bytes of a stage that this many columns take, with their scale factors and zero points."""
         across, along = (columns, TILE_K) if self.by_terms else (TILE_K, columns)
-        table = _rounded_up(-(-across // self.block) * along * (4 if self.wide else 2), 128)
-        return _rounded_up(columns * TILE_K * BITS[self.values] // 8 + (self.scaled + self.shifted) * table, 1024)
+        factors = _rounded_up(-(-across // self.block) * along * (4 if self.wide else 2), 128)
+        return _rounded_up(columns * TILE_K * BITS[self.values] // 8 + (self.scaled + self.shifted) * factors, 1024)
 
     @property
     def item_bytes(self) -> float:

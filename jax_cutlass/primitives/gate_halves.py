@@ -24,24 +24,24 @@ def unstack(both: jax.Array, axis: int) -> Sequence[jax.Array]:
     return unstack_p.bind(both, axis=axis)
 
 
-def _stack(*sides: jax.Array, axis: int) -> jax.Array:
-    return jnp.stack(sides, axis)
+def _stack(*halves: jax.Array, axis: int) -> jax.Array:
+    return jnp.stack(halves, axis)
 
 
 def _unstack(both: jax.Array, *, axis: int) -> list[jax.Array]:
-    return [lax.index_in_dim(both, side, axis, keepdims=False) for side in range(2)]
+    return [lax.index_in_dim(both, half, axis, keepdims=False) for half in range(2)]
 
 
-def _batch_stack(sides: Any, axes: Any, *, axis: int) -> tuple[jax.Array, int]:
-    return stack_p.bind(*rules.leading(sides, axes), axis=axis + 1), 0
+def _batch_stack(halves: Any, axes: Any, *, axis: int) -> tuple[jax.Array, int]:
+    return stack_p.bind(*rules.leading(halves, axes), axis=axis + 1), 0
 
 
 def _batch_unstack(args: Any, axes: Any, *, axis: int) -> tuple[Sequence[jax.Array], tuple[int, int]]:
     return unstack(jnp.moveaxis(args[0], axes[0], 0), axis + 1), (0, 0)
 
 
-def _transpose_stack(cotangent: jax.Array, *sides: Any, axis: int) -> list[jax.Array | None]:
-    return [part if ad.is_undefined_primal(side) else None for side, part in zip(sides, unstack(cotangent, axis))]
+def _transpose_stack(cotangent: jax.Array, *halves: Any, axis: int) -> list[jax.Array | None]:
+    return [part if ad.is_undefined_primal(half) else None for half, part in zip(halves, unstack(cotangent, axis))]
 
 
 def _transpose_unstack(cotangents: Any, both: Any, *, axis: int) -> list[jax.Array]:

@@ -33,7 +33,7 @@ def reference(*operands: jax.Array, spec: "Product") -> jax.Array:
 
 
 def _reference(*operands: jax.Array, spec: "Product") -> jax.Array:
-    (lhs, rhs, *others), spec = spec.variant.decoded(operands, spec)
+    (lhs, rhs, *others), spec = spec.variant.dequantized(operands, spec)
     if lhs.dtype == rhs.dtype != spec.dtype and lhs.dtype in (jnp.int4, jnp.uint4):  # XLA fails to widen these itself.
         lhs, rhs = lhs.astype(jnp.int8), rhs.astype(jnp.int8)
     if precisions.is_float8(spec.precision):  # XLA promotes sums by default, and not every platform takes these.

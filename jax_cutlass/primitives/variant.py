@@ -45,7 +45,7 @@ class Variant(KernelVariant):
         """Returns the extents of the labels that the two operands may not show. `others` are the named operands."""
         return {}
 
-    def decoded(self, operands: Sequence[jax.Array], spec: Product) -> tuple[Sequence[jax.Array], Product]:
+    def dequantized(self, operands: Sequence[jax.Array], spec: Product) -> tuple[Sequence[jax.Array], Product]:
         """Returns the operands as plain numbers, and the spec of the product of those."""
         return operands, spec
 

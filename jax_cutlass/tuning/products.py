@@ -17,7 +17,7 @@ from jax_cutlass.epilogue.simplify import widened
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.maths import FLOAT8
-from jax_cutlass.plan.quantization import Table
+from jax_cutlass.plan.quantization import ScaleFactors
 from jax_cutlass.runtime.compiler import Source
 from jax_cutlass.tuning import inputs
 from jax_cutlass.tuning.checking import gap
@@ -37,7 +37,7 @@ class ProductTask:
         self._terms = problem.terms
         self.key, self.tuned, self.may_use_xla = kernel.key, kernel.tuned, not problem.invariant
         self.flops = 2.0 * problem.m * problem.n * problem.k * problem.k_repeats * problem.batch * problem.math.passes
-        self._tables = {index: x for index, x in call.extras.items() if isinstance(x, Table)}
+        self._scale_factors = {index: x for index, x in call.extras.items() if isinstance(x, ScaleFactors)}
         operands = zip(call.operand_labels, call.operand_dtypes)
         self.arguments: Any = [jax.ShapeDtypeStruct(call.shape(labels), jnp.dtype(dtype)) for labels, dtype in operands]
         self.results: Any = [
@@ -67,10 +67,10 @@ class ProductTask:
         is_narrow = self.arguments[0].dtype.itemsize == 1  # Scaled down, it would be mostly subnormal.
         scales = [1.0 if is_narrow else self._terms**-0.5, *[1.0] * (len(self.arguments) - 1)]
         arrays = [inputs.normal(*x.shape, scale=scale, dtype=x.dtype) for x, scale in zip(self.arguments, scales)]
-        for index, table in self._tables.items():
+        for index, factors in self._scale_factors.items():
             if self.arguments[index].dtype.itemsize == 1 or self._call.kernel.posed.demands.left_values:
                 # A negative scale factor could make a NaN.
-                arrays[index] = inputs.table(arrays[index], table.name == "scales", index)
+                arrays[index] = inputs.table(arrays[index], factors.name == "scales", index)
         return self._with_sizes(arrays, "random")
 
     def probes(self) -> Iterator[list[jax.Array]]:
@@ -86,8 +86,8 @@ class ProductTask:
             for seed, each in enumerate(self.arguments[:count])
         ]
         others = [inputs.moderate(each.shape, each.dtype, seed) for seed, each in enumerate(self.arguments[count:], 3)]
-        for index, table in self._tables.items():
-            others[index - count] = inputs.table(self.arguments[index], table.name == "scales", seed=index)
+        for index, factors in self._scale_factors.items():
+            others[index - count] = inputs.table(self.arguments[index], factors.name == "scales", seed=index)
         others = self._with_sizes(others, "awkward")
         yield operands + others
         others = list(map(inputs.unsigned, others))
@@ -103,7 +103,7 @@ class ProductTask:
         call = self._call
         spec = replace(call.spec, dtype=jnp.dtype(call.traced.accumulator), rounds=False)
         graph = widened(call.traced) if spec.loose else call.traced
-        plain = (spec.variant.decoded(each, spec) for each in call.products(arrays))
+        plain = (spec.variant.dequantized(each, spec) for each in call.products(arrays))
         sums = [each.variant.lean_reference(list(map(_widened, operands)), each) for operands, each in plain]
         results = call.finish(graph, sums, arrays)
         if not (any(self.roundings) and jnp.issubdtype(spec.dtype, jnp.inexact)):

@@ -173,10 +173,10 @@ def test_scales_lie_where_cutlass_reads_them():
     for kind, (_, dtype, block) in SCALED.items():
         for batch, m, k, n in [(1, 128, 256, 256), (3, 130, 224, 40), (2, 8, 1056, 520)]:
             function, arguments = problem(kind, offered("sm100", kind)[0], 1, (batch,), m, k, n)
-            for side, table in enumerate(kernel_of("sm100", function, arguments).tables):
-                scales = rng.integers(1, 127, table.placement.shape, np.uint8)
+            for side, factors in enumerate(kernel_of("sm100", function, arguments).scale_factors):
+                scales = rng.integers(1, 127, factors.placement.shape, np.uint8)
                 found = np.empty(scales.size + 1, np.int64)
                 offsets(block, side, m, n, k, batch, ctypes.c_void_p(found.ctypes.data))
-                stored = np.asarray(swizzled(jnp.asarray(scales.view(dtype)), table, batch)).ravel()
+                stored = np.asarray(swizzled(jnp.asarray(scales.view(dtype)), factors, batch)).ravel()
                 assert stored.size == found[-1] and (stored[found[:-1]] == scales.ravel()).all()
                 assert (scale_offsets((m, n)[side], k // block, batch).ravel() == found[:-1]).all()

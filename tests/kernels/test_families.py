@@ -60,7 +60,7 @@ def precision_for(name):
 
 def legal_config(rng, name, schedule, demands):
     while True:
-        config = random_config(rng, 32 * demands.sides, [schedule])
+        config = random_config(rng, 32 * demands.halves, [schedule])
         if isinstance(
             allocate(config, MATHS[name], demands, ARCHITECTURES[86 if MATHS[name].unit == "simt" else 90]), Resources
         ):
@@ -129,7 +129,7 @@ def test_a_sum_over_two_axes(name, schedule, on_kernels, x64):
 )
 def test_every_kind_of_port(name, schedule, form, on_kernels, x64):
     rng = np.random.default_rng([KINDS.index((name, schedule)), len(form)])
-    math, sides = MATHS[name], 1 + (form != "plain")
+    math, halves = MATHS[name], 1 + (form != "plain")
     m, n, k = (min(x, 400) for x in extents(rng, schedule, large=on_kernels))
     a, *weights = (whole_numbers(rng, math.dtype, *shape) for shape in ((2, m, k), (k, n), (k, n)))
     kind = "int8" if math.item_size == 1 else math.dtype
@@ -141,7 +141,7 @@ def test_every_kind_of_port(name, schedule, form, on_kernels, x64):
 
     split = form if form in ("halves", "interleaved") else None
     b = {"plain": weights[0], "pair": weights}.get(form, np.stack(weights, 1 + (form != "halves")).reshape(k, 2 * n))
-    options = options_for(rng, name, schedule, Demands(loads=(4,), stores=(4, 1), sides=sides))
+    options = options_for(rng, name, schedule, Demands(loads=(4,), stores=(4, 1), halves=halves))
     print(options, m, n, k)
 
     def layer(a, b, arrays):
@@ -150,7 +150,7 @@ def test_every_kind_of_port(name, schedule, form, on_kernels, x64):
 
     (operation,) = jc.explain(layer, a, b, arrays, arch="sm86" if math.unit == "simt" else "sm90").operations
     assert not operation.unfused
-    wanted = epilogue([exact(a) @ exact(w) for w in weights[:sides]], *map(exact, arrays))
+    wanted = epilogue([exact(a) @ exact(w) for w in weights[:halves]], *map(exact, arrays))
     for found, each in zip(jax.jit(layer)(a, b, arrays), wanted, strict=True):
         assert_same(found, each)
 
@@ -166,16 +166,16 @@ def test_every_kind_of_port(name, schedule, form, on_kernels, x64):
     ],
 )
 def test_a_weight_whose_lines_start_at_every_offset(config, split, on_kernels):
-    rng, sides = np.random.default_rng(0), 2 if split else 1
+    rng, halves = np.random.default_rng(0), 2 if split else 1
     epilogue = (lambda x, y: x - 2 * y) if split else (lambda x: x)
     layer = functools.partial(jc.gemm, epilogue=epilogue, split=split, config=f"warp_multistage_{config}_m8")
     for m, k, n in [(19, 331, 257), (3, 40, 3), (70, 64, 515)][: 3 if on_kernels else 1]:
-        a, b = whole_numbers(rng, "float16", 3, m, k), whole_numbers(rng, "float16", 3, k, n * sides)
+        a, b = whole_numbers(rng, "float16", 3, m, k), whole_numbers(rng, "float16", 3, k, n * halves)
         b[1, 1, 0] = np.inf  # it shares a chunk with the end of the line before
         a[1, :, 1] = 1
         (kernel,) = discovery.kernels_of(layer, (a, b), Gpu.typical(90))
         assert kernel.resources.skewed
-        assert_same(jax.jit(layer)(a, b), epilogue(*np.split(exact(a).real @ exact(b).real, sides, -1)))
+        assert_same(jax.jit(layer)(a, b), epilogue(*np.split(exact(a).real @ exact(b).real, halves, -1)))
 
 
 @pytest.mark.gpu

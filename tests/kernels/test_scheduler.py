@@ -9,8 +9,8 @@ from host import library
 
 from jax_cutlass.backends.structs import EXTENTS
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.division import divide
 from jax_cutlass.plan.problem import Problem
+from jax_cutlass.plan.split_k import plan_split
 
 CODE = """
 #include "backends/common/scheduler.cuh"
@@ -44,12 +44,12 @@ def walk(rows, columns, batch, band, bands_of_rows):
     return tiles[:, :5]
 
 
-def segments(tiles, steps, division, clusters):
+def segments(tiles, steps, split, clusters):
     """Each one's tile, first step, steps and slot; and each tile's first slot and count of them."""
-    part_steps, longer_parts = divmod(division.span_tiles * steps, division.span_parts)
-    spans = vars(division) | {"items": division.items, "part_steps": part_steps, "longer_parts": longer_parts}
+    part_steps, longer_parts = divmod(split.span_tiles * steps, split.span_parts)
+    spans = vars(split) | {"items": split.items, "part_steps": part_steps, "longer_parts": longer_parts}
     extents = extents_of(tiles=tiles, steps_per_repeat=steps, steps=steps, **spans)
-    found, slots = np.zeros((2 * division.items, 4), np.int32), np.zeros((tiles, 2), np.int32)
+    found, slots = np.zeros((2 * split.items, 4), np.int32), np.zeros((tiles, 2), np.int32)
     count = ctypes.CDLL(library(CODE)).segments(extents.ctypes, int(clusters), found.ctypes, slots.ctypes)
     return sorted(found[:count].tolist()), slots.tolist()
 
@@ -59,14 +59,14 @@ def test_each_step_is_summed_once_and_found_again_however_many_clusters_run(seed
     rng = np.random.default_rng(seed)
     tiles, steps, wave = (int(rng.integers(1, limit)) for limit in (300, 70, 140))
     config = Config(stream_k=True) if seed % 4 else Config(split_k=rng.integers(2, 20))
-    division = divide(Problem(128 * tiles, 128, 64 * steps), config, wave)
-    found, slots = segments(tiles, steps, division, wave)
-    assert found == segments(tiles, steps, division, rng.integers(1, 200))[0]
+    split = plan_split(Problem(128 * tiles, 128, 64 * steps), config, wave)
+    found, slots = segments(tiles, steps, split, wave)
+    assert found == segments(tiles, steps, split, rng.integers(1, 200))[0]
     covered = [(tile, step) for tile, first, count, _ in found for step in range(first, first + count)]
     assert covered == list(itertools.product(range(tiles), range(steps))) and all(each[2] > 0 for each in found)
     used = [(tile, slot) for tile, _, _, slot in found if slot >= 0]
     assert used == [(tile, first + i) for tile, (first, count) in enumerate(slots) for i in range(count)]
-    assert len({slot for _, slot in used if slot < division.slots}) == len(used)
+    assert len({slot for _, slot in used if slot < split.slots}) == len(used)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -78,7 +78,7 @@ def test_forward_and_backward_with_the_collectives_of_matmul(kind, strategy, way
     assert_close(ours(*args), on_cpu(step(plain, None), *map(wide, arrays)), 3e-2)
     assert not shards.collectives(ours) - shards.collectives(stock)
     devices = 4 if strategy == "fsdp" else 8
-    assert launched and {x.m * x.n * x.k // x.demands.sides for x in launched} == {ROWS * D * HIDDEN // devices}
+    assert launched and {x.m * x.n * x.k // x.demands.halves for x in launched} == {ROWS * D * HIDDEN // devices}
 
 
 def test_shardings_that_contradict_each_other_are_settled_as_for_a_dot(launched):

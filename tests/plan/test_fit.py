@@ -22,7 +22,7 @@ from jax_cutlass.variants.ragged.problems import MGrouped
 H100 = Gpu.typical(90)
 SHAPES = [(2048, 1024, 128), (4096, 768, 256), (8192, 2048, 128), (4096, 4096, 512)]
 DENSE = [Problem(*shape) for shape in SHAPES]
-RAGGED = [MGrouped(*shape, demands=Demands(listing="rows"), groups=8) for shape in SHAPES]
+RAGGED = [MGrouped(*shape, demands=Demands(group_mode="m_grouped"), groups=8) for shape in SHAPES]
 
 
 @pytest.fixture
@@ -51,11 +51,11 @@ def loaded(file, monkeypatch):
     """The rates that a new process would have with that file."""
     monkeypatch.setattr(rates, "FITTED", json.loads(file.read_text()))
     hopper = runpy.run_path(hopper_cost.__file__)
-    return replace(cost.RATES, hopper=hopper["H100"], rows=hopper["ROWS"], **rates.FITTED["shared"])
+    return replace(cost.RATES, hopper=hopper["H100"], m_grouped=hopper["M_GROUPED"], **rates.FITTED["shared"])
 
 
 @pytest.mark.parametrize(
-    "kind, problems, sections", [("hopper", DENSE, {"shared", "hopper"}), ("rows", RAGGED, {"rows"})]
+    "kind, problems, sections", [("hopper", DENSE, {"shared", "hopper"}), ("m_grouped", RAGGED, {"m_grouped"})]
 )
 def test_a_fit_moves_its_own_sections_of_the_file_towards_the_timings(kind, problems, sections, fit, monkeypatch):
     before, own = rates.FITTED, getattr(cost.RATES, kind)
@@ -71,7 +71,7 @@ def test_a_fit_moves_its_own_sections_of_the_file_towards_the_timings(kind, prob
     assert error(found) < 0.85 * error(cost.RATES)  # With so few problems, the prior holds the rates back.
 
 
-@pytest.mark.parametrize("kind", ["hopper", "rows", "sums", "taps", "places", "decoding"])
+@pytest.mark.parametrize("kind", ["hopper", "m_grouped", "k_grouped", "fprop", "wgrad", "dequant"])
 def test_storing_the_current_rates_changes_no_byte(kind, fit):
     fit.store(fit.free_rates(kind))
     assert fit.FILE.read_bytes() == rates.FILE.read_bytes()

@@ -21,13 +21,13 @@ def test_every_problem_gets_a_config_that_fits():
     rng = np.random.default_rng(0)
     for _ in range(300):
         m, n, k = (int(2 ** rng.uniform(0, 17)) for _ in range(3))
-        math, sides = MATHS[rng.choice(list(MATHS))], int(rng.integers(1, 3))
-        demands = Demands(loads=(4,) * rng.integers(3), stores=(4,) * rng.integers(1, 3), sides=sides)
+        math, halves = MATHS[rng.choice(list(MATHS))], int(rng.integers(1, 3))
+        demands = Demands(loads=(4,) * rng.integers(3), stores=(4,) * rng.integers(1, 3), halves=halves)
         gpu = Gpu(int(rng.choice(list(ARCHITECTURES))), int(rng.choice([1, 16, 78, 114, 132])))
         if math.unit not in gpu.architecture.units:
             continue
         options = {"invariant": rng.random() < 0.2, "alignment_b": math.item_size if n % 2 else 16}
-        config = choose(Problem(m, n * sides, k, math=math, demands=demands, **options), gpu)
+        config = choose(Problem(m, n * halves, k, math=math, demands=demands, **options), gpu)
         assert allocate(config, math, demands, gpu.architecture).shared_bytes <= gpu.architecture.shared_bytes
 
 
@@ -81,5 +81,5 @@ def test_three_hundred_row_counts_need_a_dozen_kernels_at_most(k, n, sm90, monke
 
 @pytest.mark.parametrize("rows, groups, least", [(512, 128, 64), (64, 8, 64), (24, 8, 24)])
 def test_a_ragged_tile_has_room_for_a_crowded_group(rows, groups, least):
-    problem = MGrouped(rows, 1536, 2048, demands=Demands(listing="rows"), groups=groups)
+    problem = MGrouped(rows, 1536, 2048, demands=Demands(group_mode="m_grouped"), groups=groups)
     assert geometry(choose(problem, H100)).rows >= least

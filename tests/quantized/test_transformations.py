@@ -127,7 +127,7 @@ def test_fp8_that_no_tensor_core_takes_still_leaves_the_weights_as_they_are(arch
     monkeypatch.setenv("JAX_CUTLASS_ARCH", arch)
     a, b = exact_array(rng, (8, 256), E4M3, (1, block), E8M0), exact_array(rng, (256, 32), E4M3, (block, 1), E8M0)
     assert_same(jax.jit(gemm)(a, b), meaning(a) @ meaning(b))
-    assert emulated[-1].problem.demands.decoding
+    assert emulated[-1].problem.demands.dequant
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -208,7 +208,7 @@ def test_fuse_finds_the_weights_of_stock_layers(emulated):
     )
     variables = jc.quantize_weights(layer.init(jax.random.key(0), x), E2M1, block=(32, 1))
     assert_close(jax.jit(jc.fuse(layer.apply))(variables, x), layer.apply(variables, x), 0.01)
-    assert [kernel.problem.demands.decoding.values for kernel in emulated] == ["float4_e2m1fn"] * 2
+    assert [kernel.problem.demands.dequant.values for kernel in emulated] == ["float4_e2m1fn"] * 2
 
 
 def test_fp8_training_has_all_its_products_in_fp8(on_kernels):

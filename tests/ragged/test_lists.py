@@ -34,6 +34,6 @@ def test_a_window_shows_a_groups_next_terms_and_no_others(extent):
 def test_the_list_has_room_for_any_sizes(seed):
     rng = np.random.default_rng(seed)
     rows, count = int(rng.integers(1, 3000)), int(rng.integers(1, 40))
-    room = MGrouped(rows, 8, 8, demands=Demands(listing="rows"), groups=count).tiles(Config(tile_m=128))
+    room = MGrouped(rows, 8, 8, demands=Demands(group_mode="m_grouped"), groups=count).tiles(Config(tile_m=128))
     for sizes in (random_sizes(rng, rows, count + 1), np.ones(count + 1, int), np.full(count + 1, 129)):
         assert sum(-(-np.diff([*bounds(sizes, rows), rows]) // 128)) <= room

@@ -24,7 +24,7 @@ from jax_cutlass.api.quantization.quantized import (
 from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.plan.quantization import BITS
 from jax_cutlass.primitives.region import region
-from jax_cutlass.variants.quantized.dequantize import spread_blocks
+from jax_cutlass.variants.quantized.dequantize import repeat_blocks
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -108,12 +108,12 @@ def _quantized(x: jax.Array, dtype: np.dtype, block: tuple[int, ...], scale_dtyp
     outer = 1.0 if factor is None else jnp.expand_dims(factor, range(factor.ndim, x.ndim))
     scales = _rounded_scales(wanted / outer, scale_dtype, limit=None if shifts or factor is not None else most / top)
     step = scales.astype(jnp.float32) * outer
-    wide /= spread_blocks(step, extents, x.shape)
+    wide /= repeat_blocks(step, extents, x.shape)
     if not shifts:
         return cast(wide, dtype), scales, None, factor
     zero_points = cast(below / step, dtype)
-    reach = spread_blocks(jnp.floor(most / step), extents, x.shape)  # Beyond this, a dequantized value overflows.
-    values = jnp.clip(jnp.rint(wide), -reach, reach) + spread_blocks(zero_points.astype(jnp.float32), extents, x.shape)
+    reach = repeat_blocks(jnp.floor(most / step), extents, x.shape)  # Beyond this, a dequantized value overflows.
+    values = jnp.clip(jnp.rint(wide), -reach, reach) + repeat_blocks(zero_points.astype(jnp.float32), extents, x.shape)
     return cast(values, dtype), scales, zero_points, factor
 
 

@@ -33,7 +33,7 @@ class Collective(Backend):
     catalog = staticmethod(catalog.tiles)
     plan = staticmethod(planning.plan)
 
-    def geometry(self, config: Config, sides: int) -> Geometry:
+    def geometry(self, config: Config, halves: int) -> Geometry:
         return resources.shape(config)
 
     def allocate(self, config: Config, math: Math, demands: Demands, architecture: Architecture) -> Resources | str:

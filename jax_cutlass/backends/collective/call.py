@@ -9,7 +9,7 @@ from jax import lax
 from jax_cutlass.backends.collective.launch import problem_of
 from jax_cutlass.backends.collective.planning import padded_shape
 from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.backends.tables import SCALE_ROWS, SCALE_TERMS, StoredTable, swizzled_shape
+from jax_cutlass.backends.scale_factors import SCALE_ROWS, SCALE_TERMS, StoredFactors, swizzled_shape
 from jax_cutlass.plan.quantization import MICROSCALED
 from jax_cutlass.runtime import libraries
 from jax_cutlass.runtime.compiler import Source
@@ -19,9 +19,9 @@ def launch(
     kernel: Kernel, source: Source, stored: Sequence[jax.Array], aliases: Mapping[int, int], steady: bool
 ) -> jax.Array:
     """Calls the library on arrays that have the shapes of their placements, and returns its result likewise."""
-    (result,), count = kernel.outputs, len(stored) - len(kernel.tables)
+    (result,), count = kernel.outputs, len(stored) - len(kernel.scale_factors)
     operands = [_padded(x, padded_shape(kernel, each)) for x, each in zip(stored[:count], kernel.operand_placements)]
-    operands += [swizzled(x, table, kernel.problem.batch) for x, table in zip(stored[count:], kernel.tables)]
+    operands += [swizzled(x, factors, kernel.problem.batch) for x, factors in zip(stored[count:], kernel.scale_factors)]
     problem = problem_of(kernel)
     results = [jax.ShapeDtypeStruct(padded_shape(kernel, result.placement), jnp.dtype(result.dtype))]
     if size := libraries.workspace_bytes(source, problem):
@@ -30,9 +30,9 @@ def launch(
     return lax.slice(written, [0] * written.ndim, result.placement.shape)
 
 
-def swizzled(scales: jax.Array, table: StoredTable, batch: int) -> jax.Array:
+def swizzled(scales: jax.Array, factors: StoredFactors, batch: int) -> jax.Array:
     """Returns the bytes of scales [batch, lines, blocks], in the order of CUTLASS's Sm1xxBlockScaledConfig."""
-    bits, (_, bands, steps, *_) = _bytes(scales, table.blocks["k"]), swizzled_shape(table, batch)
+    bits, (_, bands, steps, *_) = _bytes(scales, factors.blocks["k"]), swizzled_shape(factors, batch)
     bits = _padded(jnp.broadcast_to(bits, (batch, *bits.shape[-2:])), (batch, bands * SCALE_ROWS, steps * SCALE_TERMS))
     return bits.reshape(batch, bands, SCALE_ROWS // 32, 32, steps, SCALE_TERMS).transpose(0, 1, 4, 3, 2, 5)
 

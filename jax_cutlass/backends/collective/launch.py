@@ -9,8 +9,8 @@ import numpy as np
 from jax_cutlass.backends.collective.planning import BATCH, padded_shape, transposes
 from jax_cutlass.backends.collective.resources import clusters
 from jax_cutlass.backends.kernel import Kernel
+from jax_cutlass.backends.scale_factors import swizzled_shape
 from jax_cutlass.backends.structs import INT, LONG, UINT, pack, struct
-from jax_cutlass.backends.tables import swizzled_shape
 from jax_cutlass.epilogue.codegen import generate
 
 # The struct is a HEAD, an ARRAY for each operand and for the result, and the epilogue's constants.
@@ -32,7 +32,7 @@ def problem_of(kernel: Kernel) -> bytes:
         padded = replace(placement, shape=padded_shape(kernel, placement))
         pitch = next((padded.stride(role) for role in padded.roles[:-1] if role != BATCH), 0)
         matrices.append((pitch, padded.stride(BATCH), padded.size_bytes))
-    scales = [(0, 0, math.prod(swizzled_shape(table, problem.batch))) for table in kernel.tables]
+    scales = [(0, 0, math.prod(swizzled_shape(factors, problem.batch))) for factors in kernel.scale_factors]
     arrays = np.array([*matrices[:-1], *scales, matrices[-1]], ARRAY).tobytes()
     constants = generate(kernel.graph).constants
     rest = arrays + constants + bytes(-len(constants) % 8)

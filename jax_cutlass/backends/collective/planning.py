@@ -6,18 +6,18 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 
-from jax_cutlass.backends import tables
+from jax_cutlass.backends import scale_factors
 from jax_cutlass.backends.collective import resources
 from jax_cutlass.backends.collective.resources import Operands
+from jax_cutlass.backends.fused_product import FusedProduct
 from jax_cutlass.backends.kernel import Kernel, Posed
-from jax_cutlass.backends.operation import Operation
 from jax_cutlass.backends.ports import Buffer, Parts
 from jax_cutlass.epilogue.graph import Graph, Input, Node, Output
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.division import divide
 from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, Array, Labels, Layout, Placement, fold
 from jax_cutlass.plan.problem import Problem, ceil_div
 from jax_cutlass.plan.resources import allocate
+from jax_cutlass.plan.split_k import plan_split
 
 BATCH = OUTER[0]
 _FLOATS = ("bfloat16", "float16", "float32")
@@ -26,40 +26,40 @@ _MAX_INPUTS = 8
 
 def plan(posed: Posed, config: Config) -> Kernel:
     """Plans a collective kernel. If CUTLASS cannot fuse the epilogue, the kernel writes the sums for XLA to finish."""
-    operation, gpu = posed.operation, posed.gpu
-    if reason := resources.why_not_problem(config, operation.math, posed.problem.demands, gpu.architecture):
+    fused, gpu = posed.fused, posed.gpu
+    if reason := resources.why_not_problem(config, fused.math, posed.problem.demands, gpu.architecture):
         raise ValueError(f"config={config.name!r} {reason}")
-    graph, layout = operation.graph, _folded(posed.sizes, operation)
+    graph, layout = fused.graph, _folded(posed.sizes, fused)
     if reason := _why_unfused(graph, layout, config):
         sums = Output((0,), graph.accumulator, graph.labels, coarse=False)
         bare = Graph((Node("accumulator", graph.accumulator, attribute=0),), (), (sums,), graph.labels)
-        kernel = plan(replace(posed, operation=replace(operation, graph=bare)), config)
-        operands = kernel.operands + kernel.operands[1:] * operation.two_weights
-        return replace(kernel, operation=operation, operands=operands, outputs=(), summing=kernel, unfused=reason)
+        kernel = plan(replace(posed, fused=replace(fused, graph=bare)), config)
+        operands = kernel.operands + kernel.operands[1:] * fused.two_weights
+        return replace(kernel, fused=fused, operands=operands, outputs=(), summing=kernel, unfused=reason)
 
     inputs, result = ([_buffer(layout, x) for x in arrays] for arrays in (graph.inputs, graph.outputs))
     loads = tuple(x.placement.item_size for x in inputs if {"m", "n"} <= {*x.placement.roles})
     demands = replace(posed.problem.demands, loads=loads, stores=(result[0].placement.item_size,))
-    allocated = allocate(config, operation.math, demands, gpu.architecture)
+    allocated = allocate(config, fused.math, demands, gpu.architecture)
     if isinstance(allocated, str):
         raise ValueError(f"config={config.name!r} {allocated}")
 
-    kinds, (a, b) = Operands.of(operation.math, demands), (operation.lhs, operation.rhs)[:: -1 if layout.swapped else 1]
+    kinds, (a, b) = Operands.of(fused.math, demands), (fused.lhs, fused.rhs)[:: -1 if layout.swapped else 1]
     first = _operand(layout, a, "m", kinds, resources.needs_k_major(config, kinds))
-    sides = [first, _operand(layout, b, "n", kinds, resources.needs_k_major(config, kinds, first.roles[-1] == "k"))]
+    placed = [first, _operand(layout, b, "n", kinds, resources.needs_k_major(config, kinds, first.roles[-1] == "k"))]
     units = dict.fromkeys("mnk", 1) | {"n": alignment(config, min(loads + demands.stores))}
-    for side in sides:
-        units[side.roles[-1]] = math.lcm(units[side.roles[-1]], config.alignment or 1)
+    for each in placed:
+        units[each.roles[-1]] = math.lcm(units[each.roles[-1]], config.alignment or 1)
     extents = {role: ceil_div(layout.extent(role), unit) * unit for role, unit in units.items()}
-    majors = {f"k_major_{name}": side.roles[-1] == "k" for name, side in zip("ab", sides)}
+    majors = {f"k_major_{name}": each.roles[-1] == "k" for name, each in zip("ab", placed)}
     problem = replace(posed.problem, **extents, **majors, batch=layout.extent(BATCH), k_repeats=1, demands=demands)  # type: ignore[arg-type]
     if reason := resources.why_too_large(config, problem):
         raise ValueError(f"config={config.name!r} {reason}")
     return Kernel(
         gpu=gpu,
-        operation=operation,
+        fused=fused,
         layout=layout,
-        operands=tuple(sides[:: -1 if layout.swapped else 1]),
+        operands=tuple(placed[:: -1 if layout.swapped else 1]),
         inputs=tuple(inputs),
         outputs=tuple(result),
         ports=(),
@@ -71,8 +71,10 @@ def plan(posed: Posed, config: Config) -> Kernel:
         tuned=posed.tuned,
         config=config,
         resources=allocated,
-        division=divide(problem, Config(), 1),
-        tables=tuple(tables.place_microscales(table, kinds.block, layout) for table in operation.tables),
+        split=plan_split(problem, Config(), 1),
+        scale_factors=tuple(
+            scale_factors.place_microscales(factors, kinds.block, layout) for factors in fused.scale_factors
+        ),
     )
 
 
@@ -94,11 +96,11 @@ def padded_shape(kernel: Kernel, placement: Placement) -> tuple[int, ...]:
     return tuple(extents.get(role, extent) for role, extent in zip(placement.roles, placement.shape))
 
 
-def _folded(sizes: Mapping[int, int], operation: Operation) -> Layout:
-    """Returns a layout of the operation that has at most one batch axis and one summed axis."""
-    graph, scaled = operation.graph, bool(operation.tables)
+def _folded(sizes: Mapping[int, int], fused: FusedProduct) -> Layout:
+    """Returns a layout of the product that has at most one batch axis and one summed axis."""
+    graph, scaled = fused.graph, bool(fused.scale_factors)
     whole = [output.labels for output in graph.outputs if not output.reduction and graph.accumulators == 1]
-    own = operation.lhs, operation.rhs, whole[0] if whole else graph.labels
+    own = fused.lhs, fused.rhs, whole[0] if whole else graph.labels
     others = [array.labels for array in graph.inputs]
     layout = fold(sizes, *own, others, None, False, not scaled, one_sum=scaled, merges=scaled)
     if layout.sums_outer or layout.groups[OUTER[1]]:

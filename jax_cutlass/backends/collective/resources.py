@@ -25,8 +25,8 @@ class Operands(NamedTuple):
 
     @classmethod
     def of(cls, math: Math, demands: Demands) -> "Operands":
-        if demands.left_values and demands.decoding:
-            dtypes = demands.left_values, demands.decoding.values
+        if demands.left_values and demands.dequant:
+            dtypes = demands.left_values, demands.dequant.values
             return cls(dtypes, BITS[dtypes[0]], MICROSCALED[dtypes[0]].block)
         return cls(math.dtypes, 8 * math.item_size)
 
@@ -104,9 +104,9 @@ def why_not_problem(config: Config, math: Math, demands: Demands, architecture: 
     """Returns why the config cannot run this kind of problem on this architecture, or None if it can."""
     if config.collective not in architecture.collectives:
         return f"is for {config.collective}, and this GPU runs those for {' and '.join(architecture.collectives)}"
-    if demands.listing or demands.unfolds:
+    if demands.group_mode or demands.im2col:
         return "runs only dense products, not ragged or grouped ones or convolutions: use another family"
-    if demands.block_scales or (demands.decoding and not demands.left_values):
+    if demands.block_scales or (demands.dequant and not demands.left_values):
         return (
             "takes scales for blocks only if both operands are NVFP4 or both are MXFP8, with several blocks along K, "
             "on sm100 or sm120, and decodes no weights: use another family"

@@ -62,7 +62,7 @@ def emit(kernel: Kernel) -> Source:
         "Visits": (config.collective, config.epilogue_schedule) != ("sm90", "nosmem"),
         "MaxSharedBytes": kernel.gpu.architecture.shared_bytes,
         "Operands": len(kernel.operand_placements),
-        **{"A": first, "C": matrix, "Scales": 2 + len(kernel.inputs) if kernel.tables else 0},
+        **{"A": first, "C": matrix, "Scales": 2 + len(kernel.inputs) if kernel.scale_factors else 0},
     }
     aliases = {
         **{f"Element{letter}": each[0] for letter, each in zip("ABCD", (a, b, c, d))},

@@ -10,11 +10,11 @@ from jax_cutlass.backends.ports import Parts
 from jax_cutlass.backends.templates import TemplateBackend
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.division import Division
 from jax_cutlass.plan.geometry import Geometry
 from jax_cutlass.plan.limits import MAX_EXTENT
 from jax_cutlass.plan.problem import Demands, Needs, Problem
 from jax_cutlass.plan.resources import Resources
+from jax_cutlass.plan.split_k import Split
 
 
 class Hopper(TemplateBackend):
@@ -46,28 +46,28 @@ class Hopper(TemplateBackend):
         config: Config,
         gpu: Gpu,
         resources: Resources,
-        division: Division,
+        split: Split,
         rates: Rates,
         own: Any,
     ) -> tuple[float, float]:
-        if problem.demands.decoding:
-            return dequantization_cost.bounds(problem, config, gpu, resources, division, own)
-        start, path, power = cost.bounds(problem, config, gpu, resources, division, own)
+        if problem.demands.dequant:
+            return dequantization_cost.bounds(problem, config, gpu, resources, split, own)
+        start, path, power = cost.bounds(problem, config, gpu, resources, split, own)
         factor = 1 if problem.math.item_size == 2 else rates.other_dtypes
         return start, cost.blend(rates.bound_blend, path, power) * factor
 
     def runs_any_rows(self, problem: Problem) -> bool:
-        unfolds = problem.demands.unfolds
-        by_tma = not unfolds or (unfolds.fits_tma and (problem.math.item_size == 2 or not unfolds.sums_places))
+        im2col = problem.demands.im2col
+        by_tma = not im2col or (im2col.fits_tma and (problem.math.item_size == 2 or not im2col.is_wgrad))
         return problem.math.on_wgmma and by_tma
 
     def sums_in_order(self, config: Config, demands: Demands) -> bool:
         return not resources.is_warpwise(config, demands)
 
-    def parts(self, config: Config, shape: Geometry, sides: int) -> Parts:
+    def parts(self, config: Config, shape: Geometry, halves: int) -> Parts:
         if config.schedule != "swapped" and config.split_k == 1 and not config.stream_k:
-            return Parts(64 * shape.row_blocks, shape.columns // sides, sliced=False)
-        return super().parts(config, shape, sides)
+            return Parts(64 * shape.row_blocks, shape.columns // halves, sliced=False)
+        return super().parts(config, shape, halves)
 
     def counts(self, kernel: Kernel) -> Iterator[tuple[str, int, int]]:
         if kernel.problem.math.is_complex:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.division import Division
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
 from jax_cutlass.plan.order import distinct_lines
 from jax_cutlass.plan.problem import Problem, ceil_div
 from jax_cutlass.plan.rates import FITTED
 from jax_cutlass.plan.resources import Resources
+from jax_cutlass.plan.split_k import Split
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ class Rates:
 H100 = Rates(**FITTED["hopper"])
 # The other sections hold only the rates that differ from those of dense products.
 # The tiles of M-grouped and K-grouped products come from a queue, and read on into the next group.
-ROWS, SUMS = replace(H100, **FITTED["rows"]), replace(H100, **FITTED["sums"])
-# The tiles of a convolution read much the same lines. TAPS is for fprop and dgrad, and PLACES is for wgrad.
-TAPS, PLACES = replace(H100, **FITTED["taps"]), replace(H100, **FITTED["places"])
+M_GROUPED, K_GROUPED = replace(H100, **FITTED["m_grouped"]), replace(H100, **FITTED["k_grouped"])
+# The tiles of a convolution read much the same lines. FPROP is for dgrad too.
+FPROP, WGRAD = replace(H100, **FITTED["fprop"]), replace(H100, **FITTED["wgrad"])
 
 
 def blend(sharpness: float, *bounds: float) -> float:
@@ -89,15 +89,15 @@ def blend(sharpness: float, *bounds: float) -> float:
 
 
 def bounds(
-    problem: Problem, config: Config, gpu: Gpu, resources: Resources, division: Division, rates: Rates = H100
+    problem: Problem, config: Config, gpu: Gpu, resources: Resources, split: Split, rates: Rates = H100
 ) -> tuple[float, float, float]:
     """Returns the cycles of the kernel's launch, of its critical path, and of its energy at the power limit."""
     demands, shape, staging = problem.demands, resources.shape, resources.staging
     assert staging
     pingpong, swapped = config.schedule == "pingpong", config.schedule == "swapped"
     steps, wave = ceil_div(problem.steps, config.cluster_k), resources.wave(gpu)
-    waves, part_waves = ceil_div(division.whole_tiles, wave), ceil_div(division.spans * division.span_parts, wave)
-    busy = division.items * shape.cluster / (waves + part_waves) / gpu.multiprocessors
+    waves, part_waves = ceil_div(split.whole_tiles, wave), ceil_div(split.spans * split.span_parts, wave)
+    busy = split.items * shape.cluster / (waves + part_waves) / gpu.multiprocessors
     area = shape.rows * shape.columns
 
     # First comes the time of one block's step of the main loop.
@@ -108,10 +108,10 @@ def bounds(
         mma *= 1 - rates.skipped * (1 - ceil_div(problem.m, shape.rows // shape.groups) / warpgroups)
     energy = mma * rates.power_mma
     shared_reads = config.tile_m / 64 * (64 + config.tile_n) * products
-    parts = 1 if demands.interleaved else demands.sides
+    parts = 1 if demands.interleaved else demands.halves
     narrow_boxes = not problem.k_major_b and problem.math.item_size == 2 and shape.columns // parts % 64 != 0
     from_a, edge_a = _requests(shape.rows, shape.cluster_rows, problem.m, rates)
-    if gathers := bool(demands.unfolds and demands.unfolds.packed):
+    if gathers := bool(demands.im2col and demands.im2col.packed):
         from_a = edge_a = 0
     from_a *= 1 + rates.unfilled * (1 - problem.k * problem.k_repeats / (problem.steps * problem.math.tile_k))
     from_b, edge_b = (
@@ -120,10 +120,10 @@ def bounds(
     )
     fetched = from_a / shape.cluster_columns + from_b / shape.cluster_rows
     # A ping-pong kernel's epilogue shares TMA with the next tile's loads.
-    boxes = area / demands.sides / staging.box_n * len(demands.loads + demands.stores)
+    boxes = area / demands.halves / staging.box_n * len(demands.loads + demands.stores)
     issued = (fetched + boxes / steps * pingpong * (waves > 1) * rates.box_request) * rates.issue
     requests = from_a + from_b
-    distinct = fetched if division.span_tiles > 1 and not waves else distinct_lines(problem, config, config.band)
+    distinct = fetched if split.span_tiles > 1 and not waves else distinct_lines(problem, config, config.band)
     distinct = min(distinct, fetched) if gathers else distinct
     drifted = rates.drift * (waves - 1) / (waves + rates.drift_waves) * (waves > 0)
     unmerged = distinct + (fetched - distinct) * (rates.scattered * (shape.cluster > 1) + drifted)
@@ -145,22 +145,22 @@ def bounds(
     step += rates.lockstep * (shape.cluster > 1 and config.cluster_k == 1 and not problem.math.promotes)
 
     # The epilogue's effort is counted in units of storing one 16-bit result by TMA.
-    results = area / demands.sides
+    results = area / demands.halves
     moved = (sum(demands.loads) + sum(demands.stores)) / 2
     effort = results * (moved + 3 * (demands.direct_loads + demands.direct_stores))
     work = area * (demands.work + demands.row_vectors + 2 * demands.reductions + 8 * demands.interleaved + 6 * swapped)
     if pingpong:
-        last = effort * rates.last_store + work / demands.sides * rates.instruction
+        last = effort * rates.last_store + work / demands.halves * rates.instruction
         between = blend(rates.turn_blend, last, steps * step) - steps * step + rates.turn
     else:
         last = effort * rates.last_store + work * rates.instruction
         between = rates.tile + effort * rates.store + work * rates.instruction
         between -= results * sum(demands.stores) / 2 * (rates.store - rates.deferred_store) * staging.defer_stores
     path = waves * (steps * step + between) + (last - between) * (not part_waves)
-    if division.span_tiles > 1:  # Stream-K's parts start at different steps, so each reads operands of its own.
+    if split.span_tiles > 1:  # Stream-K's parts start at different steps, so each reads operands of its own.
         missed = problem.operand_bytes**2 / (problem.operand_bytes**2 + rates.cached_bytes**2)
         step = max(step, fetched * STAGE_LINE_BYTES * missed * rates.streamed_byte / gpu.architecture.memory_rate)
-    path += part_waves * ceil_div(division.span_tiles * steps, division.span_parts) * step
+    path += part_waves * ceil_div(split.span_tiles * steps, split.span_parts) * step
     if config.cluster_k > 1:
         path += waves * (rates.split + rates.split_sum * area * (1 - 1 / config.cluster_k))
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from jax_cutlass.backends.hopper.cost import blend
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.division import Division
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
 from jax_cutlass.plan.problem import Problem, ceil_div
 from jax_cutlass.plan.quantization import BITS
 from jax_cutlass.plan.rates import FITTED
 from jax_cutlass.plan.resources import Resources
+from jax_cutlass.plan.split_k import Split
 
 
 @dataclass(frozen=True)
@@ -46,27 +46,25 @@ class Rates:
     lockstep: float  # What each step adds for blocks that share stages by multicast.
 
 
-RATES = Rates(**FITTED["decoding"])
+RATES = Rates(**FITTED["dequant"])
 
 
 def strip(problem: Problem, rates: Rates = RATES) -> float:
     """Returns the cycles that a warp takes to dequantize one strip of B, or 0 if B is not quantized."""
-    if not (decoding := problem.demands.decoding):
+    if not (dequant := problem.demands.dequant):
         return 0
-    across = problem.k_major_b and BITS[decoding.values] == 4
-    return (
-        rates.strip + rates.floats * ("float" in decoding.values) + rates.across * across + rates.wide * decoding.wide
-    )
+    across = problem.k_major_b and BITS[dequant.values] == 4
+    return rates.strip + rates.floats * ("float" in dequant.values) + rates.across * across + rates.wide * dequant.wide
 
 
 def bounds(
-    problem: Problem, config: Config, gpu: Gpu, resources: Resources, division: Division, rates: Rates = RATES
+    problem: Problem, config: Config, gpu: Gpu, resources: Resources, split: Split, rates: Rates = RATES
 ) -> tuple[float, float]:
     """Returns the cycles that the kernel spends once, at its start and end, and its slowest multiprocessor's path."""
     shape, layer = resources.shape, resources.wave(gpu) // resources.resident
-    whole, parts = (ceil_div(x, layer) for x in (division.whole_tiles, division.items - division.whole_tiles))
+    whole, parts = (ceil_div(x, layer) for x in (split.whole_tiles, split.items - split.whole_tiles))
     steps = whole * ceil_div(problem.steps, config.cluster_k)
-    steps += parts * ceil_div(division.span_tiles * problem.steps, division.span_parts)
+    steps += parts * ceil_div(split.span_tiles * problem.steps, split.span_parts)
     together, area = min(resources.resident, whole + parts), shape.rows * shape.columns
     rows = 8 if shape.warpwise and problem.m <= 8 else shape.rows
     step = blend(rates.blend, strip(problem, rates), rows * rates.row) * (rates.warpwise if shape.warpwise else 1)

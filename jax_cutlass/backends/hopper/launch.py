@@ -2,40 +2,40 @@
 
 from dataclasses import replace
 
-from jax_cutlass.backends import tables
+from jax_cutlass.backends import scale_factors
 from jax_cutlass.backends.instance import Grid
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.ports import Port
-from jax_cutlass.backends.tables import StoredTable
+from jax_cutlass.backends.scale_factors import StoredFactors
 from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, Layout, Placement
 from jax_cutlass.plan.problem import Problem, ceil_div
-from jax_cutlass.plan.quantization import Decoding
+from jax_cutlass.plan.quantization import Dequant
 from jax_cutlass.runtime.recipe import TensorMap
 
 
 def grid(kernel: Kernel) -> Grid:
     problem, shape = kernel.problem, kernel.resources.shape
-    a, *bs = kernel.sides
+    a, *bs = kernel.operand_parts
     layout_b = kernel.layout.of_b(problem.demands.interleaved)
-    if own := kernel.operation.variant.tma_argument_of_a(kernel, buffer=a[0]):
+    if own := kernel.fused.variant.tma_argument_of_a(kernel, buffer=a[0]):
         maps = [own]
     else:
         # This is kTrimsRows: the box leaves out rows that the problem lacks.
-        trims = shape.warpwise and not problem.demands.listing and shape.cluster == kernel.config.cluster_k
+        trims = shape.warpwise and not problem.demands.group_mode and shape.cluster == kernel.config.cluster_k
         rows = min(shape.rows, problem.m) if trims else shape.rows
         maps = [_operand_map(kernel, kernel.layout, a, "m", rows, sharers=shape.cluster_columns)]
     columns = shape.columns // len(bs)
-    if decoding := problem.demands.decoding:
+    if dequant := problem.demands.dequant:
         maps += [_encoded_map(problem, layout_b, b, columns) for b in bs]
-        maps += [_table_map(problem, decoding, layout_b, each, columns) for each in kernel.table_parts]
+        maps += [_factor_map(problem, dequant, layout_b, each, columns) for each in kernel.factor_parts]
     else:
         maps += [_operand_map(kernel, layout_b, b, "n", columns, sharers=shape.cluster_rows) for b in bs]
-        maps += [argument for each in kernel.table_parts for argument in tables.address(*each, alignment=4)]
+        maps += [argument for each in kernel.factor_parts for argument in scale_factors.address(*each, alignment=4)]
     if kernel.config.cluster_k > 1 or kernel.config.crews > 1:
-        return Grid(kernel.division.items, False, maps)
+        return Grid(kernel.split.items, False, maps)
     blocks = kernel.gpu.multiprocessors * kernel.resources.resident
     most = kernel.resources.wave(kernel.gpu) if kernel.finish_ports else blocks // shape.cluster
-    return Grid(min(kernel.division.items, max(1, most)), True, maps)
+    return Grid(min(kernel.split.items, max(1, most)), True, maps)
 
 
 def port_map(kernel: Kernel, buffer: int, port: Port) -> TensorMap:
@@ -44,7 +44,7 @@ def port_map(kernel: Kernel, buffer: int, port: Port) -> TensorMap:
     box = (kernel.resources.staging.box_n, 16)
     found = replace(_map(kernel.layout, buffer, port.placement, ("n", "m"), box), offset=port.offset)
     # Ragged rows that are in no group have the one after the last.
-    return _along_groups(found, kernel.problem.groups + 1, 0) if kernel.layout.listing == "rows" else found
+    return _along_groups(found, kernel.problem.groups + 1, 0) if kernel.layout.group_mode == "m_grouped" else found
 
 
 def window_width(problem: Problem) -> int:
@@ -65,10 +65,10 @@ def _of_parts(found: TensorMap) -> TensorMap:
 
 
 def _operand_map(
-    kernel: Kernel, layout: Layout, side: tuple[int, Placement, int], free: str, extent: int, sharers: int
+    kernel: Kernel, layout: Layout, part: tuple[int, Placement, int], free: str, extent: int, sharers: int
 ) -> TensorMap:
     """Returns the tensor map of A or of a part of B, with the boxes that Operand in operand.cuh loads."""
-    (buffer, placement, offset), problem, tile_k = side, kernel.problem, kernel.problem.math.tile_k
+    (buffer, placement, offset), problem, tile_k = part, kernel.problem, kernel.problem.math.tile_k
     if problem.k_major_a if free == "m" else problem.k_major_b:
         roles, box = ("k", free), (tile_k, extent // sharers)
     else:
@@ -76,28 +76,28 @@ def _operand_map(
     found = replace(_map(layout, buffer, placement, roles, box), offset=offset, tf32=problem.math.unit == "tf32")
     if problem.math.is_complex:
         return _of_parts(found)
-    if layout.listing != "sums":
+    if layout.group_mode != "k_grouped":
         return found
     found = replace(found, extents=(found.extents[0], window_width(problem), *found.extents[2:]))
     return _along_groups(found, problem.k - window_width(problem) + 1, found.strides[1])
 
 
-def _encoded_map(problem: Problem, layout: Layout, side: tuple[int, Placement, int], columns: int) -> TensorMap:
+def _encoded_map(problem: Problem, layout: Layout, part: tuple[int, Placement, int], columns: int) -> TensorMap:
     """Returns the tensor map of a quantized B, with the boxes that EncodedOperand in encoded.cuh loads."""
-    (buffer, placement, offset), tile = side, {"k": problem.math.tile_k, "n": columns}
+    (buffer, placement, offset), tile = part, {"k": problem.math.tile_k, "n": columns}
     roles = ("k", "n") if problem.k_major_b else ("n", "k")
     found = _map(layout, buffer, placement, roles, (min(tile[roles[0]] // placement.packing, 128), tile[roles[1]]))
     return replace(found, offset=offset, extents=(ceil_div(found.extents[0], placement.packing), *found.extents[1:]))
 
 
-def _table_map(
-    problem: Problem, decoding: Decoding, layout: Layout, part: tuple[int, StoredTable, int], columns: int
+def _factor_map(
+    problem: Problem, dequant: Dequant, layout: Layout, part: tuple[int, StoredFactors, int], columns: int
 ) -> TensorMap:
     """Returns the tensor map of a quantized B's scale factors or zero points."""
     (buffer, stored, offset), tile = part, {"k": problem.math.tile_k, "n": columns}
     roles = stored.placement.roles[-1], stored.line
-    found = _map(layout, buffer, stored.placement, roles, (tile[roles[0]], ceil_div(tile[roles[1]], decoding.block)))
-    extents = (found.extents[0], ceil_div(found.extents[1], decoding.block), *found.extents[2:])
+    found = _map(layout, buffer, stored.placement, roles, (tile[roles[0]], ceil_div(tile[roles[1]], dequant.block)))
+    extents = (found.extents[0], ceil_div(found.extents[1], dequant.block), *found.extents[2:])
     return replace(found, offset=offset, extents=extents, swizzle=0)
 
 

@@ -53,18 +53,18 @@ def spare_registers(config: Config, demands: Demands, promotes: bool) -> int:
     """Estimates the registers that a thread has left in its main loop or as its epilogue starts. Below 0, it spills."""
     shape = _shape(config, demands)
     ending = 0 if config.split_k > 1 else demands.registers(shape)
-    looping = _loop_registers(shape, demands, promotes) - 32 // demands.sides * (shape.groups == 3)
+    looping = _loop_registers(shape, demands, promotes) - 32 // demands.halves * (shape.groups == 3)
     if config.crews > 1:
-        return _QUARTER_REGISTERS // ceil_div(shape.threads, 128) - _decoding_registers(config, shape, demands)
+        return _QUARTER_REGISTERS // ceil_div(shape.threads, 128) - _dequant_registers(config, shape, demands)
     return max_accumulators(shape) + 22 - shape.accumulators - max(ending, looping)
 
 
-def _decoding_registers(config: Config, shape: Geometry, demands: Demands) -> int:
+def _dequant_registers(config: Config, shape: Geometry, demands: Demands) -> int:
     """Estimates the registers that a thread takes in a kernel that dequantizes B."""
-    decoding = demands.decoding
-    assert decoding
-    tables = (decoding.scaled + decoding.shifted) * (2 if decoding.wide else 1)
-    loop = (28 + 4 * max(tables, 1)) * demands.sides
+    dequant = demands.dequant
+    assert dequant
+    scale_factors = (dequant.scaled + dequant.shifted) * (2 if dequant.wide else 1)
+    loop = (28 + 4 * max(scale_factors, 1)) * demands.halves
     ending = 24 + (0 if config.split_k > 1 else demands.registers(shape))
     return ceil_div(shape.accumulators + 32 + max(loop, ending), 8) * 8
 
@@ -74,9 +74,9 @@ def _most_resident(config: Config, shape: Geometry, demands: Demands) -> int:
 
     One warpgroup cannot dequantize as fast as memory delivers, so it needs sliced-K crews or other blocks beside it.
     """
-    if not demands.decoding or config.crews > 1:
+    if not demands.dequant or config.crews > 1:
         return 1
-    return max(1, _QUARTER_REGISTERS // _decoding_registers(config, shape, demands) * 128 // shape.threads)
+    return max(1, _QUARTER_REGISTERS // _dequant_registers(config, shape, demands) * 128 // shape.threads)
 
 
 def _stage_counts(config: Config, shape: Geometry, resident: int) -> Sequence[int]:
@@ -102,16 +102,16 @@ def _staging_for(config: Config, demands: Demands, promotes: bool, resident: int
     shape = _shape(config, demands)
     budget = (ARCHITECTURES[HOPPER].shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES
     if config.split_k > 1:  # The reduction kernel runs the epilogue.
-        demands = Demands(stores=(), sides=demands.sides)
-    held = shape.accumulators // demands.sides * sum(max(size, 2) for size in demands.stores) // 4
+        demands = Demands(stores=(), halves=demands.halves)
+    held = shape.accumulators // demands.halves * sum(max(size, 2) for size in demands.stores) // 4
     spare = spare_registers(config, demands, promotes)
     room = max_accumulators(shape) - shape.accumulators - _loop_registers(shape, demands, promotes)
     fits = 0 < held <= room and (held <= spare or demands.unrolled(shape))
     defer = config.schedule == "cooperative" and config.cluster_k == 1 and fits
     # Given registers, ptxas computes all of a gated tile before it stores any, and spills if there are several results.
-    clears = demands.work > 2 and (demands.sides == 1 or len(demands.stores) == 1)
+    clears = demands.work > 2 and (demands.halves == 1 or len(demands.stores) == 1)
     # A swizzled row has 128 bytes at most.
-    can_widen = shape.warp_columns // demands.sides % 64 == 0 and max(demands.loads + demands.stores, default=2) <= 2
+    can_widen = shape.warp_columns // demands.halves % 64 == 0 and max(demands.loads + demands.stores, default=2) <= 2
 
     split_sums = dict.fromkeys((split_sum_bytes(config, shape), 0))
 
@@ -146,13 +146,13 @@ def _staging_for(config: Config, demands: Demands, promotes: bool, resident: int
     return wide if wide.stages >= narrow.stages or (demands.loads and wide.stages >= 4) else narrow
 
 
-def geometry_of(config: Config, sides: int) -> Geometry:
+def geometry_of(config: Config, halves: int) -> Geometry:
     m, n = config.tile_m, config.tile_n
     cluster = config.cluster_m * config.cluster_n * config.cluster_k
     if config.schedule == "swapped":
-        warps = m // (32 * sides)
+        warps = m // (32 * halves)
         return Geometry(
-            n, m, warps, n // 16, 16, 32 * sides, 32 * warps + 128, config.cluster_n, config.cluster_m, cluster
+            n, m, warps, n // 16, 16, 32 * halves, 32 * warps + 128, config.cluster_n, config.cluster_m, cluster
         )
     groups = 2 if config.schedule == "pingpong" else {64: 1, 192: 3}.get(m, 2)
     blocks = m // 64 if config.schedule == "pingpong" else m // 64 // groups
@@ -161,7 +161,7 @@ def geometry_of(config: Config, sides: int) -> Geometry:
 
 def is_warpwise(config: Config, demands: Demands) -> bool:
     """Returns whether each warp multiplies by its own mma.sync, which 16 rows by a quantized weight do."""
-    return demands.decoding is not None and config.schedule == "swapped" and config.tile_n == 16
+    return demands.dequant is not None and config.schedule == "swapped" and config.tile_n == 16
 
 
 def _shape(config: Config, demands: Demands) -> Geometry:
@@ -197,14 +197,14 @@ def can_gather(config: Config, math: Math) -> bool:
 
 def _refusals(config: Config, math: Math, demands: Demands, architecture: Architecture) -> Iterator[str]:
     """Yields each reason why the config lacks something that the problem demands. Users see the first."""
-    swapped, unfolds = config.schedule == "swapped", demands.unfolds
+    swapped, im2col = config.schedule == "swapped", demands.im2col
     if not architecture.has_wgmma:
         yield "is of the Hopper family, which runs only on sm90: use one of jax_cutlass.configs(arch)"
-    if demands.decoding and not swapped:
-        yield refusals.CANNOT_DEQUANTIZE.format(demands.decoding.values)
-    if not demands.decoding and swapped and (config.crews > 1 or config.tile_m == 64):
+    if demands.dequant and not swapped:
+        yield refusals.CANNOT_DEQUANTIZE.format(demands.dequant.values)
+    if not demands.dequant and swapped and (config.crews > 1 or config.tile_m == 64):
         yield "is only for quantized weights beside 16-bit activations: use crews=1, and tile_m=128 or 256"
-    if demands.decoding and config.cluster_n > 1:
+    if demands.dequant and config.cluster_n > 1:
         yield "has cluster_n=2, and blocks do not share quantized weights: use cluster_n=1"
     if math.promotes and config.schedule != "cooperative":
         yield refusals.CANNOT_PROMOTE.format(math.dtype)
@@ -215,13 +215,13 @@ def _refusals(config: Config, math: Math, demands: Demands, architecture: Archit
     elif not math.on_wgmma:
         yield refusals.cannot_multiply(math)
     yield from refusals.of_split(config, demands)
-    if unfolds and not unfolds.fits_tma:
+    if im2col and not im2col.fits_tma:
         yield "reads the image by TMA, whose limits its stride, padding or filter exceeds: use schedule='multistage'"
-    if unfolds and unfolds.packed and not can_gather(config, math):
+    if im2col and im2col.packed and not can_gather(config, math):
         yield "cannot pack the taps of an image with few channels: use a smaller tile with no cluster"
     # These two read both operands with K outside, and wgmma transposes only 16-bit items from shared memory.
-    if (demands.listing == "sums" or (unfolds and unfolds.sums_places)) and (math.item_size != 2 or swapped):
-        work = "compute a filter's gradient in" if unfolds else "run a ragged sum of"
+    if (demands.group_mode == "k_grouped" or (im2col and im2col.is_wgrad)) and (math.item_size != 2 or swapped):
+        work = "compute a filter's gradient in" if im2col else "run a ragged sum of"
         others = "'cooperative', 'pingpong' or " if math.item_size == 2 else ""
         yield f"does not {work} {math.dtype}: use one with schedule={others}'multistage'"
     field, unit = ("tile_m", 64 if is_warpwise(config, demands) else 128) if swapped else ("tile_n", 32)
@@ -229,7 +229,7 @@ def _refusals(config: Config, math: Math, demands: Demands, architecture: Archit
 
 
 def _complex_refusals(config: Config, math: Math, demands: Demands) -> Iterator[str]:
-    if demands.sides > 1 or demands.listing or demands.unfolds:
+    if demands.halves > 1 or demands.group_mode or demands.im2col:
         yield (
             f"does not multiply {math.dtype} in a gated, ragged or grouped product, or in a convolution: use one with "
             "schedule='multistage'"

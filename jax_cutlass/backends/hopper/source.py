@@ -1,6 +1,6 @@
 """Generates the constants that instantiate gemm.cuh."""
 
-from jax_cutlass.backends import tables
+from jax_cutlass.backends import scale_factors
 from jax_cutlass.backends.hopper.resources import promoted_piece, registers
 from jax_cutlass.backends.instance import Instance
 from jax_cutlass.backends.kernel import Kernel
@@ -26,8 +26,8 @@ _COMMON_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # CuTe keeps the other atoms i
 def instance(kernel: Kernel) -> Instance:
     config, shape, staging = kernel.config, kernel.resources.shape, kernel.resources.staging
     assert staging
-    gathers = bool((unfolds := kernel.problem.demands.unfolds) and unfolds.packed)
-    plain = not (kernel.layout.batched or kernel.members or unfolds)
+    gathers = bool((im2col := kernel.problem.demands.im2col) and im2col.packed)
+    plain = not (kernel.layout.batched or kernel.members or im2col)
     width = (kernel.problem.math.promotes and promoted_piece(shape)) or config.tile_n  # This is the width of one wgmma.
     constants = {
         "Hopper": True,
@@ -56,10 +56,10 @@ def instance(kernel: Kernel) -> Instance:
     }
     types, tail = _ATOMS[kernel.problem.math.name]
     atom = f"MMA_64x{width}x{types}_{'RS' if config.schedule == 'swapped' else 'SS'}{tail}"
-    maps = [f"b{part}" for part in range(len(kernel.sides) - 1)]
+    maps = [f"b{part}" for part in range(len(kernel.operand_parts) - 1)]
     first = ".items[0]" * bool(kernel.members)
-    declared, made = tables.addressed(count := len(kernel.table_parts))
-    if kernel.problem.demands.decoding:
+    declared, made = scale_factors.addressed(count := len(kernel.factor_parts))
+    if kernel.problem.demands.dequant:
         declared = [f"TensorMap table{index}" for index in range(count)]
         made = f"{{{', '.join(f'&table{index}' for index in range(count))}}}"
     return Instance(

@@ -7,10 +7,10 @@ from jax_cutlass.backends.templates import TemplateBackend
 from jax_cutlass.backends.warp import catalog, cost, launch, limits, resources, source
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.division import Division
 from jax_cutlass.plan.maths import Math
 from jax_cutlass.plan.problem import Demands, Needs, Problem
 from jax_cutlass.plan.resources import Resources
+from jax_cutlass.plan.split_k import Split
 
 # These kernels read any alignment, but more slowly. An operand that is read this often is worth padding first.
 _MANY_READS = 2048
@@ -46,11 +46,11 @@ class Warp(TemplateBackend):
         config: Config,
         gpu: Gpu,
         resources: Resources,
-        division: Division,
+        split: Split,
         rates: Rates,
         own: Any,
     ) -> tuple[float, float]:
-        return cost.bounds(problem, config, gpu, resources, division, rates.warp)
+        return cost.bounds(problem, config, gpu, resources, split, rates.warp)
 
     def can_gather(self, config: Config, math: Math) -> bool:
         return True

@@ -69,7 +69,7 @@ def _suits(whole: Problem, tile: Config) -> bool:
             return tile.tile_m == 1 and problem.m <= 2
         return problem.m <= tile.tile_m
     # The cost of a skewed weight was fitted to no tiles that are taller than this.
-    return bool(whole.demands.listing) or not is_skewed(problem, tile) or tile.tile_m < 2 * max(problem.m, 16)
+    return bool(whole.demands.group_mode) or not is_skewed(problem, tile) or tile.tile_m < 2 * max(problem.m, 16)
 
 
 def splits_of(problem: Problem, tile: Config, resources: Resources, gpu: Gpu) -> Iterator[Config]:

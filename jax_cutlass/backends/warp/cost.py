@@ -6,11 +6,11 @@ from jax_cutlass.backends.hopper import dequantization_cost
 from jax_cutlass.backends.warp.resources import is_skewed
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.division import Division
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
 from jax_cutlass.plan.problem import Problem, ceil_div
 from jax_cutlass.plan.rates import FITTED
 from jax_cutlass.plan.resources import Resources
+from jax_cutlass.plan.split_k import Split
 
 
 @dataclass(frozen=True)
@@ -45,21 +45,19 @@ class Rates:
     gemv_unaligned: float  # What an unaligned B adds to a round.
     gemv_tile: float  # The fixed time of a GEMV tile.
     gemv_sum: float  # What each of the tile's results adds to that.
-    decoding: float  # The time to dequantize a strip, as a multiple of a Hopper kernel's. This is an estimate.
+    dequant: float  # The time to dequantize a strip, as a multiple of a Hopper kernel's. This is an estimate.
 
 
 RATES = Rates(**FITTED["warp"])
 
 
 def bounds(
-    problem: Problem, config: Config, gpu: Gpu, resources: Resources, division: Division, rates: Rates = RATES
+    problem: Problem, config: Config, gpu: Gpu, resources: Resources, split: Split, rates: Rates = RATES
 ) -> tuple[float, float]:
     """Returns the cycles that the kernel takes to start, and those of its slowest multiprocessor's critical path."""
     shape, math = resources.shape, problem.math
-    whole, parts = (
-        ceil_div(x, gpu.multiprocessors) for x in (division.whole_tiles, division.items - division.whole_tiles)
-    )
-    part_steps = ceil_div(division.span_tiles * problem.steps, division.span_parts)
+    whole, parts = (ceil_div(x, gpu.multiprocessors) for x in (split.whole_tiles, split.items - split.whole_tiles))
+    part_steps = ceil_div(split.span_tiles * problem.steps, split.span_parts)
     needs_a, needs_b = problem.needs(config)
     slow_a, slow_b = (
         alignment < 16 and not needs.aligned
@@ -79,8 +77,8 @@ def bounds(
     mma = shape.rows * shape.columns * math.tile_k * math.passes / gpu.architecture.units[math.unit] / quarters
     mma *= rates.lone_warp if shape.warps * together <= 4 else 1
     mma = mma * rates.skewed + shape.columns * rates.skewed_column / quarters if skewed else mma
-    mma += shape.rows * rates.gather / quarters * bool(problem.demands.unfolds)
-    mma += shape.warps * shape.warp_columns / 128 * dequantization_cost.strip(problem) * rates.decoding / quarters
+    mma += shape.rows * rates.gather / quarters * bool(problem.demands.im2col)
+    mma += shape.warps * shape.warp_columns / 128 * dequantization_cost.strip(problem) * rates.dequant / quarters
     reading = shape.warps * (16 * shape.row_blocks + shape.warp_columns) * rates.shared_read
     lines = min(shape.rows, problem.m) + min(shape.columns, problem.n)
     alone = rates.step + (shape.rows + shape.columns) * 8 / shape.threads * rates.chunk
@@ -91,7 +89,7 @@ def bounds(
     step = (mma**3 + reading**3 + (lines * rates.line) ** 3 + (alone / together) ** 3) ** (1 / 3)
     demands = problem.demands
     work = 1 + demands.work / 8
-    moved = min(shape.rows, problem.m) * shape.columns / demands.sides * sum(demands.loads + demands.stores)
+    moved = min(shape.rows, problem.m) * shape.columns / demands.halves * sum(demands.loads + demands.stores)
     ends = (rates.ramp + shape.accumulators / 16 * rates.slice * work) / together + moved * rates.result_byte
     return rates.launch + rates.stage * resources.stages, (whole * problem.steps + parts * part_steps) * step + (
         whole + parts

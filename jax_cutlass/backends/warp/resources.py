@@ -18,10 +18,10 @@ _SKEW_BYTES = 64 * 16  # A skewed stage has one more chunk for each line of 16-b
 _REGISTERS = 65536  # A multiprocessor has this many.
 
 
-def geometry_of(config: Config, sides: int) -> Geometry:
+def geometry_of(config: Config, halves: int) -> Geometry:
     m, n = config.tile_m, config.tile_n
     if config.schedule == "gemv":
-        return Geometry(m, n, n // (32 * sides), 1, 16, 32 * sides, _GEMV_THREADS)
+        return Geometry(m, n, n // (32 * halves), 1, 16, 32 * halves, _GEMV_THREADS)
     assert config.warp_m and config.warp_n
     warps = m // config.warp_m * (n // config.warp_n)
     return Geometry(m, n, warps, config.warp_m // 16, 16, config.warp_n, 32 * warps)
@@ -41,12 +41,12 @@ def _refusals(config: Config, math: Math, demands: Demands, architecture: Archit
     """Yields each reason why the config lacks something that the problem demands. Users see the first."""
     yield from refusals.of_unit(math, architecture)
     if config.schedule == "gemv":
-        if demands.decoding:
-            yield refusals.CANNOT_DEQUANTIZE.format(demands.decoding.values)
+        if demands.dequant:
+            yield refusals.CANNOT_DEQUANTIZE.format(demands.dequant.values)
         if not math.on_gemv:
             yield refusals.CANNOT_PROMOTE.format(math.dtype) if math.promotes else refusals.cannot_multiply(math)
-        if demands.listing or demands.unfolds:
-            work = "convolutions" if demands.unfolds else "ragged or grouped products"
+        if demands.group_mode or demands.im2col:
+            work = "convolutions" if demands.im2col else "ragged or grouped products"
             yield f"does not run {work}: use another schedule"
     yield from refusals.of_split(config, demands)
     yield from refusals.of_gate(config, demands, "tile_n" if config.schedule == "gemv" else "warp_n", 32)
@@ -73,7 +73,7 @@ def _multistage(
     resident = min(by_registers, (architecture.shared_bytes + RESERVED_BYTES) // (shared + RESERVED_BYTES))
     # ptxas lets the terms of a promotion pile up.
     quantized = (
-        160 if demands.block_scales else 96 if math.promotes or (demands.decoding and demands.decoding.wide) else 0
+        160 if demands.block_scales else 96 if math.promotes or (demands.dequant and demands.dequant.wide) else 0
     )
     spare = 210 - registers - max(quantized, 0 if config.split_k > 1 else demands.registers(shape))
     return Resources(shape, stages, shared, spare, resident)
@@ -83,7 +83,7 @@ def has_skewed_weight(problem: Problem, config: Config) -> bool:
     """Returns whether the kernel would get a 16-bit B whose lines run along N, and start between two words."""
     needs = problem.needs(config)[1]
     misaligned = problem.alignment_b == problem.math.item_size == 2
-    simple = problem.k_repeats == 1 and not problem.demands.unfolds and problem.demands.listing != "members"
+    simple = problem.k_repeats == 1 and not problem.demands.im2col and problem.demands.group_mode != "grouped"
     return misaligned and simple and not (problem.k_major_b or needs.k_major or needs.aligned)
 
 
@@ -97,7 +97,7 @@ def with_skew(resources: Resources, problem: Problem, config: Config, architectu
     if not is_skewed(problem, config):
         return resources
     demands = problem.demands
-    stage = resources.shape.stage_bytes + _SKEW_BYTES * (1 if demands.interleaved else demands.sides)
+    stage = resources.shape.stage_bytes + _SKEW_BYTES * (1 if demands.interleaved else demands.halves)
     room = architecture.shared_bytes + RESERVED_BYTES
     alike = (room // resources.resident - RESERVED_BYTES) // stage  # With these stages, as many blocks fit as before.
     if (stages := min(resources.stages, max(alike, 3), architecture.shared_bytes // stage)) < 2:

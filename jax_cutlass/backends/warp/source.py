@@ -1,6 +1,6 @@
 """Generates the constants that instantiate gemm.cuh or gemv.cuh."""
 
-from jax_cutlass.backends import headers, tables
+from jax_cutlass.backends import headers, scale_factors
 from jax_cutlass.backends.instance import Instance
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.plan.maths import FLOAT8, MATHS
@@ -38,10 +38,10 @@ def instance(kernel: Kernel) -> Instance:
         template, alias = "Gemm", f"using Multiplier = {_MULTIPLIERS[problem.math.name]};"
         constants |= {"Stages": kernel.resources.stages, "Skewed": kernel.resources.skewed}
         constants |= {"TallDoubles": kernel.gpu.architecture.tall_doubles}
-    names = ["a", *(f"b{part}" for part in range(len(kernel.sides) - 1))]
+    names = ["a", *(f"b{part}" for part in range(len(kernel.operand_parts) - 1))]
     entries = ".items" * bool(kernel.members)
     a, *bs = (f"{{{name}{entries}, {name}_pitches{entries}}}" for name in names)
-    declared, made = tables.addressed(len(kernel.table_parts))
+    declared, made = scale_factors.addressed(len(kernel.factor_parts))
     return Instance(
         header=f"backends/warp/{template.lower()}.cuh",
         template=template,

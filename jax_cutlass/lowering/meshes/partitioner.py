@@ -89,11 +89,11 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, call: Call, mesh: 
     work.program = module.module
     module.add_keepalive(work)
     types = [ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype)) for aval in context.avals_out]
-    operation = stablehlo.CustomCallOp(
+    fused = stablehlo.CustomCallOp(
         types, operands, call_target_name=TARGET, backend_config=ir.StringAttr.get(key), api_version=mlir.i32_attr(2)
     )
-    operation.attributes["sdy.sharding_rule"] = _sharding_rule(call)
-    return operation.results
+    fused.attributes["sdy.sharding_rule"] = _sharding_rule(call)
+    return fused.results
 
 
 def _sharding_rule(call: Call) -> Any:
@@ -134,14 +134,14 @@ def _digest(work: _Work) -> str:
         [x for x in tuning_file.read(path).values() if x.gpu == call.kernel.gpu.model] for path in tuning_file.in_use()
     ]
     names = [entry.config for entries in tuned for entry in entries if entry.config]
-    is_dense = not (call.kernel.problem.demands.listing or call.kernel.problem.demands.unfolds)
+    is_dense = not (call.kernel.problem.demands.group_mode or call.kernel.problem.demands.im2col)
     is_named = any(config and config.collective for config in (call.kernel.config, call.spec.config))
     may_load = is_named or (is_dense and any(map(_is_collective, names)))
     toolkit = compiler.cache_key(kernels.emit(call.kernel), toolchain.expected_nvrtc())
     parts = (
         call.spec,
         call.traced,
-        call.kernel.operation.invariant,
+        call.kernel.fused.invariant,
         call.aliases,
         call.kernel.layout,
         call.kernel.gpu,

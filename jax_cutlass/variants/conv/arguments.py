@@ -9,16 +9,16 @@ from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT
 from jax_cutlass.runtime.recipe import Argument, Pointer, TensorMap
 from jax_cutlass.variants.conv.axes import Axis, Phase
 from jax_cutlass.variants.conv.images import MAX_PHASES
-from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES, Digit, Unfolding
+from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES, Digit, ImplicitGemm
 
 _UNUSED_AXIS = Axis(1, 0, 1, 0, 1, 0, 0, (Phase(1, 0, 0),))
 _UNUSED_DIGIT = Digit(weight=1, limit=1, pitch=0)
 
 # This mirrors Divisor in common/divisor.cuh.
 _DIVISOR = struct(multiplier=UINT, shift=UINT, value=UINT)
-# Unfolding in common/unfolding.cuh is an UNFOLDING followed by either one PHASE or MAX_PHASES of them.
-_AXIS = struct(places=_DIVISOR, taps=_DIVISOR, extent=INT, start=INT, stride=INT, dilation=INT, tap_pitch=INT)
-UNFOLDING = struct(
+# Unfolding in common/unfolding.cuh is a GEOMETRY followed by either one PHASE or MAX_PHASES of them.
+_AXIS = struct(positions=_DIVISOR, taps=_DIVISOR, extent=INT, start=INT, stride=INT, dilation=INT, tap_pitch=INT)
+GEOMETRY = struct(
     pitches=(LONG, MAX_AXES),
     image_pitch=LONG,
     axes=(_AXIS, MAX_AXES),
@@ -39,18 +39,18 @@ def _divisor(value: int) -> tuple[int, int, int]:
     return -(-(2 ** (31 + shift)) // value), shift, value
 
 
-def geometry(unfolding: Unfolding) -> bytes:
+def geometry(gemm: ImplicitGemm) -> bytes:
     """Returns the argument from which a kernel finds the entries of A in the image."""
-    axes = [*unfolding.axes, *[_UNUSED_AXIS] * (MAX_AXES - len(unfolding.axes))]
-    items = unfolding.image_pitch // unfolding.image.item_size
-    images, channels = map(list, zip(*(divmod(unfolding.image.stride(role), items) for role in OUTER)))
+    axes = [*gemm.axes, *[_UNUSED_AXIS] * (MAX_AXES - len(gemm.axes))]
+    items = gemm.image_pitch // gemm.image.item_size
+    images, channels = map(list, zip(*(divmod(gemm.image.stride(role), items) for role in OUTER)))
     packed = pack(
-        UNFOLDING,
+        GEOMETRY,
         pitches=[axis.pitch for axis in axes],
-        image_pitch=unfolding.image_pitch,
+        image_pitch=gemm.image_pitch,
         axes=[
             (
-                _divisor(x.places),
+                _divisor(x.positions),
                 _divisor(max(x.phases[0].taps, 1)),
                 x.extent,
                 x.start,
@@ -60,40 +60,40 @@ def geometry(unfolding: Unfolding) -> bytes:
             )
             for x in axes
         ],
-        **dict(span=_divisor(unfolding.span), line=unfolding.line, unused=0, images=images, channels=channels),
+        **dict(span=_divisor(gemm.span), line=gemm.line, unused=0, images=images, channels=channels),
     )
     for backwards in itertools.product(*(axis.phases for axis in reversed(axes))):
         taps, first_taps, offsets = zip(*reversed(backwards))
         packed += pack(
             PHASE, repeats=math.prod(taps), first_tap=sum(first_taps), taps=list(taps), offsets=list(offsets)
         )
-    return packed + bytes(PHASE.itemsize * (MAX_PHASES - unfolding.phases) if unfolding.phases > 1 else 0)
+    return packed + bytes(PHASE.itemsize * (MAX_PHASES - gemm.phases) if gemm.phases > 1 else 0)
 
 
-def scatter(unfolding: Unfolding) -> bytes:
+def scatter(gemm: ImplicitGemm) -> bytes:
     """Returns the argument by which the epilogue maps a tile's rows to those of its arrays."""
-    digits = [*unfolding.digits, *[_UNUSED_DIGIT] * (MAX_AXES + 1 - len(unfolding.digits))]
+    digits = [*gemm.digits, *[_UNUSED_DIGIT] * (MAX_AXES + 1 - len(gemm.digits))]
     return b"".join(
         pack(DIGIT, **x._asdict() | {"weight": _divisor(x.weight), "phase_weight": _divisor(x.phase_weight)})
         for x in digits
     )
 
 
-def tma_argument(kernel: Kernel, unfolding: Unfolding, buffer: int) -> Argument:
+def tma_argument(kernel: Kernel, gemm: ImplicitGemm, buffer: int) -> Argument:
     """Returns the im2col map of hopper/loaders/im2col.cuh, or the image's address if threads gather it.
 
     In the map, batch entries are further images or further channels.
     """
-    if unfolding.packed:
-        return Pointer(buffer, unfolding.image.size_bytes, TMA_ALIGNMENT)
-    image, axes, shape, tile_k = unfolding.image, unfolding.axes, kernel.resources.shape, kernel.problem.math.tile_k
+    if gemm.packed:
+        return Pointer(buffer, gemm.image.size_bytes, TMA_ALIGNMENT)
+    image, axes, shape, tile_k = gemm.image, gemm.axes, kernel.resources.shape, kernel.problem.math.tile_k
     beside = image.roles[-2] in OUTER
-    channels = axes[0].pitch // image.item_size if beside else unfolding.line
-    pixels = (tile_k if unfolding.sums_places else shape.rows) // shape.cluster_columns
+    channels = axes[0].pitch // image.item_size if beside else gemm.line
+    pixels = (tile_k if gemm.is_wgrad else shape.rows) // shape.cluster_columns
     return TensorMap(
         buffer,
-        extents=(channels, *(axis.extent for axis in axes), image.size_bytes // unfolding.image_pitch),
-        strides=(image.item_size, *(axis.pitch for axis in axes), unfolding.image_pitch),
+        extents=(channels, *(axis.extent for axis in axes), image.size_bytes // gemm.image_pitch),
+        strides=(image.item_size, *(axis.pitch for axis in axes), gemm.image_pitch),
         box=(tile_k, *(axis.stride for axis in axes), pixels),
         swizzle=tile_k * image.item_size,
         tf32=kernel.problem.math.unit == "tf32",

@@ -1,8 +1,8 @@
 """Describes how a kernel walks along one spatial axis of a convolution's image.
 
-Where the image is dilated (`spread`), as in a strided dgrad, each output position (place) meets only some of the
-filter's taps. Places that meet the same taps form a phase, and each phase is a convolution of the undilated image. So
-no inserted zero is multiplied.
+Where the image is dilated, as in a strided dgrad, each output position meets only some of the filter's taps.
+Positions that meet the same taps form a phase, and each phase is a convolution of the undilated image. So no inserted
+zero is multiplied.
 """
 
 import math
@@ -28,12 +28,12 @@ class Phase(NamedTuple):
 class Axis:
     """One spatial axis of the image, as a kernel reads it.
 
-    A phase's place and tap read the image at `start + place * stride + offset + tap * dilation`.
+    A phase's position and tap read the image at `start + position * stride + offset + tap * dilation`.
     """
 
     extent: int  # The image's extent.
     pitch: int  # The image's stride in bytes.
-    places: int  # The places of each phase. Some phases' last may lie beyond the result.
+    positions: int  # The positions of each phase. Some phases' last may lie beyond the result.
     start: int
     stride: int
     dilation: int
@@ -43,7 +43,7 @@ class Axis:
     @property
     def corners(self) -> tuple[int, int]:
         """The im2col corners: the first window's start from the image's first entry, and the last's from its last."""
-        return self.start, self.start + (self.places - 1) * self.stride - (self.extent - 1)
+        return self.start, self.start + (self.positions - 1) * self.stride - (self.extent - 1)
 
     def fits_tma(self, rank: int) -> bool:
         """Returns whether an im2col tensor map with `rank` spatial axes can express this axis."""
@@ -54,8 +54,8 @@ class Axis:
 
 
 def period(window: Window) -> int:
-    """Returns how far apart the places of one phase are."""
-    return window.spread // math.gcd(window.stride, window.spread)
+    """Returns how far apart the positions of one phase are."""
+    return window.image_dilation // math.gcd(window.stride, window.image_dilation)
 
 
 def phase_count(window: Window) -> int:
@@ -64,25 +64,25 @@ def phase_count(window: Window) -> int:
 
 def axis_of(window: Window, pitch: int, tap_pitch: int) -> Axis:
     """Returns how a kernel walks along the window. `tap_pitch` is the distance between neighbouring taps."""
-    (extent, taps, places), spread = window.extents, window.spread
-    step = spread // math.gcd(window.dilation, spread)
-    dilation = step * window.dilation // spread if taps > step else 0
+    (extent, taps, positions), image_dilation = window.extents, window.image_dilation
+    step = image_dilation // math.gcd(window.dilation, image_dilation)
+    dilation = step * window.dilation // image_dilation if taps > step else 0
     phases = []
-    for place in range(phase_count(window)):
-        # The first tap that meets a pixel, if any does, solves corner + tap * dilation = 0 modulo the spread.
-        corner, common = place * window.stride - window.padding, spread // step
+    for position in range(phase_count(window)):
+        # The first tap that meets a pixel, if any does, solves corner + tap * dilation = 0 modulo the image's dilation.
+        corner, common = position * window.stride - window.padding, image_dilation // step
         tap = -corner // common * pow(window.dilation // common, -1, step) % step
-        pixel, between = divmod(corner + tap * window.dilation, spread)
+        pixel, between = divmod(corner + tap * window.dilation, image_dilation)
         meets = tap < taps and not between
         phases.append(Phase(ceil_div(taps - tap, step), tap * tap_pitch, pixel) if meets else Phase(0, 0, 0))
     start = min((x.offset + min((x.taps - 1) * dilation, 0) for x in phases if x.taps), default=0)
-    places = ceil_div(places, period(window))
+    positions = ceil_div(positions, period(window))
     return Axis(
         extent=extent,
         pitch=pitch,
-        places=places,
+        positions=positions,
         start=start,
-        stride=period(window) * window.stride // spread if places > 1 else 1,
+        stride=period(window) * window.stride // image_dilation if positions > 1 else 1,
         dilation=dilation,
         tap_pitch=step * tap_pitch if window.extents[FILTER] > step else 0,
         phases=tuple(x._replace(offset=x.offset - start) if x.taps else x for x in phases),

@@ -30,9 +30,9 @@ def labelled(windows: Sequence[Window], groups: int, channels: int, features: in
     grouping = (
         Grouping(groups, _IMAGE_CHANNELS, _CHANNELS, _FEATURES, (channels, features // groups)) if groups > 1 else None
     )
-    indices, taps, places = ([window.labels[part] for window in windows] for part in (IMAGE, FILTER, RESULT))
+    indices, taps, positions = ([window.labels[part] for window in windows] for part in (IMAGE, FILTER, RESULT))
     image = (_IMAGES, *indices, _IMAGE_CHANNELS if grouping else _CHANNELS)
-    return [image, (*taps, _CHANNELS, _FEATURES), (_IMAGES, *places, _FEATURES)], Convolution(
+    return [image, (*taps, _CHANNELS, _FEATURES), (_IMAGES, *positions, _FEATURES)], Convolution(
         tuple(windows), grouping=grouping
     )
 
@@ -55,8 +55,8 @@ def spec_of_convolution(operands: Sequence[Any], result: Any, params: Mapping[st
     shapes = [[x.shape[axis] for axis in axes] for x, axes in zip((*operands, result), numbers)]
     steps = zip(params["window_strides"], params["rhs_dilation"], params["lhs_dilation"], params["padding"])
     windows = [
-        Window(window_labels(axis), extents, int(stride), int(dilation), int(spread), int(low))
-        for axis, (extents, (stride, dilation, spread, (low, _))) in enumerate(
+        Window(window_labels(axis), extents, int(stride), int(dilation), int(image_dilation), int(low))
+        for axis, (extents, (stride, dilation, image_dilation, (low, _))) in enumerate(
             zip(zip(*(x[2:] for x in shapes)), steps)
         )
     ]
@@ -79,7 +79,7 @@ def spec_of_convolution(operands: Sequence[Any], result: Any, params: Mapping[st
 def without_reversal(step: Step, makers: Mapping[Value, Step]) -> Step:
     """Returns the step with any reversal of its filter folded in, so that a kernel reads the filter where it lies."""
     spec: Product = step.params["spec"]
-    if not isinstance(spec.variant, Conv) or (convolution := spec.variant.convolution).sums_places:
+    if not isinstance(spec.variant, Conv) or (convolution := spec.variant.convolution).is_wgrad:
         return step
     side, windows = convolution.parts.index(FILTER), convolution.windows
     maker = makers.get(step.inputs[side])

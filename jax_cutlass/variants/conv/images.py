@@ -41,21 +41,21 @@ class Merge:
     @property
     def remainder(self) -> Window:
         """The window that is left after the merge, with one tap and one entry for the start of each original window."""
-        places = self.window.extents[RESULT]
-        return Window(self.window.labels, (places, 1, places))
+        positions = self.window.extents[RESULT]
+        return Window(self.window.labels, (positions, 1, positions))
 
 
 def needs_filling(convolution: Convolution) -> bool:
     """Returns whether XLA must write the zeros between the image's entries."""
-    if convolution.sums_places:
-        return convolution.spreads and convolution.mirrored.spreads
+    if convolution.is_wgrad:
+        return convolution.dilates_image and convolution.mirrored.dilates_image
     return math.prod(map(phase_count, convolution.oriented.windows)) > MAX_PHASES
 
 
 def filled(window: Window) -> tuple[Window, Pad]:
     """Returns the window over an image whose inserted zeros are in memory, and the padding that writes them."""
-    pad = Pad(window.labels[IMAGE], interior=window.spread - 1)
-    return replace(window, spread=1, extents=(pad.grown(window.extents[IMAGE]), *window.extents[1:])), pad
+    pad = Pad(window.labels[IMAGE], interior=window.image_dilation - 1)
+    return replace(window, image_dilation=1, extents=(pad.grown(window.extents[IMAGE]), *window.extents[1:])), pad
 
 
 class Form(NamedTuple):
@@ -93,11 +93,11 @@ def form_of(
 def _merge(given: Window, channels: int, unit: int) -> Merge | None:
     """Returns the merge of this axis into the lines, or None if it is dilated or has only one tap."""
     window = given.forwards
-    indices, taps, places = window.extents
-    if (window.dilation, window.spread) != (1, 1) or taps == 1:
+    indices, taps, positions = window.extents
+    if (window.dilation, window.image_dilation) != (1, 1) or taps == 1:
         return None
     width = _rounded(channels, unit // math.gcd(unit, window.stride))
-    needed = (places - 1) * window.stride + taps
+    needed = (positions - 1) * window.stride + taps
     length = _rounded(needed if window.padding else max(needed, indices), unit // math.gcd(unit, width))
     return Merge(
         window, window != given, width, Pad(window.labels[IMAGE], window.padding, length - indices - window.padding)
@@ -106,9 +106,11 @@ def _merge(given: Window, channels: int, unit: int) -> Merge | None:
 
 def _pays(merge: Merge, windows: Sequence[Window], channels: int, columns: int, math_: Math) -> bool:
     """Returns whether the lines that the merge saves are worth more than any copy that it adds."""
-    indices, taps, places = merge.window.extents
-    saved: float = (taps * ceil_div(channels, math_.tile_k) - ceil_div(merge.line, math_.tile_k)) * places
-    saved *= math.prod(x.extents[FILTER] * x.extents[RESULT] / x.spread / x.extents[IMAGE] for x in windows[:-1])
+    indices, taps, positions = merge.window.extents
+    saved: float = (taps * ceil_div(channels, math_.tile_k) - ceil_div(merge.line, math_.tile_k)) * positions
+    saved *= math.prod(
+        x.extents[FILTER] * x.extents[RESULT] / x.image_dilation / x.extents[IMAGE] for x in windows[:-1]
+    )
     adds_copy = channels * math_.item_size % TMA_ALIGNMENT == 0 and (merge.pad.low or merge.pad.high)
     copied = (indices + merge.pad.grown(indices)) * merge.width * math_.item_size if adds_copy else 0
     return saved * max(1, columns / 64) * _COPIED_BYTES_PER_LINE > copied

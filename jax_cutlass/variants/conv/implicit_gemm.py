@@ -24,7 +24,7 @@ from jax_cutlass.plan.layout import (
     runs_of,
 )
 from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Unfolds, ceil_div
+from jax_cutlass.plan.problem import Im2col, ceil_div
 from jax_cutlass.variants.conv import images
 from jax_cutlass.variants.conv.axes import Axis, axis_of, period, phase_count
 from jax_cutlass.variants.conv.images import Form, Merge, Packing
@@ -46,10 +46,10 @@ class Digit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Unfolding:
-    """How an implicit GEMM reads its A from the image. `sums_places` is true for a wgrad."""
+class ImplicitGemm:
+    """How an implicit GEMM reads its A from the image. `is_wgrad` is true for a wgrad."""
 
-    sums_places: bool
+    is_wgrad: bool
     image: Placement
     axes: tuple[Axis, ...]  # The innermost axis is first.
     images: int  # The images of one batch entry.
@@ -62,7 +62,7 @@ class Unfolding:
     @property
     def pixels(self) -> int:
         """The count of pixels of one phase."""
-        return self.images * math.prod(axis.places for axis in self.axes)
+        return self.images * math.prod(axis.positions for axis in self.axes)
 
     @property
     def taps(self) -> int:
@@ -76,16 +76,16 @@ class Unfolding:
     @property
     def extents(self) -> dict[str, int]:
         """The implicit GEMM's extents, as fields of a `Problem`. `k_repeats` is the mean over the phases."""
-        if self.sums_places:
+        if self.is_wgrad:
             return {"m": self.taps * self.span, "k": self.pixels, "k_repeats": 1}
         if self.packed:
             return {"m": self.pixels, "k": self.taps * self.span, "k_repeats": 1}
         return {"m": self.pixels, "k": self.line, "k_repeats": max(1, ceil_div(self.taps, self.phases))}
 
     @property
-    def unfolds(self) -> Unfolds:
+    def im2col(self) -> Im2col:
         fits_tma = all(axis.fits_tma(len(self.axes)) for axis in self.axes)
-        return Unfolds(self.sums_places, self.phases > 1, fits_tma, self.packed)
+        return Im2col(self.is_wgrad, self.phases > 1, fits_tma, self.packed)
 
 
 class _Kinds(NamedTuple):
@@ -97,21 +97,21 @@ class _Kinds(NamedTuple):
     shared: Labels
 
 
-def unfold(
+def lay_out(
     sizes: Mapping[int, int],
     convolution: Convolution,
     arrays: Sequence[Labels],
     math_: Math,
     wgmma: bool,
     may_pack: bool,
-) -> tuple[Layout, Unfolding]:
+) -> tuple[Layout, ImplicitGemm]:
     """Returns the convolution's layout as an implicit GEMM, and how its image is read.
 
     `arrays` are the operands, the result and then the epilogue's. `wgmma` says that a Hopper kernel may run it.
     """
     sizes = {**sizes, NEW_PAIR: 2, CHANNEL: 1}
     convolution = _oriented(convolution, sizes, arrays, math_)
-    summed, swapped = convolution.sums_places, convolution.parts[0] != IMAGE
+    summed, swapped = convolution.is_wgrad, convolution.parts[0] != IMAGE
     image, filter, result = (arrays[convolution.parts.index(part)] for part in (IMAGE, FILTER, RESULT))
     kinds = _kinds(convolution, image, filter, result)
     windows = sorted(
@@ -129,8 +129,8 @@ def unfold(
     placement = _image(layout, Array(image, math_.item_size), windows, kinds, form, pads, math_)
     count = math.prod(sizes[x] for x in kinds.images)
     digits = _line_digits(windows, merge, channels, form.span) if summed else _phase_digits(windows, count)
-    unfolding = Unfolding(
-        sums_places=summed,
+    gemm = ImplicitGemm(
+        is_wgrad=summed,
         image=placement,
         axes=_axes(layout, placement, windows, merge),
         images=count,
@@ -140,13 +140,13 @@ def unfold(
         packed=form.packed,
         digits=digits,
     )
-    return replace(layout, phases=unfolding.phases, scattered=bool(digits)), unfolding
+    return replace(layout, phases=gemm.phases, scattered=bool(digits)), gemm
 
 
 def _packing(convolution: Convolution, kinds: _Kinds, math_: Math, wgmma: bool) -> Packing:
     """Returns when the lines of several taps should be packed into one stage."""
-    summed, has_taps = convolution.sums_places, any(x.extents[FILTER] > 1 for x in convolution.windows)
-    if not summed and (convolution.spreads or len(kinds.channels) > 1 or not has_taps):
+    summed, has_taps = convolution.is_wgrad, any(x.extents[FILTER] > 1 for x in convolution.windows)
+    if not summed and (convolution.dilates_image or len(kinds.channels) > 1 or not has_taps):
         return "never"
     if wgmma and (math_.item_size == 2 or not summed):
         return "never" if math_.unit == "tf32" else "if thin"
@@ -162,13 +162,13 @@ def _oriented(convolution: Convolution, sizes: Mapping[int, int], arrays: Sequen
 
     For a wgrad either operand can be the image. It is chosen so that there are no zeros to skip, and tiles are full.
     """
-    if not convolution.sums_places:
+    if not convolution.is_wgrad:
         return convolution.oriented
 
     def demerits(each: Convolution) -> tuple[bool, bool]:
         kinds = _kinds(each, *(arrays[each.parts.index(part)] for part in (IMAGE, FILTER, RESULT)))
         channels, columns = (math.prod(sizes[x] for x in labels) for labels in (kinds.channels, kinds.columns))
-        return each.spreads, 2 * columns <= min(channels, math_.tile_k)
+        return each.dilates_image, 2 * columns <= min(channels, math_.tile_k)
 
     return min((convolution, convolution.mirrored), key=demerits)
 
@@ -177,7 +177,7 @@ def _kinds(convolution: Convolution, image: Labels, filter: Labels, result: Labe
     def among(labels: Labels, other: Labels, third: Labels, in_third: bool = False) -> Labels:
         return tuple(x for x in labels if x in other and (x in third) == in_third)
 
-    columns = among(filter, result, image) if convolution.sums_places else among(result, filter, image)
+    columns = among(filter, result, image) if convolution.is_wgrad else among(result, filter, image)
     return _Kinds(
         among(result, image, filter), among(filter, image, result), columns, among(result, image, filter, True)
     )
@@ -193,12 +193,12 @@ def _layout(
     filter: Labels,
 ) -> Layout:
     """Returns the layout of every array but the image."""
-    taps, places = (tuple(x.labels[part] for x in windows if x.extents[part] > 1) for part in (FILTER, RESULT))
+    taps, positions = (tuple(x.labels[part] for x in windows if x.extents[part] > 1) for part in (FILTER, RESULT))
     *other_columns, columns = runs_of(kinds.columns, arrays) or [()]
     outer = other_columns + runs_of(kinds.shared, arrays)
     if len(outer) > len(OUTER) - (not summed):
         columns, outer = kinds.columns, [kinds.shared]
-    pixels, pads = kinds.images + places, list[Pad]()
+    pixels, pads = kinds.images + positions, list[Pad]()
     if summed:
         groups = {"m": taps + kinds.channels, "k": pixels}
     elif form.merge or form.packed:
@@ -281,7 +281,11 @@ def _phase_digits(windows: Sequence[Window], count: int) -> tuple[Digit, ...]:
     digits: list[Digit] = []
     weight = pitch = phases = 1
     for window in reversed(windows):
-        places = window.extents[RESULT]
-        digits.insert(0, Digit(weight, places, pitch, period(window), 0, phases))
-        weight, pitch, phases = weight * ceil_div(places, period(window)), pitch * places, phases * phase_count(window)
+        positions = window.extents[RESULT]
+        digits.insert(0, Digit(weight, positions, pitch, period(window), 0, phases))
+        weight, pitch, phases = (
+            weight * ceil_div(positions, period(window)),
+            pitch * positions,
+            phases * phase_count(window),
+        )
     return (Digit(weight, count, pitch, phase_weight=phases), *digits) if phases > 1 else ()

@@ -28,17 +28,17 @@ class _Labelled(NamedTuple):
         return self._replace(array=lax.rev(self.array, [self.labels.index(x) for x in labels if x in self.labels]))
 
 
-def convolved(lhs: jax.Array, rhs: jax.Array, spec: Product, convolution: Convolution) -> jax.Array:
+def reference(lhs: jax.Array, rhs: jax.Array, spec: Product, convolution: Convolution) -> jax.Array:
     if spec.sharding is None:
-        return _convolved(lhs, rhs, spec, convolution)
+        return _unsharded(lhs, rhs, spec, convolution)
     with jax.sharding.use_abstract_mesh(spec.sharding.mesh.abstract_mesh):
         unsharded = replace(spec, sharding=None)
         return jax.sharding.auto_axes(
-            lambda x, y: _convolved(x, y, unsharded, convolution), out_sharding=spec.sharding.spec
+            lambda x, y: _unsharded(x, y, unsharded, convolution), out_sharding=spec.sharding.spec
         )(lhs, rhs)
 
 
-def _convolved(lhs: jax.Array, rhs: jax.Array, spec: Product, convolution: Convolution) -> jax.Array:
+def _unsharded(lhs: jax.Array, rhs: jax.Array, spec: Product, convolution: Convolution) -> jax.Array:
     arrays = [spec.lhs, spec.rhs, spec.out]
     sizes = dict(zip(spec.lhs + spec.rhs, lhs.shape + rhs.shape)) | convolution.sizes
     shape = [sizes[label] for label in spec.out]
@@ -55,28 +55,28 @@ def _convolved(lhs: jax.Array, rhs: jax.Array, spec: Product, convolution: Convo
     if all(jnp.issubdtype(x.dtype, jnp.inexact) for x in (lhs, rhs)):
         return _by_convolution(image, other, convolution, sizes, spec).reshape(shape)
 
-    def unfolding() -> jax.Array:
-        whole = functools.reduce(_unfolded, convolution.windows, image)
+    def by_im2col() -> jax.Array:
+        whole = functools.reduce(_im2col, convolution.windows, image)
         return dot_general(whole.array, other.array, replace(spec, lhs=whole.labels, rhs=other.labels)).reshape(shape)
 
     if not all(jnp.issubdtype(x, jnp.integer) for x in (lhs.dtype, rhs.dtype, spec.dtype)):
-        return unfolding()
+        return by_im2col()
     first, second = (x._replace(array=x.array.astype(spec.dtype)) for x in (image, other))
     # XLA has no convolutions of integers for GPUs.
     return lax.platform_dependent(
-        cpu=lambda: _by_convolution(first, second, convolution, sizes, spec).reshape(shape), default=unfolding
+        cpu=lambda: _by_convolution(first, second, convolution, sizes, spec).reshape(shape), default=by_im2col
     )
 
 
-def _unfolded(image: _Labelled, window: Window) -> _Labelled:
-    """Returns the image with two axes, for the place and the tap, in place of the window's index."""
-    (index, tap, place), (extent, taps, places) = window.labels, window.extents
-    position = jnp.arange(places)[:, None] * window.stride + jnp.arange(taps)[None] * window.dilation - window.padding
-    entry = jnp.where((position >= 0) & (position % window.spread == 0), position // window.spread, extent)
+def _im2col(image: _Labelled, window: Window) -> _Labelled:
+    """Returns the image with two axes, for the position and the tap, in place of the window's index."""
+    (index, tap, position), (extent, taps, positions) = window.labels, window.extents
+    offset = jnp.arange(positions)[:, None] * window.stride + jnp.arange(taps)[None] * window.dilation - window.padding
+    entry = jnp.where((offset >= 0) & (offset % window.image_dilation == 0), offset // window.image_dilation, extent)
     rest = tuple(label for label in image.labels if label != index)
     array = aligned(image.array, image.labels, (index, *rest))
     array = jnp.take(array, entry.reshape([x for x in entry.shape if x != 1]), 0, mode="fill", fill_value=0)
-    return _Labelled(array, (*(label for label, size in ((place, places), (tap, taps)) if size != 1), *rest))
+    return _Labelled(array, (*(label for label, size in ((position, positions), (tap, taps)) if size != 1), *rest))
 
 
 def _by_convolution(
@@ -85,7 +85,7 @@ def _by_convolution(
     """Computes the product by `lax.conv_general_dilated`. A wgrad takes the other operand as its filter."""
     backwards = [window.labels[FILTER] for window in convolution.windows if window.dilation < 0]
     windows = [window.forwards for window in convolution.windows]
-    if convolution.sums_places:
+    if convolution.is_wgrad:
         windows = [window.exchanged for window in windows]
     else:
         other, backwards = other.reversed(backwards), []
@@ -95,12 +95,12 @@ def _by_convolution(
 
     batch, features = among(spec.out, image.labels, other.labels), among(spec.out, other.labels, image.labels)
     channels, shared = among(image.labels, other.labels, spec.out), among(spec.out, image.labels, other.labels, True)
-    by_batch = convolution.sums_places  # That keeps the groups beside the channels that they divide.
-    indices, taps, places = ([(x.labels[part],) for x in windows] for part in (IMAGE, FILTER, RESULT))
+    by_batch = convolution.is_wgrad  # That keeps the groups beside the channels that they divide.
+    indices, taps, positions = ([(x.labels[part],) for x in windows] for part in (IMAGE, FILTER, RESULT))
     grouped = [shared + batch, channels] if by_batch else [batch, shared + channels]
     lhs, lhs_axes = _merged(image, [*grouped, *indices], sizes)
     rhs, rhs_axes = _merged(other, [shared + features, channels, *taps], sizes)
-    out_labels, _, out_axes = _arranged(spec.out, [batch, shared + features, *places], sizes)
+    out_labels, _, out_axes = _arranged(spec.out, [batch, shared + features, *positions], sizes)
 
     common = lhs.dtype if lhs.dtype == rhs.dtype else jnp.result_type(_widened(lhs.dtype), _widened(rhs.dtype))
     summed = common if common == spec.dtype else jnp.result_type(_widened(common), _widened(spec.dtype))
@@ -113,7 +113,7 @@ def _by_convolution(
         rhs.astype(common),
         [window.stride for window in windows],
         paddings,
-        [window.spread for window in windows],
+        [window.image_dilation for window in windows],
         [window.dilation for window in windows],
         lax.ConvDimensionNumbers(lhs_axes, rhs_axes, out_axes),
         1 if by_batch else count,
@@ -131,13 +131,13 @@ def _cut(image: jax.Array, axis: int, window: Window) -> tuple[jax.Array, tuple[
 
     With negative padding, XLA's CPU code can read garbage.
     """
-    extent, spread = image.shape[axis], window.spread
-    low, high = (max(0, -(padding // spread)) for padding in window.paddings)
+    extent, image_dilation = image.shape[axis], window.image_dilation
+    low, high = (max(0, -(padding // image_dilation)) for padding in window.paddings)
     if low + high < extent:
-        left = tuple(padding + cut * spread for padding, cut in zip(window.paddings, (low, high)))
+        left = tuple(padding + cut * image_dilation for padding, cut in zip(window.paddings, (low, high)))
         return lax.slice_in_dim(image, low, extent - high, axis=axis), left
     zeros = jnp.zeros_like(lax.slice_in_dim(image, 0, 1, axis=axis))
-    return zeros, (0, (extent - 1) * spread + sum(window.paddings))
+    return zeros, (0, (extent - 1) * image_dilation + sum(window.paddings))
 
 
 def _widened(dtype: Any) -> Any:
@@ -156,5 +156,5 @@ def _arranged(labels: Labels, axes: Sequence[Labels], sizes: Mapping[int, Any]) 
 
 
 def _merged(operand: _Labelled, axes: Sequence[Labels], sizes: Mapping[int, Any]) -> tuple[jax.Array, Labels]:
-    labels, shape, positions = _arranged(operand.labels, axes, sizes)
-    return aligned(operand.array, operand.labels, labels).reshape(shape), positions
+    labels, shape, order = _arranged(operand.labels, axes, sizes)
+    return aligned(operand.array, operand.labels, labels).reshape(shape), order

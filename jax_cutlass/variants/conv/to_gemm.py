@@ -92,7 +92,7 @@ def _tiling(spec: Product, sizes: Mapping[int, int]) -> Convolution | None:
 def _by_patches(operands: Sequence[jax.Array], spec: Product, sizes: Mapping[int, int]) -> jax.Array:
     """Computes a convolution whose windows tile its image as a plain product of patches.
 
-    Each index splits into a place and a tap. XLA moves each patch's entries together, and writes none of them twice.
+    Each index splits into a position and a tap. XLA moves each patch's entries together, and writes none of them twice.
     """
     convolution = _convolution(spec)
     windows, parts, (image, filter, result) = convolution.windows, convolution.parts, Conv(convolution).by_parts(spec)
@@ -135,7 +135,7 @@ def _has_few_features(spec: Product, sizes: Mapping[int, int], dtypes: Sequence[
     """Returns whether `_tap_by_tap` is faster. That depends on the batch, so batch invariance rules it out."""
     convolution = _convolution(spec)
     windows, (image, filter, result) = convolution.windows, Conv(convolution).by_parts(spec)
-    if convolution.sums_places or any(x.stride > 1 for x in windows) or spec.sharding or environment.batch_invariant():
+    if convolution.is_wgrad or any(x.stride > 1 for x in windows) or spec.sharding or environment.batch_invariant():
         return False
     if dtypes[0] != dtypes[1] or any(x.name not in ("bfloat16", "float16", "float32") for x in (dtypes[0], spec.dtype)):
         return False
@@ -165,19 +165,19 @@ def _tap_by_tap(operands: Sequence[jax.Array], spec: Product, sizes: Mapping[int
     # Each tap's label now counts phases. Fused with their interleaving, the reads above would be scattered.
     halves = {x.labels[RESULT]: (x.labels[IMAGE], x.labels[FILTER]) for x in windows}
     sums = aligned(lax.optimization_barrier(sums), labels, tuple(x for y in result for x in halves.get(y, (y,))))
-    whole = {x.labels[RESULT]: ceil_div(x.extents[RESULT], x.spread) * x.spread for x in windows}
+    whole = {x.labels[RESULT]: ceil_div(x.extents[RESULT], x.image_dilation) * x.image_dilation for x in windows}
     sums = sums.reshape([whole.get(x, sizes[x]) for x in result])
     return lax.slice(sums, [0] * len(result), [sizes[x] for x in result]).astype(spec.dtype)
 
 
 def _shifted_and_added(sums: jax.Array, taps_axis: int, axis: int, window: Window) -> jax.Array:
-    """Adds one window's taps. The result has phases in place of taps, and their places in place of pixels."""
-    (extent, taps, places), phases = window.extents, []
-    length = ceil_div(places, window.spread)
-    for phase in range(window.spread):
+    """Adds one window's taps. The result has phases in place of taps, and their positions in place of pixels."""
+    (extent, taps, positions), phases = window.extents, []
+    length = ceil_div(positions, window.image_dilation)
+    for phase in range(window.image_dilation):
         parts = []
         for tap in range(taps):
-            shift, rest = divmod(phase + tap * window.dilation - window.padding, window.spread)
+            shift, rest = divmod(phase + tap * window.dilation - window.padding, window.image_dilation)
             pads = [(-shift, length - extent + shift, 0) if x == axis else (0, 0, 0) for x in range(sums.ndim)]
             if not rest:
                 parts.append(lax.pad(lax.index_in_dim(sums, tap, taps_axis), np.float32(0), pads))

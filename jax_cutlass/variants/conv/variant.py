@@ -22,8 +22,8 @@ from jax_cutlass.primitives import versus_xla
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import Variant
 from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES
-from jax_cutlass.variants.conv.kernel import ConvKernel, unfolding_of
-from jax_cutlass.variants.conv.reference import convolved
+from jax_cutlass.variants.conv.kernel import ConvKernel, implicit_gemm_of
+from jax_cutlass.variants.conv.reference import reference
 from jax_cutlass.variants.conv.windows import CONVOLUTIONS, FILTER, IMAGE, RESULT
 
 # This bounds the pixels of an array, the entries of a filter for one feature, and any position along an axis.
@@ -49,7 +49,7 @@ class Conv(ConvKernel, Variant):
         return self.convolution.sizes
 
     def reference(self, operands: Sequence[jax.Array], spec: Product) -> jax.Array:
-        return convolved(operands[0], operands[1], spec, self.convolution)
+        return reference(operands[0], operands[1], spec, self.convolution)
 
     def as_lax(self, spec: Product) -> tuple[core.Primitive, dict[str, Any]]:
         # A policy sees the forward convolution, with channels last.
@@ -59,7 +59,7 @@ class Conv(ConvKernel, Variant):
         return primitives.conv_general_dilated_p, {
             "window_strides": tuple(window.stride for window in windows),
             "padding": tuple(window.forwards.paddings for window in windows),
-            "lhs_dilation": tuple(window.spread for window in windows),
+            "lhs_dilation": tuple(window.image_dilation for window in windows),
             "rhs_dilation": tuple(abs(window.dilation) for window in windows),
             "dimension_numbers": lax.ConvDimensionNumbers(image, filter, image),
             "feature_group_count": grouping.count if grouping else 1,
@@ -78,13 +78,14 @@ class Conv(ConvKernel, Variant):
             return f"it has {len(windows)} spatial axes, and kernels take 1 to {MAX_AXES}"
         if dtype in FLOAT8:
             return f"it is a convolution, which kernels do not compute in {dtype}"
-        if self.convolution.sums_places and jnp.dtype(dtype).itemsize == 1:
+        if self.convolution.is_wgrad and jnp.dtype(dtype).itemsize == 1:
             return f"it is a filter's gradient, which kernels do not compute in {dtype}"
         image, filter, result = ({*x} for x in self.by_parts(spec))
         images = math.prod(sizes[x] for x in image & result)
         widths = (math.prod(sizes[x] for x in filter & each) for each in (image, result))
         counts = [
-            images * math.prod(x.extents[part] + x.spread + x.stride for x in windows) for part in (IMAGE, RESULT)
+            images * math.prod(x.extents[part] + x.image_dilation + x.stride for x in windows)
+            for part in (IMAGE, RESULT)
         ]
         counts += [(max(widths) + 64) * math.prod(x.extents[FILTER] for x in windows), *(4 * x.reach for x in windows)]
         return (
@@ -93,7 +94,7 @@ class Conv(ConvKernel, Variant):
 
     def why_unreduced(self, spec: Product, sizes: Mapping[int, int], labels: Labels) -> str | None:
         convolution = self.convolution.oriented
-        if convolution.sums_places or convolution.spreads:
+        if convolution.is_wgrad or convolution.dilates_image:
             return "it reduces a filter's gradient or a transposed convolution"
         filter = (spec.lhs, spec.rhs)[convolution.parts.index(FILTER)]
         columns = {*filter, *([self.convolution.grouping.image_channels] if self.convolution.grouping else [])}
@@ -105,9 +106,9 @@ class Conv(ConvKernel, Variant):
         )
 
     def why_slower(self, spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> str | None:
-        sizes, unfolding, problem = kernel.layout.sizes, unfolding_of(kernel.layout), kernel.problem
+        sizes, gemm, problem = kernel.layout.sizes, implicit_gemm_of(kernel.layout), kernel.problem
         bare = versus_xla.is_bare(spec, kernel)
-        if problem.math.item_size == 1:  # XLA would write the unfolded image.
+        if problem.math.item_size == 1:  # XLA would write the im2col matrix.
             return None
         image, filter, result = ({*x} for x in self.by_parts(spec))
         widths = (
@@ -121,9 +122,9 @@ class Conv(ConvKernel, Variant):
         is_small = problem.m * problem.n * problem.k * problem.k_repeats * problem.batch < _SMALL
         if accuracy.is_raised(spec, problem.math) and not is_small:
             return "a kernel would need full precision to be as accurate as XLA, and then no gain is known"
-        if is_small or unfolding.packed:
+        if is_small or gemm.packed:
             return None
-        if not unfolding.sums_places and problem.n < (_FEW_BARE_FEATURES if bare else _FEW_FEATURES):
+        if not gemm.is_wgrad and problem.n < (_FEW_BARE_FEATURES if bare else _FEW_FEATURES):
             return f"XLA is faster for a convolution with only {problem.n} features"
         if kernel.gpu.architecture.has_faster_units and problem.math.on_wgmma:
             return (

@@ -16,19 +16,24 @@ CONVOLUTIONS = {RESULT: "conv", IMAGE: "conv_dgrad", FILTER: "conv_wgrad"}
 
 @dataclass(frozen=True)
 class Window:
-    """One spatial axis, along which a term counts if `index * spread == place * stride + tap * dilation - padding`."""
+    """One spatial axis of a convolution.
 
-    labels: tuple[int, int, int]  # The labels of the image's index, the filter's tap and the result's place.
+    A term counts if `index * image_dilation == position * stride + tap * dilation - padding`.
+    """
+
+    labels: tuple[int, int, int]  # The labels of the image's index, the filter's tap and the result's position.
     extents: tuple[int, int, int]
     stride: int = 1
     dilation: int = 1  # This is negative where the filter is read backwards.
-    spread: int = 1
+    image_dilation: int = 1
     padding: int = 0
 
     @property
     def mirrored(self) -> "Window":
         """The same window with the roles of the image and the result exchanged."""
-        return Window(self.labels[::-1], self.extents[::-1], self.spread, -self.dilation, self.stride, -self.padding)
+        return Window(
+            self.labels[::-1], self.extents[::-1], self.image_dilation, -self.dilation, self.stride, -self.padding
+        )
 
     @property
     def flipped(self) -> "Window":
@@ -49,11 +54,11 @@ class Window:
     @property
     def tiles(self) -> bool:
         """Whether the windows cover the image once, side by side."""
-        (indices, taps, places), window = self.extents, self.forwards
-        dense = (window.dilation == window.spread or taps == 1) and (
-            window.stride == taps * window.spread or places == 1
+        (indices, taps, positions), window = self.extents, self.forwards
+        dense = (window.dilation == window.image_dilation or taps == 1) and (
+            window.stride == taps * window.image_dilation or positions == 1
         )
-        return dense and window.padding == 0 and indices == taps * places
+        return dense and window.padding == 0 and indices == taps * positions
 
     @property
     def paddings(self) -> tuple[int, int]:
@@ -61,14 +66,19 @@ class Window:
 
         Several paddings after it can give the result's extent, and the one nearest to the padding before is chosen.
         """
-        indices, taps, places = self.extents
-        least = (places - 1) * self.stride + (taps - 1) * self.dilation - (indices - 1) * self.spread - self.padding
+        indices, taps, positions = self.extents
+        least = (
+            (positions - 1) * self.stride
+            + (taps - 1) * self.dilation
+            - (indices - 1) * self.image_dilation
+            - self.padding
+        )
         return self.padding, max(least, min(self.padding, least + self.stride - 1))
 
     @property
     def reach(self) -> int:
         """A bound on the distance from 0 of any position along the axis."""
-        steps = self.spread, abs(self.dilation), self.stride
+        steps = self.image_dilation, abs(self.dilation), self.stride
         return abs(self.padding) + sum(extent * step for extent, step in zip(self.extents, steps))
 
 
@@ -124,14 +134,14 @@ class Convolution:
         return {label for window in self.windows for label in window.labels}
 
     @property
-    def sums_places(self) -> bool:
+    def is_wgrad(self) -> bool:
         """Whether the product is the filter's gradient. If not, it sums over taps."""
         return self.parts[2] == FILTER
 
     @property
-    def spreads(self) -> bool:
+    def dilates_image(self) -> bool:
         """Whether the image is dilated along some axis, so that zeros stand between its entries."""
-        return any(window.spread > 1 for window in self.windows)
+        return any(window.image_dilation > 1 for window in self.windows)
 
     @property
     def mirrored(self) -> "Convolution":

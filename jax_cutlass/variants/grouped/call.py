@@ -33,7 +33,7 @@ class GroupedCall(Call):
 
     def configured(self, config: Config) -> Call:
         kernel, shapes = self.kernel, cast(Members, self.kernel.posed).members
-        return replace(self, kernel=plan_members(shapes, kernel.operation, kernel.gpu, config))
+        return replace(self, kernel=plan_members(shapes, kernel.fused, kernel.gpu, config))
 
     def in_xla(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         return [x for member, pair in zip(self.members, pairs(operands)) for x in member.in_xla(pair)]
@@ -86,10 +86,10 @@ def _call(products: Sequence[Step], target: Target) -> GroupedCall:
     math, dtype = dispatch.math_of(products[0], target.gpu), spec.dtype.name
     nodes = Node("accumulator", math.accumulator, attribute=0), Node("convert_element_type", dtype, (0,))
     graph = Graph(nodes, (), (Output((1,), dtype, spec.out, coarse=False),), spec.out, accumulator=math.accumulator)
-    operation = kernels.Operation(
+    fused = kernels.FusedProduct(
         spec.lhs, spec.rhs, math, simplify(graph), Grouped(), invariant=environment.batch_invariant()
     )
     shapes = [(sizes[ROWS], sizes[COLUMNS], sizes[TERMS]) for sizes in map(dispatch.sizes_of, products)]
-    kernel = plan_members(shapes, operation, target.gpu, spec.config)
+    kernel = plan_members(shapes, fused, target.gpu, spec.config)
     accuracy.warn_if_tuned_in_tf32(spec, kernel)
     return GroupedCall(kernel, replace(spec, sharding=None, variant=Grouped()), graph)

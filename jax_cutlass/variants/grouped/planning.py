@@ -7,16 +7,16 @@ import numpy as np
 
 from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.choice import choose
+from jax_cutlass.backends.fused_product import FusedProduct
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.key import key_of
-from jax_cutlass.backends.operation import Operation
 from jax_cutlass.backends.planning import pose
 from jax_cutlass.backends.ports import Kind
 from jax_cutlass.backends.structs import ITEM
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.division import Division
 from jax_cutlass.plan.problem import Problem, ceil_div
+from jax_cutlass.plan.split_k import Split
 from jax_cutlass.variants.grouped.variant import Members
 
 MAX_MEMBERS = 64  # One launch's parameters can hold the tensor maps of this many.
@@ -31,10 +31,10 @@ def suits_a_list(rows: int, columns: int) -> bool:
 
 
 def plan_members(
-    shapes: Sequence[tuple[int, int, int]], operation: Operation, gpu: Gpu, config: Config | None
+    shapes: Sequence[tuple[int, int, int]], fused: FusedProduct, gpu: Gpu, config: Config | None
 ) -> Kernel:
     """Plans one kernel for members with these m, n and k. It is based on a member whose result is least aligned."""
-    drafts = {shape: pose(dict(enumerate(shape)), operation, gpu, config) for shape in dict.fromkeys(shapes)}
+    drafts = {shape: pose(dict(enumerate(shape)), fused, gpu, config) for shape in dict.fromkeys(shapes)}
 
     def joined(problems: Sequence[Problem]) -> Problem:
         largest = max(problems, key=lambda each: (each.m * each.n * each.k, each.m, each.n))
@@ -42,7 +42,7 @@ def plan_members(
         return Members.like(largest, members=tuple(shapes), **alignments)
 
     posed = joined([each.problem for each in drafts.values()])
-    key = key_of(posed, drafts[shapes[0]].layout, operation)
+    key = key_of(posed, drafts[shapes[0]].layout, fused)
     config, tuned = (config, None) if config else choose(posed, key, gpu)
     distinct = {shape: backend_of(config).plan(draft, config) for shape, draft in drafts.items()}
     members = [distinct[shape] for shape in shapes]
@@ -53,7 +53,7 @@ def plan_members(
         problem=problem,
         key=key,
         tuned=tuned,
-        division=Division(problem.tiles(config)),
+        split=Split(problem.tiles(config)),
         members=tuple(members),
     )
 
@@ -65,11 +65,11 @@ def tile_list(kernel: Kernel) -> np.ndarray:
     parts = []
     for index, member in sorted(enumerate(kernel.members), key=lambda each: -each[1].problem.k):
         problem = member.problem
-        places = np.indices(problem.tile_grid(config)).reshape(2, -1)
-        across, along = places if config.raster == "m" else places[::-1]
-        places = places[:, np.lexsort((across, along, across // config.band))]
-        items = np.zeros(places.shape[1], ITEM)
-        items["row"], items["column"], items["outer"][:, 0] = places[0] * size[0], places[1] * size[1], index
+        tiles = np.indices(problem.tile_grid(config)).reshape(2, -1)
+        across, along = tiles if config.raster == "m" else tiles[::-1]
+        tiles = tiles[:, np.lexsort((across, along, across // config.band))]
+        items = np.zeros(tiles.shape[1], ITEM)
+        items["row"], items["column"], items["outer"][:, 0] = tiles[0] * size[0], tiles[1] * size[1], index
         items[["m", "n", "last", "steps"]] = problem.m, problem.n, problem.k, problem.steps
         parts.append(items.view((np.int32, ITEM.itemsize // 4)))
     return np.concatenate(parts)

@@ -1,6 +1,6 @@
 """Defines the grouped variant: one launch runs several matrix products, whose work tiles the host lists.
 
-Each member is planned as an operation of its own, with labels for extents of 1 too, and planning.py joins them.
+Each member is planned as a product of its own, with labels for extents of 1 too, and planning.py joins them.
 """
 
 from collections import Counter
@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from jax_cutlass.backends import key, launch
+from jax_cutlass.backends.fused_product import FusedProduct
 from jax_cutlass.backends.instance import capacity
 from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.backends.operation import Operation
 from jax_cutlass.backends.structs import ITEM
 from jax_cutlass.backends.variant import Arguments, Declarations
 from jax_cutlass.plan.arch import Gpu
@@ -60,9 +60,9 @@ class Grouped(Variant):
     """The variant of a product that is one member of a grouped launch."""
 
     def fold(
-        self, sizes: Mapping[int, int], operation: Operation, arrays: Sequence[Labels], gpu: Gpu, config: Config | None
+        self, sizes: Mapping[int, int], fused: FusedProduct, arrays: Sequence[Labels], gpu: Gpu, config: Config | None
     ) -> Layout:
-        return replace(super().fold(sizes, operation, arrays, gpu, config), listing="members")
+        return replace(super().fold(sizes, fused, arrays, gpu, config), group_mode="grouped")
 
     def problem(self, dense: Problem, layout: Layout) -> Problem:
         return Members.like(dense, members=((dense.m, dense.n, dense.k),))
@@ -73,7 +73,7 @@ class Grouped(Variant):
         k_major = labels[-1:] == layout.groups["k"]  # The labels say how it lies, since an extent may be 1.
         return super().place(problem, layout, labels, free, needs or Needs(k_major, False, not k_major))
 
-    def key_words(self, problem: Problem, layout: Layout, operation: Operation) -> Iterable[str]:
+    def key_words(self, problem: Problem, layout: Layout, fused: FusedProduct) -> Iterable[str]:
         shapes = key.counted(Counter(cast(Members, problem).members), lambda shape: "x".join(map(str, shape)))
         return key.product_words(problem, "grouped", f"mnk={shapes}")
 
@@ -91,7 +91,7 @@ class Grouped(Variant):
             own.append([x if isinstance(x, bytes) else replace(x, buffer=buffers[x.buffer]) for x in arguments])
         columns: Any = zip(*own, *own[-1:] * (capacity(count) - count))
         *operands, results, strides = (b"".join(x) if isinstance(x[0], bytes) else Several(x) for x in columns)
-        items = Pointer(2 * count, kernel.division.items * ITEM.itemsize, 4)
+        items = Pointer(2 * count, kernel.split.items * ITEM.itemsize, 4)
         return dense._replace(operands=[items, *operands], ports=[results, strides])
 
     def describe_extents(self, kernel: Kernel) -> str:

@@ -37,12 +37,12 @@ class Encoding:
 dequantize_p = core.Primitive("jax_cutlass_dequantize")
 
 
-def spread_blocks(table: jax.Array, block: Sequence[int], shape: Sequence[int]) -> jax.Array:
-    """Repeats each item of the table over its block, so that the table broadcasts to the shape."""
+def repeat_blocks(factors: jax.Array, block: Sequence[int], shape: Sequence[int]) -> jax.Array:
+    """Repeats each scale factor or zero point over its block, so that they broadcast to the shape."""
     for axis, (size, extent) in enumerate(zip(block, shape)):
-        if table.shape[axis] not in (1, extent):
-            table = lax.slice_in_dim(jnp.repeat(table, size, axis), 0, extent, axis=axis)
-    return table
+        if factors.shape[axis] not in (1, extent):
+            factors = lax.slice_in_dim(jnp.repeat(factors, size, axis), 0, extent, axis=axis)
+    return factors
 
 
 def as_floats(array: jax.Array, dtype: Any) -> jax.Array:
@@ -58,12 +58,12 @@ def dequantized(*operands: jax.Array, encoding: Encoding) -> jax.Array:
     values = operands[0].mT if encoding.transposed else operands[0]
     wide = jnp.float64 if encoding.dtype == np.float64 else jnp.float32
 
-    def compute(values: jax.Array, *tables: jax.Array) -> jax.Array:
-        named = encoding.named([values, *tables])
+    def compute(values: jax.Array, *scale_factors: jax.Array) -> jax.Array:
+        named = encoding.named([values, *scale_factors])
         result = as_floats(values, wide)
         for name, apply in (("zero_points", jnp.subtract), ("scales", jnp.multiply), ("factor", jnp.multiply)):
             if name in named:
-                result = apply(result, spread_blocks(as_floats(named[name], wide), encoding.block, values.shape))
+                result = apply(result, repeat_blocks(as_floats(named[name], wide), encoding.block, values.shape))
         return result.astype(encoding.dtype)
 
     if meshes := [sharding.mesh for x in operands if any((sharding := jax.typeof(x).sharding).spec)]:
@@ -84,8 +84,8 @@ def _jvp(primals: Any, tangents: Any, *, encoding: Encoding) -> tuple[jax.Array,
 
 def _batch(operands: Any, axes: Any, *, encoding: Encoding) -> tuple[jax.Array, int]:
     values = rules.leading(operands, axes)[0]
-    tables = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands[1:], axes[1:])]
-    return dequantize_p.bind(values, *tables, encoding=replace(encoding, block=(1, *encoding.block))), 0
+    scale_factors = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands[1:], axes[1:])]
+    return dequantize_p.bind(values, *scale_factors, encoding=replace(encoding, block=(1, *encoding.block))), 0
 
 
 dequantize_p.def_impl(jax.jit(dequantized, static_argnames="encoding"))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Step, Value
 from jax_cutlass.plan.layout import Labels
-from jax_cutlass.variants.quantized.dequantize import Encoding, dequantize_p, spread_blocks
+from jax_cutlass.variants.quantized.dequantize import Encoding, dequantize_p, repeat_blocks
 
 Blocks = tuple[tuple[int, int], ...]  # This is the type of `Operand.blocks`.
 
@@ -37,7 +37,7 @@ def _passes(step: Step) -> bool:
 
 
 @dataclass(frozen=True)
-class Origin:
+class Match:
     """The dequantization that a product's operand comes from, with its axes in the product's labels."""
 
     step: Step  # The step that dequantizes.
@@ -46,7 +46,7 @@ class Origin:
     sizes: Mapping[int, int]
 
     @classmethod
-    def of(cls, steps: Sequence[Step], labels: Labels, sizes: Mapping[int, int]) -> "Origin | None":
+    def of(cls, steps: Sequence[Step], labels: Labels, sizes: Mapping[int, int]) -> "Match | None":
         """Matches the steps of a `trail`. Returns None if one label spans several of the quantized array's axes."""
         axes: list[Labels] = [(label,) * (sizes[label] != 1) for label in labels]
         for step in steps[:-1]:
@@ -84,18 +84,18 @@ class Origin:
         return array.reshape([self.sizes[label] for label in self.labels])
 
     def blocks(self, name: str) -> Blocks:
-        """Returns the label and the block size of each axis of the table with that name."""
+        """Returns the label and the block size of each axis of the scale factors with that name."""
         return tuple(each for blocks, _ in self._splits(name) for each in blocks)
 
-    def table(self, name: str, array: jax.Array) -> jax.Array:
-        """Returns the table with one axis for each entry of its `blocks`."""
+    def factors(self, name: str, array: jax.Array) -> jax.Array:
+        """Returns the scale factors with one axis for each entry of their `blocks`."""
         repeated = [repeats for _, repeats in self._splits(name)]
         shape = [x if repeats else y for x, y, repeats in zip(self.step.outputs[0].aval.shape, array.shape, repeated)]
-        array = spread_blocks(array, self.encoding.block, shape)
+        array = repeat_blocks(array, self.encoding.block, shape)
         return array.reshape([-(-self.sizes[label] // block) for label, block in self.blocks(name)])
 
     def _splits(self, name: str) -> list[tuple[Blocks, bool]]:
-        """Returns each axis's blocks by label, and whether the table must be repeated since its own do not fit them."""
+        """Returns each axis's blocks by label, and whether the factors must be repeated to fit those."""
         found: list[tuple[Blocks, bool]] = []
         for axis, block, count in zip(self.axes, self.encoding.block, self.arrays[name].aval.shape):
             labels = list(axis)

@@ -1,6 +1,6 @@
 """Rewrites each product of dequantized arrays into a product of their values, which a kernel reads as they are.
 
-Scales that are the same for all terms multiply the sums, and so join the epilogue. The other tables become operands.
+Scales that are the same for all terms multiply the sums, and so join the epilogue. The others become operands.
 """
 
 import functools
@@ -16,16 +16,16 @@ from jax_cutlass.ir.program import Program, Step, Value, conversion, emit, has_e
 from jax_cutlass.lowering import dispatch
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan.maths import FLOAT8
-from jax_cutlass.plan.quantization import BLOCK_UNIT, MICROSCALED, Table
+from jax_cutlass.plan.quantization import BLOCK_UNIT, MICROSCALED, ScaleFactors
 from jax_cutlass.primitives import precisions
 from jax_cutlass.primitives.product import Product, Quantizer, product, product_p, vary_alike
 from jax_cutlass.primitives.variant import DENSE
 from jax_cutlass.variants.conv.variant import Conv
-from jax_cutlass.variants.quantized.dequantize import dequantize_p, spread_blocks
-from jax_cutlass.variants.quantized.matching import Blocks, Origin, trail
+from jax_cutlass.variants.quantized.dequantize import dequantize_p, repeat_blocks
+from jax_cutlass.variants.quantized.matching import Blocks, Match, trail
 from jax_cutlass.variants.quantized.variant import Quantized
 from jax_cutlass.variants.ragged import groups
-from jax_cutlass.variants.ragged.group_broadcast import spread_p
+from jax_cutlass.variants.ragged.group_broadcast import group_broadcast_p
 from jax_cutlass.variants.ragged.variant import Ragged
 
 _MAX_INT8_TERMS = 2**17 - 1  # A sum of this many cannot overflow int32.
@@ -112,23 +112,23 @@ def _merged(program: Program) -> Program:
 
 @dataclass(frozen=True)
 class _Plan:
-    """A product of values. Its operands are in the order of `spec`, and each is an origin or a plain value."""
+    """A product of values. Its operands are in the order of `spec`, and each is a match or a plain value."""
 
     spec: Product
-    operands: Sequence[Origin | Value]
+    operands: Sequence[Match | Value]
 
-    def tables(self) -> Iterator[tuple[Table, bool]]:
-        """Yields each table of the operands, and whether the main loop must apply it."""
+    def scale_factors(self) -> Iterator[tuple[ScaleFactors, bool]]:
+        """Yields each array of scale factors or zero points, and whether the main loop must apply it."""
         summed = {*self.spec.lhs} - {*self.spec.out}
-        for side, origin in enumerate(self.operands):
-            for name, value in list(origin.arrays.items())[1:] if isinstance(origin, Origin) else ():
-                assert isinstance(origin, Origin)
-                blocks, shifts = origin.blocks(name), name == "zero_points"
-                table = Table(side, name, value.aval.dtype.name, blocks, shifts and origin.encoding.small)
-                yield table, shifts or any(label in summed for label, _ in blocks)
+        for side, match in enumerate(self.operands):
+            for name, value in list(match.arrays.items())[1:] if isinstance(match, Match) else ():
+                assert isinstance(match, Match)
+                blocks, shifts = match.blocks(name), name == "zero_points"
+                factors = ScaleFactors(side, name, value.aval.dtype.name, blocks, shifts and match.encoding.small)
+                yield factors, shifts or any(label in summed for label, _ in blocks)
 
-    def quantization(self, decoded: str | None) -> Quantized:
-        return Quantized(decoded, tuple(table for table, in_loop in self.tables() if in_loop))
+    def quantization(self, weights: str | None) -> Quantized:
+        return Quantized(weights, tuple(factors for factors, in_loop in self.scale_factors() if in_loop))
 
 
 def _rewrite(step: Step, makers: Mapping[Value, Step], target: Target, steps: list[Step]) -> None:
@@ -136,12 +136,10 @@ def _rewrite(step: Step, makers: Mapping[Value, Step], target: Target, steps: li
     spec: Product = step.params["spec"]
     sizes, inputs = dispatch.sizes_of(step), list(step.inputs)
     trails = [trail(value, makers) for value in inputs[:2]]
-    origins = [
-        Origin.of(found, labels, sizes) if found else None for found, labels in zip(trails, (spec.lhs, spec.rhs))
-    ]
+    matches = [Match.of(found, labels, sizes) if found else None for found, labels in zip(trails, (spec.lhs, spec.rhs))]
     if not trails[1] and spec.variant.commutes:
-        spec, inputs, origins, trails = spec.permuted(1, 0, 2), inputs[::-1], origins[::-1], trails[::-1]
-    left, right = origins
+        spec, inputs, matches, trails = spec.permuted(1, 0, 2), inputs[::-1], matches[::-1], trails[::-1]
+    left, right = matches
     if isinstance(spec.variant, Conv) or (isinstance(spec.variant, Ragged) and spec.variant.summed):
         plan: _Plan | str = "kernels for convolutions and for ragged sums take no quantized operand"
     elif not trails[1]:
@@ -173,7 +171,7 @@ def _roles(spec: Product, sizes: Mapping[int, int]) -> tuple[tuple[int, ...], tu
     return tuple(x for x in terms if sizes[x] != 1), tuple(x for x in columns if sizes[x] != 1)
 
 
-def _of_both(spec: Product, left: Origin, right: Origin, target: Target) -> _Plan | str:
+def _of_both(spec: Product, left: Match, right: Match, target: Target) -> _Plan | str:
     """Plans the product of two quantized operands on the tensor cores for 4 or 8 bits, or else returns why not."""
     assert target.gpu
     spec, dtypes, sizes = replace(spec, lhs=left.labels, rhs=right.labels), {left.dtype, right.dtype}, left.sizes
@@ -183,7 +181,7 @@ def _of_both(spec: Product, left: Origin, right: Origin, target: Target) -> _Pla
         quantization = replace(quantization, weights=right.dtype, left=left.dtype)
         return replace(plan, spec=replace(spec, dtype=jnp.dtype(jnp.float32), variant=quantization, narrow_dtype=None))
     if dtypes == {"int8"}:
-        if quantization.tables:
+        if quantization.scale_factors:
             return "kernels for two int8 operands take neither zero points nor blocks of terms"
         if math.prod(sizes[label] for label in terms) > _MAX_INT8_TERMS:
             return f"a sum of more than {_MAX_INT8_TERMS} terms could overflow int32"
@@ -194,21 +192,26 @@ def _of_both(spec: Product, left: Origin, right: Origin, target: Target) -> _Pla
         return f"sm{target.gpu.capability} does not multiply 8-bit floats"
     if quantization.form(left.dtype, terms, columns, sizes) is None:
         return "kernels for two 8-bit floats take blocks of a multiple of 128 terms"
-    variant = quantization.over(spec.variant) if quantization.tables else spec.variant
+    variant = quantization.over(spec.variant) if quantization.scale_factors else spec.variant
     spec = replace(spec, dtype=jnp.dtype(jnp.float32), variant=variant)
     return replace(plan, spec=replace(spec, narrow_dtype=None))
 
 
 def _is_microscaled(plan: _Plan, terms: tuple[int, ...], sizes: Mapping[int, int]) -> bool:
     """Returns whether both operands are NVFP4, or both MXFP8, with their blocks along the terms."""
-    origins, tables = [each for each in plan.operands if isinstance(each, Origin)], plan.quantization(None).tables
-    if [(table.side, table.name) for table in tables] != [(0, "scales"), (1, "scales")]:
+    matches, scale_factors = (
+        [each for each in plan.operands if isinstance(each, Match)],
+        plan.quantization(None).scale_factors,
+    )
+    if [(factors.side, factors.name) for factors in scale_factors] != [(0, "scales"), (1, "scales")]:
         return False
-    found = {(x.encoding.widened or table.dtype, table.block(terms, sizes)) for x, table in zip(origins, tables)}
-    return len(found | {MICROSCALED.get(each.dtype) for each in origins}) == 1
+    found = {
+        (x.encoding.widened or factors.dtype, factors.block(terms, sizes)) for x, factors in zip(matches, scale_factors)
+    }
+    return len(found | {MICROSCALED.get(each.dtype) for each in matches}) == 1
 
 
-def _of_weights(spec: Product, left: Value, right: Origin, makers: Mapping[Value, Step]) -> _Plan | str:
+def _of_weights(spec: Product, left: Value, right: Match, makers: Mapping[Value, Step]) -> _Plan | str:
     """Plans a product whose right operand is dequantized in registers, or else returns why not."""
     maker, dtype = makers.get(left), left.aval.dtype.name
     source = maker.inputs[0] if maker and maker.name == "convert_element_type" else left
@@ -222,7 +225,7 @@ def _of_weights(spec: Product, left: Value, right: Origin, makers: Mapping[Value
     plan = _Plan(replace(spec, rhs=right.labels), (left, right))
     quantization = plan.quantization(right.dtype)
     unbounded = "factor" in right.arrays and not right.encoding.moderate
-    if dtype == "float16" and unbounded and any(table.name == "scales" for table in quantization.tables):
+    if dtype == "float16" and unbounded and any(factors.name == "scales" for factors in quantization.scale_factors):
         return "its values times its scales could overflow float16 without its tensor_scale"
     if quantization.form(dtype, *_roles(spec, right.sizes), right.sizes) is None:
         return f"its blocks span a multiple of {BLOCK_UNIT} neither of the terms nor of the columns"
@@ -234,21 +237,21 @@ def _emit(step: Step, plan: _Plan, sizes: Sequence[Value], steps: list[Step]) ->
     result = step.outputs[0]
     sharding = result.aval.sharding if any(result.aval.sharding.spec) else plan.spec.sharding
     spec = replace(plan.spec, sharding=sharding)
-    read = [x for each in plan.operands for x in (each.arrays.values() if isinstance(each, Origin) else [each])]
+    read = [x for each in plan.operands for x in (each.arrays.values() if isinstance(each, Match) else [each])]
     inputs = list(dict.fromkeys([*read, *sizes]))
 
     def scaled_sums(*arrays: jax.Array) -> list[jax.Array]:
         given = dict(zip(inputs, vary_alike(*arrays)))
-        lhs, rhs = (x.values(given[x.arrays["values"]]) if isinstance(x, Origin) else given[x] for x in plan.operands)
-        tables: dict[bool, list[tuple[Table, jax.Array]]] = {True: [], False: []}
-        for table, in_loop in plan.tables():
-            origin = plan.operands[table.side]
-            assert isinstance(origin, Origin)
-            tables[in_loop].append((table, origin.table(table.name, given[origin.arrays[table.name]])))
+        lhs, rhs = (x.values(given[x.arrays["values"]]) if isinstance(x, Match) else given[x] for x in plan.operands)
+        scale_factors: dict[bool, list[tuple[ScaleFactors, jax.Array]]] = {True: [], False: []}
+        for factors, in_loop in plan.scale_factors():
+            match = plan.operands[factors.side]
+            assert isinstance(match, Match)
+            scale_factors[in_loop].append((factors, match.factors(factors.name, given[match.arrays[factors.name]])))
         own_sizes = [given[value] for value in sizes]
-        sums = product(lhs, rhs, spec, *own_sizes, *(array for _, array in tables[True])).astype(jnp.float32)
-        for table, array in tables[False]:
-            sums *= _like_sums(array.astype(jnp.float32), table.blocks, sums, spec, *own_sizes)
+        sums = product(lhs, rhs, spec, *own_sizes, *(array for _, array in scale_factors[True])).astype(jnp.float32)
+        for factors, array in scale_factors[False]:
+            sums *= _like_sums(array.astype(jnp.float32), factors.blocks, sums, spec, *own_sizes)
         return [sums]
 
     (sums,) = emit(scaled_sums, inputs, step, steps)
@@ -262,13 +265,13 @@ def _like_sums(scales: jax.Array, blocks: Blocks, sums: jax.Array, spec: Product
     if any(block > 1 for _, block in blocks):
         for axis in range(scales.ndim):
             scales = groups.unsharded(scales, axis)
-        scales = spread_blocks(scales, [block for _, block in blocks], [extents[label] for label in labels])
+        scales = repeat_blocks(scales, [block for _, block in blocks], [extents[label] for label in labels])
     if ragged and ragged.group in labels:
         leading = ragged.sizes[:-1]
         wanted = (*leading, ragged.group, *(x for x in labels if x not in (*leading, ragged.group)))
         scales = jnp.broadcast_to(groups.aligned(scales, labels, wanted), [extents[label] for label in wanted])
         options = {"rows": extents[ragged.axis], "divided": None, "implementation": spec.implementation}
-        scales = spread_p.bind(scales, *sizes, **options)
+        scales = group_broadcast_p.bind(scales, *sizes, **options)
         labels = [ragged.axis if label == ragged.group else label for label in wanted]
     elif ragged and ragged.axis in labels:
         grouped = groups.of_rows(sizes[0], ragged.groups, extents[ragged.axis]) < ragged.groups

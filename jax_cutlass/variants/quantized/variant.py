@@ -12,7 +12,7 @@ from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.plan.layout import Labels
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import DENSE, Variant
-from jax_cutlass.variants.quantized import scale_factors
+from jax_cutlass.variants.quantized import factor_arrays
 from jax_cutlass.variants.quantized.kernel import QuantizedKernel
 from jax_cutlass.variants.ragged.variant import Ragged
 
@@ -31,13 +31,13 @@ class Quantized(QuantizedKernel, Variant):
         """Returns the variant of the product of the dequantized operands."""
         return DENSE
 
-    def decoded(self, operands: Sequence[jax.Array], spec: Product) -> tuple[Sequence[jax.Array], Product]:
-        count = len(operands) - len(self.tables)
-        plain, given = list(operands[:count]), list(zip(self.tables, operands[count:]))
+    def dequantized(self, operands: Sequence[jax.Array], spec: Product) -> tuple[Sequence[jax.Array], Product]:
+        count = len(operands) - len(self.scale_factors)
+        plain, given = list(operands[:count]), list(zip(self.scale_factors, operands[count:]))
         dtype = jnp.dtype(jnp.bfloat16 if self.left else operands[0].dtype if self.weights else jnp.float32)
         for side, labels in enumerate((spec.lhs, spec.rhs)):
             if side or self.left or not self.weights:
-                plain[side] = scale_factors.applied(plain[side], labels, [x for x in given if x[0].side == side], dtype)
+                plain[side] = factor_arrays.applied(plain[side], labels, [x for x in given if x[0].side == side], dtype)
         return plain, replace(spec, variant=self.plain())
 
     def multiplied_dtypes(self, lhs: str, rhs: str) -> tuple[str, str]:
@@ -58,17 +58,21 @@ class Quantized(QuantizedKernel, Variant):
         first = len(kernel.operands) + len(kernel.inputs)
         if self.left and not backend_of(kernel.config).reads_microscales:
             scales, _ = arrays.pop(first), labels.pop(first)
-            arrays[0] = scale_factors.applied(arrays[0], labels[0], [(self.tables[0], scales)], jnp.dtype(jnp.bfloat16))
-        tables = dict(enumerate(kernel.tables, first))
+            arrays[0] = factor_arrays.applied(
+                arrays[0], labels[0], [(self.scale_factors[0], scales)], jnp.dtype(jnp.bfloat16)
+            )
+        scale_factors = dict(enumerate(kernel.scale_factors, first))
         return [
-            scale_factors.stored(each[0], tables[index], sizes) if index in tables else storage.stored(*each, sizes)
+            factor_arrays.stored(each[0], scale_factors[index], sizes)
+            if index in scale_factors
+            else storage.stored(*each, sizes)
             for index, each in enumerate(zip(arrays, labels, kernel.operand_placements, strict=True))
         ]
 
     def can_divide(self, kernel: Kernel, label: int, extent: int) -> bool:
-        # A shard must have whole blocks of each table, and such blocks as a kernel reads.
+        # A shard must have whole blocks of scale factors, and such blocks as a kernel reads.
         shard = replace(kernel.layout, sizes={**kernel.layout.sizes, label: extent})
-        whole = all(extent % dict(table.blocks).get(label, 1) == 0 for table in self.tables)
+        whole = all(extent % dict(factors.blocks).get(label, 1) == 0 for factors in self.scale_factors)
         return whole and self._form_in(shard, kernel.problem.math.dtype) is not None
 
 

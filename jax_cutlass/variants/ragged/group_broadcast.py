@@ -20,23 +20,25 @@ from jax_cutlass.variants.ragged import groups
 from jax_cutlass.variants.ragged.variant import Ragged
 
 # The values have the sizes' leading axes, then the groups, and then any others. Rows in no group get 0.
-spread_p = core.Primitive(groups.BROADCAST)
+group_broadcast_p = core.Primitive(groups.BROADCAST)
 
 
-def spread(values: jax.Array, sizes: jax.Array, like: jax.Array, implementation: str) -> jax.Array:
+def group_broadcast(values: jax.Array, sizes: jax.Array, like: jax.Array, implementation: str) -> jax.Array:
     """Gives each row of `like` its group's values. The result's rows are sharded as those are."""
     sharding = jax.typeof(like).sharding
     divided = (sharding.mesh, sharding.spec[0]) if sharding.spec[0] else None
-    return spread_p.bind(*vary_alike(values, sizes), rows=like.shape[0], divided=divided, implementation=implementation)
+    return group_broadcast_p.bind(
+        *vary_alike(values, sizes), rows=like.shape[0], divided=divided, implementation=implementation
+    )
 
 
-@spread_p.def_abstract_eval
+@group_broadcast_p.def_abstract_eval
 def _abstract_eval(*avals: Any, **params: Any) -> Any:
     return jax.make_jaxpr(lambda *arrays: groups.broadcast(*arrays, **params))(*avals).out_avals[0]
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
-    return spread_p.bind(*primals, **params), spread_p.bind(tangents[0], primals[1], **params)
+    return group_broadcast_p.bind(*primals, **params), group_broadcast_p.bind(tangents[0], primals[1], **params)
 
 
 def _transpose(cotangent: Any, values: Any, sizes: jax.Array, *, implementation: str, **_: Any) -> list[Any]:
@@ -61,12 +63,12 @@ def _transpose(cotangent: Any, values: Any, sizes: jax.Array, *, implementation:
 def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
     values, sizes = operands
     if axes[1] is None:
-        return spread_p.bind(jnp.moveaxis(values, axes[0], sizes.ndim), sizes, **params), sizes.ndim
-    return spread_p.bind(*rules.leading(operands, axes), **params), 0
+        return group_broadcast_p.bind(jnp.moveaxis(values, axes[0], sizes.ndim), sizes, **params), sizes.ndim
+    return group_broadcast_p.bind(*rules.leading(operands, axes), **params), 0
 
 
-spread_p.def_impl(groups.broadcast)
-mlir.register_lowering(spread_p, mlir.lower_fun(groups.broadcast, multiple_results=False))
-ad.primitive_jvps[spread_p] = _jvp
-ad.primitive_transposes[spread_p] = _transpose
-batching.primitive_batchers[spread_p] = _batch
+group_broadcast_p.def_impl(groups.broadcast)
+mlir.register_lowering(group_broadcast_p, mlir.lower_fun(groups.broadcast, multiple_results=False))
+ad.primitive_jvps[group_broadcast_p] = _jvp
+ad.primitive_transposes[group_broadcast_p] = _transpose
+batching.primitive_batchers[group_broadcast_p] = _batch

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from jax_cutlass.backends import key, launch
 from jax_cutlass.backends.backend import backend_of
+from jax_cutlass.backends.fused_product import FusedProduct
 from jax_cutlass.backends.hopper.launch import window_width
 from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.backends.operation import Operation
 from jax_cutlass.backends.structs import INT, ITEM, LONG, pack, struct
 from jax_cutlass.backends.variant import Arguments, Declarations, KernelVariant
 from jax_cutlass.plan.arch import Gpu
@@ -35,8 +35,8 @@ class RaggedKernel(KernelVariant):
     """The part of the ragged variant that planning, the source and the launch use.
 
     Two of the product's three arrays have the label `axis`, and the third has `group`. A term counts only where its
-    place along the axis lies in its group. The last axis of the group sizes has an entry for each group, and may have
-    one more ahead of those, for places in no group. Their other labels are in both of the two arrays.
+    index along the axis lies in its group. The last axis of the group sizes has an entry for each group, and may have
+    one more ahead of those, for entries in no group. Their other labels are in both of the two arrays.
     """
 
     axis: int
@@ -50,10 +50,10 @@ class RaggedKernel(KernelVariant):
         return (Operand(NEITHER, "group_sizes", "int32", tuple((label, 1) for label in self.sizes)),)
 
     def fold(
-        self, sizes: Mapping[int, int], operation: Operation, arrays: Sequence[Labels], gpu: Gpu, config: Config | None
+        self, sizes: Mapping[int, int], fused: FusedProduct, arrays: Sequence[Labels], gpu: Gpu, config: Config | None
     ) -> Layout:
         # The group is the first outer role, and the ragged axis is the last label of its own role.
-        pair, gated = operation.graph.pair, operation.graph.accumulators == 2
+        pair, gated = fused.graph.pair, fused.graph.accumulators == 2
         lhs, rhs, out = (tuple(x for x in array if x not in (self.axis, self.group, pair)) for array in arrays[:3])
         swapped = self.summed and bool(out) and out[-1] not in rhs and not gated
         a, b = (rhs, lhs) if swapped else (lhs, rhs)
@@ -67,7 +67,9 @@ class RaggedKernel(KernelVariant):
         outer = [(self.group,), *(outer if len(outer) < len(OUTER) else [shared]), (), ()]
         groups = {"m": m, "n": columns, "k": k, PAIR: () if pair is None else (pair,), SIZES: (RUNS,)}
         groups |= dict(zip(OUTER, outer))
-        return Layout({**sizes, NEW_PAIR: 2}, groups, swapped, False, gated, "sums" if self.summed else "rows")
+        return Layout(
+            {**sizes, NEW_PAIR: 2}, groups, swapped, False, gated, "k_grouped" if self.summed else "m_grouped"
+        )
 
     def problem(self, dense: Problem, layout: Layout) -> Problem:
         groups = layout.extent(OUTER[0])
@@ -79,9 +81,9 @@ class RaggedKernel(KernelVariant):
             problem = replace(problem, alignment_a=problem.math.item_size, alignment_b=problem.math.item_size)
         sizes = layout.place(Array(tuple(x for x in self.sizes if x not in layout.groups["k"]), 4))
         # The list of work tiles is followed by the count of those that have been claimed.
-        return replace(kernel, problem=problem, others=(sizes,), list_bytes=kernel.division.items * ITEM.itemsize + 4)
+        return replace(kernel, problem=problem, others=(sizes,), list_bytes=kernel.split.items * ITEM.itemsize + 4)
 
-    def key_words(self, problem: Problem, layout: Layout, operation: Operation) -> Iterable[str]:
+    def key_words(self, problem: Problem, layout: Layout, fused: FusedProduct) -> Iterable[str]:
         name = "ragged_sum" if self.summed else "ragged"
         return key.product_words(problem, name, f"{key.extents(problem)} groups={problem.groups}")
 
@@ -100,14 +102,14 @@ class RaggedKernel(KernelVariant):
         items, by_windows = launch.workspace(kernel), self.summed and backend_of(kernel.config).uses_tma
         step = window_width(problem) if by_windows else problem.math.tile_k
         groups = pack(GROUPS, strides=list(map(sizes.stride, OUTER[1:])), lead=runs - problem.groups, step=step)
-        listing = Launch(
+        lister = Launch(
             blocks=problem.batch * (problem.groups if self.summed else runs + 1),
             threads=_LIST_THREADS,
             overlaps=kernel.gpu.architecture.overlaps,
             arguments=(dense.extents, Pointer(len(kernel.operand_placements) - 1, sizes.size_bytes, 4), groups, items),
             suffix=_LIST,
         )
-        return dense._replace(operands=[items, *dense.operands], before=[listing])
+        return dense._replace(operands=[items, *dense.operands], before=[lister])
 
     def counts(self, kernel: Kernel) -> Iterator[tuple[str, int, int]]:
         yield "groups in all its batch entries", kernel.problem.batch * (kernel.problem.groups + 2), MAX_BLOCKS

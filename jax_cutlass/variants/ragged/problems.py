@@ -15,7 +15,7 @@ _SIZES = (1.07, 0.8, 0.45, 1.7)  # These multiples of the groups' mean size stan
 class MGrouped(Problem):
     """An M-grouped problem: the rows fall into groups, and each group has a B of its own."""
 
-    rates = "rows"
+    rates = "m_grouped"
 
     def tiles(self, config: Config) -> int:
         # Each group may end with a partial tile. The rows in no group, before and after, make two more groups.
@@ -28,7 +28,7 @@ class MGrouped(Problem):
 
     def fewest_rows(self, gpu: Gpu) -> int:
         # A router can send most rows to a few groups, whose further tiles would read their weights again.
-        if self.demands.decoding or not self.math.on_wgmma:
+        if self.demands.dequant or not self.math.on_wgmma:
             return 0
         return min(self.m, 64 if gpu.architecture.has_wgmma else 32)
 
@@ -46,7 +46,7 @@ class MGrouped(Problem):
 class KGrouped(Problem):
     """A K-grouped problem: the terms fall into groups, and each group has a result of its own."""
 
-    rates = "sums"
+    rates = "k_grouped"
 
     def tiles(self, config: Config) -> int:
         return super().tiles(config) * self.groups

@@ -126,11 +126,11 @@ class Ragged(RaggedKernel, Variant):
 
     def on_shard(self, kernel: Kernel, arrays: Sequence[jax.Array], share: Share) -> Sequence[jax.Array]:
         # A device gets the sizes that its own groups have within its own part of the ragged axis.
-        own_groups, own_places = share(self.group), share(self.axis)
-        if isinstance(own_groups[0], int) and isinstance(own_places[0], int):
+        own_groups, own_part = share(self.group), share(self.axis)
+        if isinstance(own_groups[0], int) and isinstance(own_part[0], int):
             return arrays
         edges = groups.bounds(arrays[-1], self.groups, kernel.layout.sizes[self.axis])
-        return [*arrays[:-1], groups.window(edges, *own_groups, *own_places)]
+        return [*arrays[:-1], groups.window(edges, *own_groups, *own_part)]
 
 
 def _regrouped(
@@ -143,6 +143,6 @@ def _regrouped(
     sizes = sizes.reshape(*placement.shape[:-1], -1, extents[RUNS])
     order, totals = groups.regrouped(sizes, kernel.problem.groups, extents[axis])
     for index, operand in enumerate(kernel.operands):
-        places = groups.aligned(order, (*placement.roles[:-1], "k"), operand.roles)
-        stored[index] = jnp.take_along_axis(stored[index], places, operand.roles.index("k"), mode="promise_in_bounds")
+        terms = groups.aligned(order, (*placement.roles[:-1], "k"), operand.roles)
+        stored[index] = jnp.take_along_axis(stored[index], terms, operand.roles.index("k"), mode="promise_in_bounds")
     return [*stored, totals]

@@ -7,8 +7,8 @@ from structs import unpack, unpack_all
 
 from jax_cutlass.backends.structs import PITCHES
 from jax_cutlass.runtime.recipe import TensorMap
-from jax_cutlass.variants.conv.arguments import DIGIT, PHASE, UNFOLDING
-from jax_cutlass.variants.conv.kernel import unfolding_of
+from jax_cutlass.variants.conv.arguments import DIGIT, GEOMETRY, PHASE
+from jax_cutlass.variants.conv.kernel import implicit_gemm_of
 
 
 def _divisor(given):
@@ -20,14 +20,14 @@ def _divisor(given):
 
 def geometry(packed, rank):
     """Unfolding in unfolding.cuh."""
-    found = unpack(UNFOLDING, packed[: UNFOLDING.itemsize])
+    found = unpack(GEOMETRY, packed[: GEOMETRY.itemsize])
     found.axes, found.span, found.phases = (
         found.axes[:rank],
         _divisor(found.span),
-        unpack_all(PHASE, packed[UNFOLDING.itemsize :]),
+        unpack_all(PHASE, packed[GEOMETRY.itemsize :]),
     )
     for axis, pitch in zip(found.axes, found.pitches):
-        axis.pitch, axis.places, axis.taps = pitch, _divisor(axis.places), _divisor(axis.taps)
+        axis.pitch, axis.positions, axis.taps = pitch, _divisor(axis.positions), _divisor(axis.taps)
     for phase in found.phases:
         phase.taps, phase.offsets = phase.taps[:rank], phase.offsets[:rank]
     return found
@@ -45,14 +45,14 @@ class Image:
     """A kernel's A. As on the GPU, a map reads on to the end of a step, and threads stop at the end of a line."""
 
     def __init__(self, kernel, buffers, arguments):
-        self.shape, first = geometry(next(arguments), len(unfolding_of(kernel.layout).axes)), next(arguments)
+        self.shape, first = geometry(next(arguments), len(implicit_gemm_of(kernel.layout).axes)), next(arguments)
         self.flat, self.map = buffers[first.buffer].reshape(-1), first if isinstance(first, TensorMap) else None
-        self.problem, self.packed, axes = kernel.problem, unfolding_of(kernel.layout).packed, self.shape.axes
+        self.problem, self.packed, axes = kernel.problem, implicit_gemm_of(kernel.layout).packed, self.shape.axes
         if self.map:
             self._check(first, 2 ** {1: 16, 2: 8, 3: 5}[len(axes)])
         elif kernel.config.family == "hopper":
             assert first.size == self.flat.nbytes and all(
-                axis.fits_tma(len(axes)) for axis in unfolding_of(kernel.layout).axes
+                axis.fits_tma(len(axes)) for axis in implicit_gemm_of(kernel.layout).axes
             )
             steps = zip(self.shape.images, self.shape.channels)
             self.pitches = [
@@ -71,7 +71,7 @@ class Image:
         assert sum((x - 1) * stride for x, stride in zip(map.extents, map.strides)) < self.flat.nbytes
         for axis, extent, step, (lower, upper) in zip(axes, map.extents[1:], map.box[1:], map.corners):
             assert (extent, lower, step) == (axis.extent, axis.start, axis.stride) and step <= 8
-            assert len(range(lower, extent + upper, step)) == axis.places
+            assert len(range(lower, extent + upper, step)) == axis.positions
             assert all(-limit // 2 <= corner < limit // 2 for corner in (lower, upper))
         self.offset_limit = limit
 
@@ -81,7 +81,7 @@ class Image:
     def _read(self, outer, pixels, phase, tap, channels):
         """[pixels, channels] for one tap."""
         shape, size = self.shape, self.flat.itemsize
-        *places, images = _digits(np.arange(pixels)[:, None], [axis.places for axis in shape.axes])
+        *positions, images = _digits(np.arange(pixels)[:, None], [axis.positions for axis in shape.axes])
         channels = np.arange(channels)
         if self.map:
             images, channels = images + np.dot(outer, shape.images), channels + np.dot(outer, shape.channels)
@@ -90,7 +90,7 @@ class Image:
         else:
             inside, address = channels < shape.line, np.dot(outer, self.pitches)
         address = address + images * shape.image_pitch + channels * size
-        for axis, place, first, along in zip(shape.axes, places, phase.offsets, _digits(tap, phase.taps)):
+        for axis, place, first, along in zip(shape.axes, positions, phase.offsets, _digits(tap, phase.taps)):
             offset = first + along * axis.dilation
             assert not self.map or 0 <= offset < self.offset_limit
             position = axis.start + place * axis.stride + offset

@@ -1,4 +1,4 @@
-"""Defines the operation that a kernel is planned for."""
+"""Defines the fused product, which is what a kernel is planned for."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.plan.maths import Math
 from jax_cutlass.plan.operand import RIGHT, Labels, Operand
-from jax_cutlass.plan.quantization import Table
+from jax_cutlass.plan.quantization import ScaleFactors
 
 if TYPE_CHECKING:
     from jax_cutlass.backends.variant import KernelVariant
 
 
 @dataclass(frozen=True)
-class Operation:
+class FusedProduct:
     """A product of operands with these labels, followed by a graph. Only its variant may hold extents."""
 
     lhs: Labels
@@ -38,6 +38,6 @@ class Operation:
         return sorted(first + second, key=lambda each: each[0].side)
 
     @property
-    def tables(self) -> list[Table]:
+    def scale_factors(self) -> list[ScaleFactors]:
         """The operands among `extras` that hold scale factors or zero points."""
-        return [operand for operand, _ in self.extras if isinstance(operand, Table)]
+        return [operand for operand, _ in self.extras if isinstance(operand, ScaleFactors)]

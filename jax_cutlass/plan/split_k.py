@@ -1,6 +1,6 @@
 """Decides which tiles are summed whole, and which by split-K or stream-K.
 
-The tile scheduler in backends/common/scheduler.cuh follows this division.
+The tile scheduler in backends/common/scheduler.cuh follows this split.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _MIN_PART_STEPS = 4
 
 
 @dataclass(frozen=True)
-class Division:
+class Split:
     """How a problem's tiles are divided along K.
 
     The first `whole_tiles` are not divided. The rest form `spans` of `span_tiles` tiles each. The K steps of a span are
@@ -40,26 +40,26 @@ class Division:
         return self.spans * (self.span_parts + self.span_tiles - 1)
 
 
-def divide(problem: Problem, config: Config, wave: int) -> Division:
+def plan_split(problem: Problem, config: Config, wave: int) -> Split:
     """Returns how the config's split-K or stream-K divides the tiles, where `wave` clusters run at once."""
     tiles, steps = problem.tiles(config), problem.steps
     if config.split_k > 1:
-        return Division(0, tiles, 1, min(config.split_k, steps))
+        return Split(0, tiles, 1, min(config.split_k, steps))
     rest = tiles % wave if config.stream_k else 0
     parts = min(wave, rest * steps // _MIN_PART_STEPS)
     if rest == 0 or parts <= rest or rest * steps >= 2**31:
-        return Division(tiles)
+        return Split(tiles)
     # Parts that start at the same steps of their tiles share operands in L2, which is worth a few idle clusters.
     if parts // rest > 1 and parts // rest * rest >= 0.85 * parts:
-        return Division(tiles - rest, rest, 1, parts // rest)
-    return Division(tiles - rest, 1, rest, parts)
+        return Split(tiles - rest, rest, 1, parts // rest)
+    return Split(tiles - rest, 1, rest, parts)
 
 
 def slot_shape(problem: Problem, config: Config) -> tuple[int, int]:
     """Returns the most rows and columns of results that a cluster's tile can have."""
-    shape, sides = geometry(config), problem.demands.sides
+    shape, halves = geometry(config), problem.demands.halves
     height = min(shape.rows * shape.cluster_rows, ceil_div(problem.m, 16) * 16)
-    return height, min(shape.columns * shape.cluster_columns // sides, ceil_div(problem.n // sides, 32) * 32)
+    return height, min(shape.columns * shape.cluster_columns // halves, ceil_div(problem.n // halves, 32) * 32)
 
 
 def slices(problem: Problem, config: Config) -> int:
@@ -68,18 +68,18 @@ def slices(problem: Problem, config: Config) -> int:
     return ceil_div(height, 16) * width // 32
 
 
-def workspace_bytes(problem: Problem, config: Config, division: Division) -> int:
-    return division.slots * slices(problem, config) * 16 * 32 * problem.demands.sides * problem.math.accumulator_size
+def workspace_bytes(problem: Problem, config: Config, split: Split) -> int:
+    return split.slots * slices(problem, config) * 16 * 32 * problem.demands.halves * problem.math.accumulator_size
 
 
 def max_finish_teams(problem: Problem) -> int:
     return 4 if problem.math.accumulator_size == 4 else 1
 
 
-def finish_teams(problem: Problem, division: Division) -> int:
+def finish_teams(problem: Problem, split: Split) -> int:
     """Returns how many teams of 128 threads add the partial sums of one subtile, in partials.cuh."""
-    slots = ceil_div(division.span_parts, division.span_tiles)
-    return min(ceil_div(slots * problem.demands.sides, 8), max_finish_teams(problem))
+    slots = ceil_div(split.span_parts, split.span_tiles)
+    return min(ceil_div(slots * problem.demands.halves, 8), max_finish_teams(problem))
 
 
 def finish_ahead_bytes(config: Config) -> int:
