@@ -28,7 +28,7 @@ from jax_cutlass.variants.ragged.kernel import GROUPS
 
 def install(monkeypatch):
     """Lowers for the CPU as for an H100, or JAX_CUTLASS_ARCH. Returns a list that collects the kernels."""
-    kernels, fuse, emit = [], lower.fuse, families.emit
+    kernels, plan, emit = [], lower.plan, families.emit
 
     def launch(source, recipe, operands, results, aliases, steady=True):
         operands = [encoded.packed(x) for x in operands]
@@ -36,10 +36,8 @@ def install(monkeypatch):
 
     monkeypatch.setattr(
         lower,
-        "fuse",
-        lambda program, target, reuse: fuse(
-            program, replace(target, gpu=find_gpu(environment.arch() or "sm90")), reuse
-        ),
+        "plan",
+        lambda site, target: plan(site, replace(target, gpu=find_gpu(environment.arch() or "sm90"))),
     )
     monkeypatch.setattr(families, "emit", lambda kernel: kernels.append(kernel) or emit(kernel))
     monkeypatch.setattr(ffi, "launch", launch)

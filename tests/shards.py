@@ -20,14 +20,14 @@ H100 = Gpu.typical(90)
 
 def install(monkeypatch, gpu=H100):
     """Returns a list that collects the problem of each kernel that a device would launch."""
-    problems, fuse = [], lower.fuse
+    problems, plan = [], lower.plan
 
     def launch(call, operands):
         problems.append(call.kernel.problem)
         call = replace(call, spec=replace(call.spec, dtype=jnp.dtype(call.traced.accumulator)))
         return call.in_xla(operands)
 
-    monkeypatch.setattr(lower, "fuse", lambda program, target, reuse: fuse(program, replace(target, gpu=gpu), reuse))
+    monkeypatch.setattr(lower, "plan", lambda site, target: plan(site, replace(target, gpu=gpu)))
     monkeypatch.setattr(Call, "launch", launch)
     return problems
 

@@ -13,8 +13,8 @@ from jax_cutlass.api import arguments
 from jax_cutlass.api.gemm import Implementation
 from jax_cutlass.api.quantization.quantize import takes_quantized
 from jax_cutlass.api.results import Preference, finish
-from jax_cutlass.fusion.dots import NAMES, with_products
-from jax_cutlass.ir.program import Program, Step, trace
+from jax_cutlass.fusion.dots import with_products
+from jax_cutlass.ir.program import DOTS, Program, Step, trace
 from jax_cutlass.plan.config import Config
 from jax_cutlass.primitives import dtypes
 from jax_cutlass.primitives.product import Choice, product_p
@@ -141,8 +141,8 @@ def _on_kernels(plain: Callable[[], jax.Array], epilogue: Any, config: Any, impl
     if epilogue is not None:
         arguments.function("epilogue", epilogue, "acc")
     program, arrays = trace(lambda: [plain()], [])
-    program = with_products(program, choice)
-    if choice.implementation == "cutlass" and any(step.name in NAMES for step in program.steps):
+    program = with_products(program, lambda _: choice)
+    if choice.implementation == "cutlass" and any(step.name in DOTS for step in program.steps):
         raise NotImplementedError('implementation="cutlass" has no kernel for a product with these options: use "auto"')
     if [step.primitive for step in program.steps] == [product_p] and epilogue is None:
         return program(*arrays)[0]

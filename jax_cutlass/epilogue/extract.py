@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from jax_cutlass.epilogue import operations
 from jax_cutlass.ir import views
-from jax_cutlass.ir.program import Step, Value
+from jax_cutlass.ir.program import DERIVATIVE_CALLS, Step, Value
 from jax_cutlass.ir.views import Axes
 from jax_cutlass.plan.layout import NEW_PAIR, Labels
 
@@ -25,6 +25,7 @@ class Epilogue:
         self.products, self.columns, self.unreduced = products, columns, unreduced
         self.axes = dict.fromkeys(products, axes)  # The axes of every value that the kernel holds element by element.
         self.steps: dict[Value, Step] = {}  # The fused steps by their results. A reduction's result is not in `axes`.
+        self.refused: dict[Step, str] = {}  # The steps that read its values in XLA, each with the reason.
         self.pair: int | None = None  # The label of the gate halves' axis, which becomes `Graph.pair`.
 
     def extend(self, step: Step) -> str | None:
@@ -50,6 +51,8 @@ class Epilogue:
         if views.is_view(step):
             moved = views.forward(step, axes)
             return _GROWS if moved is None else moved
+        if step.name in DERIVATIVE_CALLS:  # Only those whose bodies are elementwise are offered.
+            return axes if len(axes) == result.aval.ndim else _GROWS
         if step.name == operations.UNSTACK:
             axis = step.params["axis"]
             free = self.pair is None and len(self.products) == 1 and axes[axis] in self.columns

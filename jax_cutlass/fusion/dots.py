@@ -1,35 +1,26 @@
 """Turns JAX's dots, dense or ragged, and its convolutions into products."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from jax.extend import core
 from jax.extend.core import primitives
 
 from jax_cutlass.fusion import cotangents
-from jax_cutlass.ir.program import Program, Step, Value
+from jax_cutlass.ir.program import DOTS, Program, Step, Value
 from jax_cutlass.primitives.product import Choice, product_p, spec_of_dot
 from jax_cutlass.variants.conv import from_lax
 from jax_cutlass.variants.ragged import from_lax as ragged
 from jax_cutlass.variants.ragged.from_lax import spec_of_ragged_dot
 
-NAMES = ("dot_general", "ragged_dot_general", from_lax.NAME)
 _PARAMS = {"dimension_numbers", "ragged_dot_dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
-# The scope that `fuse` puts round what holds a dot that it leaves as it is, so that `explain` finds that.
-LEFT_ALONE = "jax_cutlass_left_alone"
 
 
-def holds_dot(primitive: core.Primitive, params: Mapping[str, Any]) -> bool:
-    """Returns whether the primitive is a dot or a convolution, or has one in a nested jaxpr."""
-    inner = (equation for jaxpr in core.jaxprs_in_params(params) for equation in jaxpr.eqns)
-    return primitive.name in NAMES or any(holds_dot(x.primitive, x.params) for x in inner)
-
-
-def with_products(program: Program, choice: Choice) -> Program:
-    """Returns the program with its dots and convolutions replaced by products, where a product can express them."""
-    return without_transposes(replace(program, steps=[_converted(step, choice) for step in program.steps]))
+def with_products(program: Program, choice_of: Callable[[Step], Choice | None]) -> Program:
+    """Replaces the dots and convolutions that have a choice by products, where a product can express them."""
+    steps = [_converted(step, choice) if (choice := choice_of(step)) else step for step in program.steps]
+    return without_transposes(replace(program, steps=steps), choice_of)
 
 
 def refusal(operands: Sequence[Any], result: Any, params: Mapping[str, Any]) -> str | None:
@@ -49,7 +40,7 @@ def refusal(operands: Sequence[Any], result: Any, params: Mapping[str, Any]) -> 
 
 
 def _converted(step: Step, choice: Choice) -> Step:
-    if step.name not in NAMES:
+    if step.name not in DOTS:
         return step
     operands, result = [value.aval for value in step.inputs], step.outputs[0].aval
     if refusal(operands, result, step.params):
@@ -63,15 +54,15 @@ def _converted(step: Step, choice: Choice) -> Step:
     )
 
 
-def without_transposes(program: Program) -> Program:
-    """Folds transposes of operands, and reversals of filters, into the products, which read those arrays in place."""
+def without_transposes(program: Program, is_chosen: Callable[[Step], object] = lambda _: True) -> Program:
+    """Folds transposes of operands, and reversals of filters, into the chosen products, which read them in place."""
     makers = program.makers()
     transposes = {step.outputs[0]: step for step in program.steps if step.primitive is primitives.transpose_p}
 
     def folded(step: Step) -> Step:
         return _folded(from_lax.without_reversal(_folded(step, transposes), makers), transposes)
 
-    steps = [folded(step) if step.primitive is product_p else step for step in program.steps]
+    steps = [folded(step) if step.primitive is product_p and is_chosen(step) else step for step in program.steps]
     return replace(program, steps=steps).pruned()
 
 

@@ -1,17 +1,18 @@
 """Traces a user's function as `jit` would, with all that is not an array static."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import partial_eval
 
-from jax_cutlass.fusion import decisions as fusion_decisions
+from jax_cutlass.fusion.decisions import decisions, plan
+from jax_cutlass.fusion.regroup import regrouped
 from jax_cutlass.lowering.dispatch import Decision
-from jax_cutlass.lowering.target import Placement, Target
+from jax_cutlass.lowering.target import Placement, Target, named_places
 from jax_cutlass.plan.arch import Gpu
 
 
@@ -42,10 +43,9 @@ class Function:
         return cls(call, arrays)
 
     def trace(self) -> "Traced":
-        """Traces the function and removes its dead code."""
-        jaxpr = jax.make_jaxpr(self.call)(self.arrays).jaxpr
-        jaxpr = partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars))[0]
-        return Traced(jaxpr, [*map(_committed_sharding, self.arrays.values()), *_shardings(jaxpr)])
+        """Traces the function, and forms the regions that lowering would."""
+        jaxpr = regrouped(jax.make_jaxpr(self.call)(self.arrays)).jaxpr
+        return Traced(jaxpr, [*map(_committed_sharding, self.arrays.values()), *named_places(jaxpr)])
 
     def decisions(self, gpu: Gpu | None) -> list[Decision]:
         return self.trace().decisions(Target(gpu))
@@ -65,29 +65,19 @@ class Traced:
         places = [*self.shardings, jax.sharding.get_abstract_mesh()]
         with contextlib.suppress(ValueError):  # JAX tells the concrete mesh only outside of a trace.
             places.append(jax.sharding.get_mesh())
-        placement, default = Placement.of(places), jax.default_device.value
-        return Placement((default,)) if placement == Placement() and isinstance(default, jax.Device) else placement
+        return Placement.of(places).or_default()
 
     def decisions(self, target: Target) -> list[Decision]:
         """Returns what lowering for the target's GPU would make of each product."""
         several = [each for each in self.shardings if isinstance(each, jax.sharding.Sharding) and each.num_devices > 1]
         meshes = [each.mesh.abstract_mesh for each in several if isinstance(each, jax.sharding.NamedSharding)]
         meshes += [mesh for mesh in [jax.sharding.get_abstract_mesh()] if mesh.size > 1]
-        target = replace(target, partitioned=bool(several or meshes), mesh=meshes[0] if meshes else None)
-        return list(fusion_decisions.decisions(self.jaxpr, target))
+        shards = max([1, *(each.num_devices for each in several), *(mesh.size for mesh in meshes)])
+        target = replace(target, shards=shards, mesh=meshes[0] if meshes else None)
+        return list(decisions(self.jaxpr, target, functools.cache(plan)))
 
 
 def _committed_sharding(array: Any) -> Any:
     """Returns an argument's sharding, unless `jit` is free to move the argument to wherever the others are."""
     sharding = getattr(array, "sharding", None)
     return sharding if isinstance(array, jax.core.Tracer) or getattr(array, "committed", True) else None
-
-
-def _shardings(jaxpr: core.Jaxpr) -> Iterator[Any]:
-    """Yields the shardings that a `jit` or a constraint names, and the meshes of `shard_map`s."""
-    for equation in jaxpr.eqns:
-        params = equation.params
-        yield from (params.get("sharding"), *params.get("in_shardings", ()), *params.get("out_shardings", ()))
-        yield params.get("mesh")
-        for inner in core.jaxprs_in_params(params):
-            yield from _shardings(inner)

@@ -1,58 +1,56 @@
-"""Finds products of one left operand that meet in elementwise work, as those of a gate do."""
+"""Finds the products that share an operand and meet in elementwise work, as the two halves of a gate do."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping
 
-from jax_cutlass.epilogue import operations
-from jax_cutlass.ir.program import Program, Step, Value
+from jax_cutlass.ir.program import Order, Program, Step, Value
 from jax_cutlass.plan.operand import RIGHT
+from jax_cutlass.primitives.product import Product
+
+_REMEMBERED = 4  # Each value remembers at most this many of the products that it is computed from elementwise.
 
 
-def pair_up(program: Program, products: Sequence[Step]) -> tuple[Program, dict[Step, Step]]:
-    """Finds the pairs of products that can share a gated kernel.
+def gates(program: Program, products: Collection[Step], elementwise: Collection[Step]) -> dict[Step, Step]:
+    """Maps the first product of each pair to the second, which must be able to run as early as the first.
 
-    Returns the program, reordered so that the two products of each pair are neighbours, and a map from the first
-    product of each pair to the second.
+    If they share the right operand, their operands are exchanged in place.
     """
-    pairs: dict[Step, Step] = {}
-    for first, second in itertools.combinations(products, 2):
-        if not _alike(first, second) or not {first, second}.isdisjoint([*pairs, *pairs.values()]):
-            continue
-        later = program.downstream(first.outputs)
-        if not later.isdisjoint(second.inputs) or _reach(program, first).isdisjoint(_reach(program, second)):
-            continue
-        # Earlier pairs stay neighbours, since both of their products move or neither does.
-        for one, other in pairs.items():
-            if not later.isdisjoint([*one.outputs, *other.outputs]):
-                later |= program.downstream([*one.outputs, *other.outputs])
-        steps = list(program.steps)
-        start, end = steps.index(first), steps.index(second)
-        if start < end and later.isdisjoint(second.inputs):
-            between = steps[start + 1 : end]
-            moved = [step for step in between if not later.isdisjoint(step.outputs)]
-            steps[start : end + 1] = [*(step for step in between if step not in moved), first, second, *moved]
-            program, pairs[first] = replace(program, steps=steps), second
-    return program, pairs
-
-
-def of_one_form(first: Step, second: Step) -> bool:
-    """Returns whether two products differ only in the values of their two operands, so that they could be a pair."""
-    same_types = [x.aval for x in first.inputs] == [x.aval for x in second.inputs]
-    variant = first.params["spec"].variant
-    others = zip(variant.operands, first.inputs[2:], second.inputs[2:])
-    same_others = all(x is y for operand, x, y in others if operand.side != RIGHT)
-    return same_types and same_others and first.params == second.params and variant.can_gate
-
-
-def _alike(first: Step, second: Step) -> bool:
-    return first.inputs[0] is second.inputs[0] and of_one_form(first, second)
-
-
-def _reach(program: Program, product: Step) -> set[Value]:
-    """Returns the product's result and all the values that elementwise steps compute from it."""
-    reached = set(product.outputs)
+    order, pairs, paired = Order(), dict[Step, Step](), set[Step]()
+    numbers: dict[Step, int] = {}
+    origins: dict[Value, list[Step]] = {}
+    # Two layers cast their one input apart. The casts stay apart too, or their gradients would sum in 16 bits.
+    sources = {step.outputs[0]: step.inputs[0] for step in program.steps if step.name == "convert_element_type"}
     for step in program.steps:
-        if not reached.isdisjoint(step.inputs) and operations.is_elementwise(step):
-            reached.update(step.outputs)
-    return reached
+        if step in products:
+            numbers[step] = order.latest[step.outputs[0]] = len(numbers)
+            origins[step.outputs[0]] = [step]
+            continue
+        order.place(step)
+        if step not in elementwise:
+            continue
+        met = {product for value in step.inputs for product in origins.get(value, ())}
+        recent = sorted(met, key=numbers.__getitem__)[-_REMEMBERED:]
+        origins.update(dict.fromkeys(step.outputs, recent))
+        for first, second in itertools.combinations(recent, 2):
+            side = _shared_side(first, second, sources) if paired.isdisjoint((first, second)) else None
+            if side is not None and all(order.latest.get(value, -1) < numbers[first] for value in second.inputs):
+                paired.update((first, second))
+                pairs[first] = second
+                for each in (first, second) if side == 1 else ():
+                    each.params, each.inputs = {"spec": each.params["spec"].permuted(1, 0, 2)}, each.inputs[::-1]
+    return pairs
+
+
+def _shared_side(first: Step, second: Step, sources: Mapping[Value, Value]) -> int | None:
+    """Returns which operand two products of one form share: 0 for the left, 1 for the right, or None.
+
+    The operands of an explicit operation stay in the order that its caller chose.
+    """
+    spec: Product = first.params["spec"]
+    same_types = [x.aval for x in first.inputs] == [x.aval for x in second.inputs]
+    others = zip(spec.variant.operands, first.inputs[2:], second.inputs[2:])
+    same_others = all(x is y for operand, x, y in others if operand.side != RIGHT)
+    if not (same_types and same_others and first.params == second.params and spec.variant.can_gate):
+        return None
+    sides = enumerate(zip(first.inputs[: 2 if spec.variant.commutes and spec.loose else 1], second.inputs))
+    return next((side for side, (x, y) in sides if sources.get(x, x) is sources.get(y, y)), None)

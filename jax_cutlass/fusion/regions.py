@@ -11,31 +11,35 @@ stops at the waist.
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from jax.extend import core
+
 from jax_cutlass.epilogue import operations
-from jax_cutlass.fusion import definitions, stages
+from jax_cutlass.epilogue.extract import Epilogue
+from jax_cutlass.fusion import definitions, scope, stages
+from jax_cutlass.fusion.absorbing import is_free, upstream
+from jax_cutlass.fusion.dots import with_products
 from jax_cutlass.fusion.stages import Stage
+from jax_cutlass.fusion.twins import twin_products
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value, enclose, has_effects
+from jax_cutlass.lowering.dispatch import may_have_kernel
 from jax_cutlass.primitives.product import product_p
 from jax_cutlass.primitives.region import region_p
 from jax_cutlass.variants.quantized.matching import trail
 
-_CAST = "convert_element_type"
 _MAX_EXTRA_RESULTS = 2  # A kernel writes at most this many results beyond the waist.
-_MAX_PRODUCTS = 8  # A region holds at most this many products, since its lowering time is not linear in them.
 
 
-def with_regions(program: Program, tangents: Collection[Value]) -> Program:
-    """Returns the program with each stage's products, and the work worth fusing into them, wrapped in a region.
-
-    No region mixes values in `tangents` with others, since JAX must be able to take those apart.
-    """
-    elementwise = set(filter(stages.is_elementwise, program.steps))
-    steps, staged = stages.divide(program, elementwise, tangents)
-    chooser = _Chooser(program, elementwise)
+def with_regions(program: Program) -> Program:
+    """Returns the program with each product of a fused function, and the work worth fusing into it, in a region."""
+    program = with_products(program, lambda step: scope.choice_of(step.origin))
+    fused = {step for step in program.steps if scope.choice_of(step.origin)}
+    products = {step for step in fused if step.primitive is product_p and may_have_kernel(step)}
+    chooser = _Chooser(program, fused)
+    steps, staged = stages.divide(program, products - twin_products(program), chooser.elementwise)
     for stage in staged:
         steps += chooser.rewrite(stage)
-    program = _joined(_trimmed(replace(program, steps=steps)), tangents)
+    program = _trimmed(replace(program, steps=steps))
     _offer_buffers(program)
     return program
 
@@ -45,27 +49,25 @@ def _bytes(values: Iterable[Value]) -> int:
     return sum(value.aval.dtype.itemsize for value in values)
 
 
-def _is_free(step: Step) -> bool:
-    return views.is_view(step) or operations.widens(step)
-
-
 class _Chooser:
     """Chooses, stage by stage, which steps run in the kernel and which values it writes."""
 
-    def __init__(self, program: Program, elementwise: set[Step]) -> None:
-        self.elementwise, self.consumers = elementwise, program.consumers()
-        self.makers = program.makers()
+    def __init__(self, program: Program, fused: set[Step]) -> None:
+        """Only the steps in `fused` belong to a fused function. What the others read counts as returned by it."""
+        self.elementwise = set(filter(stages.is_elementwise, fused))
+        self.fusible = self.elementwise | {step for step in fused if step.name in operations.REDUCTIONS}
+        self.consumers, self.makers = program.consumers(), program.makers()
         self.positions = {step: index for index, step in enumerate(program.steps)}
-        self.returned = set(program.outputs)
+        self.returned = {*program.outputs, *(x for step in program.steps if step not in fused for x in step.inputs)}
         self.written: set[Value] = set()  # Kernels write these values.
         self.repeatable: set[Value] = set()  # These follow from one kernel's results and small arrays alone.
 
     def rewrite(self, stage: Stage) -> list[Step]:
         """Returns the stage's region, followed by the steps that XLA runs after it."""
-        products = list(stage.epilogue.products)
-        steps, reductions = self._affordable(stage)
+        epilogue = stage.epilogue(self.fusible.__contains__)
+        products, (steps, reductions) = epilogue.products, self._affordable(epilogue)
         waist, done = self._waist(products, steps)
-        inside, later = {*steps, *reductions}, [value for step in steps[done:] for value in step.outputs]
+        inside, later = {*steps, *reductions}, dict.fromkeys(x for step in steps[done:] for x in step.outputs)
         narrow = (x for x in later if _bytes([x]) <= _bytes(products[:1]) or x in self.returned)
         extra = [value for value in narrow if self._must_be_written(value, inside)]
         read = [x for x in (*waist, *later) if x not in extra and not inside.issuperset(self.consumers[x])]
@@ -77,7 +79,10 @@ class _Chooser:
         if len(extra) > _MAX_EXTRA_RESULTS or not again.is_consistent:
             results, _ = self._with_reductions(waist, steps, reductions)
             again = definitions.Recomputation(True)
-        region = _region(self._program(stage, inside, results), stage.products[0])
+        assert stage.products[0].origin
+        region = _region(
+            self._program(stage, inside, results), scope.marked(stage.products[0].origin, scope.PROVISIONAL)
+        )
         self.written.update(results)
 
         after = list(self._after(stage, results, again.own))
@@ -114,12 +119,12 @@ class _Chooser:
                 continue
             yield step
 
-    def _affordable(self, stage: Stage) -> tuple[list[Step], list[Step]]:
+    def _affordable(self, epilogue: Epilogue) -> tuple[list[Step], list[Step]]:
         """Returns the elementwise steps and the reductions for which XLA need not write a large input."""
-        product = stage.epilogue.products[0]
-        held, steps, reductions = set(stage.epilogue.products), list[Step](), list[Step]()
-        for step in stage.candidates:
-            if all(x in held if x in stage.epilogue.axes else self._is_cheap(x, product) for x in step.inputs):
+        product = epilogue.products[0]
+        held, steps, reductions = set(epilogue.products), list[Step](), list[Step]()
+        for step in dict.fromkeys(epilogue.steps.values()):
+            if all(x in held if x in epilogue.axes else self._is_cheap(x, product) for x in step.inputs):
                 if step in self.elementwise:
                     held.update(step.outputs)
                 (steps if step in self.elementwise else reductions).append(step)
@@ -127,9 +132,12 @@ class _Chooser:
 
     def source(self, value: Value) -> Value:
         """Returns the value of which this one is a view or a widened copy."""
-        while value not in self.written and self.makers.get(value) in self.elementwise and _is_free(self.makers[value]):
+        while value not in self.written and value in self.makers and self._is_free(self.makers[value]):
             value = self.makers[value].inputs[0]
         return value
+
+    def _is_free(self, step: Step) -> bool:
+        return step in self.elementwise and is_free(step)
 
     def is_small(self, value: Value, like: Value) -> bool:
         """Returns whether the value is broadcast from fewer elements than `like` has."""
@@ -185,7 +193,7 @@ class _Chooser:
         step = reduction
         while (value := step.inputs[0]) not in results:
             step = self.makers[value]
-            if step not in self.elementwise or not _is_free(step) or self._uses(value) > 1:
+            if not self._is_free(step) or self._uses(value) > 1:
                 return False
         over_rows = {*reduction.params["axes"]} >= {*range(reduction.inputs[0].aval.ndim - 1)}
         return over_rows and all(each is step or each not in self.elementwise for each in self.consumers[value])
@@ -194,25 +202,17 @@ class _Chooser:
         """Returns a region's program: the steps that lead to the results, with free or repeated outside steps."""
 
         def gather(repeatable: Collection[Value]) -> set[Step]:
-            steps, pending = set(stage.products), list(results)
-            while pending:
-                value = pending.pop()
-                step = self.makers.get(value)
-                if step is None or step in steps or value in self.written:
-                    continue
-                if step in inside or value in repeatable or (step in self.elementwise and _is_free(step)):
-                    steps.add(step)
-                    pending += step.inputs
-            return steps
+            def takes(step: Step) -> bool:
+                is_wanted = step in inside or any(value in repeatable for value in step.outputs)
+                return self.written.isdisjoint(step.outputs) and (is_wanted or self._is_free(step))
+
+            return upstream(results, self.makers, takes).union(stage.products)
 
         steps = gather(self.repeatable)
         repeated = {value for step in steps for value in step.outputs if value in self.repeatable}
         shared = any(step not in steps and not repeated.isdisjoint(step.inputs) for step in stage.steps)
         if shared or not definitions.can_repeat(self, repeated, steps):
             steps = gather(())
-        # These are casts of one array, and lowering merges them.
-        if len(lefts := {step.inputs[0] for step in stage.products}) == 2:
-            steps.update(self.makers[x] for x in lefts if x in self.makers and self.makers[x].name == _CAST)
         steps.update(step for each in stage.products for x in each.inputs[:2] for step in trail(x, self.makers))
         operands = (self.makers.get(x) for step in stage.products for x in step.inputs)
         steps.update(step for step in operands if step and step.name == "conj")  # A kernel conjugates as it loads.
@@ -228,8 +228,8 @@ class _Region(Step):
     """A region step that this module made, and whose program therefore shares values with the one around it."""
 
 
-def _region(program: Program, like: Step) -> Step:
-    return _Region(region_p, {"program": program, "reuse": ()}, program.inputs, program.outputs, like.origin)
+def _region(program: Program, origin: core.JaxprEqn | None) -> Step:
+    return _Region(region_p, {"program": program, "reuse": ()}, program.inputs, program.outputs, origin)
 
 
 def _trimmed(program: Program) -> Program:
@@ -237,35 +237,11 @@ def _trimmed(program: Program) -> Program:
     needed, steps = set(program.outputs), []
     for step in reversed(program.steps):
         if isinstance(step, _Region):
-            step = _region(_closed(step.params["program"].steps, [x for x in step.outputs if x in needed]), step)
+            step = _region(_closed(step.params["program"].steps, [x for x in step.outputs if x in needed]), step.origin)
         if has_effects(step) or not needed.isdisjoint(step.outputs):
             steps.append(step)
             needed.update(step.inputs)
     return replace(program, steps=steps[::-1])
-
-
-def _joined(program: Program, tangents: Collection[Value]) -> Program:
-    """Merges each region whose only result feeds one product into that product's region.
-
-    The derivative of its epilogue then fuses into the backward product before it.
-    """
-    readers = program.readers()
-    lone: dict[Value, Step] = {}
-    steps: dict[Step, None] = {}
-    for step in program.steps:
-        if isinstance(step, _Region):
-            inner = step.params["program"].steps
-            for value in [x for each in _products(inner) for x in each.inputs]:
-                if value in lone and (value in tangents) == (step.outputs[0] in tangents):
-                    earlier = lone.pop(value)
-                    del steps[earlier]
-                    inner = list(dict.fromkeys([*earlier.params["program"].steps, *inner]))
-            step = _region(_closed(inner, step.outputs), step)
-            computes = any(each.primitive is not product_p and not _is_free(each) for each in inner)
-            if computes and [readers[x] for x in step.outputs] == [1] and len(_products(inner)) < _MAX_PRODUCTS:
-                lone[step.outputs[0]] = step
-        steps[step] = None
-    return replace(program, steps=list(steps))
 
 
 def _offer_buffers(program: Program) -> None:
@@ -276,7 +252,3 @@ def _offer_buffers(program: Program) -> None:
             reuse = tuple(index for index, x in enumerate(step.inputs) if x in written and readers[x] == 1)
             step.params = {**step.params, "reuse": reuse}
             written.update(step.outputs)
-
-
-def _products(steps: Iterable[Step]) -> list[Step]:
-    return [step for step in steps if step.primitive is product_p]

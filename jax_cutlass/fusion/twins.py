@@ -9,10 +9,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from jax_cutlass.ir.program import DERIVATIVE_CALLS, Program, Step, Value, has_effects
+from jax_cutlass.ir.program import IDENTITIES, Program, Step, Value, has_effects
 from jax_cutlass.primitives.product import product_p
-
-_IDENTITIES = ("copy", "name", "stop_gradient")
 
 
 def twin_products(program: Program) -> set[Step]:
@@ -29,7 +27,7 @@ def twin_products(program: Program) -> set[Step]:
 
     for step in program.steps:
         operands = tuple(map(number, step.inputs))
-        if step.name in _IDENTITIES:
+        if step.name in IDENTITIES:
             of_values[step.outputs[0]] = operands[0]
             continue
         operation = numbers.setdefault((_operation(step), operands), len(numbers))
@@ -40,15 +38,8 @@ def twin_products(program: Program) -> set[Step]:
 
 
 def _operation(step: Step) -> Hashable:
-    """Returns a key that is equal for steps that compute the same from the same inputs."""
-    if has_effects(step):
-        return step
-    if step.name in DERIVATIVE_CALLS:  # JAX traces the body anew for each call.
-        inputs = [Value(value.aval) for value in step.inputs]
-        call = Step(step.primitive, step.params, inputs, step.outputs)
-        key: Hashable = Program(inputs, [call], step.outputs).undifferentiable().signature()
-    else:
-        key = step.primitive, tuple(step.params.items())
+    """Returns the step's operation, or the step itself if no other can be known to compute the same."""
+    key = step if has_effects(step) else step.operation()
     try:
         hash(key)
     except TypeError:  # Another library's primitive may have a list among its parameters.

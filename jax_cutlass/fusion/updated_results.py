@@ -7,59 +7,49 @@ the calls that may need one get it.
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import core
 
-from jax_cutlass.fusion.moving_slices import LOOPS, Search, call_key
+from jax_cutlass.fusion.buffers import LOOPS, WRITES, Buffers
+from jax_cutlass.fusion.decisions import PRIMITIVES, Site
+from jax_cutlass.ir.program import equations
 
-_UPDATES = ("dynamic_update_slice", "scatter")  # The names of all kinds of scatter start so.
 # These can update any operand, by steps that the jaxpr does not show.
-_OPAQUE = ("new_ref", "mutable_array", "swap", "run_state", "call_exported")
+_OPAQUE = ("new_ref", "mutable_array", "swap", "addupdate", "run_state", "call_exported")
 
 
-def untouched_calls(jaxpr: core.Jaxpr) -> set[Hashable]:
-    """Returns the `call_key` of each operation of a whole program that is safe with no barrier."""
-    search = _UpdateSearch()
-    search.walk(jaxpr, in_loop=True)  # That makes it follow every equation.
-    updated, inserted = (set(map(search.memory, atoms)) for atoms in (search.updated, search.inserted))
-    found: dict[bool, set[Hashable]] = {True: set(), False: set()}
-    for call, _ in search.calls:
+def untouched_sites(jaxpr: core.Jaxpr) -> set[Site]:
+    """Returns the sites of a whole program that are safe with no barrier, wherever they occur."""
+    calls = [each for each in equations([jaxpr]) if each.primitive in PRIMITIVES]
+    others = [each for each in equations([jaxpr]) if each.primitive not in PRIMITIVES]
+    buffers, targets, updates = Buffers(others), list[Any](), list[Any]()
+    for equation in others:
+        name = equation.primitive.name
+        if name.startswith(WRITES):  # The names of all kinds of scatter start alike.
+            # XLA folds a sum with an updated array of zeros into an update of the other term, so the result counts too.
+            targets += equation.invars[0], equation.outvars[0]
+            updates += equation.invars[1:]
+        elif name in _OPAQUE:
+            targets += equation.invars
+        elif name in LOOPS:  # Once a loop is unrolled, a step's results are the next one's operands.
+            for operand, result in itertools.product(equation.invars, equation.outvars):
+                if operand.aval == result.aval:
+                    buffers.merge(operand, result)
+    updated, inserted = set(map(buffers.of, targets)), set(map(buffers.of, updates))
+
+    def needs_barrier(call: core.JaxprEqn) -> bool:
         steps = call.params["program"].steps if "program" in call.params else ()
-        inside = any(step.name.startswith(_UPDATES) for step in steps)
-        key = call_key(call.primitive, (atom.aval for atom in call.invars), call.params)
-        results = list(map(search.memory, call.outvars))
+        results = list(map(buffers.of, call.outvars))
         may_cycle = len(results) > 1 and not inserted.isdisjoint(results)
-        found[inside or may_cycle or not updated.isdisjoint(results)].add(key)
-    return found[False] - found[True]
+        return may_cycle or not updated.isdisjoint(results) or any(step.name.startswith(WRITES) for step in steps)
+
+    return set(map(Site.at, calls)) - set(map(Site.at, filter(needs_barrier, calls)))
 
 
 def behind_barriers(launch: Callable[..., Sequence[jax.Array]]) -> Callable[..., list[jax.Array]]:
     """Returns a function that calls a kernel as `launch` does, and passes each result through a barrier."""
     return lambda *arrays, **params: list(map(lax.optimization_barrier, launch(*arrays, **params)))
-
-
-class _UpdateSearch(Search):
-    """Collects the variables that are updated, beside the sets of variables that may share a buffer."""
-
-    def __init__(self) -> None:
-        super().__init__(alignment=1)
-        self.updated: list[Any] = []
-        self.inserted: list[Any] = []  # These are the updates, and their indices.
-
-    def follow(self, equation: core.JaxprEqn) -> None:
-        super().follow(equation)
-        name = equation.primitive.name
-        if name.startswith(_UPDATES):
-            # XLA folds a sum with an updated array of zeros into an update of the other term, so the result counts too.
-            self.updated += equation.invars[0], equation.outvars[0]
-            self.inserted += equation.invars[1:]
-        elif name in _OPAQUE:
-            self.updated += equation.invars
-        elif name in LOOPS:  # Once a loop is unrolled, a step's results are the next one's operands.
-            for operand, result in itertools.product(equation.invars, equation.outvars):
-                if operand.aval == result.aval:
-                    self.merge(operand, result)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,15 +17,10 @@ from jax_cutlass.ir import closures, scopes
 REGION = "jax_cutlass_region"  # This names the primitive of primitives/region.py, which calls a program.
 # These calls mean no more than their body once nothing is left to differentiate.
 DERIVATIVE_CALLS = ("custom_jvp_call", "custom_vjp_call", "remat2")
+IDENTITIES = ("copy", "name", "stop_gradient")  # These too mean nothing once JAX's transformations are done.
+DOTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+PRODUCTS = (REGION, "jax_cutlass_product", "jax_cutlass_grouped")
 _PLAIN_CALLS = ("jit", "closed_call")
-_HEAVY = (
-    REGION,
-    "jax_cutlass_product",
-    "jax_cutlass_grouped",
-    "dot_general",
-    "ragged_dot_general",
-    "conv_general_dilated",
-)
 
 
 @dataclass(eq=False)
@@ -58,6 +53,14 @@ class Step:
                 return self.primitive.bind(*args, **params)
             with self.origin.ctx.manager, source_info_util.user_context(self.origin.source_info.traceback):
                 return self.primitive.bind(*args, **params)
+
+    def operation(self) -> Hashable:
+        """Returns a key that is equal for steps that compute the same from the same inputs."""
+        if self.name in DERIVATIVE_CALLS:  # JAX traces the body anew for each call.
+            inputs = [Value(value.aval) for value in self.inputs]
+            call = Step(self.primitive, self.params, inputs, self.outputs)
+            return Program(inputs, [call], self.outputs).undifferentiable().signature()
+        return self.primitive, tuple(self.params.items())
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,18 +151,18 @@ class Program:
                 steps.append(replace(step, inputs=inputs))
         return Program(self.inputs, steps, [renamed.get(value, value) for value in self.outputs]).pruned()
 
-    def merged(self, mergeable: Callable[[Step], bool]) -> "Program":
-        """Returns the program with common subexpressions eliminated among the steps that are `mergeable`."""
+    def merged(self, kind: Callable[[Step], Hashable]) -> "Program":
+        """Returns the program with common subexpressions eliminated among steps of one `kind`, unless that is false."""
         steps: list[Step] = []
         renamed: dict[Value, Value] = {}
         seen: dict[Hashable, Step] = {}
         for step in self.steps:
             step = replace(step, inputs=[renamed.get(value, value) for value in step.inputs])
-            if mergeable(step):
+            if own := kind(step):
                 operands = (
                     x if x.constant is None else (x.aval, np.asarray(x.constant).tobytes()) for x in step.inputs
                 )
-                first = seen.setdefault((step.primitive, tuple(step.params.items()), *operands), step)
+                first = seen.setdefault((own, step.operation(), *operands), step)
                 renamed.update(zip(step.outputs, first.outputs))
             steps.append(step)
         return Program(self.inputs, steps, [renamed.get(value, value) for value in self.outputs]).pruned()
@@ -178,6 +181,37 @@ class Program:
             for step in self.steps
         )
         return inputs, steps, tuple(map(describe, self.outputs))
+
+
+class Order:
+    """Tracks the last of some numbered events that each value waits for. An effect also waits for the previous one."""
+
+    def __init__(self) -> None:
+        self.latest: dict[Value, int] = {}
+        self._effect = -1
+
+    def place(self, step: Step) -> int:
+        """Records the step, and returns the number of the last event that it waits for, or -1 if there is none."""
+        index = max((self.latest.get(value, -1) for value in step.inputs), default=-1)
+        if has_effects(step):
+            index = self._effect = max(index, self._effect)
+        self.latest.update(dict.fromkeys(step.outputs, index))
+        return index
+
+
+def equations(jaxprs: Iterable[core.Jaxpr]) -> Iterator[core.JaxprEqn]:
+    """Yields the equations of the jaxprs and of all that are nested in them, visiting each jaxpr once."""
+    pending, seen = list(jaxprs), set[core.Jaxpr]()
+    for jaxpr in pending:
+        for equation in () if jaxpr in seen else jaxpr.eqns:
+            yield equation
+            pending += core.jaxprs_in_params(equation.params)
+        seen.add(jaxpr)
+
+
+def holds(jaxprs: Iterable[core.Jaxpr], names: Collection[str]) -> bool:
+    """Returns whether a primitive with one of the names occurs in the jaxprs, at any depth."""
+    return any(equation.primitive.name in names for equation in equations(jaxprs))
 
 
 def enclose(steps: Sequence[Step], outputs: Sequence[Value]) -> Program:
@@ -227,12 +261,8 @@ def _is_light_checkpoint(equation: core.JaxprEqn) -> bool:
 
     Such a checkpoint can be inlined, since a region recomputes all work but its products anyway.
     """
-
-    def is_light(each: core.JaxprEqn) -> bool:
-        inner = (x for jaxpr in core.jaxprs_in_params(each.params) for x in jaxpr.eqns)
-        return each.primitive.name not in _HEAVY and all(map(is_light, inner))
-
-    return equation.primitive.name == "remat2" and not equation.params["differentiated"] and is_light(equation)
+    is_new = equation.primitive.name == "remat2" and not equation.params["differentiated"]
+    return is_new and not holds(core.jaxprs_in_params(equation.params), DOTS + PRODUCTS)
 
 
 def inline(program: Program, inputs: Sequence[Value], steps: list[Step]) -> list[Value]:

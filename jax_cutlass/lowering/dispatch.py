@@ -83,12 +83,26 @@ def fallback_reason(step: Step, target: Target) -> str | None:
         return "JAX_CUTLASS_DISABLE is set"
     if spec.implementation == "xla":
         return 'implementation="xla" was asked for'
-    if any(extent == 0 for extent in sizes_of(step).values()):
+    if _is_empty(step):
         return "an extent is 0, so there is nothing to multiply"
     reason = _unless_demanded(step, _unsupported(step, target))
     if not reason and spec.implementation == "auto" and target.partitioned and (whole := _why_whole(step, target)):
         return f"{whole}, so each device would compute the whole product"
     return reason
+
+
+def may_have_kernel(step: Step) -> bool:
+    """Returns whether some GPU's kernels take the product's extents, and its dtypes after any conversion."""
+    dtypes = step.params["spec"].variant.converted_dtypes(*(value.aval.dtype for value in step.inputs[:2]))
+    return _is_static(step) and not _is_empty(step) and maths.can_multiply(*(dtype.name for dtype in dtypes))
+
+
+def _is_static(step: Step) -> bool:
+    return all(isinstance(extent, int) for extent in sizes_of(step).values())
+
+
+def _is_empty(step: Step) -> bool:
+    return any(extent == 0 for extent in sizes_of(step).values())
 
 
 def why_too_large(step: Step, call: Call) -> str | None:
@@ -129,7 +143,7 @@ def _unsupported(step: Step, target: Target) -> str | None:
         return reason
     if spec.dtype.name not in (results := _RESULT_DTYPES[math_of(step, target.gpu).accumulator]):
         return f"the result is {spec.dtype.name}, and kernels for {lhs} give {', '.join(results)}"
-    if not all(isinstance(extent, int) for extent in sizes_of(step).values()):
+    if not _is_static(step):
         return "a shape is symbolic"
     if reason := spec.variant.why_unsupported(spec, sizes_of(step), lhs):
         return reason

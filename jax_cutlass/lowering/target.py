@@ -1,13 +1,15 @@
 """Finds the GPU that a program is being lowered for."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
+from jax_cutlass.ir.program import equations
 from jax_cutlass.plan import gpu_models
 from jax_cutlass.plan.arch import Gpu, parse_capability
 from jax_cutlass.runtime import driver, environment
@@ -19,9 +21,13 @@ class Target:
 
     gpu: Gpu | None
     why_none: str = "there is no CUDA GPU, and JAX_CUTLASS_ARCH names none"
-    partitioned: bool = False  # Whether XLA is to split the program between several devices.
+    shards: int = 1  # XLA is to split the program between so many devices.
     mesh: AbstractMesh | None = None  # The mesh of those devices, if the program has one.
     exporting: bool = False
+
+    @property
+    def partitioned(self) -> bool:
+        return self.shards > 1
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,18 @@ class Placement:
             elif isinstance(place, Sharding):
                 devices = devices or tuple(place.device_set)
         return cls(devices, abstract_device)
+
+    def or_default(self) -> "Placement":
+        """Returns the placement, or JAX's default device if it names nothing."""
+        default = jax.default_device.value
+        return Placement((default,)) if self == Placement() and isinstance(default, jax.Device) else self
+
+
+def named_places(jaxpr: core.Jaxpr) -> Iterator[Any]:
+    """Yields the shardings and meshes that a program's equations name, among other values."""
+    names = "sharding", "in_shardings", "out_shardings", "devices", "mesh"
+    for equation in equations([jaxpr]):
+        yield from jax.tree.leaves([equation.params.get(name) for name in names])
 
 
 def attached_devices() -> list[Any]:

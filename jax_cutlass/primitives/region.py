@@ -161,6 +161,8 @@ def _eliminate(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
     """Drops unused results, so that the kernel does not write them."""
     if not any(used):
         return [False] * len(equation.invars), None
+    if all(used):  # Equal regions keep sharing their program.
+        return [True] * len(equation.invars), equation
     old, reuse = equation.params["program"], equation.params["reuse"]
     new = old.returning([value for value, wanted in zip(old.outputs, used) if wanted])
     kept = [value in new.inputs for value in old.inputs]

@@ -5,8 +5,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -28,11 +27,8 @@ except ImportError as error:
 
 _pxla: Any = sys.modules.get("jax._src.interpreters.pxla")
 _core: Any = sys.modules.get("jax._src.core")
-_KEYING = threading.Lock()
 _INTERCEPTING = threading.Lock()
 _interceptors: set[Callable[..., Any]] = set()
-# The value of this context is part of the keys of JAX's caches. Making one later would invalidate all their entries.
-_LOWERING_KEY = jax.make_user_context()
 
 Specs = tuple[PartitionSpec, ...]
 
@@ -114,33 +110,19 @@ def _spec_of_value(value: Any) -> PartitionSpec:
     return PartitionSpec(*(tuple(sdy.AxisRefAttr(axis).name for axis in each) or None for each in axes))
 
 
-def _caller_locals(function: str) -> Mapping[str, Any]:
-    """Returns the local variables of the innermost running function of that name. There are none if it is absent."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != function:
-        frame = frame.f_back
-    return frame.f_locals if frame else {}
+def intercept_lowering(call: Callable[..., Any]) -> None:
+    """Routes the lowering of each whole program through `call(lower, jaxpr, others)`.
 
-
-def jaxpr_being_lowered() -> Any:
-    """Returns the whole program, from inside a lowering rule, or None. JAX tells a rule only of its own equation."""
-    return _caller_locals("lower_jaxpr_to_module").get("jaxpr")
-
-
-def devices_being_lowered_for() -> tuple[Any, ...] | None:
-    """Returns the devices of the program that is being lowered: none for an abstract mesh, and None if unknown.
-
-    A primitive can ask JAX for them, but JAX then refuses every program that has an abstract mesh or two meshes.
+    `lower` takes the closed jaxpr, or an equivalent one. `others` are the leaves of JAX's other arguments, among which
+    are the program's shardings and mesh. JAX tells a lowering rule of nothing but its own equation.
     """
-    variables = _caller_locals("lower_sharding_computation")
-    return tuple(variables["device_assignment"] or ()) if "device_assignment" in variables else None
+    if plain := getattr(_pxla, "lower_sharding_computation", None):
 
+        @functools.wraps(plain)
+        def intercepted(jaxpr: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return call(lambda each: plain(each, *args, **kwargs), jaxpr, jax.tree.leaves([args, kwargs]))
 
-def shardings_being_lowered() -> list[Any]:
-    """Returns the context's mesh and all the shardings that the program that is being lowered names."""
-    variables = _caller_locals("lower_sharding_computation")
-    names = "unique_in_shardings", "unique_out_shardings", "unique_intermediate_shardings"
-    return [variables.get("context_mesh"), *(sharding for name in names for sharding in variables.get(name, ()))]
+        _pxla.lower_sharding_computation = intercepted
 
 
 def shard_map_arguments() -> list[tuple[Any, Any]]:
@@ -196,27 +178,3 @@ def intercept_custom_calls(call: Callable[..., Any]) -> None:
             kind: Any
             for kind in (jax.custom_jvp, jax.custom_vjp):
                 kind.__call__ = intercepted(kind.__call__)
-
-
-def key_lowerings_by(describe: Callable[[tuple[Any, ...]], Hashable]) -> bool:
-    """Adds `describe(devices)` to the key of JAX's cache of lowered programs, and returns whether that was possible.
-
-    JAX's own key has the back end but not the devices, so what was lowered for one GPU is reused for every other.
-    """
-    with _KEYING:
-        cached = getattr(_pxla, "_cached_lowering_to_hlo", None)
-        if cached is None:
-            return False
-        if getattr(cached, "describe", None) is not describe:
-            _pxla._cached_lowering_to_hlo = _KeyedLowering(cached, describe)
-        return True
-
-
-@dataclass(frozen=True)
-class _KeyedLowering:
-    cached: Callable[..., Any]
-    describe: Callable[[tuple[Any, ...]], Hashable]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _LOWERING_KEY(self.describe(devices_being_lowered_for() or ())):
-            return self.cached(*args, **kwargs)

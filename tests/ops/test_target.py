@@ -46,10 +46,9 @@ def marked(monkeypatch):
 @pytest.fixture
 def devices(monkeypatch, marked):
     """The devices that play the GPUs of MACHINE."""
-    cpus, pxla = jax.devices("cpu"), jax_internals._pxla
+    cpus = jax.devices("cpu")
     monkeypatch.setattr(target, "_gpu_of", dict(zip(cpus, MACHINE)).get)
     monkeypatch.setattr(target, "attached_devices", lambda: cpus)
-    monkeypatch.setattr(pxla, "_cached_lowering_to_hlo", pxla._cached_lowering_to_hlo)  # This restores it afterwards.
     target.distinct_gpus.cache_clear()
     yield cpus
     target.distinct_gpus.cache_clear()
@@ -124,8 +123,9 @@ def test_jax_cutlass_arch_overrides_the_architecture_but_keeps_a_gpu_that_has_it
     assert gpus_of(jax.jit(lambda x: square(x)), on(devices[4])) == {PCIE}
 
 
-def test_without_a_way_to_key_lowerings_unlike_gpus_run_xla(devices, monkeypatch):
-    monkeypatch.setattr(jax_internals, "_pxla", None)
+def test_without_the_whole_program_unlike_gpus_run_xla(devices, monkeypatch):
+    pxla = jax_internals._pxla
+    monkeypatch.setattr(pxla, "lower_sharding_computation", pxla.lower_sharding_computation.__wrapped__)
     assert gpus_of(jax.jit(lambda x: jc.gemm(x, x, activation="gelu")), on(devices[0])) == set()
 
 

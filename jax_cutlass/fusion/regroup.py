@@ -1,0 +1,77 @@
+"""Forms the regions of a whole program, once JAX's transformations are done with it.
+
+By then a loss and its derivative lie side by side. So they get the same kernels, on whichever side of `grad` the
+function was fused.
+"""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from jax import lax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from jax_cutlass.fusion import scope, stages
+from jax_cutlass.fusion.regions import with_regions
+from jax_cutlass.fusion.rewriter import BODIES, Rewriter
+from jax_cutlass.ir.program import DOTS, IDENTITIES, Program, Step, Value, has_effects, holds, inline
+from jax_cutlass.primitives.product import product_p
+from jax_cutlass.primitives.region import region_p
+
+# These give equal results for equal operands. Another library's primitive may not, though it declares no effect.
+_PURE = {each for each in vars(lax).values() if isinstance(each, core.Primitive)} | {product_p}
+_PURE -= {lax.rng_uniform_p, lax.optimization_barrier_p}
+
+
+def regrouped(closed: Any) -> Any:
+    """Returns a closed jaxpr without its dead code, and with the final regions in the code of fused functions."""
+    live, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)
+    distinct: dict[Hashable, Program] = {}
+
+    def regroup(program: Program) -> Program:
+        # Merging undoes the copies that a derivative made in order to compute an epilogue again.
+        program = with_regions(_dissolved(program).merged(_context_if_pure))
+        return replace(program, steps=[_finished(step, distinct) for step in program.steps])
+
+    return Rewriter(regroup).rewrite(live if closed.jaxpr is closed else closed.replace(jaxpr=live))
+
+
+def _dissolved(program: Program) -> Program:
+    """Returns the program with its provisional regions inlined, and without the steps that only steer derivatives."""
+    steps: list[Step] = []
+    renamed: dict[Value, Value] = {}
+    for step in program.steps:
+        assert step.origin
+        inputs, inner = [renamed.get(value, value) for value in step.inputs], list[Step]()
+        if step.primitive is region_p and scope.is_provisional(step.origin):
+            renamed.update(zip(step.outputs, inline(step.params["program"], inputs, inner)))
+            names = step.origin.source_info.name_stack
+            steps += [replace(each, origin=scope.renamed(each.origin or step.origin, names)) for each in inner]
+        elif step.name in IDENTITIES and scope.choice_of(step.origin):
+            renamed.update(zip(step.outputs, inputs))
+        else:
+            steps.append(replace(step, inputs=inputs))
+    return Program(program.inputs, steps, [renamed.get(value, value) for value in program.outputs])
+
+
+def _context_if_pure(step: Step) -> Hashable:
+    """Returns the options that the step was traced with, or None if it must not be merged with an equal step."""
+    assert step.origin
+    is_plain = step.primitive in _PURE and not has_effects(step) and not any(core.jaxprs_in_params(step.params))
+    return step.origin.ctx if scope.choice_of(step.origin) and (is_plain or stages.is_elementwise(step)) else None
+
+
+def _finished(step: Step, distinct: dict[Hashable, Program]) -> Step:
+    """Returns the step without its marks, unless it hides a dot from fusion, which `explain` is to list.
+
+    Equal regions get one program from `distinct`, so that they are planned and lowered once.
+    """
+    assert step.origin
+    if step.name in DOTS or (step.name not in BODIES and holds(core.jaxprs_in_params(step.params), DOTS)):
+        return step
+    params = dict(step.params)
+    if step.primitive is region_p and scope.is_provisional(step.origin):
+        program = params["program"].undifferentiable()
+        params["program"] = distinct.setdefault(program.signature(), program)
+    return replace(step, params=params, origin=scope.renamed(step.origin, scope.names_of(step.origin)))

@@ -1,0 +1,59 @@
+"""Marks the equations that belong to a fused function, in a way that JAX's transformations keep.
+
+JAX gives the equations of a derivative, or of a batched form, the name stack of the equation that they come from. So
+a mark is an entry of that stack, which adds nothing to the names that a profile shows.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend import core
+from jax.extend.source_info_util import NameStack
+
+from jax_cutlass.primitives.product import Choice
+
+
+@dataclass(frozen=True)
+class Mark:
+    """An entry of a name stack. It marks a fused function with its `choice`, or else a provisional region."""
+
+    choice: Choice | None = None
+
+    def wrap(self, names: list[str]) -> None:
+        """Adds no name. JAX calls this to print a name stack."""
+
+    def after(self, names: NameStack) -> NameStack:
+        entry: Any = self
+        return NameStack((*names.stack, entry))
+
+
+# This marks the regions that exist only until the program has been differentiated.
+PROVISIONAL = Mark()
+
+
+def _marks(equation: core.JaxprEqn | None) -> list[Mark]:
+    entries: tuple[Any, ...] = equation.source_info.name_stack.stack if equation else ()
+    return [entry for entry in entries if isinstance(entry, Mark)]
+
+
+def choice_of(equation: core.JaxprEqn | None) -> Choice | None:
+    """Returns the choice of the innermost fused function that the equation belongs to, or None if there is none."""
+    return next((mark.choice for mark in reversed(_marks(equation)) if mark.choice), None)
+
+
+def is_provisional(equation: core.JaxprEqn | None) -> bool:
+    return PROVISIONAL in _marks(equation)
+
+
+def names_of(equation: core.JaxprEqn) -> NameStack:
+    """Returns the equation's name stack without its marks."""
+    entries: tuple[Any, ...] = equation.source_info.name_stack.stack
+    return NameStack(tuple(entry for entry in entries if not isinstance(entry, Mark)))
+
+
+def renamed(equation: core.JaxprEqn, names: NameStack) -> core.JaxprEqn:
+    return equation.replace(source_info=equation.source_info.replace(name_stack=names))
+
+
+def marked(equation: core.JaxprEqn, mark: Mark) -> core.JaxprEqn:
+    return renamed(equation, mark.after(equation.source_info.name_stack))
