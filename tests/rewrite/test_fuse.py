@@ -87,7 +87,7 @@ PLACES = {
 
 
 def dots_left(function, *args):
-    return str(jax.make_jaxpr(function)(*args)).count("dot_general[")
+    return jax.jit(function).lower(*args).as_text().count("dot_general")
 
 
 @pytest.mark.parametrize("outside", [False, True], ids=["fuse_of_grad", "grad_of_fuse"])

@@ -89,3 +89,17 @@ def test_an_exported_call_is_ready_for_any_loop(sm90):
     exported = jax.export.export(jax.jit(jc.gemm), platforms=["cuda"], disabled_checks=[check])(SHAPES[1], SHAPES[1])
     program = deviceless.compiled(functools.partial(slices.UNSTEADY["shifted operands"], exported.call), *SHAPES)
     assert not is_steady(*deviceless.kernels(program))
+
+
+def test_a_call_on_slices_of_a_reference_is_unsteady():
+    def loop(x, w):
+        stack = jax.new_ref(x)
+
+        def step(i, _):
+            stack[i] = jc.gemm(stack[1], w)
+
+        jax.lax.fori_loop(0, slices.STEPS, step, None)
+        return stack[...]
+
+    (kernel,) = deviceless.kernels(deviceless.compiled(loop, *SHAPES))
+    assert not is_steady(kernel)
