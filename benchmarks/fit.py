@@ -13,10 +13,11 @@ import numpy as np
 from scipy import optimize
 
 from jax_cutlass.backends import cost
+from jax_cutlass.backends.backend import templates_of
+from jax_cutlass.backends.hopper.backend import Hopper
 from jax_cutlass.plan import order
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.family import family_of
 from jax_cutlass.plan.problem import Problem
 from jax_cutlass.plan.rates import FILE
 from jax_cutlass.plan.resources import Resources, allocate
@@ -84,7 +85,12 @@ def read(path: Path) -> Iterator[Case]:
 def _resources(problem: Problem, config: Config) -> Resources:
     resources = allocate(config, problem.math, problem.demands, GPU.architecture)
     assert isinstance(resources, Resources), resources
-    return family_of(config).refine(resources, problem, config, GPU.architecture)
+    return templates_of(config).refine(resources, problem, config, GPU.architecture)
+
+
+def _kind_of(case: Case) -> str:
+    """Returns the section of the file that has the rates of the problem's Hopper kernels."""
+    return Hopper().cost_model(case.problem)[1]
 
 
 def free_rates(kind: str) -> dict[tuple[str, str], float]:
@@ -107,7 +113,7 @@ def changed(values: Mapping[tuple[str, str], float]) -> cost.Rates:
 
 def fit(cases: Sequence[Case]) -> dict[tuple[str, str], float]:
     """Returns the fitted rates for problems of one kind, to three significant digits."""
-    kind = cost.kind_of(cases[0].problem)
+    kind = _kind_of(cases[0])
     today = free_rates(kind)
 
     def scaled(logs: np.ndarray) -> dict[tuple[str, str], float]:
@@ -143,7 +149,7 @@ def main() -> None:
     path = parser.parse_args().timings
     kinds: dict[str, list[Case]] = {}
     for case in read(path):
-        kinds.setdefault(cost.kind_of(case.problem), []).append(case)
+        kinds.setdefault(_kind_of(case), []).append(case)
     counts = {kind: len(cases) for kind, cases in kinds.items()}
     if min(counts.values(), default=0) < _HELD_OUT:
         parser.error(f"{path} has too few problems, {counts}: time at least {_HELD_OUT} of each kind that it holds")

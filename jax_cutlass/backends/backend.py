@@ -2,21 +2,21 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import jax
 
-from jax_cutlass.backends.kernel import Kernel, Posed
-from jax_cutlass.plan.arch import Architecture
-from jax_cutlass.plan.config import Config
+from jax_cutlass.backends.kernel import Draft, Kernel
+from jax_cutlass.plan import Architecture, Config, Demands, Math, Problem
 from jax_cutlass.plan.family import FAMILIES, KernelFamily
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands, Problem
 from jax_cutlass.runtime.compiler import Source
+
+if TYPE_CHECKING:
+    from jax_cutlass.backends.templates import TemplateBackend
 
 
 class Backend(KernelFamily):
-    """Adds a catalog, planning, source and launch to the limits, resources and cost that `KernelFamily` has."""
+    """Adds a catalog, planning, source and launch to the limits, names and resources that `KernelFamily` has."""
 
     uses_tma = False  # Whether the package's recipe describes the kernel's arrays by TMA's tensor maps.
     matches_cublas = False  # Whether its large products are known to be about as fast as those of cuBLAS.
@@ -39,7 +39,7 @@ class Backend(KernelFamily):
         """Returns configs that differ from this one only in launch arguments, so that timing them compiles nothing."""
 
     @abstractmethod
-    def plan(self, posed: Posed, config: Config) -> Kernel:
+    def plan(self, draft: Draft, config: Config) -> Kernel:
         """Places the arrays of a problem for this config. Raises a ValueError if the config cannot run it."""
 
     @abstractmethod
@@ -59,3 +59,8 @@ class Backend(KernelFamily):
 
 def backend_of(config: Config) -> Backend:
     return cast(Backend, FAMILIES[config.family])
+
+
+def templates_of(config: Config) -> "TemplateBackend":
+    """Returns the back end of a config that is known to be of the package's own families."""
+    return cast("TemplateBackend", FAMILIES[config.family])

@@ -4,15 +4,12 @@ import functools
 from dataclasses import replace
 
 from jax_cutlass.backends import cost
+from jax_cutlass.backends.backend import templates_of
 from jax_cutlass.backends.splits import varied
 from jax_cutlass.backends.templates import backends_on, tiles
-from jax_cutlass.plan import order
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.family import family_of
+from jax_cutlass.plan import Config, Gpu, Problem, Resources, order
 from jax_cutlass.plan.geometry import geometry
-from jax_cutlass.plan.problem import Problem
-from jax_cutlass.plan.resources import Resources, allocate
+from jax_cutlass.plan.resources import allocate
 
 # A few rows count as the next of these, so that a decoder whose batch changes compiles few kernels.
 _ROW_COUNTS = (1, 2, 4, 16, 32, 64, 128, 192, 256, 384)
@@ -25,9 +22,8 @@ def candidates(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
     """
     found = {}
     for backend in backends_on(gpu.architecture):
-        for tile in (
-            x for each in tiles(backend, gpu.architecture, problem.math) for x in backend.sensible(problem, each)
-        ):
+        offered = tiles(backend, gpu.architecture, problem.math)
+        for tile in (form for each in offered for form in backend.sensible(problem, each)):
             resources = allocate(tile, problem.math, problem.demands, gpu.architecture)
             if isinstance(resources, str) or (problem.invariant and not is_invariant(problem, tile, gpu)):
                 continue
@@ -48,7 +44,7 @@ def is_invariant(problem: Problem, config: Config, gpu: Gpu) -> bool:
     One family must then run every count of rows, with tiles that all add a row's terms in the same order.
     """
     backend = next(each for each in backends_on(gpu.architecture) if each.runs_any_rows(problem))
-    return family_of(config) is backend and not config.divides_k and backend.sums_in_order(config, problem.demands)
+    return config.family == backend.name and not config.divides_k and backend.sums_in_order(config, problem.demands)
 
 
 def ranked(problem: Problem, gpu: Gpu) -> list[tuple[float, Config]]:
@@ -56,7 +52,7 @@ def ranked(problem: Problem, gpu: Gpu) -> list[tuple[float, Config]]:
     costs = []
     for candidate, resources in candidates(problem, gpu).items():
         config = varied(candidate, "band", order.band(problem, candidate, gpu))
-        resources = family_of(config).refine(resources, problem, config, gpu.architecture)
+        resources = templates_of(config).refine(resources, problem, config, gpu.architecture)
         costs.append((cost.cycles(problem, config, gpu, resources), config))
     return sorted(costs, key=lambda entry: entry[0])
 

@@ -1,41 +1,82 @@
-"""Holds everything that is decided about one kernel before it is compiled."""
+"""Holds what a kernel is planned for, and all that is decided about it before it is compiled."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
-from jax_cutlass.backends import scale_factors
-from jax_cutlass.backends.fused_product import FusedProduct
 from jax_cutlass.backends.ports import Buffer, Parts, Port
 from jax_cutlass.backends.scale_factors import StoredFactors
 from jax_cutlass.epilogue.graph import Graph
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.layout import (
-    PAIR,
-    Layout,
-    Placement,
-)
-from jax_cutlass.plan.problem import Problem
-from jax_cutlass.plan.resources import Resources
-from jax_cutlass.plan.split_k import Split, workspace_bytes
+from jax_cutlass.plan import Config, Gpu, Labels, Layout, Math, Needs, Placement, Problem, Resources, Split
+from jax_cutlass.plan.layout import PAIR
+from jax_cutlass.plan.operand import LEFT, RIGHT, Operand
+from jax_cutlass.plan.quantization import ScaleFactors
+from jax_cutlass.plan.split_k import workspace_bytes
 from jax_cutlass.plan.tuning_file import Tuned
+
+if TYPE_CHECKING:
+    from jax_cutlass.backends.variant import KernelVariant
+
+
+@dataclass(frozen=True)
+class FusedProduct:
+    """A product of operands with these labels, followed by a graph. Only its variant may hold extents."""
+
+    lhs: Labels
+    rhs: Labels
+    math: Math
+    graph: Graph
+    variant: "KernelVariant"
+    conjugates: tuple[bool, bool] = (False, False)
+    invariant: bool = False
+    steps: tuple[str, ...] = ()  # The primitives that the graph was traced from name it in a tuning file.
+
+    @property
+    def two_weights(self) -> bool:
+        """Whether it is gated, and each half has an array of its own."""
+        return self.graph.accumulators == 2 and self.graph.pair not in self.rhs
+
+    @property
+    def extras(self) -> list[tuple[Operand, int]]:
+        """The variant's operands in the order of a kernel's buffers, each with the index of its weight."""
+        first = [(operand, 0) for operand in self.variant.operands]
+        second = [(operand, 1) for operand, _ in first if operand.side == RIGHT and self.two_weights]
+        return sorted(first + second, key=lambda each: each[0].side)
+
+    @property
+    def scale_factors(self) -> list[ScaleFactors]:
+        """The operands among `extras` that hold scale factors or zero points."""
+        return [operand for operand, _ in self.extras if isinstance(operand, ScaleFactors)]
 
 
 @dataclass(frozen=True, eq=False)
-class Posed:
+class Draft:
     """A fused product at given extents, as it stands before a back end places its arrays for a config."""
 
     gpu: Gpu
     fused: FusedProduct
-    sizes: Mapping[int, int]  # The extent of each label.
     layout: Layout
-    problem: Problem  # This describes the operands as they lie.
-    key: str  # The problem's name in a tuning file.
+    posed: Problem  # This describes the operands as they lie.
+    key: str = ""  # The name of `posed` in a tuning file.
     tuned: Tuned | None = None  # The entry that chose the config, if one did.
 
+    @property
+    def graph(self) -> Graph:
+        return self.fused.graph
 
-@dataclass(frozen=True, eq=False)
-class Kernel:
+    def place_operands(self, needs_a: Needs | None, needs_b: Needs | None) -> tuple[Problem, Placement, Placement]:
+        """Places A and B as a kernel needs them, or else as they lie. Returns the problem that they then make too."""
+        fused, layout, posed = self.fused, self.layout, self.posed
+        a, b = (fused.rhs, fused.lhs) if layout.swapped else (fused.lhs, fused.rhs)
+        first, k_major_a, alignment_a = fused.variant.place(posed, layout, a, "m", needs_a)
+        second, k_major_b, alignment_b = fused.variant.place(
+            posed, layout.of_b(posed.demands.interleaved), b, "n", needs_b
+        )
+        problem = replace(posed, k_major_a=k_major_a, k_major_b=k_major_b)
+        return replace(problem, alignment_a=alignment_a, alignment_b=alignment_b), first, second
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel(Draft):
     """A planned kernel: its problem, its config, and where each of its arrays lies.
 
     Its buffers are the left operand, one or two right ones, the graph's inputs, the variant's named operands, the
@@ -43,22 +84,16 @@ class Kernel:
     results.
     """
 
-    gpu: Gpu
-    fused: FusedProduct
-    layout: Layout
+    config: Config
+    problem: Problem  # This describes the operands as the kernel gets them.
+    resources: Resources
+    split: Split
     operands: tuple[Placement, ...]
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
-    ports: tuple[Port, ...]  # These serve the tiles that one block sums whole.
-    finish_ports: tuple[Port, ...]  # These serve the tiles that the reduction kernel of split-K finishes.
-    parts: Parts
-    posed: Problem  # This describes the operands as they lie.
-    problem: Problem  # This describes the operands as the kernel gets them.
-    key: str  # The name of `posed` in a tuning file.
-    tuned: Tuned | None  # The entry that chose the config, if one did.
-    config: Config
-    resources: Resources
-    split: Split
+    ports: tuple[Port, ...] = ()  # These serve the tiles that one block sums whole.
+    finish_ports: tuple[Port, ...] = ()  # These serve the tiles that the reduction kernel of split-K finishes.
+    parts: Parts = field(default_factory=Parts)
     # The variant's `complete` fills in these four.
     members: tuple["Kernel", ...] = ()  # If one launch runs several products, its parameters are arrays of theirs.
     scale_factors: tuple[StoredFactors, ...] = ()  # The scale factors and zero points of A, and then those of each B.
@@ -67,10 +102,6 @@ class Kernel:
     # If XLA runs the epilogue of a collective kernel: the kernel that writes each product's sums, and the reason.
     summing: "Kernel | None" = None
     unfused: str | None = None
-
-    @property
-    def graph(self) -> Graph:
-        return self.fused.graph
 
     @property
     def operand_placements(self) -> tuple[Placement, ...]:
@@ -86,11 +117,12 @@ class Kernel:
 
     @property
     def factor_parts(self) -> list[tuple[int, StoredFactors, int]]:
-        return list(
-            scale_factors.in_parts(
-                self.scale_factors, len(self.operands) + len(self.inputs), len(self.operand_parts) - 1
-            )
-        )
+        """The buffer, the scale factors and the offset in bytes for A, and then for each part of B."""
+        numbered = list(enumerate(self.scale_factors, len(self.operands) + len(self.inputs)))
+        left, right = ([(buffer, x) for buffer, x in numbered if x.factors.side == side] for side in (LEFT, RIGHT))
+        halves = range(2 if PAIR in self.operands[-1].roles else 1)  # One weight may hold both halves of a gate.
+        of_b = [(buffer, x, half * x.placement.pitch(PAIR)) for half in halves for buffer, x in right]
+        return [(buffer, x, 0) for buffer, x in left] + of_b
 
     @property
     def workspace_bytes(self) -> int:

@@ -2,9 +2,8 @@
 
 from jax_cutlass.backends.backend import Backend, backend_of
 from jax_cutlass.backends.collective.backend import Collective
-from jax_cutlass.backends.fused_product import FusedProduct
 from jax_cutlass.backends.hopper.backend import Hopper
-from jax_cutlass.backends.kernel import Kernel
+from jax_cutlass.backends.kernel import FusedProduct, Kernel
 from jax_cutlass.backends.planning import TooLarge, plan
 from jax_cutlass.backends.warp.backend import Warp
 from jax_cutlass.plan.family import FAMILIES

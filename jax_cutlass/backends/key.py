@@ -4,22 +4,21 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from jax_cutlass.backends.fused_product import FusedProduct
+from jax_cutlass.backends.kernel import Draft
 from jax_cutlass.epilogue.graph import Input, Output
-from jax_cutlass.plan.layout import OUTER, PAIR, Layout
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Problem
+from jax_cutlass.plan import Layout, Math, Problem
+from jax_cutlass.plan.layout import OUTER, PAIR
 
 
-def key_of(problem: Problem, layout: Layout, fused: FusedProduct) -> str:
+def key_of(draft: Draft) -> str:
     """Returns a key such as "gemm bfloat16 m=64 n=32 k=16 layout=nn in=bfloat16[n] ops=add,max out=bfloat16[m,n]"."""
-    graph = fused.graph
+    fused, graph, layout = draft.fused, draft.graph, draft.layout
     inputs, outputs = [_array(x, layout) for x in graph.inputs], [_array(x, layout) for x in graph.outputs]
     counts = Counter(name for name in fused.steps if name != "convert_element_type")
     counts.update(output.reduction for output in graph.outputs if output.reduction)
     parts = (
-        *fused.variant.key_words(problem, layout, fused),
-        problem.invariant and "invariant",
+        *fused.variant.key_words(draft),
+        fused.invariant and "invariant",
         inputs and f"in={','.join(sorted(inputs))}",
         counts and f"ops={counted(counts)}",
         f"out={','.join(sorted(outputs))}",
@@ -62,5 +61,5 @@ def multiplier(math: Math) -> str:
 
 def _array(array: Input | Output, layout: Layout) -> str:
     names = {PAIR: "side", **dict.fromkeys(OUTER, "batch")}
-    roles = {label: names.get(role, role) for role, labels in layout.groups.items() for label in labels}
-    return f"{array.dtype}[{','.join(dict.fromkeys(roles[label] for label in array.labels))}]"
+    roles = dict.fromkeys(names.get(role, role) for role in layout.roles_of(array.labels))
+    return f"{array.dtype}[{','.join(roles)}]"

@@ -1,32 +1,28 @@
 """Builds the recipe that launches a kernel. Its arguments are in the order that source.py declares them."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, cast
 
+from jax_cutlass.backends.backend import templates_of
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.ports import SCATTERED, Kind, Port
 from jax_cutlass.backends.source import FINISH
 from jax_cutlass.backends.structs import EXTENTS, STRIDES, pack
 from jax_cutlass.backends.variant import Arguments
 from jax_cutlass.epilogue.codegen import generate
-from jax_cutlass.plan.family import family_of
+from jax_cutlass.plan import ceil_div
 from jax_cutlass.plan.layout import OUTER
-from jax_cutlass.plan.problem import ceil_div
 from jax_cutlass.plan.split_k import finish_teams, slices, slot_shape
 from jax_cutlass.runtime.recipe import Argument, Launch, Pointer, Recipe
-
-if TYPE_CHECKING:
-    from jax_cutlass.backends.templates import TemplateBackend
-
-
-def templates_of(kernel: Kernel) -> "TemplateBackend":
-    return cast("TemplateBackend", family_of(kernel.config))
 
 
 def recipe(kernel: Kernel) -> Recipe:
     """Returns the launches of one call: any of the variant's, the main kernel, and any reduction of partial sums."""
     problem, split, shape = kernel.problem, kernel.split, kernel.resources.shape
-    grid, extents, overlaps = templates_of(kernel).grid(kernel), _extents(kernel), kernel.gpu.architecture.overlaps
+    grid, extents, overlaps = (
+        templates_of(kernel.config).grid(kernel),
+        _extents(kernel),
+        kernel.gpu.architecture.overlaps,
+    )
     dense = Arguments(extents, grid.arguments, list(port_arguments(kernel, kernel.ports)))
     _, operands, ports, before = kernel.fused.variant.arguments(kernel, dense)
     shared: list[Argument] = [generate(kernel.graph).constants]
@@ -83,11 +79,10 @@ def _extents(kernel: Kernel) -> bytes:
 
 def port_arguments(kernel: Kernel, ports: Sequence[Port]) -> Iterator[Argument]:
     """Yields the kernel arguments for the epilogue's loads and stores."""
+    first_output = len(kernel.operand_placements)
     for port in ports:
-        is_input, placement = port.buffer < len(kernel.inputs), port.placement
-        buffer = port.buffer + (
-            len(kernel.operands) if is_input else len(kernel.operand_placements) - len(kernel.inputs)
-        )
+        first = len(kernel.operands) if port.buffer < len(kernel.inputs) else first_output - len(kernel.inputs)
+        buffer, placement = first + port.buffer, port.placement
         if port.addressed:
             in_vectors = port.kind in (Kind.VECTOR_OUTPUT, Kind.CLIPPED_OUTPUT, Kind.SCATTERED_VECTORS)
             alignment = 16 if in_vectors else placement.item_size
@@ -97,4 +92,4 @@ def port_arguments(kernel: Kernel, ports: Sequence[Port]) -> Iterator[Argument]:
         if port.kind in SCATTERED:
             yield kernel.fused.variant.scatter(kernel)
         if port.mapped:
-            yield templates_of(kernel).port_map(kernel, buffer, port)
+            yield templates_of(kernel.config).port_map(kernel, buffer, port)

@@ -1,29 +1,24 @@
 """Folds a fused product into a problem, chooses its config, and places its arrays."""
 
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
 
+from jax_cutlass.backends import heuristic
 from jax_cutlass.backends.backend import backend_of
-from jax_cutlass.backends.choice import choose
-from jax_cutlass.backends.fused_product import FusedProduct
-from jax_cutlass.backends.kernel import Kernel, Posed
+from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.key import key_of
-from jax_cutlass.backends.placement import place_operands
 from jax_cutlass.backends.ports import STORES, Kind, Parts, Port, can_stage, connect, item_sizes
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.epilogue.simplify import work
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.layout import (
-    OUTER,
-    PAIR,
-    Array,
-    Layout,
-)
-from jax_cutlass.plan.problem import Demands, Problem
+from jax_cutlass.plan import Config, Demands, Gpu, Layout, Problem, tuning_file
+from jax_cutlass.plan.layout import OUTER, PAIR
+from jax_cutlass.plan.resources import allocate
+from jax_cutlass.plan.tuning_file import Tuned
+from jax_cutlass.runtime import toolchain
 
 MAX_PORTS, MAX_WORK = 24, 1024
 
@@ -34,20 +29,19 @@ class TooLarge(Exception):
 
 def plan(sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config | None) -> Kernel:
     """Plans the product's kernel. With no config, the tuning file or else the heuristic chooses one."""
-    posed = pose(sizes, fused, gpu, config)
-    config, tuned = (config, None) if config else choose(posed.problem, posed.key, gpu)
-    return backend_of(config).plan(replace(posed, tuned=tuned), config)
+    draft = pose(sizes, fused, gpu, config)
+    config, tuned = (config, None) if config else choose_config(draft.posed, draft.key, gpu)
+    return backend_of(config).plan(replace(draft, tuned=tuned), config)
 
 
-def pose(sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config | None) -> Posed:
+def pose(sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config | None) -> Draft:
     """Folds the product into a problem, and names that. Raises TooLarge if no kernel holds the epilogue."""
     graph, variant = fused.graph, fused.variant
     sizes = {**sizes, **{label: extent for each in variant.operands for label, extent in each.sizes(sizes).items()}}
     whole = next((output.labels for output in graph.outputs if not output.reduction), graph.labels)
     others = [array.labels for array in graph.inputs] + [array.labels for array in graph.outputs]
     layout = variant.fold(sizes, fused, [fused.lhs, fused.rhs, whole, *others], gpu, config)
-    weight = Array(fused.rhs, fused.math.item_size)
-    interleaved = graph.accumulators == 2 and layout.place(weight).roles[-2:] == ("n", PAIR)
+    interleaved = graph.accumulators == 2 and layout.roles_of(fused.rhs)[-2:] == ("n", PAIR)
     k_repeats = layout.extent(OUTER[0]) if layout.sums_outer else 1
     dense = Problem(
         m=layout.extent("m"),
@@ -59,12 +53,12 @@ def pose(sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config
         demands=_demands(graph, connect(graph, layout, Parts(), tma=True)[1], interleaved, layout),
         invariant=fused.invariant,
     )
-    posed = Posed(gpu, fused, sizes, layout, variant.problem(dense, layout), key="")
-    problem, *_ = place_operands(posed)
-    return replace(posed, problem=problem, key=key_of(problem, layout, fused))
+    draft = Draft(gpu, fused, layout, variant.problem(dense, layout))
+    draft = replace(draft, posed=draft.place_operands(None, None)[0])
+    return replace(draft, key=key_of(draft))
 
 
-def _demands(graph: Graph, ports: list[Port], interleaved: bool, layout: Layout) -> Demands:
+def _demands(graph: Graph, ports: Sequence[Port], interleaved: bool, layout: Layout) -> Demands:
     """Returns what the epilogue demands of a kernel, or raises `TooLarge` if no kernel can meet that."""
 
     def count(*kinds: Kind) -> int:
@@ -87,3 +81,34 @@ def _demands(graph: Graph, ports: list[Port], interleaved: bool, layout: Layout)
     if len(ports) > MAX_PORTS or demands.work > MAX_WORK or not can_stage((), demands.stores):
         raise TooLarge
     return demands
+
+
+def choose_config(problem: Problem, key: str, gpu: Gpu) -> tuple[Config, Tuned | None]:
+    """Returns the config, and the tuning entry if one was used. An unusable entry is skipped with a warning."""
+    for file, entry in tuning_file.find(gpu.model, key):
+        try:
+            config = heuristic.choose(problem, gpu) if entry.config is None else _usable(entry.config, problem, gpu)
+            backend_of(config).check_tools()
+        except toolchain.ToolchainError as error:
+            if entry.path == "xla":
+                return heuristic.choose(problem, gpu), Tuned(file, replace(entry, config=None))
+            warnings.warn(f'The entry for "{key}" in the tuning file {file} is skipped. {error}', stacklevel=1)
+        except ValueError as error:
+            message = f'The entry for "{key}" in the tuning file {file} is skipped: {error}. Tune it again.'
+            warnings.warn(message, stacklevel=1)
+        else:
+            return config, Tuned(file, entry)
+    return heuristic.choose(problem, gpu), None
+
+
+def _usable(name: str, problem: Problem, gpu: Gpu) -> Config:
+    """Returns the config with that name, or raises a ValueError that says why it cannot run the problem."""
+    try:
+        config = Config.parse(name)
+    except ValueError as error:
+        raise ValueError(f"its config {name!r} does not exist ({error})") from None
+    if isinstance(reason := allocate(config, problem.math, problem.demands, gpu.architecture), str):
+        raise ValueError(f"its config {name!r} {reason}")
+    if problem.invariant and not heuristic.is_invariant(problem, config, gpu):
+        raise ValueError(f"its config {name!r} is not batch-invariant")
+    return config

@@ -1,15 +1,17 @@
 """Decides how each array of an epilogue lies in memory, and which load or store (port) moves it."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
 from jax_cutlass.epilogue.codegen import member
-from jax_cutlass.epilogue.graph import Graph, Output
+from jax_cutlass.epilogue.graph import Graph, Input, Output
 from jax_cutlass.epilogue.operations import VALUE_TYPES
-from jax_cutlass.plan.layout import PAIR, PARTS, TMA_ALIGNMENT, Array, Layout, Placement
-from jax_cutlass.plan.problem import ceil_div
+from jax_cutlass.plan import Layout, Placement, ceil_div
+from jax_cutlass.plan.layout import PAIR, PARTS, TMA_ALIGNMENT, Array
+from jax_cutlass.plan.maths import round_up
 
 _MAX_STAGING_BYTES = 16 * 1024  # This much for each warp leaves a tile of 128 by 128 three stages.
 
@@ -81,21 +83,15 @@ class Port:
         return not self.mapped or self.kind is Kind.CLIPPED_OUTPUT
 
 
-def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[list[Buffer], list[Port]]:
+def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[tuple[Buffer, ...], tuple[Port, ...]]:
     """Returns the buffers of the inputs and the outputs, and their ports. Only reductions' sizes depend on `parts`."""
     buffers: list[Buffer] = []
     ports: list[Port] = []
     for index, array in enumerate(graph.inputs):
-        buffers.append(Buffer(array.dtype, layout.place(Array(array.labels, jnp.dtype(array.dtype).itemsize))))
+        buffers.append(_whole(layout, array))
         ports += _ports(layout, buffers, "in", index)
     for index, output in enumerate(graph.outputs):
-        if output.reduction:
-            buffer, reduced = _partial_results(layout, output, parts)
-        else:
-            buffer, reduced = (
-                Buffer(output.dtype, layout.place(Array(output.labels, jnp.dtype(output.dtype).itemsize))),
-                (),
-            )
+        buffer, reduced = _partial_results(layout, output, parts) if output.reduction else (_whole(layout, output), ())
         buffers.append(buffer)
         found = _ports(layout, buffers, "out", index)
         if reduced:
@@ -104,7 +100,7 @@ def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[list
 
     if not tma or layout.group_mode == "grouped":
         by_threads = {Kind.MAPPED_INPUT: Kind.DIRECT_INPUT, Kind.MAPPED_OUTPUT: Kind.VECTOR_OUTPUT}
-        return buffers, [replace(port, kind=by_threads.get(port.kind, port.kind)) for port in ports]
+        return tuple(buffers), tuple(replace(port, kind=by_threads.get(port.kind, port.kind)) for port in ports)
 
     if layout.group_mode == "m_grouped":
         ports = [replace(x, kind=Kind.CLIPPED_OUTPUT) if x.kind is Kind.MAPPED_OUTPUT else x for x in ports]
@@ -118,10 +114,10 @@ def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[list
                 loads.append(port.placement.item_size)
             else:
                 ports[index] = replace(port, kind=Kind.DIRECT_INPUT)
-    return buffers, ports
+    return tuple(buffers), tuple(ports)
 
 
-def item_sizes(ports: list[Port], *kinds: Kind) -> tuple[int, ...]:
+def item_sizes(ports: Sequence[Port], *kinds: Kind) -> tuple[int, ...]:
     return tuple(port.placement.item_size for port in ports if port.kind in kinds)
 
 
@@ -153,6 +149,10 @@ def _kind(layout: Layout, placement: Placement, direction: str) -> Kind:
     return Kind.MAPPED_INPUT if mappable else Kind.DIRECT_INPUT
 
 
+def _whole(layout: Layout, array: Input | Output) -> Buffer:
+    return Buffer(array.dtype, layout.place(Array(array.labels, jnp.dtype(array.dtype).itemsize)))
+
+
 def _partial_results(layout: Layout, output: Output, parts: Parts) -> tuple[Buffer, tuple[str, ...]]:
     """Returns the buffer that the kernel writes for a reduction, and the roles that it reduces. XLA does the rest."""
     reduced = tuple(role for role in "mn" if layout.groups[role] and {*layout.groups[role]}.isdisjoint(output.labels))
@@ -168,7 +168,7 @@ def _partial_results(layout: Layout, output: Output, parts: Parts) -> tuple[Buff
 
 def box_bytes(width: int, item_size: int) -> int:
     """Returns the staging memory for 16 rows. Boxes start every 1024 bytes, where the widest swizzle repeats."""
-    return ceil_div(16 * width * item_size, 1024) * 1024
+    return round_up(16 * width * item_size, 1024)
 
 
 def can_stage(loads: tuple[int, ...], stores: tuple[int, ...]) -> bool:

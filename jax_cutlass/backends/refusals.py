@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 
-from jax_cutlass.plan.arch import Architecture
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands
+from jax_cutlass.plan import Architecture, Config, Demands, Math
 
 CANNOT_DEQUANTIZE = "does not decode {} weights: use one with schedule='swapped' or 'multistage'"
 CANNOT_PROMOTE = "does not promote sums of {}: use one with schedule='cooperative' or 'multistage'"

@@ -1,7 +1,7 @@
 """Decides how scale factors and zero points lie in memory, and gives a kernel the constants that describe them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -9,9 +9,8 @@ import numpy as np
 
 from jax_cutlass.backends import headers
 from jax_cutlass.backends.structs import FACTOR_PITCHES, pack
-from jax_cutlass.plan.geometry import Geometry
-from jax_cutlass.plan.layout import OUTER, PAIR, TMA_ALIGNMENT, Labels, Layout, Placement
-from jax_cutlass.plan.problem import Problem, ceil_div
+from jax_cutlass.plan import Geometry, Labels, Layout, Placement, Problem, ceil_div
+from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, ending_in
 from jax_cutlass.plan.quantization import BITS, BlockScales, Dequant, ScaleFactors
 from jax_cutlass.runtime.recipe import Argument, Pointer
 
@@ -58,9 +57,8 @@ def place(factors: ScaleFactors, form: Dequant | BlockScales, dtype: str, layout
     else:
         line, inner = (("m", "k"), ("k", "n"))[factors.side]
         blocks, dtype, unit = {"k": form[factors.side], "n": form.columns}, "float32", 4
-    role_of = {label: role for role, labels in layout.groups.items() for label in labels}
-    roles = dict.fromkeys([*(role_of[label] for label, _ in factors.blocks), line])
-    return _arranged(factors, dtype, layout, (*(role for role in roles if role != inner), inner), blocks, line, unit)
+    roles = dict.fromkeys([*layout.roles_of(label for label, _ in factors.blocks), line])
+    return _arranged(factors, dtype, layout, ending_in(roles, inner), blocks, line, unit)
 
 
 def place_microscales(factors: ScaleFactors, block: int, layout: Layout) -> StoredFactors:
@@ -91,21 +89,6 @@ def _arranged(
     rearranged = list(labels) != own or math.prod(leading) * width != math.prod(factors.sizes(layout.sizes).values())
     placement = Placement(labels, (*leading, width + padding), roles, size, rearranged, padding)
     return StoredFactors(factors, dtype, placement, {role: layout.groups[role] for role in roles}, blocks, line)
-
-
-def in_parts(
-    scale_factors: Sequence[StoredFactors], first: int, parts: int
-) -> Iterator[tuple[int, StoredFactors, int]]:
-    """Yields the buffer, the factors and the offset in bytes for A, and then for each part of B.
-
-    Their buffers start at `first`.
-    """
-    left, right = ([(first + i, x) for i, x in enumerate(scale_factors) if x.factors.side == side] for side in range(2))
-    yield from ((buffer, stored, 0) for buffer, stored in left)
-    # This is 2 where one weight holds both halves of a gate.
-    repeats = parts // max(1, sum(x.factors == right[0][1].factors for _, x in right))
-    for part in range(repeats):
-        yield from ((buffer, stored, part * stored.placement.pitch(PAIR)) for buffer, stored in right)
 
 
 def address(buffer: int, stored: StoredFactors, offset: int, alignment: int) -> list[Argument]:

@@ -4,9 +4,7 @@ from collections import Counter
 
 from jax_cutlass.backends import heuristic
 from jax_cutlass.backends.backend import backend_of
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.problem import Problem
+from jax_cutlass.plan import Config, Gpu, Problem
 
 _COUNT = 30  # This makes two waves of compiles on 16 cores.
 _HOPELESS = 1.6  # A config whose estimate is this many times the best is left out.

@@ -3,8 +3,7 @@
 import functools
 from dataclasses import replace
 
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.problem import Problem
+from jax_cutlass.plan import Config, Problem
 from jax_cutlass.plan.split_k import plan_split
 
 

@@ -8,7 +8,8 @@ from jax import lax
 
 from jax_cutlass.epilogue.graph import Output
 from jax_cutlass.epilogue.operations import REDUCTIONS
-from jax_cutlass.plan.layout import PARTS, Labels, Pad, Placement
+from jax_cutlass.plan import Labels, Placement
+from jax_cutlass.plan.layout import PARTS, Pad
 
 _FINISHES = {"kSum": lax.reduce_sum, "kMax": lax.reduce_max, "kMin": lax.reduce_min}
 

@@ -4,28 +4,23 @@ import contextlib
 import functools
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 
-from jax_cutlass.backends import launch, placement, source
+from jax_cutlass.backends import launch, source
 from jax_cutlass.backends.backend import Backend
 from jax_cutlass.backends.instance import Grid, Instance
-from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.backends.ports import Parts, Port
-from jax_cutlass.plan.arch import Architecture, Gpu
-from jax_cutlass.plan.config import Config
+from jax_cutlass.backends.kernel import Draft, Kernel
+from jax_cutlass.backends.ports import Parts, Port, connect
+from jax_cutlass.plan import Architecture, Config, Demands, Geometry, Gpu, Math, Problem, Resources
 from jax_cutlass.plan.family import FAMILIES
-from jax_cutlass.plan.geometry import Geometry
 from jax_cutlass.plan.limits import MAX_BLOCKS
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands, Problem
-from jax_cutlass.plan.resources import Resources
-from jax_cutlass.plan.split_k import slices
-from jax_cutlass.plan.stand_ins import typical
+from jax_cutlass.plan.resources import allocate
+from jax_cutlass.plan.split_k import plan_split, slices
 from jax_cutlass.runtime import ffi
 from jax_cutlass.runtime.compiler import Source
 from jax_cutlass.runtime.recipe import TensorMap
@@ -45,7 +40,6 @@ class TemplateBackend(Backend):
     arch_suffix = ""  # This is "a" if the kernels use instructions that only one architecture has.
     has_clusters = False  # Whether a config's name states its cluster.
 
-    plan = placement.plan
     emit = source.emit
 
     @abstractmethod
@@ -59,6 +53,14 @@ class TemplateBackend(Backend):
     @abstractmethod
     def splits(self, problem: Problem, tile: Config, resources: Resources, gpu: Gpu) -> Iterator[Config]:
         """Yields the tile with each way to divide K that would give idle multiprocessors work."""
+
+    @abstractmethod
+    def cost_model(self, problem: Problem) -> tuple[Callable[..., tuple[float, float]], str]:
+        """Returns the `bounds` function that estimates the problem's kernels, and the name of its set of rates."""
+
+    def refine(self, resources: Resources, problem: Problem, config: Config, architecture: Architecture) -> Resources:
+        """Adjusts the result of `allocate` to the layout and the alignment of a problem's operands."""
+        return resources
 
     def runs_any_rows(self, problem: Problem) -> bool:
         """Returns whether the family runs the problem whatever its count of rows, as batch invariance needs."""
@@ -109,7 +111,7 @@ class TemplateBackend(Backend):
         return _legal(vars(tile) | split for tile in tiles(self, architecture, math) for split in _SPLITS)
 
     def neighbours(self, problem: Problem, config: Config) -> list[Config]:
-        rows, columns = typical(problem).tile_grid(config)
+        rows, columns = problem.typical.tile_grid(config)
         found = []
         if rows > 1 and columns > 1:
             found += [replace(config, raster="m", band=min(band, rows)) for band in (1, 2, 4, 8, 16, 32)]
@@ -118,6 +120,31 @@ class TemplateBackend(Backend):
             counts = (config.split_k * 3 // 4, config.split_k * 3 // 2, config.split_k * 2)
             found += [replace(config, split_k=count) for count in counts if 1 < count <= min(problem.steps, 1024)]
         return list(dict.fromkeys(found))
+
+    def plan(self, draft: Draft, config: Config) -> Kernel:
+        gpu, layout, graph = draft.gpu, draft.layout, draft.graph
+        resources = allocate(config, draft.posed.math, draft.posed.demands, gpu.architecture)
+        if isinstance(resources, str):
+            raise ValueError(f"config={config.name!r} {resources}")
+        problem, first, second = draft.place_operands(*draft.posed.needs(config))
+        resources = self.refine(resources, problem, config, gpu.architecture)
+        operands = (second, first) if layout.swapped else (first, second)
+        parts = self.parts(config, resources.shape, graph.accumulators)
+        buffers, ports = connect(graph, layout, parts, tma=self.uses_tma)
+        kernel = Kernel(
+            **vars(draft),
+            config=config,
+            problem=problem,
+            resources=resources,
+            split=plan_split(problem, config, resources.wave(gpu)),
+            operands=(*operands, second) if draft.fused.two_weights else operands,
+            inputs=buffers[: len(graph.inputs)],
+            outputs=buffers[len(graph.inputs) :],
+            ports=ports if config.split_k == 1 else (),
+            finish_ports=connect(graph, layout, parts, tma=False)[1] if config.split_k > 1 or config.stream_k else (),
+            parts=parts,
+        )
+        return draft.fused.variant.complete(kernel)
 
     def launch(
         self, kernel: Kernel, source: Source, arrays: Sequence[jax.Array], aliases: Mapping[int, int], steady: bool

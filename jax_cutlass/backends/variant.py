@@ -9,13 +9,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jax_cutlass.backends import key
-from jax_cutlass.backends.fused_product import FusedProduct
-from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.layout import Array, Layout, Placement, fold
-from jax_cutlass.plan.operand import Labels, Operand
-from jax_cutlass.plan.problem import Needs, Problem
+from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
+from jax_cutlass.plan import Config, Gpu, Labels, Layout, Needs, Placement, Problem
+from jax_cutlass.plan.layout import Array, fold
+from jax_cutlass.plan.operand import Operand
 from jax_cutlass.runtime.recipe import Argument, Launch
 
 
@@ -55,11 +52,10 @@ class KernelVariant:
         self, sizes: Mapping[int, int], fused: FusedProduct, arrays: Sequence[Labels], gpu: Gpu, config: Config | None
     ) -> Layout:
         """Gives each label its role. `arrays` are the labels of the operands, the result and the epilogue's arrays."""
-        lhs, rhs, out, *others = arrays
         graph, math = fused.graph, fused.math
         # Swapping complex operands reorders the two terms of each imaginary part.
-        may_swap = not (fused.invariant and math.is_complex) and len({*math.dtypes}) == 1
-        return fold(sizes, lhs, rhs, out, others, graph.pair, graph.accumulators == 2, may_swap, fused.invariant)
+        may_swap = graph.accumulators == 1 and not (fused.invariant and math.is_complex) and len({*math.dtypes}) == 1
+        return fold(sizes, arrays, graph.pair, may_swap=may_swap, one_sum=fused.invariant, merges=False)
 
     def problem(self, dense: Problem, layout: Layout) -> Problem:
         """Returns the variant's problem and its demands, given the one that the layout makes if it is read as dense."""
@@ -80,9 +76,11 @@ class KernelVariant:
         """Adds the placements of the named operands, and any workspace of its own, to a planned kernel."""
         return kernel
 
-    def key_words(self, problem: Problem, layout: Layout, fused: FusedProduct) -> Iterable[str]:
+    def key_words(self, draft: Draft) -> Iterable[str]:
         """Returns the first words of the problem's tuning key. Stored files hold them, so they must never change."""
-        return key.product_words(problem, "gemm" if problem.demands.halves == 1 else None, key.extents(problem))
+        return key.product_words(
+            draft.posed, "gemm" if draft.graph.accumulators == 1 else None, key.extents(draft.posed)
+        )
 
     def declarations(self, kernel: Kernel) -> Declarations:
         return Declarations()

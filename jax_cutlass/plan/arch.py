@@ -23,12 +23,11 @@ class Architecture:
     units: Mapping[str, int]
     memory_rate: float  # The bytes of device memory that each multiprocessor gets in a cycle.
     l2_mib: int  # The largest L2 cache of any of its GPUs.
+    collectives: tuple[str, ...] = ("sm80",)  # The interfaces of CUTLASS that it runs, the newest first.
     families: tuple[str, ...] = ("warp",)  # The package's own families that it runs, the fastest first.
-    max_cluster: int = 1
     overlaps: bool = False  # Whether a kernel can start while its predecessor runs.
     tall_doubles: bool = False  # Whether it has the float64 MMA of 16 rows.
     has_faster_units: bool = False  # Whether it has tensor-core instructions that only collective kernels use.
-    collectives: tuple[str, ...] = ("sm80",)  # The interfaces of CUTLASS that it runs, the newest first.
 
     @property
     def has_wgmma(self) -> bool:
@@ -57,23 +56,15 @@ ARCHITECTURES = {
         _units(1280, 128, 128),
         12.5,
         50,
+        ("sm90", "sm80"),
         ("hopper", "warp"),
-        8,
-        True,
-        True,
-        collectives=("sm90", "sm80"),
+        overlaps=True,
+        tall_doubles=True,
     ),
     100: Architecture(
-        227 * _KIB,
-        148,
-        _units(1024, 64, 128),
-        26,
-        126,
-        overlaps=True,
-        has_faster_units=True,
-        collectives=("sm100", "sm80"),
+        227 * _KIB, 148, _units(1024, 64, 128), 26, 126, ("sm100", "sm80"), overlaps=True, has_faster_units=True
     ),
-    120: Architecture(99 * _KIB, 170, _units(512, 2, 128), 4, 128, overlaps=True, collectives=("sm120", "sm80")),
+    120: Architecture(99 * _KIB, 170, _units(512, 2, 128), 4, 128, ("sm120", "sm80"), overlaps=True),
 }
 NAMES = ", ".join(f"sm{capability}" for capability in ARCHITECTURES)
 
@@ -102,9 +93,8 @@ class Gpu:
         return _architecture(self.capability, self.slowdown_of_doubles)
 
     def __str__(self) -> str:
-        return f"sm{self.capability}" + (
-            f" with {self.multiprocessors} multiprocessors" if self.multiprocessors else ""
-        )
+        count = f" with {self.multiprocessors} multiprocessors" if self.multiprocessors else ""
+        return f"sm{self.capability}{count}"
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The part of a kernel family's protocol that planning needs: its limits, its resources and its cost.
+"""The part of a kernel family's protocol that planning needs: its limits, its names and its resources.
 
 backends/backend.py completes the protocol, and backends/kernels.py registers one object for each family.
 """
@@ -9,13 +9,12 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jax_cutlass.plan.arch import Architecture, Gpu
+    from jax_cutlass.plan.arch import Architecture
     from jax_cutlass.plan.config import Config
     from jax_cutlass.plan.geometry import Geometry
     from jax_cutlass.plan.maths import Math
     from jax_cutlass.plan.problem import Demands, Needs, Problem
     from jax_cutlass.plan.resources import Resources
-    from jax_cutlass.plan.split_k import Split
 
 # The schedules of the package's own families. A config whose field `collective` is set is one of CUTLASS's instead.
 SCHEDULES = {"hopper": ("cooperative", "pingpong", "swapped"), "warp": ("multistage", "gemv")}
@@ -51,29 +50,9 @@ class KernelFamily(ABC):
     def allocate(self, config: Config, math: Math, demands: Demands, architecture: Architecture) -> Resources | str:
         """Returns the shared memory and registers that the kernel takes, or a refusal that follows its name."""
 
-    def refine(self, resources: Resources, problem: Problem, config: Config, architecture: Architecture) -> Resources:
-        """Adjusts the result of `allocate` to the layout and the alignment of a problem's operands."""
-        return resources
-
     def needs(self, problem: Problem, config: Config) -> tuple[Needs, Needs]:
         """Returns the layouts in which the kernel can read the A and the B of a dense problem."""
         raise NotImplementedError(f"the {self.name} family places its operands itself")
-
-    def bounds(
-        self,
-        problem: Problem,
-        config: Config,
-        gpu: Gpu,
-        resources: Resources,
-        split: Split,
-        rates: Any,
-        own: Any,
-    ) -> tuple[float, float]:
-        """Returns the cycles that the kernel takes to start, and then to run if memory bandwidth is no limit.
-
-        `rates` are the cost model's `Rates`, and `own` is the field of those that was fitted to this kind of problem.
-        """
-        raise NotImplementedError(f"the heuristic does not choose from the {self.name} family")
 
 
 def family_of(config: Config) -> KernelFamily:

@@ -26,6 +26,11 @@ class Geometry:
     warpwise: bool = False  # Whether a Hopper kernel's warps have MMAs of their own, and one warp feeds them.
 
     @property
+    def cluster_tile(self) -> tuple[int, int]:
+        """The rows and the columns of the tile that the blocks of a cluster compute together."""
+        return self.rows * self.cluster_rows, self.columns * self.cluster_columns
+
+    @property
     def groups(self) -> int:
         """The count of warpgroups that hold accumulators."""
         return self.warps // 4

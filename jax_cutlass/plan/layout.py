@@ -7,12 +7,12 @@ strides cannot describe it, or where the kernel cannot take them.
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax_cutlass.plan.operand import Labels
-from jax_cutlass.plan.problem import GroupMode, Needs, ceil_div
+from jax_cutlass.plan.problem import GroupMode, Needs
 
 OUTER = ("z0", "z1", "z2")  # There are kOuterRank of these roles in scheduler.cuh.
 PAIR = "p"  # This is the role of an axis that holds the two halves of a gate.
@@ -80,7 +80,6 @@ class Layout:
     groups: Mapping[str, Labels]  # The labels of "m", "n", "k", the pair and each outer role.
     swapped: bool  # Whether the left operand supplies the columns, since they are the result's contiguous axis.
     sums_outer: bool  # Whether the first outer role is summed over.
-    gated: bool  # Whether a tile has two accumulators for each row and column.
     group_mode: GroupMode | None = None  # If it is ragged, a work tile's first outer coordinate is its group.
     pads: tuple[Pad, ...] = ()
     phases: int = 1  # A strided dgrad has several phases. A tile's first outer coordinate is then its phase.
@@ -89,6 +88,11 @@ class Layout:
     def extent(self, role: str) -> int:
         padded = {pad.label: pad.grown(self.sizes[pad.label]) for pad in self.pads}
         return math.prod(padded.get(label, self.sizes[label]) for label in self.groups[role])
+
+    def roles_of(self, labels: Iterable[int]) -> tuple[str, ...]:
+        """Returns the distinct roles of these labels, in their order."""
+        role_of = {label: role for role, own in self.groups.items() for label in own}
+        return tuple(dict.fromkeys(role_of[label] for label in labels))
 
     @property
     def batched(self) -> bool:
@@ -106,8 +110,7 @@ class Layout:
 
     def place(self, array: Array) -> Placement:
         """Places the array as it lies, or else transposed and broadcast so that each role is one axis."""
-        role_of = {label: role for role, labels in self.groups.items() for label in labels}
-        return self.arrange(array, tuple(dict.fromkeys(role_of[label] for label in array.labels)))
+        return self.arrange(array, self.roles_of(array.labels))
 
     def place_operand(self, array: Array, free: str, needs: Needs) -> tuple[Placement, bool]:
         """Returns a placement that meets a kernel's needs, and whether K is contiguous in it. `free` is "m" or "n"."""
@@ -119,9 +122,8 @@ class Layout:
         # Whole cache lines are faster to fetch, and cost little where rows are long.
         unit = (128 if self.extent(inner) > 512 else TMA_ALIGNMENT) // array.item_size
         needs_padding = self.extent(inner) * array.item_size % TMA_ALIGNMENT
-        padding = ceil_div(self.extent(inner), unit) * unit - self.extent(inner) if needs_padding else 0
-        roles = (*(role for role in placement.roles if role != inner), inner)
-        return self.arrange(array, roles, padding), inner == "k"
+        padding = -self.extent(inner) % unit if needs_padding else 0
+        return self.arrange(array, ending_in(placement.roles, inner), padding), inner == "k"
 
     def mappable(self, placement: Placement, inner: str) -> bool:
         """Returns whether a tensor map with that contiguous role can describe the array."""
@@ -145,25 +147,16 @@ class Layout:
 
 
 def fold(
-    sizes: Mapping[int, int],
-    lhs: Labels,
-    rhs: Labels,
-    out: Labels,
-    others: Sequence[Labels],
-    pair: int | None,
-    gated: bool,
-    may_swap: bool = True,
-    one_sum: bool = False,
-    merges: bool = False,
+    sizes: Mapping[int, int], arrays: Sequence[Labels], pair: int | None, *, may_swap: bool, one_sum: bool, merges: bool
 ) -> Layout:
-    """Gives each label a role. `others` are the epilogue's arrays, whose labels are among those of `out`.
+    """Gives each label a role. `arrays` are the labels of the operands, the result and the epilogue's arrays.
 
     With `one_sum`, the terms are added in the left operand's order whichever other axes there are. With
     `merges`, the rows and the columns are one role each too.
     """
-    arrays = [lhs, rhs, out, *others]
-    rhs, out = (tuple(label for label in array if label != pair) for array in (rhs, out))
-    swapped = bool(out) and out[-1] not in rhs and not gated and may_swap
+    lhs = arrays[0]
+    rhs, out = (tuple(label for label in array if label != pair) for array in arrays[1:3])
+    swapped = bool(out) and out[-1] not in rhs and may_swap
     a, b = (rhs, lhs) if swapped else (lhs, rhs)
 
     def among(order: Labels, test: set[int]) -> Labels:
@@ -185,7 +178,12 @@ def fold(
         m, n, k, other_k, outer = rows, columns, summed, [], [shared]
     groups = {"m": m, "n": n, "k": k, PAIR: () if pair is None else (pair,)}
     groups |= {role: outer[index] if index < len(outer) else () for index, role in enumerate(OUTER)}
-    return Layout({**sizes, NEW_PAIR: 2}, groups, swapped, bool(other_k), gated)
+    return Layout({**sizes, NEW_PAIR: 2}, groups, swapped, bool(other_k))
+
+
+def ending_in(roles: Iterable[str], inner: str) -> tuple[str, ...]:
+    """Returns the roles with `inner` as the last, which makes it the contiguous one."""
+    return (*(role for role in roles if role != inner), inner)
 
 
 def runs_of(labels: Labels, arrays: Sequence[Labels]) -> list[Labels]:

@@ -23,9 +23,7 @@ _DEFAULTS: dict[str, Allowed] = {
 def check_fields(config: Config, fields: Mapping[str, dict[str, Allowed]]) -> None:
     """Checks a config of the package's own families. `fields` has what each schedule allows beyond the defaults."""
     require(config, "schedule", tuple(schedule for schedules in SCHEDULES.values() for schedule in schedules))
-    own = fields[config.schedule]
-    for field, allowed in (own | _DEFAULTS | own).items():
-        require(config, field, allowed, f" with schedule={config.schedule!r}")
+    require_all(config, fields[config.schedule], f" with schedule={config.schedule!r}")
     require(config, "raster", ("m", "n"))
     require(config, "band", range(1, 1025))
     if config.stages is not None:
@@ -35,6 +33,12 @@ def check_fields(config: Config, fields: Mapping[str, dict[str, Allowed]]) -> No
             f"cluster_k={config.cluster_k}, split_k={config.split_k} and stream_k={config.stream_k} each divide "
             "the sum over K: use one of them"
         )
+
+
+def require_all(config: Config, own: dict[str, Allowed], condition: str) -> None:
+    """Checks the fields that `own` names, and then that the other optional ones have their defaults."""
+    for field, allowed in (own | _DEFAULTS | own).items():
+        require(config, field, allowed, condition)
 
 
 def require(config: Config, field: str, allowed: Allowed, condition: str = "") -> None:

@@ -54,6 +54,12 @@ class Math:
         return self.accumulator == "float32" and self.unit != "fp8"
 
 
+def float8_math(left: str, right: str, fast: bool) -> Math:
+    """Returns how kernels multiply two 8-bit floats. With `fast`, the tensor cores' sums are not promoted."""
+    name = "_".join(dict.fromkeys((FLOAT8[left], FLOAT8[right])))
+    return Math(f"{name}_fast" if fast else name, left, 1, "float32", 4, "fp8", right=right, promotes=not fast)
+
+
 MATHS = {
     each.name: each
     for each in (
@@ -69,20 +75,7 @@ MATHS = {
         Math("complex128", "complex128", 16, "complex128", 16, "double", 4),
         Math("int8", "int8", 1, "int32", 4, "int8"),
         Math("uint8", "uint8", 1, "int32", 4, "int8"),
-        *(
-            Math(
-                "_".join(dict.fromkeys((FLOAT8[a], FLOAT8[b]))) + "_fast" * fast,
-                a,
-                1,
-                "float32",
-                4,
-                "fp8",
-                1,
-                b,
-                not fast,
-            )
-            for fast, a, b in itertools.product((False, True), FLOAT8, FLOAT8)
-        ),
+        *(float8_math(a, b, fast) for fast, a, b in itertools.product((False, True), FLOAT8, FLOAT8)),
     )
 }
 DTYPES = tuple(dict.fromkeys(each.dtype for each in MATHS.values()))
@@ -100,11 +93,14 @@ def math_of(dtype: str, full_precision: bool, architecture: Architecture) -> Mat
     return full[architecture.units["double"] >= architecture.units["simt"]]
 
 
-def float8_math(left: str, right: str, fast: bool) -> Math:
-    """Returns how kernels multiply two 8-bit floats. With `fast`, the tensor cores' sums are not promoted."""
-    return next(each for each in MATHS.values() if each.dtypes == (left, right) and each.promotes != fast)
-
-
 def can_multiply(lhs: str, rhs: str) -> bool:
     """Returns whether some kernel takes operands of these dtypes."""
     return lhs in DTYPES and (lhs == rhs or {lhs, rhs} == {*FLOAT8})
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def round_up(value: int, unit: int) -> int:
+    return ceil_div(value, unit) * unit

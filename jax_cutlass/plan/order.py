@@ -8,8 +8,8 @@ import math
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.geometry import geometry
-from jax_cutlass.plan.problem import Problem, ceil_div
-from jax_cutlass.plan.stand_ins import typical
+from jax_cutlass.plan.maths import ceil_div
+from jax_cutlass.plan.problem import Problem
 
 # How much of a band's operand survives in L2 from one wave to the next.
 _RESIDENT_BYTES = 16 * 2**20
@@ -22,9 +22,9 @@ def band(problem: Problem, config: Config, gpu: Gpu) -> int:
     A square wave reads the least, unless a narrower band can keep its rows of A in L2. Where a wave holds whole rows of
     tiles anyway, the band can suit a group of multiprocessors.
     """
-    problem = typical(problem)
+    problem = problem.typical
     shape, (rows, columns) = geometry(config), problem.tile_grid(config)
-    height, width = shape.rows * shape.cluster_rows, shape.columns * shape.cluster_columns
+    height, width = shape.cluster_tile
     wave = gpu.multiprocessors / shape.cluster
     square = max(1, round(math.sqrt(wave * width / height)))
     if min(rows, square) * columns <= wave:
@@ -40,8 +40,5 @@ def distinct_lines(problem: Problem, config: Config, band: int) -> float:
     shape, (rows, columns) = geometry(config), problem.tile_grid(config)
     tiles = min(_GROUP / shape.cluster, rows * columns)
     down = max(min(band, rows, tiles), tiles / columns)
-    height, width = (
-        min(shape.rows * shape.cluster_rows, problem.m),
-        min(shape.columns * shape.cluster_columns, problem.n),
-    )
+    height, width = map(min, shape.cluster_tile, (problem.m, problem.n))
     return (down * height + tiles / down * width) / (tiles * shape.cluster_rows * shape.cluster_columns)

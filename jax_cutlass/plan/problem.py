@@ -7,7 +7,7 @@ from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.family import family_of
 from jax_cutlass.plan.geometry import Geometry, geometry
-from jax_cutlass.plan.maths import MATHS, Math
+from jax_cutlass.plan.maths import MATHS, Math, ceil_div
 from jax_cutlass.plan.quantization import BlockScales, Dequant
 
 _MAX_UNROLLED_WORK = 8192  # A thread's unrolled epilogue may have this many instructions for one tile.
@@ -31,10 +31,6 @@ class Im2col(NamedTuple):
     phased: bool = False
     fits_tma: bool = True
     packed: bool = False  # Whether a stage's lines hold several taps, so that threads must gather them.
-
-
-def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
 
 
 @dataclass(frozen=True)
@@ -78,9 +74,8 @@ class Demands:
         vectors += self.column_vectors * 2 * shape.row_blocks
         moving = 2 * sum(self.loads) + 24 * self.direct_loads + 2 * max(sum(self.stores) - 2, 0)
         computing = 8 * self.reductions + min(self.work // 4, 32) + 16 * (not self.unrolled(shape))
-        listed = (
-            32 if self.group_mode == "grouped" else 12 * bool(self.group_mode or (self.im2col and self.im2col.phased))
-        )
+        is_listed = self.group_mode or (self.im2col and self.im2col.phased)
+        listed = 32 if self.group_mode == "grouped" else 12 if is_listed else 0
         listed += 16 * bool(self.im2col and self.im2col.packed)  # A producer that gathers takes these.
         return (vectors + moving + computing + 10 * self.interleaved) * self.width + 16 * (self.width - 1) + listed
 
@@ -107,19 +102,22 @@ class Problem:
 
     def tile_grid(self, config: Config) -> tuple[int, int]:
         """Returns the rows and the columns of one batch entry, counted in clusters' tiles."""
-        shape = geometry(config)
-        return ceil_div(self.m, shape.rows * shape.cluster_rows), ceil_div(
-            self.n, shape.columns * shape.cluster_columns
-        )
+        height, width = geometry(config).cluster_tile
+        return ceil_div(self.m, height), ceil_div(self.n, width)
 
     def tiles(self, config: Config) -> int:
         """Returns the count of clusters' tiles, or an upper bound if only the device knows it."""
         rows, columns = self.tile_grid(config)
         return rows * columns * self.batch
 
+    @property
     def stand_ins(self) -> tuple[tuple[float, "Problem"], ...]:
-        """Returns the problems that the cost model judges in its place, with their shares, the most typical first."""
+        """The problems that the cost model judges in its place, with their shares, the most typical first."""
         return ((1.0, self),)
+
+    @property
+    def typical(self) -> "Problem":
+        return self.stand_ins[0][1]
 
     @classmethod
     def like(cls, other: "Problem", **changes: Any) -> Self:

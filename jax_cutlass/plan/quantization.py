@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jax_cutlass.plan.maths import FLOAT8, STAGE_LINE_BYTES
+from jax_cutlass.plan.maths import FLOAT8, STAGE_LINE_BYTES, ceil_div, round_up
 from jax_cutlass.plan.operand import Labels, Operand
 
 # The dtypes of quantized values.
@@ -68,8 +68,8 @@ class Dequant(NamedTuple):
     def part_bytes(self, columns: int) -> int:
         """Returns the bytes of a stage that this many columns take, with their scale factors and zero points."""
         across, along = (columns, TILE_K) if self.by_terms else (TILE_K, columns)
-        factors = _rounded_up(-(-across // self.block) * along * (4 if self.wide else 2), 128)
-        return _rounded_up(columns * TILE_K * BITS[self.values] // 8 + (self.scaled + self.shifted) * factors, 1024)
+        factors = round_up(ceil_div(across, self.block) * along * (4 if self.wide else 2), 128)
+        return round_up(columns * TILE_K * BITS[self.values] // 8 + (self.scaled + self.shifted) * factors, 1024)
 
     @property
     def item_bytes(self) -> float:
@@ -83,7 +83,3 @@ class BlockScales(NamedTuple):
     left: int = 0  # The terms that share a scale factor, or 0 if the operand has none.
     right: int = 0
     columns: int = 1  # The columns of B that share a scale factor.
-
-
-def _rounded_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

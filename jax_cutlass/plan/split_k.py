@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.geometry import geometry
-from jax_cutlass.plan.problem import Problem, ceil_div
+from jax_cutlass.plan.maths import ceil_div, round_up
+from jax_cutlass.plan.problem import Problem
 
 _MIN_PART_STEPS = 4
 
@@ -39,6 +40,14 @@ class Split:
         """How many tiles of partial sums the workspace holds."""
         return self.spans * (self.span_parts + self.span_tiles - 1)
 
+    def waves(self, wave: int) -> tuple[int, int]:
+        """Returns how many waves of that many clusters the whole tiles take, and how many the spans' parts take."""
+        return ceil_div(self.whole_tiles, wave), ceil_div(self.spans * self.span_parts, wave)
+
+    def part_steps(self, steps: int) -> int:
+        """Returns the steps of a span's longest part, given those of a whole tile."""
+        return ceil_div(self.span_tiles * steps, self.span_parts)
+
 
 def plan_split(problem: Problem, config: Config, wave: int) -> Split:
     """Returns how the config's split-K or stream-K divides the tiles, where `wave` clusters run at once."""
@@ -57,9 +66,8 @@ def plan_split(problem: Problem, config: Config, wave: int) -> Split:
 
 def slot_shape(problem: Problem, config: Config) -> tuple[int, int]:
     """Returns the most rows and columns of results that a cluster's tile can have."""
-    shape, halves = geometry(config), problem.demands.halves
-    height = min(shape.rows * shape.cluster_rows, ceil_div(problem.m, 16) * 16)
-    return height, min(shape.columns * shape.cluster_columns // halves, ceil_div(problem.n // halves, 32) * 32)
+    (height, width), halves = geometry(config).cluster_tile, problem.demands.halves
+    return min(height, round_up(problem.m, 16)), min(width // halves, round_up(problem.n // halves, 32))
 
 
 def slices(problem: Problem, config: Config) -> int:

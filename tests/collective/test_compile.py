@@ -17,7 +17,7 @@ from support import BF16, F32, command, lower_for_cuda, spec
 
 import jax_cutlass as jc
 from jax_cutlass.backends import kernels
-from jax_cutlass.backends.collective.call import swizzled
+from jax_cutlass.backends.collective.launch import swizzled
 from jax_cutlass.plan.arch import Gpu, parse_capability
 from jax_cutlass.runtime import compiler, libraries, nvcc, toolchain
 from jax_cutlass.tuning import discovery

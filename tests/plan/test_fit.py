@@ -3,7 +3,6 @@
 import importlib
 import json
 import pickle
-import runpy
 import shutil
 import sys
 from dataclasses import replace
@@ -13,7 +12,6 @@ import numpy as np
 import pytest
 
 from jax_cutlass.backends import cost, heuristic
-from jax_cutlass.backends.hopper import cost as hopper_cost
 from jax_cutlass.plan import order, rates
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.problem import Demands, Problem
@@ -50,8 +48,7 @@ def sweep(problems, truth):
 def loaded(file, monkeypatch):
     """The rates that a new process would have with that file."""
     monkeypatch.setattr(rates, "FITTED", json.loads(file.read_text()))
-    hopper = runpy.run_path(hopper_cost.__file__)
-    return replace(cost.RATES, hopper=hopper["H100"], m_grouped=hopper["M_GROUPED"], **rates.FITTED["shared"])
+    return cost.loaded(rates.FITTED)
 
 
 @pytest.mark.parametrize(

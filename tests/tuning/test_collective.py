@@ -11,8 +11,9 @@ from support import F32, assert_same, command, integers, spec, wide
 
 import jax_cutlass as jc
 from jax_cutlass.backends import shortlist
-from jax_cutlass.backends.collective import call as collective_call
 from jax_cutlass.backends.collective import catalog
+from jax_cutlass.backends.collective import launch as collective_launch
+from jax_cutlass.backends.collective.backend import Collective
 from jax_cutlass.lowering import target
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.runtime import nvcc, toolchain
@@ -70,7 +71,7 @@ def test_a_search_in_which_all_failed_is_made_again(scripted, only, monkeypatch)
     only(config := jc.Config(collective="sm90"))
     scripted[config] = 50.0
     with monkeypatch.context() as broken, pytest.warns(UserWarning, match="failed to compile"):
-        broken.setattr(collective_call, "launch", lambda *_: 1 / 0)
+        broken.setattr(Collective, "launch", lambda *_: 1 / 0)
         assert tune(jc.gemm, A, B, collective=True).config != config
     assert tune(jc.gemm, A, B, collective=True).config == config
 
@@ -90,11 +91,11 @@ def test_a_block_scaled_kernel_is_verified_before_it_is_chosen(wrong, scripted, 
     monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm100")
     monkeypatch.setattr(target, "attached_gpu", lambda: Gpu(100, 148, "Test GPU"))
     only(config := jc.configs("sm100", E2M1, family="collective", block_scaled=True)[0])
-    scripted[config], swizzled = 50.0, collective_call.swizzled
+    scripted[config], swizzled = 50.0, collective_launch.swizzled
     a, b = exact_array(rng, (40, 2048), E2M1, (1, 16), E4M3), exact_array(rng, (2048, 48), E2M1, (16, 1), E4M3)
     function = functools.partial(jc.gemm, preferred_element_type=F32)
     if wrong:
-        monkeypatch.setattr(collective_call, "swizzled", lambda *args: swizzled(*args)[..., ::-1])
+        monkeypatch.setattr(collective_launch, "swizzled", lambda *args: swizzled(*args)[..., ::-1])
         with pytest.warns(UserWarning, match="gave wrong values"):
             assert tune(function, a, b, collective=True).config.family == "warp"
     else:

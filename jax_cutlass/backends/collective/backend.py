@@ -1,20 +1,12 @@
 """Assembles the back end of the collective family, whose kernels are CUTLASS's own device-level GEMMs."""
 
 import itertools
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import jax
-
 from jax_cutlass.backends.backend import Backend
-from jax_cutlass.backends.collective import call, catalog, limits, names, planning, resources, source
+from jax_cutlass.backends.collective import catalog, launch, limits, names, planning, resources, source
 from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.plan.arch import Architecture
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.geometry import Geometry
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands, Problem
-from jax_cutlass.plan.resources import Resources
+from jax_cutlass.plan import Config, Problem
 from jax_cutlass.runtime import nvcc
 from jax_cutlass.runtime.compiler import Source
 
@@ -32,13 +24,9 @@ class Collective(Backend):
     fields_of = staticmethod(names.fields_of)
     catalog = staticmethod(catalog.tiles)
     plan = staticmethod(planning.plan)
-
-    def geometry(self, config: Config, halves: int) -> Geometry:
-        return resources.shape(config)
-
-    def allocate(self, config: Config, math: Math, demands: Demands, architecture: Architecture) -> Resources | str:
-        stages = resources.stages(config, math, demands, architecture)
-        return stages if isinstance(stages, str) else Resources(resources.shape(config), *stages, 0)
+    geometry = staticmethod(resources.geometry_of)
+    allocate = staticmethod(resources.allocate)
+    launch = staticmethod(launch.launch)
 
     def check_tools(self) -> None:
         nvcc.find()
@@ -49,8 +37,3 @@ class Collective(Backend):
 
     def emit(self, kernel: Kernel) -> Source:
         return source.emit(kernel.summing or kernel)
-
-    def launch(
-        self, kernel: Kernel, source: Source, arrays: Sequence[jax.Array], aliases: Mapping[int, int], steady: bool
-    ) -> Sequence[jax.Array]:
-        return [call.launch(kernel, source, arrays, aliases, steady)]

@@ -7,10 +7,7 @@ from typing import Any
 from jax_cutlass.backends.collective import resources
 from jax_cutlass.backends.collective.limits import tile_blocks
 from jax_cutlass.backends.collective.resources import Operands
-from jax_cutlass.plan.arch import Architecture, Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands, Problem
+from jax_cutlass.plan import Architecture, Config, Demands, Gpu, Math, Problem, Resources
 
 _COUNT = 12  # Each of these configs takes about a minute of one core to compile.
 # Each row has the schedule, the tile's rows and columns, and the cluster's. A last entry turns on stream-K.
@@ -70,7 +67,7 @@ def tiles(architecture: Architecture, math: Math, demands: Demands) -> tuple[Con
     """Returns the offered configs that are legal for these demands, with those of the newest interface first."""
     bits = Operands.of(math, demands).bits
     configs = (Config(**x) for name in architecture.collectives for x in _fields(name, bits) if bits <= 32)
-    return tuple(x for x in configs if not isinstance(resources.stages(x, math, demands, architecture), str))
+    return tuple(x for x in configs if isinstance(resources.allocate(x, math, demands, architecture), Resources))
 
 
 def _fields(collective: str, bits: int) -> Iterator[dict[str, Any]]:
@@ -86,9 +83,8 @@ def _fields(collective: str, bits: int) -> Iterator[dict[str, Any]]:
 
 def shortlist(problem: Problem, gpu: Gpu) -> list[Config]:
     """Returns configs of the newest interface that takes the problem, in the order of a rough estimate."""
-    legal = [
-        x for x in tiles(gpu.architecture, problem.math, problem.demands) if not resources.why_too_large(x, problem)
-    ]
+    offered = tiles(gpu.architecture, problem.math, problem.demands)
+    legal = [config for config in offered if not resources.why_too_large(config, problem)]
     newest = [config for config in legal if config.collective == legal[0].collective and not problem.invariant]
     return sorted(newest, key=lambda config: _cost(problem, config, gpu))[:_COUNT]
 

@@ -3,14 +3,10 @@
 from typing import Any
 
 from jax_cutlass.backends.collective.names import SCHEDULES, usual_warp
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.limits import Allowed, require
+from jax_cutlass.plan import Config
+from jax_cutlass.plan.limits import Allowed, require, require_all
 
 _POWERS = (1, 2, 4, 8, 16, 32)
-_UNUSED: dict[str, Allowed] = {
-    **dict.fromkeys(("warp_m", "warp_n"), (None,)),
-    **dict.fromkeys(("cluster_m", "cluster_n", "cluster_k", "crews", "split_k"), (1,)),
-}
 _BUILDERS: dict[str, Allowed] = {
     "tile_k": (32, 64, 128, 256),
     "stages": (None, *range(2, 17)),
@@ -73,8 +69,7 @@ def defaults(config: Config) -> dict[str, Any]:
 def check(config: Config) -> None:
     require(config, "collective", (*_FIELDS, None))
     own = _FIELDS[str(config.collective)]
-    for field, allowed in (own | _UNUSED | own).items():
-        require(config, field, allowed, f" with collective={config.collective!r}")
+    require_all(config, own, f" with collective={config.collective!r}")
     condition = f" with schedule={config.schedule!r}"
     if config.collective == "sm80":
         _check_warps(config)

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from jax_cutlass.plan.config import Config
+from jax_cutlass.plan import Config
 
 # The profiler's word for each schedule of the collective builders.
 SCHEDULES = {

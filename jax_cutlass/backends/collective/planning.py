@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jax_cutlass.backends import scale_factors
 from jax_cutlass.backends.collective import resources
 from jax_cutlass.backends.collective.resources import Operands
-from jax_cutlass.backends.fused_product import FusedProduct
-from jax_cutlass.backends.kernel import Kernel, Posed
-from jax_cutlass.backends.ports import Buffer, Parts
+from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
+from jax_cutlass.backends.ports import Buffer
 from jax_cutlass.epilogue.graph import Graph, Input, Node, Output
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, Array, Labels, Layout, Placement, fold
-from jax_cutlass.plan.problem import Problem, ceil_div
+from jax_cutlass.plan import Config, Labels, Layout, Placement, Problem
+from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, Array, ending_in, fold
+from jax_cutlass.plan.maths import round_up
 from jax_cutlass.plan.resources import allocate
 from jax_cutlass.plan.split_k import plan_split
 
@@ -24,22 +23,22 @@ _FLOATS = ("bfloat16", "float16", "float32")
 _MAX_INPUTS = 8
 
 
-def plan(posed: Posed, config: Config) -> Kernel:
+def plan(draft: Draft, config: Config) -> Kernel:
     """Plans a collective kernel. If CUTLASS cannot fuse the epilogue, the kernel writes the sums for XLA to finish."""
-    fused, gpu = posed.fused, posed.gpu
-    if reason := resources.why_not_problem(config, fused.math, posed.problem.demands, gpu.architecture):
+    fused, gpu = draft.fused, draft.gpu
+    if reason := resources.why_not_problem(config, fused.math, draft.posed.demands, gpu.architecture):
         raise ValueError(f"config={config.name!r} {reason}")
-    graph, layout = fused.graph, _folded(posed.sizes, fused)
+    graph, layout = fused.graph, _folded(draft.layout.sizes, fused)
     if reason := _why_unfused(graph, layout, config):
         sums = Output((0,), graph.accumulator, graph.labels, coarse=False)
         bare = Graph((Node("accumulator", graph.accumulator, attribute=0),), (), (sums,), graph.labels)
-        kernel = plan(replace(posed, fused=replace(fused, graph=bare)), config)
+        kernel = plan(replace(draft, fused=replace(fused, graph=bare)), config)
         operands = kernel.operands + kernel.operands[1:] * fused.two_weights
         return replace(kernel, fused=fused, operands=operands, outputs=(), summing=kernel, unfused=reason)
 
     inputs, result = ([_buffer(layout, x) for x in arrays] for arrays in (graph.inputs, graph.outputs))
     loads = tuple(x.placement.item_size for x in inputs if {"m", "n"} <= {*x.placement.roles})
-    demands = replace(posed.problem.demands, loads=loads, stores=(result[0].placement.item_size,))
+    demands = replace(draft.posed.demands, loads=loads, stores=(result[0].placement.item_size,))
     allocated = allocate(config, fused.math, demands, gpu.architecture)
     if isinstance(allocated, str):
         raise ValueError(f"config={config.name!r} {allocated}")
@@ -50,31 +49,21 @@ def plan(posed: Posed, config: Config) -> Kernel:
     units = dict.fromkeys("mnk", 1) | {"n": alignment(config, min(loads + demands.stores))}
     for each in placed:
         units[each.roles[-1]] = math.lcm(units[each.roles[-1]], config.alignment or 1)
-    extents = {role: ceil_div(layout.extent(role), unit) * unit for role, unit in units.items()}
+    extents = {role: round_up(layout.extent(role), unit) for role, unit in units.items()}
     majors = {f"k_major_{name}": each.roles[-1] == "k" for name, each in zip("ab", placed)}
-    problem = replace(posed.problem, **extents, **majors, batch=layout.extent(BATCH), k_repeats=1, demands=demands)  # type: ignore[arg-type]
+    problem = replace(draft.posed, **extents, **majors, batch=layout.extent(BATCH), k_repeats=1, demands=demands)  # type: ignore[arg-type]
     if reason := resources.why_too_large(config, problem):
         raise ValueError(f"config={config.name!r} {reason}")
     return Kernel(
-        gpu=gpu,
-        fused=fused,
-        layout=layout,
+        **vars(replace(draft, layout=layout)),
+        config=config,
+        problem=problem,
+        resources=allocated,
+        split=plan_split(problem, Config(), 1),
         operands=tuple(placed[:: -1 if layout.swapped else 1]),
         inputs=tuple(inputs),
         outputs=tuple(result),
-        ports=(),
-        finish_ports=(),
-        parts=Parts(),
-        posed=posed.problem,
-        problem=problem,
-        key=posed.key,
-        tuned=posed.tuned,
-        config=config,
-        resources=allocated,
-        split=plan_split(problem, Config(), 1),
-        scale_factors=tuple(
-            scale_factors.place_microscales(factors, kinds.block, layout) for factors in fused.scale_factors
-        ),
+        scale_factors=tuple(scale_factors.place_microscales(x, kinds.block, layout) for x in fused.scale_factors),
     )
 
 
@@ -100,11 +89,10 @@ def _folded(sizes: Mapping[int, int], fused: FusedProduct) -> Layout:
     """Returns a layout of the product that has at most one batch axis and one summed axis."""
     graph, scaled = fused.graph, bool(fused.scale_factors)
     whole = [output.labels for output in graph.outputs if not output.reduction and graph.accumulators == 1]
-    own = fused.lhs, fused.rhs, whole[0] if whole else graph.labels
-    others = [array.labels for array in graph.inputs]
-    layout = fold(sizes, *own, others, None, False, not scaled, one_sum=scaled, merges=scaled)
+    arrays = [fused.lhs, fused.rhs, whole[0] if whole else graph.labels, *(array.labels for array in graph.inputs)]
+    layout = fold(sizes, arrays, None, may_swap=not scaled, one_sum=scaled, merges=scaled)
     if layout.sums_outer or layout.groups[OUTER[1]]:
-        return fold(sizes, *own, others, None, False, merges=True)
+        return fold(sizes, arrays, None, may_swap=True, one_sum=False, merges=True)
     return layout
 
 
@@ -129,7 +117,7 @@ def _why_unfused(graph: Graph, layout: Layout, config: Config) -> str | None:
 def _buffer(layout: Layout, array: Input | Output) -> Buffer:
     """Places one of the epilogue's arrays with its columns contiguous, or its rows if it has no columns."""
     described = Array(array.labels, jnp.dtype(array.dtype).itemsize)
-    roles = layout.place(described).roles
+    roles = layout.roles_of(array.labels)
     if isinstance(array, Output):
         roles = (*(role for role in "mn" if role not in roles), *roles)
     inner = [role for role in "nm" if role in roles][:1]
@@ -137,9 +125,8 @@ def _buffer(layout: Layout, array: Input | Output) -> Buffer:
 
 
 def _operand(layout: Layout, labels: Labels, free: str, kinds: Operands, k_major: bool) -> Placement:
-    array = Array(labels, max(1, kinds.bits // 8))
-    roles = layout.place(array).roles
+    roles = layout.roles_of(labels)
     inner = free if roles[-1:] == (free,) and not k_major else "k"
     roles = (*(role for role in (free, "k") if role not in roles), *roles)
-    placement = layout.arrange(array, (*(role for role in roles if role != inner), inner))
+    placement = layout.arrange(Array(labels, max(1, kinds.bits // 8)), ending_in(roles, inner))
     return replace(placement, packing=2 if kinds.bits == 4 else 1)

@@ -4,11 +4,8 @@ from typing import NamedTuple
 
 from jax_cutlass.backends import refusals
 from jax_cutlass.backends.collective.limits import threads, tile_blocks
-from jax_cutlass.plan.arch import Architecture
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.geometry import Geometry
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands, Problem, ceil_div
+from jax_cutlass.plan import Architecture, Config, Demands, Geometry, Math, Problem, Resources, ceil_div
+from jax_cutlass.plan.maths import round_up
 from jax_cutlass.plan.quantization import BITS, MICROSCALED
 
 _MAX_GRID = 2**16 - 1  # This bounds a grid's second and third axis.
@@ -34,14 +31,14 @@ class Operands(NamedTuple):
         return "block-scaled " * bool(self.block) + self.dtypes[0]
 
 
-def stages(config: Config, math: Math, demands: Demands, architecture: Architecture) -> tuple[int, int] | str:
-    """Returns the count of stages and about the bytes of shared memory, or a refusal that follows the config's name."""
+def allocate(config: Config, math: Math, demands: Demands, architecture: Architecture) -> Resources | str:
+    """Returns the kernel's stages and about its shared memory, or a refusal that follows the config's name."""
     operands = Operands.of(math, demands)
     if reason := why_not_problem(config, math, demands, architecture) or _why_not_operands(config, math, operands):
         return reason
     blocks, depth = tile_blocks(config), config.tile_k or 0
     stage = (config.tile_m + config.tile_n) // blocks * depth * operands.bits // 8
-    stage += operands.block and (config.tile_m // blocks + ceil_div(config.tile_n, 128) * 128) * depth // operands.block
+    stage += operands.block and (config.tile_m // blocks + round_up(config.tile_n, 128)) * depth // operands.block
     other = _epilogue_bytes(config, demands, operands)
     most, least = (architecture.shared_bytes - other) // stage, 3 if config.collective == "sm80" else 2
     if (config.stages or least) > most:
@@ -50,10 +47,10 @@ def stages(config: Config, math: Math, demands: Demands, architecture: Architect
             f"and the GPU has {architecture.shared_bytes // 1024} KiB of shared memory: use "
             + (f"stages={most} or fewer" if most >= least else "a smaller tile")
         )
-    return config.stages or most, (config.stages or most) * stage + other
+    return Resources(geometry_of(config, 1), config.stages or most, (config.stages or most) * stage + other, 0)
 
 
-def shape(config: Config) -> Geometry:
+def geometry_of(config: Config, halves: int) -> Geometry:
     """Returns a geometry in which only the tile, the threads and the cluster mean anything."""
     cluster, rows, columns = (config.cluster_m, config.cluster_n), config.tile_m, config.tile_n
     return Geometry(rows, columns, 0, 0, 0, 0, threads(config), *cluster, cluster[0] * cluster[1])
@@ -77,8 +74,8 @@ def why_too_large(config: Config, problem: Problem) -> str | None:
     """
     rows, columns = clusters(problem, config)
     tiles = rows * columns * config.cluster_m * config.cluster_n * problem.batch
-    counts = {"tiles": tiles * config.split_k}
-    if config.stream_k or config.split_k > 1:
+    counts = {"tiles": tiles}
+    if config.stream_k:
         counts["steps of all tiles together"] = tiles * ceil_div(problem.k, config.tile_k or 1)
     if block := Operands.of(problem.math, problem.demands).block:
         counts["scales of an operand"] = problem.batch * (max(problem.m, problem.n) + 127) * (problem.k // block + 4)
@@ -126,11 +123,8 @@ def _why_not_operands(config: Config, math: Math, operands: Operands) -> str | N
     if by_threads and operands.bits != 16:
         return f"would neither round nor promote {operands}: use a schedule without cpasync"
     widths = (4, 8, 16) if by_threads or config.collective == "sm80" else (16,)
-    depths = (
-        (64, 128) if config.collective == "sm80" else {16: (64, 128, 256), 32: (128, 256)}.get(operands.bits, (128,))
-    )
-    allowed = {"alignment": widths, "tile_k": depths}
-    for field, sizes in allowed.items():
+    built = {16: (64, 128, 256), 32: (128, 256)}.get(operands.bits, (128,))
+    for field, sizes in {"alignment": widths, "tile_k": (64, 128) if config.collective == "sm80" else built}.items():
         counts = [size * 8 // operands.bits for size in sizes]
         if getattr(config, field) not in counts:
             return f"has {field}={getattr(config, field)}: for {operands} use {' or '.join(map(str, counts))}"

@@ -1,20 +1,13 @@
 """Assembles the back end of the Hopper family."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from jax_cutlass.backends.cost import Rates
 from jax_cutlass.backends.hopper import catalog, cost, dequantization_cost, launch, limits, resources, source
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.ports import Parts
 from jax_cutlass.backends.templates import TemplateBackend
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.geometry import Geometry
+from jax_cutlass.plan import Config, Demands, Geometry, Needs, Problem
 from jax_cutlass.plan.limits import MAX_EXTENT
-from jax_cutlass.plan.problem import Demands, Needs, Problem
-from jax_cutlass.plan.resources import Resources
-from jax_cutlass.plan.split_k import Split
 
 
 class Hopper(TemplateBackend):
@@ -40,21 +33,8 @@ class Hopper(TemplateBackend):
         k_major = size == 1 or (size != 2 and not swapped)
         return Needs(k_major or swapped, aligned=True), Needs(k_major, aligned=True)
 
-    def bounds(
-        self,
-        problem: Problem,
-        config: Config,
-        gpu: Gpu,
-        resources: Resources,
-        split: Split,
-        rates: Rates,
-        own: Any,
-    ) -> tuple[float, float]:
-        if problem.demands.dequant:
-            return dequantization_cost.bounds(problem, config, gpu, resources, split, own)
-        start, path, power = cost.bounds(problem, config, gpu, resources, split, own)
-        factor = 1 if problem.math.item_size == 2 else rates.other_dtypes
-        return start, cost.blend(rates.bound_blend, path, power) * factor
+    def cost_model(self, problem: Problem) -> tuple[Callable[..., tuple[float, float]], str]:
+        return (dequantization_cost.bounds, "dequant") if problem.demands.dequant else (cost.bounds, problem.rates)
 
     def runs_any_rows(self, problem: Problem) -> bool:
         im2col = problem.demands.im2col

@@ -7,13 +7,8 @@ from typing import Any
 
 from jax_cutlass.backends import splits
 from jax_cutlass.backends.hopper.resources import is_warpwise
-from jax_cutlass.plan.arch import Architecture, Gpu
-from jax_cutlass.plan.config import Config
+from jax_cutlass.plan import Architecture, Config, Gpu, Math, Problem, Resources
 from jax_cutlass.plan.geometry import geometry
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Problem
-from jax_cutlass.plan.resources import Resources
-from jax_cutlass.plan.stand_ins import typical
 
 # These are the widths, by schedule and height, of the Hopper tiles that were fastest for some measured problem.
 HOPPER_TILES = {
@@ -43,7 +38,7 @@ def tile_fields(architecture: Architecture, math: Math) -> Iterator[dict[str, An
 
 def sensible(problem: Problem, tile: Config) -> list[Config]:
     """Returns the tile unless its cluster would have idle blocks, would share little, or has four blocks."""
-    dense, shape = typical(problem), geometry(tile)
+    dense, shape = problem.typical, geometry(tile)
     idle_rows = shape.cluster_rows > 1 and dense.m <= shape.rows
     idle_columns = shape.cluster_columns > 1 and dense.n <= shape.columns
     shares_little = shape.cluster > 1 and is_warpwise(tile, problem.demands)

@@ -4,16 +4,11 @@ An H100 that multiplies real data on all its multiprocessors meets its power lim
 and a last wave that leaves some of them idle costs less than it seems to.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
+from jax_cutlass.plan import Config, Gpu, Problem, Resources, Split, ceil_div
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
 from jax_cutlass.plan.order import distinct_lines
-from jax_cutlass.plan.problem import Problem, ceil_div
-from jax_cutlass.plan.rates import FITTED
-from jax_cutlass.plan.resources import Resources
-from jax_cutlass.plan.split_k import Split
 
 
 @dataclass(frozen=True)
@@ -65,18 +60,12 @@ class Rates:
     power_request: float  # The energy of a request.
     power_line: float  # The energy of a distinct line that is read from L2.
     power_pingpong: float  # A ping-pong kernel's energy, as a multiple of a cooperative kernel's.
+    bound_blend: float  # The sharpness of the blend of the critical path with the power bound.
+    other_dtypes: float  # The factor on that blend unless operands have 16 bits. It is set by TF32's measured times.
     path_blend: float  # The sharpness of the blend of the bounds on one step.
     gather: float  # The time for threads to gather one row of A in place of TMA.
     unfilled: float  # The requests that an im2col request counts extra if all of its line is zero fill.
     skipped: float  # The share of its MMA time that a warpgroup with no rows saves.
-
-
-H100 = Rates(**FITTED["hopper"])
-# The other sections hold only the rates that differ from those of dense products.
-# The tiles of M-grouped and K-grouped products come from a queue, and read on into the next group.
-M_GROUPED, K_GROUPED = replace(H100, **FITTED["m_grouped"]), replace(H100, **FITTED["k_grouped"])
-# The tiles of a convolution read much the same lines. FPROP is for dgrad too.
-FPROP, WGRAD = replace(H100, **FITTED["fprop"]), replace(H100, **FITTED["wgrad"])
 
 
 def blend(sharpness: float, *bounds: float) -> float:
@@ -89,14 +78,14 @@ def blend(sharpness: float, *bounds: float) -> float:
 
 
 def bounds(
-    problem: Problem, config: Config, gpu: Gpu, resources: Resources, split: Split, rates: Rates = H100
-) -> tuple[float, float, float]:
-    """Returns the cycles of the kernel's launch, of its critical path, and of its energy at the power limit."""
+    problem: Problem, config: Config, gpu: Gpu, resources: Resources, split: Split, rates: Rates
+) -> tuple[float, float]:
+    """Returns the cycles of the kernel's launch, and the blend of its critical path with its power bound."""
     demands, shape, staging = problem.demands, resources.shape, resources.staging
     assert staging
     pingpong, swapped = config.schedule == "pingpong", config.schedule == "swapped"
-    steps, wave = ceil_div(problem.steps, config.cluster_k), resources.wave(gpu)
-    waves, part_waves = ceil_div(split.whole_tiles, wave), ceil_div(split.spans * split.span_parts, wave)
+    steps = ceil_div(problem.steps, config.cluster_k)
+    waves, part_waves = split.waves(resources.wave(gpu))
     busy = split.items * shape.cluster / (waves + part_waves) / gpu.multiprocessors
     area = shape.rows * shape.columns
 
@@ -160,7 +149,7 @@ def bounds(
     if split.span_tiles > 1:  # Stream-K's parts start at different steps, so each reads operands of its own.
         missed = problem.operand_bytes**2 / (problem.operand_bytes**2 + rates.cached_bytes**2)
         step = max(step, fetched * STAGE_LINE_BYTES * missed * rates.streamed_byte / gpu.architecture.memory_rate)
-    path += part_waves * ceil_div(split.span_tiles * steps, split.span_parts) * step
+    path += part_waves * split.part_steps(steps) * step
     if config.cluster_k > 1:
         path += waves * (rates.split + rates.split_sum * area * (1 - 1 / config.cluster_k))
 
@@ -169,7 +158,8 @@ def bounds(
     power = block_steps * (energy + (fetched + boxes / steps) * rates.power_request + distinct * rates.power_line)
     power *= rates.power_pingpong if pingpong else 1
     start = rates.launch + rates.swapped_launch * swapped
-    return start + (rates.cluster_launch + rates.block_launch * shape.cluster) * (shape.cluster > 1), path, power
+    start += (rates.cluster_launch + rates.block_launch * shape.cluster) * (shape.cluster > 1)
+    return start, blend(rates.bound_blend, path, power) * (1 if problem.math.item_size == 2 else rates.other_dtypes)
 
 
 def _requests(tile: int, cluster: int, extent: int, rates: Rates) -> tuple[float, float]:

@@ -7,14 +7,10 @@ columns of one stage that a warp dequantizes and multiplies. Blocks that share a
 from dataclasses import dataclass
 
 from jax_cutlass.backends.hopper.cost import blend
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
+from jax_cutlass.plan import Config, Gpu, Problem, Resources, Split, ceil_div
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
-from jax_cutlass.plan.problem import Problem, ceil_div
 from jax_cutlass.plan.quantization import BITS
 from jax_cutlass.plan.rates import FITTED
-from jax_cutlass.plan.resources import Resources
-from jax_cutlass.plan.split_k import Split
 
 
 @dataclass(frozen=True)
@@ -58,13 +54,12 @@ def strip(problem: Problem, rates: Rates = RATES) -> float:
 
 
 def bounds(
-    problem: Problem, config: Config, gpu: Gpu, resources: Resources, split: Split, rates: Rates = RATES
+    problem: Problem, config: Config, gpu: Gpu, resources: Resources, split: Split, rates: Rates
 ) -> tuple[float, float]:
     """Returns the cycles that the kernel spends once, at its start and end, and its slowest multiprocessor's path."""
     shape, layer = resources.shape, resources.wave(gpu) // resources.resident
-    whole, parts = (ceil_div(x, layer) for x in (split.whole_tiles, split.items - split.whole_tiles))
-    steps = whole * ceil_div(problem.steps, config.cluster_k)
-    steps += parts * ceil_div(split.span_tiles * problem.steps, split.span_parts)
+    whole, parts = split.waves(layer)
+    steps = whole * ceil_div(problem.steps, config.cluster_k) + parts * split.part_steps(problem.steps)
     together, area = min(resources.resident, whole + parts), shape.rows * shape.columns
     rows = 8 if shape.warpwise and problem.m <= 8 else shape.rows
     step = blend(rates.blend, strip(problem, rates), rows * rates.row) * (rates.warpwise if shape.warpwise else 1)

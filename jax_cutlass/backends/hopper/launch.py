@@ -7,8 +7,8 @@ from jax_cutlass.backends.instance import Grid
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.ports import Port
 from jax_cutlass.backends.scale_factors import StoredFactors
-from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, Layout, Placement
-from jax_cutlass.plan.problem import Problem, ceil_div
+from jax_cutlass.plan import Layout, Placement, Problem, ceil_div
+from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT
 from jax_cutlass.plan.quantization import Dequant
 from jax_cutlass.runtime.recipe import TensorMap
 

@@ -1,8 +1,8 @@
 """Checks the limits of a Hopper config that hold for any problem and GPU. resources.py checks the rest."""
 
+from jax_cutlass.plan import Config, Geometry, ceil_div
 from jax_cutlass.plan.arch import ARCHITECTURES, HOPPER
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.geometry import Geometry, geometry
+from jax_cutlass.plan.geometry import geometry
 from jax_cutlass.plan.limits import SPLITS, STAGES, Allowed, check_fields, require
 
 _CLUSTERS: dict[str, Allowed] = {"cluster_m": (1, 2), "cluster_n": (1, 2)}
@@ -20,7 +20,7 @@ _FIELDS: dict[str, dict[str, Allowed]] = {
         **SPLITS,
     },
 }
-_MAX_CREW_WARPS = 16
+_MAX_CLUSTER, _MAX_CREW_WARPS = 8, 16
 # The epilogue and the barriers need at least this much shared memory beside the stages.
 _MIN_OTHER_BYTES = 13 * 1024
 
@@ -42,12 +42,12 @@ def max_accumulators(shape: Geometry) -> int:
 
 def split_sum_bytes(config: Config, shape: Geometry) -> int:
     """Returns the shared memory in which a block collects a cluster's split-K sums, as shared_sums.cuh does."""
-    return -(-shape.warps // config.cluster_k) * (config.cluster_k - 1) * 32 * shape.accumulators * 4
+    return ceil_div(shape.warps, config.cluster_k) * (config.cluster_k - 1) * 32 * shape.accumulators * 4
 
 
 def min_stages(config: Config, shape: Geometry) -> int:
     """Returns the fewest stages that a kernel can have. A cluster's split-K sums may have to reuse their memory."""
-    return max(2, -(-split_sum_bytes(config, shape) // shape.stage_bytes))
+    return max(2, ceil_div(split_sum_bytes(config, shape), shape.stage_bytes))
 
 
 def _check_swapped(config: Config, shape: Geometry) -> None:
@@ -71,10 +71,10 @@ def _check_block(config: Config, shape: Geometry) -> None:
             f"{shape.accumulators} registers a thread for accumulators, and the limit is "
             f"{limit}: use tile_n={limit // shape.row_blocks // 16 * 32} or less"
         )
-    if shape.cluster > hopper.max_cluster:
+    if shape.cluster > _MAX_CLUSTER:
         raise ValueError(
             f"cluster_m={config.cluster_m}, cluster_n={config.cluster_n} and cluster_k={config.cluster_k} make a "
-            f"cluster of {shape.cluster} blocks, and the limit is {hopper.max_cluster}"
+            f"cluster of {shape.cluster} blocks, and the limit is {_MAX_CLUSTER}"
         )
     if config.crews > 1:  # The size of its stages depends on the weight's format.
         return

@@ -8,12 +8,10 @@ from dataclasses import replace
 from jax_cutlass.backends import refusals
 from jax_cutlass.backends.hopper.limits import max_accumulators, min_stages, split_sum_bytes
 from jax_cutlass.backends.ports import box_bytes
-from jax_cutlass.plan.arch import ARCHITECTURES, HOPPER, RESERVED_BYTES, Architecture
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.geometry import Geometry, geometry
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands, ceil_div
-from jax_cutlass.plan.resources import Resources, Staging
+from jax_cutlass.plan import Architecture, Config, Demands, Geometry, Math, Resources, ceil_div
+from jax_cutlass.plan.arch import ARCHITECTURES, HOPPER, RESERVED_BYTES
+from jax_cutlass.plan.geometry import geometry
+from jax_cutlass.plan.resources import Staging
 
 _QUARTER_REGISTERS = 512  # A quarter of a multiprocessor has this many for each lane, which its warps share.
 _ENOUGH_STAGES, _FEW_STAGES = 8, 4

@@ -1,16 +1,11 @@
 """Assembles the back end of the warp family, which runs on every architecture."""
 
+from collections.abc import Callable
 from typing import Any
 
-from jax_cutlass.backends.cost import Rates
 from jax_cutlass.backends.templates import TemplateBackend
 from jax_cutlass.backends.warp import catalog, cost, launch, limits, resources, source
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands, Needs, Problem
-from jax_cutlass.plan.resources import Resources
-from jax_cutlass.plan.split_k import Split
+from jax_cutlass.plan import Config, Demands, Math, Needs, Problem
 
 # These kernels read any alignment, but more slowly. An operand that is read this often is worth padding first.
 _MANY_READS = 2048
@@ -40,17 +35,8 @@ class Warp(TemplateBackend):
         a = Needs(k_major or config.schedule == "gemv", aligned=problem.n >= _MANY_READS)
         return a, Needs(k_major, aligned=problem.m >= _MANY_READS)
 
-    def bounds(
-        self,
-        problem: Problem,
-        config: Config,
-        gpu: Gpu,
-        resources: Resources,
-        split: Split,
-        rates: Rates,
-        own: Any,
-    ) -> tuple[float, float]:
-        return cost.bounds(problem, config, gpu, resources, split, rates.warp)
+    def cost_model(self, problem: Problem) -> tuple[Callable[..., tuple[float, float]], str]:
+        return cost.bounds, "warp"
 
     def can_gather(self, config: Config, math: Math) -> bool:
         return True

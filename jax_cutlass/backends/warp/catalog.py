@@ -6,13 +6,8 @@ from typing import Any
 
 from jax_cutlass.backends import splits
 from jax_cutlass.backends.warp.resources import has_skewed_weight, is_skewed
-from jax_cutlass.plan.arch import Architecture, Gpu
-from jax_cutlass.plan.config import Config
+from jax_cutlass.plan import Architecture, Config, Gpu, Math, Problem, Resources
 from jax_cutlass.plan.geometry import geometry
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Problem
-from jax_cutlass.plan.resources import Resources
-from jax_cutlass.plan.stand_ins import typical
 
 # Each multistage tile, with one warp's part of it. Wide accumulators get those that fit their registers.
 WARP_TILES = (
@@ -61,7 +56,7 @@ def sensible(problem: Problem, tile: Config) -> list[Config]:
 
 
 def _suits(whole: Problem, tile: Config) -> bool:
-    problem = typical(whole)
+    problem = whole.typical
     if tile.schedule == "gemv":
         if has_skewed_weight(problem, tile) and problem.n * problem.k >= 2**22:  # A pipeline reads that faster.
             return False

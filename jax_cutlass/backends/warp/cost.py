@@ -4,13 +4,8 @@ from dataclasses import dataclass
 
 from jax_cutlass.backends.hopper import dequantization_cost
 from jax_cutlass.backends.warp.resources import is_skewed
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
+from jax_cutlass.plan import Config, Gpu, Problem, Resources, Split, ceil_div
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
-from jax_cutlass.plan.problem import Problem, ceil_div
-from jax_cutlass.plan.rates import FITTED
-from jax_cutlass.plan.resources import Resources
-from jax_cutlass.plan.split_k import Split
 
 
 @dataclass(frozen=True)
@@ -48,21 +43,15 @@ class Rates:
     dequant: float  # The time to dequantize a strip, as a multiple of a Hopper kernel's. This is an estimate.
 
 
-RATES = Rates(**FITTED["warp"])
-
-
 def bounds(
-    problem: Problem, config: Config, gpu: Gpu, resources: Resources, split: Split, rates: Rates = RATES
+    problem: Problem, config: Config, gpu: Gpu, resources: Resources, split: Split, rates: Rates
 ) -> tuple[float, float]:
     """Returns the cycles that the kernel takes to start, and those of its slowest multiprocessor's critical path."""
     shape, math = resources.shape, problem.math
-    whole, parts = (ceil_div(x, gpu.multiprocessors) for x in (split.whole_tiles, split.items - split.whole_tiles))
-    part_steps = ceil_div(split.span_tiles * problem.steps, split.span_parts)
+    (whole, parts), part_steps = split.waves(gpu.multiprocessors), split.part_steps(problem.steps)
     needs_a, needs_b = problem.needs(config)
-    slow_a, slow_b = (
-        alignment < 16 and not needs.aligned
-        for alignment, needs in ((problem.alignment_a, needs_a), (problem.alignment_b, needs_b))
-    )
+    slow_a = problem.alignment_a < 16 and not needs_a.aligned
+    slow_b = problem.alignment_b < 16 and not needs_b.aligned
     if config.schedule == "gemv":
         at_once = shape.threads * 128 // (shape.columns * STAGE_LINE_BYTES)
         rounds = whole * ceil_div(problem.steps, at_once) + parts * ceil_div(part_steps, at_once)
@@ -91,6 +80,5 @@ def bounds(
     work = 1 + demands.work / 8
     moved = min(shape.rows, problem.m) * shape.columns / demands.halves * sum(demands.loads + demands.stores)
     ends = (rates.ramp + shape.accumulators / 16 * rates.slice * work) / together + moved * rates.result_byte
-    return rates.launch + rates.stage * resources.stages, (whole * problem.steps + parts * part_steps) * step + (
-        whole + parts
-    ) * ends
+    steps = whole * problem.steps + parts * part_steps
+    return rates.launch + rates.stage * resources.stages, steps * step + (whole + parts) * ends

@@ -1,7 +1,7 @@
 """Checks the limits of a warp config that hold for any problem and GPU. resources.py checks the rest."""
 
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.geometry import Geometry, geometry
+from jax_cutlass.plan import Config, Geometry
+from jax_cutlass.plan.geometry import geometry
 from jax_cutlass.plan.limits import SPLITS, Allowed, check_fields
 
 # The values of each field, where a schedule has more than the default.

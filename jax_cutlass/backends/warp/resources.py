@@ -5,12 +5,8 @@ from dataclasses import replace
 
 from jax_cutlass.backends import refusals
 from jax_cutlass.backends.warp.limits import MAX_WARP_REGISTERS
-from jax_cutlass.plan.arch import RESERVED_BYTES, Architecture
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.geometry import Geometry
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Demands, Problem
-from jax_cutlass.plan.resources import Resources
+from jax_cutlass.plan import Architecture, Config, Demands, Geometry, Math, Problem, Resources
+from jax_cutlass.plan.arch import RESERVED_BYTES
 
 _GEMV_THREADS = 512
 _DIRECT_STAGING_BYTES = 2048  # Each warp's epilogue has this much, as in backends/common/epilogue.cuh.

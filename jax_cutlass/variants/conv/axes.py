@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jax_cutlass.plan.problem import ceil_div
+from jax_cutlass.plan import ceil_div
 from jax_cutlass.variants.conv.windows import FILTER, RESULT, Window
 
 MAX_TMA_STRIDE = 8

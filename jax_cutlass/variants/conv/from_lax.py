@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jax_cutlass.ir.program import Step, Value
-from jax_cutlass.plan.layout import Labels
+from jax_cutlass.plan import Labels
 from jax_cutlass.primitives.product import Choice, Product, padded
 from jax_cutlass.variants.conv.variant import Conv
 from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution, Grouping, Window

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from jax_cutlass.plan import Math, ceil_div
 from jax_cutlass.plan.layout import TMA_ALIGNMENT, Pad
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import ceil_div
+from jax_cutlass.plan.maths import round_up
 from jax_cutlass.variants.conv.axes import phase_count
 from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution, Window
 
@@ -76,7 +76,7 @@ def form_of(
     def form(merge: Merge | None, packed: bool) -> Form:
         line = merge.line if merge else channels
         return Form(
-            merge, line, _rounded(line, math.lcm(unit, merge.width if merge else 1) if packed else math_.tile_k), packed
+            merge, line, round_up(line, math.lcm(unit, merge.width if merge else 1) if packed else math_.tile_k), packed
         )
 
     def items(form: Form) -> int:
@@ -96,9 +96,9 @@ def _merge(given: Window, channels: int, unit: int) -> Merge | None:
     indices, taps, positions = window.extents
     if (window.dilation, window.image_dilation) != (1, 1) or taps == 1:
         return None
-    width = _rounded(channels, unit // math.gcd(unit, window.stride))
+    width = round_up(channels, unit // math.gcd(unit, window.stride))
     needed = (positions - 1) * window.stride + taps
-    length = _rounded(needed if window.padding else max(needed, indices), unit // math.gcd(unit, width))
+    length = round_up(needed if window.padding else max(needed, indices), unit // math.gcd(unit, width))
     return Merge(
         window, window != given, width, Pad(window.labels[IMAGE], window.padding, length - indices - window.padding)
     )
@@ -114,7 +114,3 @@ def _pays(merge: Merge, windows: Sequence[Window], channels: int, columns: int, 
     adds_copy = channels * math_.item_size % TMA_ALIGNMENT == 0 and (merge.pad.low or merge.pad.high)
     copied = (indices + merge.pad.grown(indices)) * merge.width * math_.item_size if adds_copy else 0
     return saved * max(1, columns / 64) * _COPIED_BYTES_PER_LINE > copied
-
-
-def _rounded(value: int, unit: int) -> int:
-    return ceil_div(value, unit) * unit

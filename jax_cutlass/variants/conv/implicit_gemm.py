@@ -10,21 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from jax_cutlass.plan.layout import (
-    CHANNEL,
-    NEW_PAIR,
-    OUTER,
-    PAIR,
-    TMA_ALIGNMENT,
-    Array,
-    Labels,
-    Layout,
-    Pad,
-    Placement,
-    runs_of,
-)
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import Im2col, ceil_div
+from jax_cutlass.plan import Labels, Layout, Math, Placement, ceil_div
+from jax_cutlass.plan.layout import CHANNEL, NEW_PAIR, OUTER, PAIR, TMA_ALIGNMENT, Array, Pad, runs_of
+from jax_cutlass.plan.problem import Im2col
 from jax_cutlass.variants.conv import images
 from jax_cutlass.variants.conv.axes import Axis, axis_of, period, phase_count
 from jax_cutlass.variants.conv.images import Form, Merge, Packing
@@ -214,7 +202,7 @@ def _layout(
     if not summed:
         outer.insert(0, tuple(x for x in filter if x in taps and x not in groups["k"]))
     groups |= {"n": columns, PAIR: (), **dict(zip(OUTER, [*outer, (), (), ()]))}
-    return Layout(sizes, groups, False, not summed, False, pads=_effective(pads))
+    return Layout(sizes, groups, False, not summed, pads=_effective(pads))
 
 
 def _effective(pads: Sequence[Pad]) -> tuple[Pad, ...]:

@@ -7,14 +7,11 @@ from typing import cast
 
 from jax_cutlass.backends import key
 from jax_cutlass.backends.backend import backend_of
-from jax_cutlass.backends.fused_product import FusedProduct
-from jax_cutlass.backends.kernel import Kernel
+from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.variant import Arguments, Declarations, KernelVariant
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.layout import TMA_ALIGNMENT, Labels, Layout, Placement
+from jax_cutlass.plan import Config, Gpu, Labels, Layout, Needs, Placement, Problem, ceil_div
+from jax_cutlass.plan.layout import TMA_ALIGNMENT
 from jax_cutlass.plan.limits import MAX_EXTENT
-from jax_cutlass.plan.problem import Needs, Problem, ceil_div
 from jax_cutlass.runtime.recipe import Argument
 from jax_cutlass.variants.conv import arguments
 from jax_cutlass.variants.conv.implicit_gemm import ImplicitGemm, lay_out
@@ -80,9 +77,9 @@ class ConvKernel(KernelVariant):
             return implicit_gemm_of(layout).image, not implicit_gemm_of(layout).is_wgrad, TMA_ALIGNMENT
         return super().place(problem, layout, labels, free, needs)
 
-    def key_words(self, problem: Problem, layout: Layout, fused: FusedProduct) -> Iterator[str]:
+    def key_words(self, draft: Draft) -> Iterator[str]:
         # The key states only the geometry, since how that folds into a product may change.
-        convolution, sizes = self.convolution, layout.sizes
+        convolution, fused, sizes = self.convolution, draft.fused, draft.layout.sizes
         image, filter, result = convolution.by_parts(fused.lhs, fused.rhs, fused.graph.labels)
         yield f"{CONVOLUTIONS[convolution.parts[2]]} {key.multiplier(fused.math)}"
         kinds = {

@@ -12,9 +12,8 @@ from jax import lax
 
 from jax_cutlass.ir.program import Program, Step, emit
 from jax_cutlass.lowering import accuracy
-from jax_cutlass.plan.layout import Labels
+from jax_cutlass.plan import Labels, ceil_div
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
-from jax_cutlass.plan.problem import ceil_div
 from jax_cutlass.primitives.product import Product, product_p
 from jax_cutlass.primitives.variant import DENSE
 from jax_cutlass.runtime import environment

@@ -16,7 +16,8 @@ from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.ir.program import Step, Value
 from jax_cutlass.lowering import accuracy
-from jax_cutlass.plan.layout import GROUP, Labels
+from jax_cutlass.plan import Labels
+from jax_cutlass.plan.layout import GROUP
 from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.primitives import versus_xla
 from jax_cutlass.primitives.product import Product

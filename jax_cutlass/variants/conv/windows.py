@@ -7,7 +7,8 @@ the result in other positions.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from jax_cutlass.plan.layout import GROUP, Labels
+from jax_cutlass.plan import Labels
+from jax_cutlass.plan.layout import GROUP
 
 IMAGE, FILTER, RESULT = range(3)
 # The names that users and tuning files have for the product that computes each.

@@ -15,8 +15,7 @@ from jax_cutlass.lowering import accuracy, dispatch
 from jax_cutlass.lowering.dispatch import Decision
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.lowering.target import Target
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
+from jax_cutlass.plan import Config, Gpu
 from jax_cutlass.primitives.product import Product, product_p, vary_alike
 from jax_cutlass.runtime import environment, ffi
 from jax_cutlass.variants.grouped.planning import COLUMNS, ROWS, TERMS, plan_members, suits_a_list, tile_list

@@ -6,17 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from jax_cutlass.backends.backend import backend_of
-from jax_cutlass.backends.choice import choose
-from jax_cutlass.backends.fused_product import FusedProduct
-from jax_cutlass.backends.kernel import Kernel
+from jax_cutlass.backends.kernel import FusedProduct, Kernel
 from jax_cutlass.backends.key import key_of
-from jax_cutlass.backends.planning import pose
+from jax_cutlass.backends.planning import choose_config, pose
 from jax_cutlass.backends.ports import Kind
 from jax_cutlass.backends.structs import ITEM
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.problem import Problem, ceil_div
-from jax_cutlass.plan.split_k import Split
+from jax_cutlass.plan import Config, Gpu, Problem, Split, ceil_div
 from jax_cutlass.variants.grouped.variant import Members
 
 MAX_MEMBERS = 64  # One launch's parameters can hold the tensor maps of this many.
@@ -41,27 +36,20 @@ def plan_members(
         alignments = {name: min(getattr(each, name) for each in problems) for name in ("alignment_a", "alignment_b")}
         return Members.like(largest, members=tuple(shapes), **alignments)
 
-    posed = joined([each.problem for each in drafts.values()])
-    key = key_of(posed, drafts[shapes[0]].layout, fused)
-    config, tuned = (config, None) if config else choose(posed, key, gpu)
+    posed = joined([each.posed for each in drafts.values()])
+    key = key_of(replace(drafts[shapes[0]], posed=posed))
+    config, tuned = (config, None) if config else choose_config(posed, key, gpu)
     distinct = {shape: backend_of(config).plan(draft, config) for shape, draft in drafts.items()}
-    members = [distinct[shape] for shape in shapes]
+    members = tuple(distinct[shape] for shape in shapes)
     problem = joined([each.problem for each in members])
-    return replace(
-        max(members, key=lambda each: each.ports[0].kind is Kind.DIRECT_OUTPUT),
-        posed=posed,
-        problem=problem,
-        key=key,
-        tuned=tuned,
-        split=Split(problem.tiles(config)),
-        members=tuple(members),
-    )
+    base = max(members, key=lambda each: each.ports[0].kind is Kind.DIRECT_OUTPUT)
+    split = Split(problem.tiles(config))
+    return replace(base, posed=posed, problem=problem, key=key, tuned=tuned, split=split, members=members)
 
 
 def tile_list(kernel: Kernel) -> np.ndarray:
     """Returns the work tiles, as Items of common/list.cuh. The longest sums come first, so the last are short."""
-    config, shape = kernel.config, kernel.resources.shape
-    size = shape.rows * shape.cluster_rows, shape.columns * shape.cluster_columns
+    config, size = kernel.config, kernel.resources.shape.cluster_tile
     parts = []
     for index, member in sorted(enumerate(kernel.members), key=lambda each: -each[1].problem.k):
         problem = member.problem

@@ -3,22 +3,20 @@
 Each member is planned as a product of its own, with labels for extents of 1 too, and planning.py joins them.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from jax_cutlass.backends import key, launch
-from jax_cutlass.backends.fused_product import FusedProduct
+from jax_cutlass.backends.backend import templates_of
 from jax_cutlass.backends.instance import capacity
-from jax_cutlass.backends.kernel import Kernel
+from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.structs import ITEM
 from jax_cutlass.backends.variant import Arguments, Declarations
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
+from jax_cutlass.plan import Config, Gpu, Labels, Layout, Needs, Placement, Problem, ceil_div
 from jax_cutlass.plan.geometry import geometry
-from jax_cutlass.plan.layout import Labels, Layout, Placement
-from jax_cutlass.plan.problem import Needs, Problem, ceil_div
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import Variant
 from jax_cutlass.runtime.recipe import Pointer, Several
@@ -33,10 +31,10 @@ class Members(Problem):
     members: tuple[tuple[int, int, int], ...] = ()  # The m, n and k of each.
 
     def tiles(self, config: Config) -> int:
-        shape = geometry(config)
-        height, width = shape.rows * shape.cluster_rows, shape.columns * shape.cluster_columns
+        height, width = geometry(config).cluster_tile
         return sum(ceil_div(m, height) * ceil_div(n, width) for m, n, _ in self.members)
 
+    @functools.cached_property
     def stand_ins(self) -> tuple[tuple[float, Problem], ...]:
         # Each of the shapes with the most work stands for a batch of such products that has all the work.
         work = Counter[tuple[int, int, int]]()
@@ -73,9 +71,9 @@ class Grouped(Variant):
         k_major = labels[-1:] == layout.groups["k"]  # The labels say how it lies, since an extent may be 1.
         return super().place(problem, layout, labels, free, needs or Needs(k_major, False, not k_major))
 
-    def key_words(self, problem: Problem, layout: Layout, fused: FusedProduct) -> Iterable[str]:
-        shapes = key.counted(Counter(cast(Members, problem).members), lambda shape: "x".join(map(str, shape)))
-        return key.product_words(problem, "grouped", f"mnk={shapes}")
+    def key_words(self, draft: Draft) -> Iterable[str]:
+        shapes = key.counted(Counter(cast(Members, draft.posed).members), lambda shape: "x".join(map(str, shape)))
+        return key.product_words(draft.posed, "grouped", f"mnk={shapes}")
 
     def declarations(self, kernel: Kernel) -> Declarations:
         constants = {"Listed": True, "Members": True}
@@ -86,7 +84,7 @@ class Grouped(Variant):
         count, own = len(kernel.members), []
         for index, member in enumerate(kernel.members):
             buffers = (2 * index, 2 * index + 1, 2 * count + 1 + index)
-            grid = launch.templates_of(member).grid(member)
+            grid = templates_of(member.config).grid(member)
             arguments: Any = (*grid.arguments, *launch.port_arguments(member, member.ports))
             own.append([x if isinstance(x, bytes) else replace(x, buffer=buffers[x.buffer]) for x in arguments])
         columns: Any = zip(*own, *own[-1:] * (capacity(count) - count))

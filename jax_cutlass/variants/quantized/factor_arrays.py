@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cutlass.backends.scale_factors import StoredFactors
-from jax_cutlass.plan.layout import Labels
+from jax_cutlass.plan import Labels
 from jax_cutlass.plan.quantization import ScaleFactors
 from jax_cutlass.variants.quantized.dequantize import Encoding, as_floats, dequantized
 from jax_cutlass.variants.ragged import groups

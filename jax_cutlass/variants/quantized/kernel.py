@@ -6,15 +6,12 @@ from dataclasses import dataclass, replace
 
 from jax_cutlass.backends import scale_factors
 from jax_cutlass.backends.backend import backend_of
-from jax_cutlass.backends.fused_product import FusedProduct
-from jax_cutlass.backends.kernel import Kernel
+from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.variant import Declarations, KernelVariant
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.layout import TMA_ALIGNMENT, Array, Labels, Layout, Placement, fold
+from jax_cutlass.plan import Config, Gpu, Labels, Layout, Needs, Placement, Problem
+from jax_cutlass.plan.layout import TMA_ALIGNMENT, Array, fold
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
 from jax_cutlass.plan.operand import Operand
-from jax_cutlass.plan.problem import Needs, Problem
 from jax_cutlass.plan.quantization import BITS, BLOCK_UNIT, TILE_K, WHOLE, BlockScales, Dequant, ScaleFactors
 
 _WIDEST_TILE = 256
@@ -70,8 +67,8 @@ class QuantizedKernel(KernelVariant):
         self, sizes: Mapping[int, int], fused: FusedProduct, arrays: Sequence[Labels], gpu: Gpu, config: Config | None
     ) -> Layout:
         # If the blocks do not fit the layout that copies least, all rows, columns and terms merge into one role each.
-        (lhs, rhs, out, *others), pair, gated = arrays, fused.graph.pair, fused.graph.accumulators == 2
-        layouts = (fold(sizes, lhs, rhs, out, others, pair, gated, False, True, merges) for merges in (False, True))
+        pair = fused.graph.pair
+        layouts = (fold(sizes, arrays, pair, may_swap=False, one_sum=True, merges=merges) for merges in (False, True))
         return next(layout for layout in layouts if self._form_in(layout, fused.math.dtype))
 
     def problem(self, dense: Problem, layout: Layout) -> Problem:
@@ -106,11 +103,12 @@ class QuantizedKernel(KernelVariant):
         stored = tuple(scale_factors.place(factors, form, dtype, layouts[factors.side]) for factors in read if form)
         return super().complete(replace(kernel, scale_factors=stored))
 
-    def key_words(self, problem: Problem, layout: Layout, fused: FusedProduct) -> Iterator[str]:
-        yield from super().key_words(problem, layout, fused)
-        if scales := problem.demands.block_scales:
+    def key_words(self, draft: Draft) -> Iterator[str]:
+        demands = draft.posed.demands
+        yield from super().key_words(draft)
+        if scales := demands.block_scales:
             yield f"blocks={scales.left},{scales.right}x{scales.columns}"
-        if dequant := problem.demands.dequant:
+        if dequant := demands.dequant:
             block = f"{'n' if dequant.by_terms else 'k'}{dequant.block}"
             whole = dequant.block == WHOLE and not dequant.by_terms
             words = {
@@ -120,8 +118,8 @@ class QuantizedKernel(KernelVariant):
                 block: not whole,
             }
             yield "weights=" + ",".join([dequant.values, *(word for word, applies in words.items() if applies)])
-        if problem.demands.left_values:
-            yield f"left={problem.demands.left_values}"
+        if demands.left_values:
+            yield f"left={demands.left_values}"
 
     def declarations(self, kernel: Kernel) -> Declarations:
         found, dequant = super().declarations(kernel), kernel.problem.demands.dequant

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Step, Value
-from jax_cutlass.plan.layout import Labels
+from jax_cutlass.plan import Labels
 from jax_cutlass.variants.quantized.dequantize import Encoding, dequantize_p, repeat_blocks
 
 Blocks = tuple[tuple[int, int], ...]  # This is the type of `Operand.blocks`.

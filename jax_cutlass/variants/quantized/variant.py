@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_cutlass.backends import storage
 from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.plan.layout import Labels
+from jax_cutlass.plan import Labels
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import DENSE, Variant
 from jax_cutlass.variants.quantized import factor_arrays

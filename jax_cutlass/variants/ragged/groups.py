@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cutlass.plan.layout import Labels
+from jax_cutlass.plan import Labels
 
 BROADCAST = "jax_cutlass_spread"  # The name of the primitive in group_broadcast.py.
 _MAX = 2**31 - 1

@@ -5,17 +5,14 @@ from dataclasses import dataclass, replace
 
 from jax_cutlass.backends import key, launch
 from jax_cutlass.backends.backend import backend_of
-from jax_cutlass.backends.fused_product import FusedProduct
 from jax_cutlass.backends.hopper.launch import window_width
-from jax_cutlass.backends.kernel import Kernel
+from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.structs import INT, ITEM, LONG, pack, struct
 from jax_cutlass.backends.variant import Arguments, Declarations, KernelVariant
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.layout import NEW_PAIR, OUTER, PAIR, RUNS, SIZES, Array, Layout, Placement, runs_of
+from jax_cutlass.plan import Config, Gpu, Labels, Layout, Placement, Problem
+from jax_cutlass.plan.layout import NEW_PAIR, OUTER, PAIR, RUNS, SIZES, Array, runs_of
 from jax_cutlass.plan.limits import MAX_BLOCKS
-from jax_cutlass.plan.operand import NEITHER, Labels, Operand
-from jax_cutlass.plan.problem import Problem
+from jax_cutlass.plan.operand import NEITHER, Operand
 from jax_cutlass.runtime.recipe import Launch, Pointer
 from jax_cutlass.variants.ragged.problems import KGrouped, MGrouped
 
@@ -67,9 +64,7 @@ class RaggedKernel(KernelVariant):
         outer = [(self.group,), *(outer if len(outer) < len(OUTER) else [shared]), (), ()]
         groups = {"m": m, "n": columns, "k": k, PAIR: () if pair is None else (pair,), SIZES: (RUNS,)}
         groups |= dict(zip(OUTER, outer))
-        return Layout(
-            {**sizes, NEW_PAIR: 2}, groups, swapped, False, gated, "k_grouped" if self.summed else "m_grouped"
-        )
+        return Layout({**sizes, NEW_PAIR: 2}, groups, swapped, False, "k_grouped" if self.summed else "m_grouped")
 
     def problem(self, dense: Problem, layout: Layout) -> Problem:
         groups = layout.extent(OUTER[0])
@@ -83,9 +78,9 @@ class RaggedKernel(KernelVariant):
         # The list of work tiles is followed by the count of those that have been claimed.
         return replace(kernel, problem=problem, others=(sizes,), list_bytes=kernel.split.items * ITEM.itemsize + 4)
 
-    def key_words(self, problem: Problem, layout: Layout, fused: FusedProduct) -> Iterable[str]:
+    def key_words(self, draft: Draft) -> Iterable[str]:
         name = "ragged_sum" if self.summed else "ragged"
-        return key.product_words(problem, name, f"{key.extents(problem)} groups={problem.groups}")
+        return key.product_words(draft.posed, name, f"{key.extents(draft.posed)} groups={draft.posed.groups}")
 
     def declarations(self, kernel: Kernel) -> Declarations:
         return Declarations(

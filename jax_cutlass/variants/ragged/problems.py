@@ -1,12 +1,11 @@
 """Describes ragged products for the choice of a config, which is made before the group sizes are known."""
 
+import functools
 from dataclasses import dataclass
 from math import ceil
 
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
+from jax_cutlass.plan import Config, Gpu, Needs, Problem, ceil_div
 from jax_cutlass.plan.geometry import geometry
-from jax_cutlass.plan.problem import Needs, Problem, ceil_div
 
 _SIZES = (1.07, 0.8, 0.45, 1.7)  # These multiples of the groups' mean size stand for a router's sizes.
 
@@ -19,10 +18,10 @@ class MGrouped(Problem):
 
     def tiles(self, config: Config) -> int:
         # Each group may end with a partial tile. The rows in no group, before and after, make two more groups.
-        shape, (_, columns) = geometry(config), self.tile_grid(config)
-        height = shape.rows * shape.cluster_rows
+        (height, _), (_, columns) = geometry(config).cluster_tile, self.tile_grid(config)
         return (self.m + min(self.m, self.groups + 2) * (height - 1)) // height * columns * self.batch
 
+    @functools.cached_property
     def stand_ins(self) -> tuple[tuple[float, Problem], ...]:
         return _stand_ins(self, "m", min(self.groups, self.m))
 
@@ -51,6 +50,7 @@ class KGrouped(Problem):
     def tiles(self, config: Config) -> int:
         return super().tiles(config) * self.groups
 
+    @functools.cached_property
     def stand_ins(self) -> tuple[tuple[float, Problem], ...]:
         return _stand_ins(self, "k", self.groups)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cutlass.plan.layout import Labels
+from jax_cutlass.plan import Labels
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.references import by_dot, dot_general
 from jax_cutlass.variants.ragged import groups

@@ -15,7 +15,8 @@ from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Step, Value
 from jax_cutlass.ir.views import Axes
-from jax_cutlass.plan.layout import RUNS, Labels, Placement
+from jax_cutlass.plan import Labels, Placement
+from jax_cutlass.plan.layout import RUNS
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import Share, Variant
 from jax_cutlass.variants.ragged import groups, reference
