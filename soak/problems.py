@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_cutlass.backends.kernels import Kernel, emit
 from jax_cutlass.lowering.kernel_call import watching
-from jax_cutlass.variants.conv.kernel import implicit_gemm_of
+from jax_cutlass.variants.conv.implicit_gemm import implicit_gemm_of
 from soak import bounds, convolutions, dense, quantized, ragged
 from soak.cases import Case
 from soak.draws import Draw, Problem
@@ -35,7 +35,7 @@ def _traits(kernel: Kernel) -> set[str]:
     config, demands, split = kernel.config, kernel.problem.demands, kernel.split
     if config.collective:
         return {f"collective {config.collective}" + " stream_k" * config.stream_k}
-    gathers = kernel.problem.demands.im2col and (implicit_gemm_of(kernel.layout).packed or config.family == "warp")
+    gathers = kernel.problem.demands.im2col and (implicit_gemm_of(kernel.layout).form.packed or config.family == "warp")
     parts = {
         config.schedule: True,
         "multicast": config.cluster_m * config.cluster_n > 1,

@@ -8,7 +8,7 @@ from structs import unpack, unpack_all
 from jax_cutlass.backends.structs import PITCHES
 from jax_cutlass.runtime.recipe import TensorMap
 from jax_cutlass.variants.conv.arguments import DIGIT, GEOMETRY, PHASE
-from jax_cutlass.variants.conv.kernel import implicit_gemm_of
+from jax_cutlass.variants.conv.implicit_gemm import implicit_gemm_of
 
 
 def _divisor(given):
@@ -47,7 +47,7 @@ class Image:
     def __init__(self, kernel, buffers, arguments):
         self.shape, first = geometry(next(arguments), len(implicit_gemm_of(kernel.layout).axes)), next(arguments)
         self.flat, self.map = buffers[first.buffer].reshape(-1), first if isinstance(first, TensorMap) else None
-        self.problem, self.packed, axes = kernel.problem, implicit_gemm_of(kernel.layout).packed, self.shape.axes
+        self.problem, self.packed, axes = kernel.problem, implicit_gemm_of(kernel.layout).form.packed, self.shape.axes
         if self.map:
             self._check(first, 2 ** {1: 16, 2: 8, 3: 5}[len(axes)])
         elif kernel.config.family == "hopper":

@@ -5,11 +5,12 @@ import math
 
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.structs import INT, LONG, UINT, pack, struct
+from jax_cutlass.plan import ceil_div
 from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT
 from jax_cutlass.runtime.recipe import Argument, Pointer, TensorMap
 from jax_cutlass.variants.conv.axes import Axis, Phase
 from jax_cutlass.variants.conv.images import MAX_PHASES
-from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES, Digit, ImplicitGemm
+from jax_cutlass.variants.conv.implicit_gemm import IMAGES, MAX_AXES, Digit, ImplicitGemm
 
 _UNUSED_AXIS = Axis(1, 0, 1, 0, 1, 0, 0, (Phase(1, 0, 0),))
 _UNUSED_DIGIT = Digit(weight=1, limit=1, pitch=0)
@@ -36,37 +37,26 @@ DIGIT = struct(weight=_DIVISOR, phase_weight=_DIVISOR, step=INT, start=INT, limi
 def _divisor(value: int) -> tuple[int, int, int]:
     """Returns the multiplier and the shift by which a kernel divides by the value, and the value."""
     shift = (value - 1).bit_length()
-    return -(-(2 ** (31 + shift)) // value), shift, value
+    return ceil_div(2 ** (31 + shift), value), shift, value
+
+
+def _members(axis: Axis) -> tuple[object, ...]:
+    """Returns the members of the axis's struct, in order."""
+    counts = _divisor(axis.positions), _divisor(max(axis.phases[0].taps, 1))
+    return *counts, axis.extent, axis.start, axis.stride, axis.dilation, axis.tap_pitch
 
 
 def geometry(gemm: ImplicitGemm) -> bytes:
     """Returns the argument from which a kernel finds the entries of A in the image."""
     axes = [*gemm.axes, *[_UNUSED_AXIS] * (MAX_AXES - len(gemm.axes))]
-    items = gemm.image_pitch // gemm.image.item_size
+    items = gemm.image.stride(IMAGES)
     images, channels = map(list, zip(*(divmod(gemm.image.stride(role), items) for role in OUTER)))
-    packed = pack(
-        GEOMETRY,
-        pitches=[axis.pitch for axis in axes],
-        image_pitch=gemm.image_pitch,
-        axes=[
-            (
-                _divisor(x.positions),
-                _divisor(max(x.phases[0].taps, 1)),
-                x.extent,
-                x.start,
-                x.stride,
-                x.dilation,
-                x.tap_pitch,
-            )
-            for x in axes
-        ],
-        **dict(span=_divisor(gemm.span), line=gemm.line, unused=0, images=images, channels=channels),
-    )
+    lines = {"span": _divisor(gemm.form.span), "line": gemm.form.line, "unused": 0}
+    pitches = {"pitches": [axis.pitch for axis in axes], "image_pitch": gemm.image_pitch}
+    packed = pack(GEOMETRY, **pitches, axes=list(map(_members, axes)), **lines, images=images, channels=channels)
     for backwards in itertools.product(*(axis.phases for axis in reversed(axes))):
-        taps, first_taps, offsets = zip(*reversed(backwards))
-        packed += pack(
-            PHASE, repeats=math.prod(taps), first_tap=sum(first_taps), taps=list(taps), offsets=list(offsets)
-        )
+        taps, first_taps, offsets = map(list, zip(*reversed(backwards)))
+        packed += pack(PHASE, repeats=math.prod(taps), first_tap=sum(first_taps), taps=taps, offsets=offsets)
     return packed + bytes(PHASE.itemsize * (MAX_PHASES - gemm.phases) if gemm.phases > 1 else 0)
 
 
@@ -84,12 +74,12 @@ def tma_argument(kernel: Kernel, gemm: ImplicitGemm, buffer: int) -> Argument:
 
     In the map, batch entries are further images or further channels.
     """
-    if gemm.packed:
+    if gemm.form.packed:
         return Pointer(buffer, gemm.image.size_bytes, TMA_ALIGNMENT)
     image, axes, shape, tile_k = gemm.image, gemm.axes, kernel.resources.shape, kernel.problem.math.tile_k
     beside = image.roles[-2] in OUTER
-    channels = axes[0].pitch // image.item_size if beside else gemm.line
-    pixels = (tile_k if gemm.is_wgrad else shape.rows) // shape.cluster_columns
+    channels = axes[0].pitch // image.item_size if beside else gemm.form.line
+    pixels = (tile_k if gemm.im2col.is_wgrad else shape.rows) // shape.cluster_columns
     return TensorMap(
         buffer,
         extents=(channels, *(axis.extent for axis in axes), image.size_bytes // gemm.image_pitch),

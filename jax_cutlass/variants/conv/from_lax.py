@@ -27,14 +27,12 @@ def labelled(windows: Sequence[Window], groups: int, channels: int, features: in
 
     `channels` are the filter's.
     """
-    grouping = (
-        Grouping(groups, _IMAGE_CHANNELS, _CHANNELS, _FEATURES, (channels, features // groups)) if groups > 1 else None
-    )
+    widths = channels, features // groups
+    grouping = Grouping(groups, _IMAGE_CHANNELS, _CHANNELS, _FEATURES, widths) if groups > 1 else None
     indices, taps, positions = ([window.labels[part] for window in windows] for part in (IMAGE, FILTER, RESULT))
     image = (_IMAGES, *indices, _IMAGE_CHANNELS if grouping else _CHANNELS)
-    return [image, (*taps, _CHANNELS, _FEATURES), (_IMAGES, *positions, _FEATURES)], Convolution(
-        tuple(windows), grouping=grouping
-    )
+    arrays = [image, (*taps, _CHANNELS, _FEATURES), (_IMAGES, *positions, _FEATURES)]
+    return arrays, Convolution(tuple(windows), grouping=grouping)
 
 
 def spatial_extents(operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
@@ -49,17 +47,12 @@ def spec_of_convolution(operands: Sequence[Any], result: Any, params: Mapping[st
     if any(stride < 1 for stride in params["window_strides"]):  # JAX checks this only when it lowers its own primitive.
         strides = tuple(map(int, params["window_strides"]))
         raise ValueError(f"window_strides={strides} is not allowed: a convolution needs a positive stride on each axis")
-    numbers, by_features, by_batch = (
-        params[x] for x in ("dimension_numbers", "feature_group_count", "batch_group_count")
-    )
+    numbers = params["dimension_numbers"]
+    by_features, by_batch = params["feature_group_count"], params["batch_group_count"]
     shapes = [[x.shape[axis] for axis in axes] for x, axes in zip((*operands, result), numbers)]
-    steps = zip(params["window_strides"], params["rhs_dilation"], params["lhs_dilation"], params["padding"])
-    windows = [
-        Window(window_labels(axis), extents, int(stride), int(dilation), int(image_dilation), int(low))
-        for axis, (extents, (stride, dilation, image_dilation, (low, _))) in enumerate(
-            zip(zip(*(x[2:] for x in shapes)), steps)
-        )
-    ]
+    extents, lows = zip(*(shape[2:] for shape in shapes)), (low for low, _ in params["padding"])
+    steps = zip(params["window_strides"], params["rhs_dilation"], params["lhs_dilation"], lows)
+    windows = [Window(window_labels(axis), own, *map(int, x)) for axis, (own, x) in enumerate(zip(extents, steps))]
     span = math.prod((*shapes[1][2:], *params["rhs_dilation"]))
     turned = numbers.lhs_spec[0] > numbers.lhs_spec[1] and span >= math.prod(shapes[2][2:])
     if by_batch > 1 or (by_features == 1 and turned and operands[0].dtype.itemsize > 1):

@@ -63,7 +63,7 @@ class Form(NamedTuple):
 
     merge: Merge | None
     line: int  # How many items a pixel has for one tap.
-    span: int  # How many it takes up, with padding.
+    span: int  # How many it takes up with padding, among packed terms or the rows of a wgrad.
     packed: bool
 
 
@@ -74,10 +74,8 @@ def form_of(
     unit, taps = TMA_ALIGNMENT // math_.item_size, math.prod(x.extents[FILTER] for x in windows)
 
     def form(merge: Merge | None, packed: bool) -> Form:
-        line = merge.line if merge else channels
-        return Form(
-            merge, line, round_up(line, math.lcm(unit, merge.width if merge else 1) if packed else math_.tile_k), packed
-        )
+        line, width = (merge.line, merge.width) if merge else (channels, 1)
+        return Form(merge, line, round_up(line, math.lcm(unit, width) if packed else math_.tile_k), packed)
 
     def items(form: Form) -> int:
         return form.span * taps // (form.merge.window.extents[FILTER] if form.merge else 1)
@@ -99,18 +97,16 @@ def _merge(given: Window, channels: int, unit: int) -> Merge | None:
     width = round_up(channels, unit // math.gcd(unit, window.stride))
     needed = (positions - 1) * window.stride + taps
     length = round_up(needed if window.padding else max(needed, indices), unit // math.gcd(unit, width))
-    return Merge(
-        window, window != given, width, Pad(window.labels[IMAGE], window.padding, length - indices - window.padding)
-    )
+    pad = Pad(window.labels[IMAGE], window.padding, length - indices - window.padding)
+    return Merge(window, window != given, width, pad)
 
 
 def _pays(merge: Merge, windows: Sequence[Window], channels: int, columns: int, math_: Math) -> bool:
     """Returns whether the lines that the merge saves are worth more than any copy that it adds."""
     indices, taps, positions = merge.window.extents
     saved: float = (taps * ceil_div(channels, math_.tile_k) - ceil_div(merge.line, math_.tile_k)) * positions
-    saved *= math.prod(
-        x.extents[FILTER] * x.extents[RESULT] / x.image_dilation / x.extents[IMAGE] for x in windows[:-1]
-    )
+    others = windows[:-1]
+    saved *= math.prod(x.extents[FILTER] * x.extents[RESULT] / x.image_dilation / x.extents[IMAGE] for x in others)
     adds_copy = channels * math_.item_size % TMA_ALIGNMENT == 0 and (merge.pad.low or merge.pad.high)
     copied = (indices + merge.pad.grown(indices)) * merge.width * math_.item_size if adds_copy else 0
     return saved * max(1, columns / 64) * _COPIED_BYTES_PER_LINE > copied

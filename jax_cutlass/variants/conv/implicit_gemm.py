@@ -8,15 +8,16 @@ rows are each tap's line in turn.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jax_cutlass.plan import Labels, Layout, Math, Placement, ceil_div
 from jax_cutlass.plan.layout import CHANNEL, NEW_PAIR, OUTER, PAIR, TMA_ALIGNMENT, Array, Pad, runs_of
+from jax_cutlass.plan.maths import STAGE_LINE_BYTES
 from jax_cutlass.plan.problem import Im2col
 from jax_cutlass.variants.conv import images
 from jax_cutlass.variants.conv.axes import Axis, axis_of, period, phase_count
 from jax_cutlass.variants.conv.images import Form, Merge, Packing
-from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution, Window
+from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution, Kinds, Window
 
 MAX_AXES = 3  # This is kMaxAxes in common/unfolding.cuh.
 IMAGES, LINE = "i", "c"  # These are the image's roles outside and inside those of its axes.
@@ -33,105 +34,71 @@ class Digit(NamedTuple):
     phase_weight: int = 1
 
 
-@dataclass(frozen=True)
-class ImplicitGemm:
-    """How an implicit GEMM reads its A from the image. `is_wgrad` is true for a wgrad."""
+@dataclass(frozen=True, kw_only=True)
+class ImplicitGemm(Layout):
+    """The layout of a convolution, which also says how its A is read from the image."""
 
-    is_wgrad: bool
     image: Placement
     axes: tuple[Axis, ...]  # The innermost axis is first.
     images: int  # The images of one batch entry.
-    image_pitch: int  # The distance between images, in bytes.
-    line: int  # How many items a pixel has for one tap.
-    span: int  # How many it takes up, among packed terms or the rows of a wgrad.
-    packed: bool
+    form: Form
     digits: tuple[Digit, ...]  # There are none unless rows are scattered.
 
     @property
-    def pixels(self) -> int:
-        """The count of pixels of one phase."""
-        return self.images * math.prod(axis.positions for axis in self.axes)
-
-    @property
-    def taps(self) -> int:
-        """The count of taps of all phases together."""
-        return math.prod(sum(phase.taps for phase in axis.phases) for axis in self.axes)
-
-    @property
-    def phases(self) -> int:
-        return math.prod(len(axis.phases) for axis in self.axes)
+    def image_pitch(self) -> int:
+        """The distance between images, in bytes."""
+        return self.image.pitch(IMAGES)
 
     @property
     def extents(self) -> dict[str, int]:
         """The implicit GEMM's extents, as fields of a `Problem`. `k_repeats` is the mean over the phases."""
-        if self.is_wgrad:
-            return {"m": self.taps * self.span, "k": self.pixels, "k_repeats": 1}
-        if self.packed:
-            return {"m": self.pixels, "k": self.taps * self.span, "k_repeats": 1}
-        return {"m": self.pixels, "k": self.line, "k_repeats": max(1, ceil_div(self.taps, self.phases))}
+        pixels = self.images * math.prod(axis.positions for axis in self.axes)  # Each phase has this many.
+        taps = math.prod(sum(phase.taps for phase in axis.phases) for axis in self.axes)  # All phases share these.
+        if self.im2col.is_wgrad:
+            return {"m": taps * self.form.span, "k": pixels, "k_repeats": 1}
+        if self.form.packed:
+            return {"m": pixels, "k": taps * self.form.span, "k_repeats": 1}
+        return {"m": pixels, "k": self.form.line, "k_repeats": max(1, ceil_div(taps, self.phases))}
 
     @property
     def im2col(self) -> Im2col:
         fits_tma = all(axis.fits_tma(len(self.axes)) for axis in self.axes)
-        return Im2col(self.is_wgrad, self.phases > 1, fits_tma, self.packed)
+        return Im2col(not self.sums_outer, self.phases > 1, fits_tma, self.form.packed)
 
 
-class _Kinds(NamedTuple):
-    """The labels that belong to no spatial axis, sorted by the part that they play in the implicit GEMM."""
-
-    images: Labels
-    channels: Labels
-    columns: Labels
-    shared: Labels
+def implicit_gemm_of(layout: Layout) -> ImplicitGemm:
+    """Returns a layout that `lay_out` made as the subclass that it is."""
+    return cast(ImplicitGemm, layout)
 
 
 def lay_out(
-    sizes: Mapping[int, int],
-    convolution: Convolution,
-    arrays: Sequence[Labels],
-    math_: Math,
-    wgmma: bool,
-    may_pack: bool,
-) -> tuple[Layout, ImplicitGemm]:
-    """Returns the convolution's layout as an implicit GEMM, and how its image is read.
+    sizes: Mapping[int, int], given: Convolution, arrays: Sequence[Labels], math_: Math, wgmma: bool, may_pack: bool
+) -> ImplicitGemm:
+    """Returns the convolution's layout as an implicit GEMM.
 
     `arrays` are the operands, the result and then the epilogue's. `wgmma` says that a Hopper kernel may run it.
     """
     sizes = {**sizes, NEW_PAIR: 2, CHANNEL: 1}
-    convolution = _oriented(convolution, sizes, arrays, math_)
-    summed, swapped = convolution.is_wgrad, convolution.parts[0] != IMAGE
-    image, filter, result = (arrays[convolution.parts.index(part)] for part in (IMAGE, FILTER, RESULT))
-    kinds = _kinds(convolution, image, filter, result)
-    windows = sorted(
-        convolution.windows, key=lambda x: (-1, *image).index(x.labels[IMAGE]) if x.labels[IMAGE] in image else 0
-    )
-    channels, columns = (math.prod(sizes[x] for x in labels) for labels in (kinds.channels, kinds.columns))
-    may_merge = len(kinds.channels) < 2 and not (summed and kinds.shared)
+    convolution = _oriented(given, sizes, arrays, math_)
+    image, kinds = arrays[convolution.parts.index(IMAGE)], convolution.kinds(*arrays[:3])
+    count, channels, features, _ = kinds.extents(sizes)
+    order = {label: axis for axis, label in enumerate(image)}
+    windows = sorted(convolution.windows, key=lambda window: order.get(window.labels[IMAGE], -1))
+    may_merge = len(kinds.channels) < 2 and not (convolution.is_wgrad and kinds.shared)
     packing = _packing(convolution, kinds, math_, wgmma) if may_pack else "never"
-    form = images.form_of(windows, channels, columns, math_, may_merge, packing)
-    merge = form.merge
+    form = images.form_of(windows, channels, features, math_, may_merge, packing)
     fills = list(map(images.filled, windows)) if images.needs_filling(convolution) else []
     windows, pads = [window for window, _ in fills] or windows, [pad for _, pad in fills]
 
-    layout = replace(_layout(sizes, windows, kinds, form, summed, arrays, filter), swapped=swapped)
-    placement = _image(layout, Array(image, math_.item_size), windows, kinds, form, pads, math_)
-    count = math.prod(sizes[x] for x in kinds.images)
-    digits = _line_digits(windows, merge, channels, form.span) if summed else _phase_digits(windows, count)
-    gemm = ImplicitGemm(
-        is_wgrad=summed,
-        image=placement,
-        axes=_axes(layout, placement, windows, merge),
-        images=count,
-        image_pitch=placement.stride(IMAGES) * math_.item_size,
-        line=form.line,
-        span=form.span,
-        packed=form.packed,
-        digits=digits,
-    )
-    return replace(layout, phases=gemm.phases, scattered=bool(digits)), gemm
+    layout = _layout(sizes, convolution, windows, form, arrays)
+    placement = _image(layout, Array(image, math_.item_size), windows, kinds, form, pads)
+    axes = _axes(layout, placement, windows, form.merge)
+    digits = _line_digits(windows, form, channels) if convolution.is_wgrad else _phase_digits(windows, count)
+    layout = replace(layout, phases=math.prod(len(axis.phases) for axis in axes), scattered=bool(digits))
+    return ImplicitGemm(**vars(layout), image=placement, axes=axes, images=count, form=form, digits=digits)
 
 
-def _packing(convolution: Convolution, kinds: _Kinds, math_: Math, wgmma: bool) -> Packing:
+def _packing(convolution: Convolution, kinds: Kinds, math_: Math, wgmma: bool) -> Packing:
     """Returns when the lines of several taps should be packed into one stage."""
     summed, has_taps = convolution.is_wgrad, any(x.extents[FILTER] > 1 for x in convolution.windows)
     if not summed and (convolution.dilates_image or len(kinds.channels) > 1 or not has_taps):
@@ -139,10 +106,6 @@ def _packing(convolution: Convolution, kinds: _Kinds, math_: Math, wgmma: bool) 
     if wgmma and (math_.item_size == 2 or not summed):
         return "never" if math_.unit == "tf32" else "if thin"
     return "if smaller"
-
-
-def _unit(math_: Math) -> int:
-    return TMA_ALIGNMENT // math_.item_size
 
 
 def _oriented(convolution: Convolution, sizes: Mapping[int, int], arrays: Sequence[Labels], math_: Math) -> Convolution:
@@ -154,38 +117,22 @@ def _oriented(convolution: Convolution, sizes: Mapping[int, int], arrays: Sequen
         return convolution.oriented
 
     def demerits(each: Convolution) -> tuple[bool, bool]:
-        kinds = _kinds(each, *(arrays[each.parts.index(part)] for part in (IMAGE, FILTER, RESULT)))
-        channels, columns = (math.prod(sizes[x] for x in labels) for labels in (kinds.channels, kinds.columns))
-        return each.dilates_image, 2 * columns <= min(channels, math_.tile_k)
+        _, channels, features, _ = each.kinds(*arrays[:3]).extents(sizes)
+        return each.dilates_image, 2 * features <= min(channels, math_.tile_k)
 
     return min((convolution, convolution.mirrored), key=demerits)
 
 
-def _kinds(convolution: Convolution, image: Labels, filter: Labels, result: Labels) -> _Kinds:
-    def among(labels: Labels, other: Labels, third: Labels, in_third: bool = False) -> Labels:
-        return tuple(x for x in labels if x in other and (x in third) == in_third)
-
-    columns = among(filter, result, image) if convolution.is_wgrad else among(result, filter, image)
-    return _Kinds(
-        among(result, image, filter), among(filter, image, result), columns, among(result, image, filter, True)
-    )
-
-
 def _layout(
-    sizes: Mapping[int, int],
-    windows: Sequence[Window],
-    kinds: _Kinds,
-    form: Form,
-    summed: bool,
-    arrays: Sequence[Labels],
-    filter: Labels,
+    sizes: Mapping[int, int], convolution: Convolution, windows: Sequence[Window], form: Form, arrays: Sequence[Labels]
 ) -> Layout:
     """Returns the layout of every array but the image."""
+    summed, kinds = convolution.is_wgrad, convolution.kinds(*arrays[:3])
     taps, positions = (tuple(x.labels[part] for x in windows if x.extents[part] > 1) for part in (FILTER, RESULT))
-    *other_columns, columns = runs_of(kinds.columns, arrays) or [()]
+    *other_columns, columns = runs_of(kinds.features, arrays) or [()]
     outer = other_columns + runs_of(kinds.shared, arrays)
     if len(outer) > len(OUTER) - (not summed):
-        columns, outer = kinds.columns, [kinds.shared]
+        columns, outer = kinds.features, [kinds.shared]
     pixels, pads = kinds.images + positions, list[Pad]()
     if summed:
         groups = {"m": taps + kinds.channels, "k": pixels}
@@ -200,9 +147,9 @@ def _layout(
     else:
         groups = {"m": pixels, "k": kinds.channels}
     if not summed:
-        outer.insert(0, tuple(x for x in filter if x in taps and x not in groups["k"]))
+        outer.insert(0, tuple(x for x in arrays[convolution.parts.index(FILTER)] if x in taps and x not in groups["k"]))
     groups |= {"n": columns, PAIR: (), **dict(zip(OUTER, [*outer, (), (), ()]))}
-    return Layout(sizes, groups, False, not summed, pads=_effective(pads))
+    return Layout(sizes, groups, convolution.parts[0] != IMAGE, not summed, pads=_effective(pads))
 
 
 def _effective(pads: Sequence[Pad]) -> tuple[Pad, ...]:
@@ -210,13 +157,7 @@ def _effective(pads: Sequence[Pad]) -> tuple[Pad, ...]:
 
 
 def _image(
-    layout: Layout,
-    image: Array,
-    windows: Sequence[Window],
-    kinds: _Kinds,
-    form: Form,
-    pads: Sequence[Pad],
-    math_: Math,
+    layout: Layout, image: Array, windows: Sequence[Window], kinds: Kinds, form: Form, pads: Sequence[Pad]
 ) -> Placement:
     """Places the image, whose batch entries lie one after another or side by side in each pixel.
 
@@ -234,9 +175,9 @@ def _image(
     own = replace(layout, groups={**layout.groups, **groups}, pads=pads)
 
     *pixels, _ = groups
-    padding = 0 if merge else -own.extent(LINE) % _unit(math_)
+    padding = 0 if merge else -own.extent(LINE) % (TMA_ALIGNMENT // image.item_size)
     beside = own.arrange(image, (*pixels, *outer, LINE), padding)
-    reads_on = own.extent(LINE) % math_.tile_k and not form.packed
+    reads_on = own.extent(LINE) * image.item_size % STAGE_LINE_BYTES and not form.packed
     if not layout.sums_outer or not (merge or beside.rearranged or reads_on):
         return beside
     return own.arrange(image, (*outer, *pixels, LINE), padding)
@@ -246,7 +187,7 @@ def _axes(layout: Layout, image: Placement, windows: Sequence[Window], merge: Me
     taps = layout.groups[OUTER[0]] if layout.sums_outer else ()
     axes = []
     for index, window in enumerate(windows):
-        pitch, tap = image.stride(str(index)) * image.item_size, window.labels[FILTER]
+        pitch, tap = image.pitch(str(index)), window.labels[FILTER]
         if merge and index == len(windows) - 1:
             window, pitch = merge.remainder, pitch * window.stride
         inner = taps[taps.index(tap) + 1 :] if tap in taps else ()
@@ -254,8 +195,9 @@ def _axes(layout: Layout, image: Placement, windows: Sequence[Window], merge: Me
     return tuple(axes[::-1])
 
 
-def _line_digits(windows: Sequence[Window], merge: Merge | None, channels: int, span: int) -> tuple[Digit, ...]:
+def _line_digits(windows: Sequence[Window], form: Form, channels: int) -> tuple[Digit, ...]:
     """Returns the digits of a wgrad's rows, whose array leaves out the padding of lines and pixels."""
+    merge, span = form.merge, form.span
     merged, width = (merge.window.extents[FILTER], merge.width) if merge else (1, channels)
     step, start = (-1, merged - 1) if merge and merge.reversed else (1, 0)
     if span == merged * channels and step == 1:
@@ -271,9 +213,6 @@ def _phase_digits(windows: Sequence[Window], count: int) -> tuple[Digit, ...]:
     for window in reversed(windows):
         positions = window.extents[RESULT]
         digits.insert(0, Digit(weight, positions, pitch, period(window), 0, phases))
-        weight, pitch, phases = (
-            weight * ceil_div(positions, period(window)),
-            pitch * positions,
-            phases * phase_count(window),
-        )
+        weight *= ceil_div(positions, period(window))
+        pitch, phases = pitch * positions, phases * phase_count(window)
     return (Digit(weight, count, pitch, phase_weight=phases), *digits) if phases > 1 else ()

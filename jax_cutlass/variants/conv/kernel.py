@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import cast
+from dataclasses import dataclass, replace
 
 from jax_cutlass.backends import key
 from jax_cutlass.backends.backend import backend_of
@@ -14,18 +13,8 @@ from jax_cutlass.plan.layout import TMA_ALIGNMENT
 from jax_cutlass.plan.limits import MAX_EXTENT
 from jax_cutlass.runtime.recipe import Argument
 from jax_cutlass.variants.conv import arguments
-from jax_cutlass.variants.conv.implicit_gemm import ImplicitGemm, lay_out
+from jax_cutlass.variants.conv.implicit_gemm import implicit_gemm_of, lay_out
 from jax_cutlass.variants.conv.windows import CONVOLUTIONS, FILTER, IMAGE, RESULT, Convolution
-
-
-@dataclass(frozen=True)
-class _ConvLayout(Layout):
-    gemm: ImplicitGemm = field(kw_only=True)
-
-
-def implicit_gemm_of(layout: Layout) -> ImplicitGemm:
-    """Returns how the image is read under a layout that `ConvKernel.fold` made."""
-    return cast(_ConvLayout, layout).gemm
 
 
 @dataclass(frozen=True)
@@ -61,12 +50,11 @@ class ConvKernel(KernelVariant):
     ) -> Layout:
         wgmma = gpu.architecture.has_wgmma and fused.math.on_wgmma
         may_pack = config is None or backend_of(config).can_gather(config, fused.math)
-        layout, gemm = lay_out(sizes, self.convolution, arrays, fused.math, wgmma, may_pack)
-        return _ConvLayout(**vars(layout), gemm=gemm)
+        return lay_out(sizes, self.convolution, arrays, fused.math, wgmma, may_pack)
 
     def problem(self, dense: Problem, layout: Layout) -> Problem:
         gemm = implicit_gemm_of(layout)
-        kind = WgradProblem if gemm.is_wgrad else ConvProblem
+        kind = WgradProblem if self.convolution.is_wgrad else ConvProblem
         image = ceil_div(math.prod(gemm.image.shape), dense.batch)
         return kind.like(dense, **gemm.extents, demands=replace(dense.demands, im2col=gemm.im2col), image=image)
 
@@ -74,22 +62,17 @@ class ConvKernel(KernelVariant):
         self, problem: Problem, layout: Layout, labels: Labels, free: str, needs: Needs | None
     ) -> tuple[Placement, bool, int]:
         if free == "m":
-            return implicit_gemm_of(layout).image, not implicit_gemm_of(layout).is_wgrad, TMA_ALIGNMENT
+            return implicit_gemm_of(layout).image, not self.convolution.is_wgrad, TMA_ALIGNMENT
         return super().place(problem, layout, labels, free, needs)
 
     def key_words(self, draft: Draft) -> Iterator[str]:
         # The key states only the geometry, since how that folds into a product may change.
         convolution, fused, sizes = self.convolution, draft.fused, draft.layout.sizes
-        image, filter, result = convolution.by_parts(fused.lhs, fused.rhs, fused.graph.labels)
+        arrays = fused.lhs, fused.rhs, fused.graph.labels
+        images, channels, features, batch = convolution.kinds(*arrays).extents(sizes)
         yield f"{CONVOLUTIONS[convolution.parts[2]]} {key.multiplier(fused.math)}"
-        kinds = {
-            "images": (image, result, filter),
-            "channels": (image, filter, result),
-            "features": (filter, result, image),
-        }
-        for name, (first, second, third) in kinds.items():
-            yield f"{name}={math.prod(sizes[x] for x in first if x in second and x not in third)}"
-        if (batch := math.prod(sizes[x] for x in image if x in filter and x in result)) > 1:
+        yield f"images={images} channels={channels} features={features}"
+        if batch > 1:
             yield f"batch={batch}"
         for name, part in (("input", IMAGE), ("filter", FILTER), ("output", RESULT)):
             yield f"{name}={'x'.join(str(window.extents[part]) for window in convolution.windows)}"
@@ -97,6 +80,7 @@ class ConvKernel(KernelVariant):
         for (name, usual), values in zip({"stride": 1, "dilation": 1, "spread": 1, "padding": 0}.items(), steps):
             if {*values} != {usual}:
                 yield f"{name}={'x'.join(map(str, values))}"
+        _, filter, result = convolution.by_parts(*arrays)
         if filter[-1:] and filter[-1] not in result and {*filter} & {*result}:
             yield "layout=t"
 
@@ -104,7 +88,7 @@ class ConvKernel(KernelVariant):
         gemm = implicit_gemm_of(kernel.layout)
         return Declarations(
             suffix=f"_conv{len(gemm.axes)}d",
-            constants={"WindowAxes": len(gemm.axes), "Packed": gemm.packed, "Phased": gemm.phases > 1},
+            constants={"WindowAxes": len(gemm.axes), "Packed": gemm.form.packed, "Phased": gemm.phases > 1},
             headers=["backends/common/scattered.cuh"] if gemm.digits else [],
             parameters=["Unfolding<C> unfolding"],
             geometry="&unfolding",

@@ -14,7 +14,7 @@ from jax_cutlass.plan import Labels
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.references import dot_general
 from jax_cutlass.primitives.variant import DENSE
-from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution, Window
+from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution, Window, among
 from jax_cutlass.variants.ragged.groups import aligned
 
 
@@ -89,9 +89,6 @@ def _by_convolution(
         windows = [window.exchanged for window in windows]
     else:
         other, backwards = other.reversed(backwards), []
-
-    def among(first: Labels, second: Labels, third: Labels, in_third: bool = False) -> Labels:
-        return tuple(x for x in first if x in second and (x in third) == in_third)
 
     batch, features = among(spec.out, image.labels, other.labels), among(spec.out, other.labels, image.labels)
     channels, shared = among(image.labels, other.labels, spec.out), among(spec.out, image.labels, other.labels, True)

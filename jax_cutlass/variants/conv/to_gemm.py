@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from jax_cutlass.runtime import environment
 from jax_cutlass.variants.conv.axes import MAX_TMA_STRIDE
 from jax_cutlass.variants.conv.images import MAX_PHASES
 from jax_cutlass.variants.conv.variant import Conv
-from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution, Window
+from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution, Window, among
 from jax_cutlass.variants.ragged.groups import aligned
 
 _FEW_CHANNELS = 32
@@ -32,32 +32,25 @@ _MOST_GROWTH = 6  # The taps' sums may have this many times the image's bytes.
 
 def prepared(program: Program) -> Program:
     """Returns the program with each convolution in the form that is fastest on a GPU."""
-    steps: list[Step] = []
+    # XLA may round a convolution's sums to 16 bits unless a wider result depends on them.
+    results = [x for x in program.outputs if hasattr(x.aval, "dtype") and x.aval.dtype.itemsize > 2]
+    exact, steps = set(program.returning(results).steps), list[Step]()
     for step in program.steps:
         if step.primitive is not product_p or not isinstance(step.params["spec"].variant, Conv):
             steps.append(step)
         elif function := _replacement(step):
-            emit(lambda *x, function=function: [function(x)], step.inputs, step, steps)
+            emit(lambda *x, function=function: [function(*x)], step.inputs, step, steps)
             steps[-1] = replace(steps[-1], outputs=step.outputs)
         else:
-            steps.append(replace(step, params={"spec": replace(step.params["spec"], rounds=_may_round(step, program))}))
+            rounds = step.params["spec"].implementation != "xla" and step not in exact
+            steps.append(replace(step, params={"spec": replace(step.params["spec"], rounds=rounds)}))
     return replace(program, steps=steps)
 
 
-def _convolution(spec: Product) -> Convolution:
-    return cast(Conv, spec.variant).convolution
-
-
-def _may_round(step: Step, program: Program) -> bool:
-    """Returns whether XLA may round the convolution's sums to 16 bits, since no wider result depends on them."""
-    shown = program.downstream(step.outputs).intersection(program.outputs)
-    return step.params["spec"].implementation != "xla" and all(x.aval.dtype.itemsize <= 2 for x in shown)
-
-
-def _replacement(step: Step) -> Callable[[Sequence[jax.Array]], jax.Array] | None:
+def _replacement(step: Step) -> Callable[..., jax.Array] | None:
     """Returns a function that computes the convolution faster by a plain product, or None if there is none."""
     spec: Product = step.params["spec"]
-    convolution = _convolution(spec)
+    convolution = cast(Conv, spec.variant).convolution
     shapes = (x for value in (*step.inputs, *step.outputs) for x in value.aval.shape)
     sizes = dict(zip(spec.lhs + spec.rhs + spec.out, shapes))
     if convolution.grouping or spec.implementation == "xla" or environment.disabled():
@@ -66,43 +59,36 @@ def _replacement(step: Step) -> Callable[[Sequence[jax.Array]], jax.Array] | Non
         return None
     if accuracy.allows_tf32(step.inputs[0].aval.dtype.name, spec) and accuracy.avoids_tensor_cores(spec, sizes):
         return None  # A plain product would run in TF32.
-    if tiling := _tiling(spec, sizes):
-        return functools.partial(_by_patches, spec=replace(spec, variant=Conv(tiling)), sizes=sizes)
-    spec = replace(spec, variant=Conv(convolution.oriented))
-    if _has_few_features(spec, sizes, [value.aval.dtype for value in step.inputs]):
-        return functools.partial(_tap_by_tap, spec=spec, sizes=sizes)
-    return None
-
-
-def _tiling(spec: Product, sizes: Mapping[int, int]) -> Convolution | None:
-    """Returns the convolution in the form whose windows tile its image, if it has one and a plain product is faster."""
-    convolution = _convolution(spec)
     for each in (convolution, convolution.mirrored):
-        if all(window.tiles for window in each.windows):
-            taps = [window.extents[FILTER] for window in each.windows]
-            image, _, result = Conv(each).by_parts(spec)
-            channels = math.prod(sizes[x] for x in image if x not in result and x not in each.labels)
-            unwieldy = channels < _FEW_CHANNELS or max(taps, default=1) > MAX_TMA_STRIDE or math.prod(taps) > MAX_PHASES
-            if math.prod(taps) == 1 or (unwieldy and spec.sharding is None):
-                return each
+        if _suits_patches(spec, each, sizes):
+            return functools.partial(_by_patches, spec, each, sizes)
+    if _has_few_features(spec, convolution.oriented, sizes, [value.aval.dtype for value in step.inputs]):
+        return functools.partial(_tap_by_tap, spec, convolution.oriented, sizes)
     return None
 
 
-def _by_patches(operands: Sequence[jax.Array], spec: Product, sizes: Mapping[int, int]) -> jax.Array:
+def _suits_patches(spec: Product, convolution: Convolution, sizes: Mapping[int, int]) -> bool:
+    """Returns whether the convolution's windows tile its image, and a plain product is faster."""
+    if not all(window.tiles for window in convolution.windows):
+        return False
+    taps = [window.extents[FILTER] for window in convolution.windows]
+    _, channels, _, _ = Conv(convolution).kinds(spec).extents(sizes)
+    unwieldy = channels < _FEW_CHANNELS or max(taps, default=1) > MAX_TMA_STRIDE or math.prod(taps) > MAX_PHASES
+    return math.prod(taps) == 1 or (unwieldy and spec.sharding is None)
+
+
+def _by_patches(spec: Product, convolution: Convolution, sizes: Mapping[int, int], *operands: jax.Array) -> jax.Array:
     """Computes a convolution whose windows tile its image as a plain product of patches.
 
     Each index splits into a position and a tap. XLA moves each patch's entries together, and writes none of them twice.
     """
-    convolution = _convolution(spec)
-    windows, parts, (image, filter, result) = convolution.windows, convolution.parts, Conv(convolution).by_parts(spec)
+    windows, parts = convolution.windows, convolution.parts
+    image, filter, result = convolution.by_parts(spec.lhs, spec.rhs, spec.out)
     single = {x.labels[FILTER] for x in windows if x.extents[FILTER] == 1}
     halves = {x.labels[IMAGE]: (x.labels[RESULT], x.labels[FILTER]) for x in windows}
     split = tuple(x for label in image for x in halves.get(label, (label,)) if x not in single)
-    patches = (
-        split
-        if len(single) == len(windows)
-        else (*(x for x in split if x not in filter), *(x for x in filter if x in split))
-    )
+    entries_last = (*(x for x in split if x not in filter), *(x for x in filter if x in split))
+    patches = split if len(single) == len(windows) else entries_last
     backwards = [filter.index(x.labels[FILTER]) for x in windows if x.dilation < 0 and x.labels[FILTER] in filter]
     backwards = [axis for axis in backwards if filter[axis] not in single]
     dropped = [axis for axis, label in enumerate(filter) if label in single]
@@ -130,29 +116,27 @@ def _by_patches(operands: Sequence[jax.Array], spec: Product, sizes: Mapping[int
     return moved(sums, patches, split, image).reshape([sizes[x] for x in image]) if parts[2] == IMAGE else sums
 
 
-def _has_few_features(spec: Product, sizes: Mapping[int, int], dtypes: Sequence[np.dtype]) -> bool:
+def _has_few_features(spec: Product, convolution: Convolution, sizes: Mapping[int, int], dtypes: list[Any]) -> bool:
     """Returns whether `_tap_by_tap` is faster. That depends on the batch, so batch invariance rules it out."""
-    convolution = _convolution(spec)
-    windows, (image, filter, result) = convolution.windows, Conv(convolution).by_parts(spec)
+    windows = convolution.windows
     if convolution.is_wgrad or any(x.stride > 1 for x in windows) or spec.sharding or environment.batch_invariant():
         return False
     if dtypes[0] != dtypes[1] or any(x.name not in ("bfloat16", "float16", "float32") for x in (dtypes[0], spec.dtype)):
         return False
     if not all(isinstance(x, int) for x in sizes.values()):
         return False
-    features = math.prod(sizes[x] for x in filter if x in result and x not in image)
-    channels = math.prod(sizes[x] for x in filter if x in image and x not in result)
+    images, channels, features, shared = Conv(convolution).kinds(spec).extents(sizes)
     taps, pixel_bytes = math.prod(x.extents[FILTER] for x in windows), channels * dtypes[0].itemsize
-    lines, pixels = ceil_div(pixel_bytes, STAGE_LINE_BYTES), math.prod(sizes[x] for x in image) // channels
+    pixels = images * shared * math.prod(x.extents[IMAGE] for x in windows)
+    lines = ceil_div(pixel_bytes, STAGE_LINE_BYTES)
     is_few = features <= min(_FEATURES_PER_LINE * pixel_bytes / STAGE_LINE_BYTES, _MOST_FEATURES)
     return is_few and 4 * taps * features <= _MOST_GROWTH * pixel_bytes and pixels * taps * lines >= _LEAST_LINES
 
 
-def _tap_by_tap(operands: Sequence[jax.Array], spec: Product, sizes: Mapping[int, int]) -> jax.Array:
+def _tap_by_tap(spec: Product, convolution: Convolution, sizes: Mapping[int, int], *operands: jax.Array) -> jax.Array:
     """Computes each pixel's sums for every tap by one product, which reads the image once. XLA shifts and adds them."""
-    convolution = _convolution(spec)
-    windows, (image, filter, result) = convolution.windows, Conv(convolution).by_parts(spec)
-    summed = tuple(x for x in filter if x in image and x not in result)
+    windows, (image, filter, result) = convolution.windows, convolution.by_parts(spec.lhs, spec.rhs, spec.out)
+    summed = among(filter, image, result)
     kept = tuple(x for x in filter if x not in summed)
     labels = (*kept, *(x for x in image if x not in filter))
     pixels, weights = operands if convolution.parts[0] == IMAGE else operands[::-1]

@@ -22,10 +22,10 @@ from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.primitives import versus_xla
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import Variant
-from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES
-from jax_cutlass.variants.conv.kernel import ConvKernel, implicit_gemm_of
+from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES, implicit_gemm_of
+from jax_cutlass.variants.conv.kernel import ConvKernel
 from jax_cutlass.variants.conv.reference import reference
-from jax_cutlass.variants.conv.windows import CONVOLUTIONS, FILTER, IMAGE, RESULT
+from jax_cutlass.variants.conv.windows import CONVOLUTIONS, FILTER, IMAGE, RESULT, Kinds
 
 # This bounds the pixels of an array, the entries of a filter for one feature, and any position along an axis.
 MAX_COUNT = 2**30
@@ -42,9 +42,8 @@ class Conv(ConvKernel, Variant):
 
     commutes = can_gate = False
 
-    def by_parts(self, spec: Product) -> list[Labels]:
-        """Returns the labels of the image, the filter and the result."""
-        return self.convolution.by_parts(spec.lhs, spec.rhs, spec.out)
+    def kinds(self, spec: Product) -> Kinds:
+        return self.convolution.kinds(spec.lhs, spec.rhs, spec.out)
 
     def extents(self, others: Sequence[Value]) -> dict[int, int]:
         return self.convolution.sizes
@@ -81,17 +80,11 @@ class Conv(ConvKernel, Variant):
             return f"it is a convolution, which kernels do not compute in {dtype}"
         if self.convolution.is_wgrad and jnp.dtype(dtype).itemsize == 1:
             return f"it is a filter's gradient, which kernels do not compute in {dtype}"
-        image, filter, result = ({*x} for x in self.by_parts(spec))
-        images = math.prod(sizes[x] for x in image & result)
-        widths = (math.prod(sizes[x] for x in filter & each) for each in (image, result))
-        counts = [
-            images * math.prod(x.extents[part] + x.image_dilation + x.stride for x in windows)
-            for part in (IMAGE, RESULT)
-        ]
-        counts += [(max(widths) + 64) * math.prod(x.extents[FILTER] for x in windows), *(4 * x.reach for x in windows)]
-        return (
-            f"it counts to {max(counts)}, which is over the limit of {MAX_COUNT}" if max(counts) > MAX_COUNT else None
-        )
+        images, channels, features, shared = self.kinds(spec).extents(sizes)
+        pixels = (math.prod(x.extents[part] + x.image_dilation + x.stride for x in windows) for part in (IMAGE, RESULT))
+        entries = (max(channels, features) * shared + 64) * math.prod(x.extents[FILTER] for x in windows)
+        count = max(images * shared * max(pixels), entries, *(4 * x.reach for x in windows))
+        return f"it counts to {count}, which is over the limit of {MAX_COUNT}" if count > MAX_COUNT else None
 
     def why_unreduced(self, spec: Product, sizes: Mapping[int, int], labels: Labels) -> str | None:
         convolution = self.convolution.oriented
@@ -100,32 +93,26 @@ class Conv(ConvKernel, Variant):
         filter = (spec.lhs, spec.rhs)[convolution.parts.index(FILTER)]
         columns = {*filter, *([self.convolution.grouping.image_channels] if self.convolution.grouping else [])}
         pixels = {x for x in spec.out if x not in columns and sizes[x] != 1}
-        return (
-            None
-            if pixels.isdisjoint(labels) or pixels <= {*labels}
-            else "it reduces only some of a convolution's pixels"
-        )
+        is_whole = pixels.isdisjoint(labels) or pixels <= {*labels}
+        return None if is_whole else "it reduces only some of a convolution's pixels"
 
     def why_slower(self, spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> str | None:
         sizes, gemm, problem = kernel.layout.sizes, implicit_gemm_of(kernel.layout), kernel.problem
         bare = versus_xla.is_bare(spec, kernel)
         if problem.math.item_size == 1:  # XLA would write the im2col matrix.
             return None
-        image, filter, result = ({*x} for x in self.by_parts(spec))
-        widths = (
-            math.prod(sizes[x] for x in filter & own - other) for own, other in ((image, result), (result, image))
-        )
-        if GROUP in sizes and min(widths) < _NARROW_GROUP:
+        _, channels, features, _ = self.kinds(spec).extents(sizes)
+        if GROUP in sizes and min(channels, features) < _NARROW_GROUP:
             return (
                 "XLA is faster for depthwise convolutions, "
                 f"and for others with under {_NARROW_GROUP} channels in a group"
             )
-        is_small = problem.m * problem.n * problem.k * problem.k_repeats * problem.batch < _SMALL
+        is_small = problem.m * problem.n * problem.terms * problem.batch < _SMALL
         if accuracy.is_raised(spec, problem.math) and not is_small:
             return "a kernel would need full precision to be as accurate as XLA, and then no gain is known"
-        if is_small or gemm.packed:
+        if is_small or gemm.form.packed:
             return None
-        if not gemm.is_wgrad and problem.n < (_FEW_BARE_FEATURES if bare else _FEW_FEATURES):
+        if not self.convolution.is_wgrad and problem.n < (_FEW_BARE_FEATURES if bare else _FEW_FEATURES):
             return f"XLA is faster for a convolution with only {problem.n} features"
         if kernel.gpu.architecture.has_faster_units and problem.math.on_wgmma:
             return (
@@ -142,13 +129,10 @@ class Conv(ConvKernel, Variant):
         return False  # `why_slower` has its own rule for that.
 
     def avoids_tensor_cores(self, spec: Product, sizes: Mapping[int, int]) -> bool:
-        def extent(labels: set[int]) -> int:
-            return math.prod(sizes[label] for label in labels)
-
-        (image, filter, result), grouping = map(set, self.by_parts(spec)), self.convolution.grouping
-        widths = extent(filter & image - result), extent(filter & result - image)
-        is_narrow = min(grouping.extents if grouping else widths) <= _NARROW
-        return is_narrow or extent(filter | result) < _FEW_MULTIPLICATIONS
+        (_, channels, features, _), grouping = self.kinds(spec).extents(sizes), self.convolution.grouping
+        _, filter, result = self.convolution.by_parts(spec.lhs, spec.rhs, spec.out)
+        is_narrow = min(grouping.extents if grouping else (channels, features)) <= _NARROW
+        return is_narrow or math.prod(sizes[label] for label in {*filter, *result}) < _FEW_MULTIPLICATIONS
 
     def for_kernel(
         self, step: Step, spec: Product, graph: Graph, sizes: Mapping[int, int]

@@ -4,8 +4,10 @@ The relation does not say which array is computed. So a gradient is the same con
 the result in other positions.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jax_cutlass.plan import Labels
 from jax_cutlass.plan.layout import GROUP
@@ -32,9 +34,8 @@ class Window:
     @property
     def mirrored(self) -> "Window":
         """The same window with the roles of the image and the result exchanged."""
-        return Window(
-            self.labels[::-1], self.extents[::-1], self.image_dilation, -self.dilation, self.stride, -self.padding
-        )
+        labels, extents = self.labels[::-1], self.extents[::-1]
+        return Window(labels, extents, self.image_dilation, -self.dilation, self.stride, -self.padding)
 
     @property
     def flipped(self) -> "Window":
@@ -56,10 +57,9 @@ class Window:
     def tiles(self) -> bool:
         """Whether the windows cover the image once, side by side."""
         (indices, taps, positions), window = self.extents, self.forwards
-        dense = (window.dilation == window.image_dilation or taps == 1) and (
-            window.stride == taps * window.image_dilation or positions == 1
-        )
-        return dense and window.padding == 0 and indices == taps * positions
+        adjacent = window.dilation == window.image_dilation or taps == 1
+        abutting = window.stride == taps * window.image_dilation or positions == 1
+        return adjacent and abutting and window.padding == 0 and indices == taps * positions
 
     @property
     def paddings(self) -> tuple[int, int]:
@@ -68,12 +68,8 @@ class Window:
         Several paddings after it can give the result's extent, and the one nearest to the padding before is chosen.
         """
         indices, taps, positions = self.extents
-        least = (
-            (positions - 1) * self.stride
-            + (taps - 1) * self.dilation
-            - (indices - 1) * self.image_dilation
-            - self.padding
-        )
+        covered = (positions - 1) * self.stride + (taps - 1) * self.dilation
+        least = covered - (indices - 1) * self.image_dilation - self.padding
         return self.padding, max(least, min(self.padding, least + self.stride - 1))
 
     @property
@@ -98,12 +94,8 @@ class Grouping:
 
     @property
     def sizes(self) -> dict[int, int]:
-        channels, features = self.extents
-        return {
-            self.image_channels: self.count * channels,
-            self.channels: channels,
-            self.features: self.count * features,
-        }
+        (channels, features), count = self.extents, self.count
+        return {self.image_channels: count * channels, self.channels: channels, self.features: count * features}
 
     def split(self, labels: Labels) -> Labels:
         """Splits each label that spans the groups into GROUP and a label within a group, unless that has extent 1."""
@@ -113,6 +105,23 @@ class Grouping:
 
     def split_sizes(self, sizes: Mapping[int, int]) -> dict[int, int]:
         return {**sizes, GROUP: self.count, self.features: self.extents[1]}
+
+
+class Kinds(NamedTuple):
+    """The labels that belong to no spatial axis, sorted by the arrays that have them."""
+
+    images: Labels  # The image and the result have these.
+    channels: Labels  # The image and the filter have these.
+    features: Labels  # The filter and the result have these.
+    shared: Labels  # All three arrays have these.
+
+    def extents(self, sizes: Mapping[int, int]) -> list[int]:
+        return [math.prod(sizes[label] for label in labels) for labels in self]
+
+
+def among(labels: Labels, other: Labels, third: Labels, in_third: bool = False) -> Labels:
+    """Returns those of the labels that the other array has too, and that the third has or lacks."""
+    return tuple(x for x in labels if x in other and (x in third) == in_third)
 
 
 @dataclass(frozen=True)
@@ -160,6 +169,13 @@ class Convolution:
     def by_parts(self, lhs: Labels, rhs: Labels, out: Labels) -> list[Labels]:
         """Returns the labels of the image, the filter and the result, given those of the product's arrays."""
         return [labels for _, labels in sorted(zip(self.parts, (lhs, rhs, out)))]
+
+    def kinds(self, lhs: Labels, rhs: Labels, out: Labels) -> Kinds:
+        """Sorts the labels of the product's arrays. A wgrad's features are in the filter's order."""
+        image, filter, result = self.by_parts(lhs, rhs, out)
+        features = among(filter, result, image) if self.is_wgrad else among(result, filter, image)
+        shared = among(result, image, filter, in_third=True)
+        return Kinds(among(result, image, filter), among(filter, image, result), features, shared)
 
     def permuted(self, lhs: int, rhs: int, out: int) -> "Convolution":
         """Returns the convolution of the product whose arrays are those at these positions."""

@@ -9,9 +9,9 @@ from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.variant import Declarations, KernelVariant
 from jax_cutlass.plan import Config, Gpu, Labels, Layout, Needs, Placement, Problem
-from jax_cutlass.plan.layout import TMA_ALIGNMENT, Array, fold
+from jax_cutlass.plan.layout import TMA_ALIGNMENT, Array, ending_in, fold
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
-from jax_cutlass.plan.operand import Operand
+from jax_cutlass.plan.operand import RIGHT, Operand
 from jax_cutlass.plan.quantization import BITS, BLOCK_UNIT, TILE_K, WHOLE, BlockScales, Dequant, ScaleFactors
 
 _WIDEST_TILE = 256
@@ -44,17 +44,14 @@ class QuantizedKernel(KernelVariant):
         """Returns how a kernel that multiplies in `dtype` reads the scale factors, or None if it cannot."""
         if self.weights is None:
             left, right = (next((x.block(terms, sizes) for x in self.of(side)), 0) for side in range(2))
-            across = next((x.block(columns, sizes) for x in self.of(1)), 1)
+            across = next((x.block(columns, sizes) for x in self.of(RIGHT)), 1)
             whole_steps = left % STAGE_LINE_BYTES == right % STAGE_LINE_BYTES == 0
             return BlockScales(left, right, 1 if across % 32 else across) if whole_steps else None
-        scale_factors = self.of(1)
-        names, wide = (
-            [factors.name for factors in scale_factors],
-            not all(factors.fits(dtype) for factors in scale_factors),
-        )
+        given = self.of(RIGHT)
+        names, wide = [factors.name for factors in given], not all(factors.fits(dtype) for factors in given)
         found = Dequant(self.weights, "scales" in names, "zero_points" in names, wide)
         for by_terms, labels, tile in ((False, terms, TILE_K), (True, columns, _WIDEST_TILE)):
-            block = scale_factors[0].block(labels, sizes) if scale_factors else WHOLE
+            block = given[0].block(labels, sizes) if given else WHOLE
             # Of several labels for columns, the last may turn out to be a gate's two halves.
             if block % (BLOCK_UNIT * (2 if by_terms and len(labels) > 1 else 1)) == 0:
                 return found._replace(by_terms=by_terms, block=math.gcd(block, tile) if block % tile else block)
@@ -87,18 +84,16 @@ class QuantizedKernel(KernelVariant):
             return super().place(problem, layout, labels, free, needs)
         # A weight that the kernel dequantizes lies either way, in lines of whole 16-byte chunks.
         array, packing = Array(labels, 1), 8 // BITS[problem.demands.dequant.values]
-        roles = layout.place(array).roles
+        roles = layout.roles_of(labels)
         inner = next((role for role in reversed(roles) if role in ("k", "n")), "k")
         padding = -layout.extent(inner) % (TMA_ALIGNMENT * packing)
-        placement = layout.arrange(array, (*(role for role in roles if role != inner), inner), padding)
+        placement = layout.arrange(array, ending_in(roles, inner), padding)
         return replace(placement, packing=packing), inner == "k", layout.alignment(placement, inner)
 
     def complete(self, kernel: Kernel) -> Kernel:
         demands, dtype = kernel.problem.demands, kernel.problem.math.dtype
-        form, layouts = (
-            demands.dequant or demands.block_scales,
-            (kernel.layout, kernel.layout.of_b(demands.interleaved)),
-        )
+        form = demands.dequant or demands.block_scales
+        layouts = kernel.layout, kernel.layout.of_b(demands.interleaved)
         read = (factors for factors in kernel.fused.scale_factors if factors.side or not self.left)
         stored = tuple(scale_factors.place(factors, form, dtype, layouts[factors.side]) for factors in read if form)
         return super().complete(replace(kernel, scale_factors=stored))
@@ -110,13 +105,8 @@ class QuantizedKernel(KernelVariant):
             yield f"blocks={scales.left},{scales.right}x{scales.columns}"
         if dequant := demands.dequant:
             block = f"{'n' if dequant.by_terms else 'k'}{dequant.block}"
-            whole = dequant.block == WHOLE and not dequant.by_terms
-            words = {
-                "scales": dequant.scaled,
-                "zero_points": dequant.shifted,
-                "float32": dequant.wide,
-                block: not whole,
-            }
+            words = {"scales": dequant.scaled, "zero_points": dequant.shifted, "float32": dequant.wide}
+            words[block] = dequant.by_terms or dequant.block != WHOLE
             yield "weights=" + ",".join([dequant.values, *(word for word, applies in words.items() if applies)])
         if demands.left_values:
             yield f"left={demands.left_values}"

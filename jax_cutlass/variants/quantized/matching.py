@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Step, Value
-from jax_cutlass.plan import Labels
+from jax_cutlass.plan import Labels, ceil_div
+from jax_cutlass.plan.quantization import ScaleFactors
 from jax_cutlass.variants.quantized.dequantize import Encoding, dequantize_p, repeat_blocks
 
 Blocks = tuple[tuple[int, int], ...]  # This is the type of `Operand.blocks`.
@@ -83,16 +84,21 @@ class Match:
     def values(self, array: jax.Array) -> jax.Array:
         return array.reshape([self.sizes[label] for label in self.labels])
 
-    def blocks(self, name: str) -> Blocks:
-        """Returns the label and the block size of each axis of the scale factors with that name."""
-        return tuple(each for blocks, _ in self._splits(name) for each in blocks)
+    def scale_factors(self, side: int) -> list[ScaleFactors]:
+        """Describes the scales, any zero points and any tensor scale, as those of the left or the right operand."""
+        found = []
+        for name, value in list(self.arrays.items())[1:]:
+            blocks = tuple(each for own, _ in self._splits(name) for each in own)
+            small = name == "zero_points" and self.encoding.small
+            found.append(ScaleFactors(side, name, value.aval.dtype.name, blocks, small))
+        return found
 
-    def factors(self, name: str, array: jax.Array) -> jax.Array:
-        """Returns the scale factors with one axis for each entry of their `blocks`."""
-        repeated = [repeats for _, repeats in self._splits(name)]
+    def reshaped(self, factors: ScaleFactors, array: jax.Array) -> jax.Array:
+        """Returns the array of these scale factors with one axis for each entry of their `blocks`."""
+        repeated = [repeats for _, repeats in self._splits(factors.name)]
         shape = [x if repeats else y for x, y, repeats in zip(self.step.outputs[0].aval.shape, array.shape, repeated)]
         array = repeat_blocks(array, self.encoding.block, shape)
-        return array.reshape([-(-self.sizes[label] // block) for label, block in self.blocks(name)])
+        return array.reshape([ceil_div(self.sizes[label], block) for label, block in factors.blocks])
 
     def _splits(self, name: str) -> list[tuple[Blocks, bool]]:
         """Returns each axis's blocks by label, and whether the factors must be repeated to fit those."""

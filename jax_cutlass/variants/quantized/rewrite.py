@@ -5,8 +5,9 @@ Scales that are the same for all terms multiply the sums, and so join the epilog
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,9 @@ from jax_cutlass.epilogue.operations import NARROW_FLOATS
 from jax_cutlass.ir.program import Program, Step, Value, conversion, emit, has_effects
 from jax_cutlass.lowering import dispatch
 from jax_cutlass.lowering.target import Target
+from jax_cutlass.plan import Labels
 from jax_cutlass.plan.maths import FLOAT8
+from jax_cutlass.plan.operand import LEFT, RIGHT
 from jax_cutlass.plan.quantization import BLOCK_UNIT, MICROSCALED, ScaleFactors
 from jax_cutlass.primitives import precisions
 from jax_cutlass.primitives.product import Product, Quantizer, product, product_p, vary_alike
@@ -34,7 +37,7 @@ _MAX_INT8_TERMS = 2**17 - 1  # A sum of this many cannot overflow int32.
 def with_quantizers(program: Program) -> Program:
     """Quantizes the operands of the products that ask for it, with one scale for all the terms of a sum."""
 
-    def rounded(array: jax.Array, quantizer: Quantizer, block: tuple[int, ...]) -> list[jax.Array]:
+    def rounded(quantizer: Quantizer, block: tuple[int, ...], array: jax.Array) -> list[jax.Array]:
         return [quantizer(array, block)]
 
     makers, steps = program.makers(), list[Step]()
@@ -45,9 +48,7 @@ def with_quantizers(program: Program) -> Program:
             for side, (value, labels) in enumerate(zip(inputs, (spec.lhs, spec.rhs))):
                 if jnp.issubdtype(value.aval.dtype, jnp.floating) and not trail(value, makers):
                     block = tuple(1 if label in spec.out else -1 for label in labels)
-                    (inputs[side],) = emit(
-                        functools.partial(rounded, quantizer=spec.quantizer, block=block), [value], step, steps
-                    )
+                    (inputs[side],) = emit(functools.partial(rounded, spec.quantizer, block), [value], step, steps)
             step = replace(step, params={"spec": replace(spec, quantizer=None)}, inputs=inputs)
         steps.append(step)
     return program if steps == list(program.steps) else _merged(replace(program, steps=steps))
@@ -70,17 +71,13 @@ def on_values(program: Program, target: Target) -> Program:
 
 def _with_narrow_cotangents(program: Program) -> Program:
     """Rounds the cotangent for a bfloat16 activation's gradient, so that XLA need not dequantize the weight."""
-    makers, steps = program.makers(), list[Step]()
+    makers, wide, steps = program.makers(), _read_wide(program), list[Step]()
     for step in program.steps:
         spec = step.params["spec"] if step.primitive is product_p else None
         if spec and spec.derived and spec.implementation != "xla" and not precisions.is_full(spec.precision):
             cotangent, weight, *others = step.inputs
-            plain = (
-                cotangent.aval.dtype == jnp.float32
-                and not trail(cotangent, makers)
-                and not isinstance(spec.variant, Conv)
-            )
-            if plain and trail(weight, makers) and _ends_in_bfloat16(step.outputs[0], program):
+            is_plain = cotangent.aval.dtype == jnp.float32 and not trail(cotangent, makers)
+            if is_plain and trail(weight, makers) and not isinstance(spec.variant, Conv) and step not in wide:
                 narrow = Value(cotangent.aval.update(dtype=jnp.dtype(jnp.bfloat16)))
                 steps.append(conversion(cotangent, narrow))
                 step = replace(step, inputs=[narrow, weight, *others])
@@ -88,15 +85,18 @@ def _with_narrow_cotangents(program: Program) -> Program:
     return replace(program, steps=steps)
 
 
-def _ends_in_bfloat16(value: Value, program: Program) -> bool:
-    """Returns whether the value reaches its readers only in bfloat16, after casts, sums, transposes and reshapes."""
-    if value.aval.dtype == jnp.bfloat16:
-        return True
-    readers = [step for step in program.steps if value in step.inputs]
-    passes = (step.name in ("convert_element_type", "add_any", "transpose", "reshape") for step in readers)
-    return (
-        value not in program.outputs and all(passes) and all(_ends_in_bfloat16(x.outputs[0], program) for x in readers)
-    )
+def _read_wide(program: Program) -> set[Step]:
+    """Returns the steps whose result reaches a reader in another dtype than bfloat16.
+
+    Casts, sums, transposes and reshapes only pass a value on.
+    """
+    read, wide = set(program.outputs), set()
+    for step in reversed(program.steps):
+        if any(x in read and getattr(x.aval, "dtype", None) != jnp.bfloat16 for x in step.outputs):
+            wide.add(step)
+        if step in wide or step.name not in ("convert_element_type", "add_any", "transpose", "reshape"):
+            read.update(step.inputs)
+    return wide
 
 
 def _on_any_path(step: Step) -> Step:
@@ -110,25 +110,18 @@ def _merged(program: Program) -> Program:
     return program.merged(lambda step: not has_effects(step))
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """A product of values. Its operands are in the order of `spec`, and each is a match or a plain value."""
+class _Plan(NamedTuple):
+    """A product of values. Its left operand is a match too, unless it is a plain value."""
 
     spec: Product
-    operands: Sequence[Match | Value]
+    left: Match | Value
+    right: Match
 
-    def scale_factors(self) -> Iterator[tuple[ScaleFactors, bool]]:
-        """Yields each array of scale factors or zero points, and whether the main loop must apply it."""
-        summed = {*self.spec.lhs} - {*self.spec.out}
-        for side, match in enumerate(self.operands):
-            for name, value in list(match.arrays.items())[1:] if isinstance(match, Match) else ():
-                assert isinstance(match, Match)
-                blocks, shifts = match.blocks(name), name == "zero_points"
-                factors = ScaleFactors(side, name, value.aval.dtype.name, blocks, shifts and match.encoding.small)
-                yield factors, shifts or any(label in summed for label, _ in blocks)
 
-    def quantization(self, weights: str | None) -> Quantized:
-        return Quantized(weights, tuple(factors for factors, in_loop in self.scale_factors() if in_loop))
+def _in_loop(spec: Product, match: Match, side: int) -> tuple[ScaleFactors, ...]:
+    """Returns what the main loop must apply to an operand: zero points, and scales that vary with the terms."""
+    summed, given = {*spec.lhs} - {*spec.out}, match.scale_factors(side)
+    return tuple(x for x in given if x.name == "zero_points" or not summed.isdisjoint(dict(x.blocks)))
 
 
 def _rewrite(step: Step, makers: Mapping[Value, Step], target: Target, steps: list[Step]) -> None:
@@ -151,9 +144,8 @@ def _rewrite(step: Step, makers: Mapping[Value, Step], target: Target, steps: li
         if isinstance(plan, str):
             why_left, plan = plan, _of_weights(spec, inputs[0], right, makers)
             if trails[0] and isinstance(plan, _Plan):
-                plan = replace(
-                    plan, spec=replace(plan.spec, dequantized=(f"the left operand is dequantized, since {why_left}",))
-                )
+                remark = f"the left operand is dequantized, since {why_left}"
+                plan = plan._replace(spec=replace(plan.spec, dequantized=(remark,)))
     if isinstance(plan, _Plan):
         return _emit(step, plan, inputs[2:], steps)
     if spec.implementation == "cutlass" and not spec.derived:
@@ -165,7 +157,7 @@ def _rewrite(step: Step, makers: Mapping[Value, Step], target: Target, steps: li
     steps.append(replace(step, params={"spec": replace(step.params["spec"], dequantized=dequantized)}))
 
 
-def _roles(spec: Product, sizes: Mapping[int, int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _roles(spec: Product, sizes: Mapping[int, int]) -> tuple[Labels, Labels]:
     """Returns the labels of the terms and of the columns, in the order in which a kernel merges them."""
     terms, columns = ([x for x in own if x not in other] for own, other in ((spec.lhs, spec.out), (spec.out, spec.lhs)))
     return tuple(x for x in terms if sizes[x] != 1), tuple(x for x in columns if sizes[x] != 1)
@@ -174,40 +166,32 @@ def _roles(spec: Product, sizes: Mapping[int, int]) -> tuple[tuple[int, ...], tu
 def _of_both(spec: Product, left: Match, right: Match, target: Target) -> _Plan | str:
     """Plans the product of two quantized operands on the tensor cores for 4 or 8 bits, or else returns why not."""
     assert target.gpu
-    spec, dtypes, sizes = replace(spec, lhs=left.labels, rhs=right.labels), {left.dtype, right.dtype}, left.sizes
-    plan, (terms, columns) = _Plan(spec, (left, right)), _roles(spec, sizes)
-    quantization = plan.quantization(None)
-    if target.gpu.architecture.microscales and spec.variant == DENSE and _is_microscaled(plan, terms, sizes):
-        quantization = replace(quantization, weights=right.dtype, left=left.dtype)
-        return replace(plan, spec=replace(spec, dtype=jnp.dtype(jnp.float32), variant=quantization, narrow_dtype=None))
+    spec = replace(spec, lhs=left.labels, rhs=right.labels, dtype=jnp.dtype(jnp.float32), narrow_dtype=None)
+    dtypes, sizes, (terms, columns) = {left.dtype, right.dtype}, left.sizes, _roles(spec, left.sizes)
+    in_loop = _in_loop(spec, left, LEFT) + _in_loop(spec, right, RIGHT)
+    if target.gpu.architecture.microscales and spec.variant == DENSE and _is_microscaled((left, right), in_loop, terms):
+        return _Plan(replace(spec, variant=Quantized(right.dtype, in_loop, left.dtype)), left, right)
     if dtypes == {"int8"}:
-        if quantization.scale_factors:
+        if in_loop:
             return "kernels for two int8 operands take neither zero points nor blocks of terms"
         if math.prod(sizes[label] for label in terms) > _MAX_INT8_TERMS:
             return f"a sum of more than {_MAX_INT8_TERMS} terms could overflow int32"
-        return replace(plan, spec=replace(spec, dtype=jnp.dtype(jnp.int32), narrow_dtype=None))
+        return _Plan(replace(spec, dtype=jnp.dtype(jnp.int32)), left, right)
     if not dtypes <= {*FLOAT8}:
         return f"no tensor core multiplies {left.dtype} by {right.dtype}"
     if "fp8" not in target.gpu.architecture.units:
         return f"sm{target.gpu.capability} does not multiply 8-bit floats"
-    if quantization.form(left.dtype, terms, columns, sizes) is None:
+    variant = Quantized(None, in_loop)
+    if variant.form(left.dtype, terms, columns, sizes) is None:
         return "kernels for two 8-bit floats take blocks of a multiple of 128 terms"
-    variant = quantization.over(spec.variant) if quantization.scale_factors else spec.variant
-    spec = replace(spec, dtype=jnp.dtype(jnp.float32), variant=variant)
-    return replace(plan, spec=replace(spec, narrow_dtype=None))
+    return _Plan(replace(spec, variant=variant.over(spec.variant)) if in_loop else spec, left, right)
 
 
-def _is_microscaled(plan: _Plan, terms: tuple[int, ...], sizes: Mapping[int, int]) -> bool:
+def _is_microscaled(matches: Sequence[Match], in_loop: Sequence[ScaleFactors], terms: Labels) -> bool:
     """Returns whether both operands are NVFP4, or both MXFP8, with their blocks along the terms."""
-    matches, scale_factors = (
-        [each for each in plan.operands if isinstance(each, Match)],
-        plan.quantization(None).scale_factors,
-    )
-    if [(factors.side, factors.name) for factors in scale_factors] != [(0, "scales"), (1, "scales")]:
+    if [(factors.side, factors.name) for factors in in_loop] != [(LEFT, "scales"), (RIGHT, "scales")]:
         return False
-    found = {
-        (x.encoding.widened or factors.dtype, factors.block(terms, sizes)) for x, factors in zip(matches, scale_factors)
-    }
+    found = {(x.encoding.widened or scales.dtype, scales.block(terms, x.sizes)) for x, scales in zip(matches, in_loop)}
     return len(found | {MICROSCALED.get(each.dtype) for each in matches}) == 1
 
 
@@ -222,36 +206,35 @@ def _of_weights(spec: Product, left: Value, right: Match, makers: Mapping[Value,
         reason = f"the other operand is {dtype}, and weights are decoded only beside bfloat16 or float16"
         widened = source.aval.dtype == jnp.float16
         return reason + " (float16 was promoted with the weight's dtype: pass q.astype(jnp.float16))" * widened
-    plan = _Plan(replace(spec, rhs=right.labels), (left, right))
-    quantization = plan.quantization(right.dtype)
+    variant = Quantized(right.dtype, _in_loop(spec, right, RIGHT))
     unbounded = "factor" in right.arrays and not right.encoding.moderate
-    if dtype == "float16" and unbounded and any(factors.name == "scales" for factors in quantization.scale_factors):
+    if dtype == "float16" and unbounded and any(factors.name == "scales" for factors in variant.scale_factors):
         return "its values times its scales could overflow float16 without its tensor_scale"
-    if quantization.form(dtype, *_roles(spec, right.sizes), right.sizes) is None:
+    if variant.form(dtype, *_roles(spec, right.sizes), right.sizes) is None:
         return f"its blocks span a multiple of {BLOCK_UNIT} neither of the terms nor of the columns"
-    return replace(plan, spec=replace(plan.spec, dtype=jnp.dtype(jnp.float32), variant=quantization.over(spec.variant)))
+    spec = replace(spec, rhs=right.labels, dtype=jnp.dtype(jnp.float32), variant=variant.over(spec.variant))
+    return _Plan(spec, left, right)
 
 
 def _emit(step: Step, plan: _Plan, sizes: Sequence[Value], steps: list[Step]) -> None:
     """Appends the planned product, followed by the scale factors that are the same for all its terms."""
     result = step.outputs[0]
     sharding = result.aval.sharding if any(result.aval.sharding.spec) else plan.spec.sharding
-    spec = replace(plan.spec, sharding=sharding)
-    read = [x for each in plan.operands for x in (each.arrays.values() if isinstance(each, Match) else [each])]
+    spec, operands = replace(plan.spec, sharding=sharding), (plan.left, plan.right)
+    read = [x for each in operands for x in (each.arrays.values() if isinstance(each, Match) else [each])]
     inputs = list(dict.fromkeys([*read, *sizes]))
+    matches = {side: each for side, each in enumerate(operands) if isinstance(each, Match)}
+    owners = {factors: match for side, match in matches.items() for factors in match.scale_factors(side)}
 
     def scaled_sums(*arrays: jax.Array) -> list[jax.Array]:
         given = dict(zip(inputs, vary_alike(*arrays)))
-        lhs, rhs = (x.values(given[x.arrays["values"]]) if isinstance(x, Match) else given[x] for x in plan.operands)
-        scale_factors: dict[bool, list[tuple[ScaleFactors, jax.Array]]] = {True: [], False: []}
-        for factors, in_loop in plan.scale_factors():
-            match = plan.operands[factors.side]
-            assert isinstance(match, Match)
-            scale_factors[in_loop].append((factors, match.factors(factors.name, given[match.arrays[factors.name]])))
+        lhs, rhs = (x.values(given[x.arrays["values"]]) if isinstance(x, Match) else given[x] for x in operands)
+        factors = {x: match.reshaped(x, given[match.arrays[x.name]]) for x, match in owners.items()}
+        in_loop = [factors.pop(x) for x in owners if x in spec.variant.operands]
         own_sizes = [given[value] for value in sizes]
-        sums = product(lhs, rhs, spec, *own_sizes, *(array for _, array in scale_factors[True])).astype(jnp.float32)
-        for factors, array in scale_factors[False]:
-            sums *= _like_sums(array.astype(jnp.float32), factors.blocks, sums, spec, *own_sizes)
+        sums = product(lhs, rhs, spec, *own_sizes, *in_loop).astype(jnp.float32)
+        for scales, array in factors.items():
+            sums *= _like_sums(array.astype(jnp.float32), scales.blocks, sums, spec, *own_sizes)
         return [sums]
 
     (sums,) = emit(scaled_sums, inputs, step, steps)

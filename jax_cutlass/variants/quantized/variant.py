@@ -57,15 +57,11 @@ class Quantized(QuantizedKernel, Variant):
         arrays, labels, sizes = list(arrays), list(labels), kernel.layout.sizes
         first = len(kernel.operands) + len(kernel.inputs)
         if self.left and not backend_of(kernel.config).reads_microscales:
-            scales, _ = arrays.pop(first), labels.pop(first)
-            arrays[0] = factor_arrays.applied(
-                arrays[0], labels[0], [(self.scale_factors[0], scales)], jnp.dtype(jnp.bfloat16)
-            )
-        scale_factors = dict(enumerate(kernel.scale_factors, first))
+            scales, _ = (self.scale_factors[0], arrays.pop(first)), labels.pop(first)
+            arrays[0] = factor_arrays.applied(arrays[0], labels[0], [scales], jnp.dtype(jnp.bfloat16))
+        forms = dict(enumerate(kernel.scale_factors, first))
         return [
-            factor_arrays.stored(each[0], scale_factors[index], sizes)
-            if index in scale_factors
-            else storage.stored(*each, sizes)
+            factor_arrays.stored(each[0], forms[index], sizes) if index in forms else storage.stored(*each, sizes)
             for index, each in enumerate(zip(arrays, labels, kernel.operand_placements, strict=True))
         ]
 

@@ -44,9 +44,8 @@ def bounds(sizes: jax.Array, groups: int, rows: Any) -> jax.Array:
 def of_rows(sizes: jax.Array, groups: int, rows: Any) -> jax.Array:
     """Returns each row's group, or `groups` if it has none."""
     edges = bounds(sizes, groups, rows)[..., None, :]
-    passed = (edges <= lax.broadcasted_iota(jnp.int32, (*[1] * (sizes.ndim - 1), rows, 1), sizes.ndim - 1)).sum(
-        -1, jnp.int32
-    )
+    indices = lax.broadcasted_iota(jnp.int32, (*[1] * (sizes.ndim - 1), rows, 1), sizes.ndim - 1)
+    passed = (edges <= indices).sum(-1, jnp.int32)
     return jnp.where(passed == 0, groups, passed - 1)
 
 

@@ -67,13 +67,11 @@ def group_by_group(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Produ
         return _masked(lhs, rhs, sizes, spec, ragged)
     rows = lhs.shape[spec.lhs.index(axis)] if axis in spec.lhs else 1
     edges, indices = groups.bounds(sizes, ragged.groups, rows), jnp.arange(ragged.groups, dtype=jnp.int32)
-    without: Any = {name: tuple(x for x in getattr(spec, name) if x != group) for name in ("rhs", "out")}
+    single = replace(spec, rhs=tuple(x for x in spec.rhs if x != group), out=tuple(x for x in spec.out if x != group))
 
     def one(index: jax.Array) -> jax.Array:
         own = lax.dynamic_index_in_dim(rhs, index, spec.rhs.index(group), False) if group in spec.rhs else rhs
-        return _masked(
-            lhs, own, groups.window(edges, index, 1, 0, rows), replace(spec, **without), replace(ragged, groups=1)
-        )
+        return _masked(lhs, own, groups.window(edges, index, 1, 0, rows), single, replace(ragged, groups=1))
 
     if ragged.summed:
         return jnp.moveaxis(lax.map(one, indices), 0, spec.out.index(group))
