@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cutlass as jc
-from jax_cutlass.backends.hopper.catalog import CREWS
+from jax_cutlass.backends.hopper.backend import CREWS
 from jax_cutlass.plan.geometry import geometry
 from soak.bounds import Bounded
 from soak.cases import Case

@@ -23,7 +23,7 @@ from jax_cutlass.lowering.target import find_gpu
 from jax_cutlass.runtime import environment, ffi
 from jax_cutlass.runtime.recipe import Several, TensorMap
 from jax_cutlass.variants.quantized.variant import Quantized
-from jax_cutlass.variants.ragged.kernel import GROUPS
+from jax_cutlass.variants.ragged.variant import GROUPS
 
 
 def install(monkeypatch):

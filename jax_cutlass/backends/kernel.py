@@ -31,6 +31,13 @@ class FusedProduct:
     steps: tuple[str, ...] = ()  # The primitives that the graph was traced from name it in a tuning file.
 
     @property
+    def arrays(self) -> list[Labels]:
+        """The labels of the two operands, of a result that is no reduction, and of each of the epilogue's arrays."""
+        graph = self.graph
+        whole = next((output.labels for output in graph.outputs if not output.reduction), graph.labels)
+        return [self.lhs, self.rhs, whole, *(x.labels for x in graph.inputs), *(x.labels for x in graph.outputs)]
+
+    @property
     def two_weights(self) -> bool:
         """Whether it is gated, and each half has an array of its own."""
         return self.graph.accumulators == 2 and self.graph.pair not in self.rhs
@@ -63,15 +70,20 @@ class Draft:
     def graph(self) -> Graph:
         return self.fused.graph
 
+    @property
+    def layout_b(self) -> Layout:
+        return self.layout.of_b(self.posed.demands.interleaved)
+
+    def operand(self, free: str) -> tuple[Layout, Labels]:
+        """Returns the layout and the labels of A if `free` is "m", and of B if it is "n"."""
+        a, b = (self.fused.rhs, self.fused.lhs) if self.layout.swapped else (self.fused.lhs, self.fused.rhs)
+        return (self.layout, a) if free == "m" else (self.layout_b, b)
+
     def place_operands(self, needs_a: Needs | None, needs_b: Needs | None) -> tuple[Problem, Placement, Placement]:
         """Places A and B as a kernel needs them, or else as they lie. Returns the problem that they then make too."""
-        fused, layout, posed = self.fused, self.layout, self.posed
-        a, b = (fused.rhs, fused.lhs) if layout.swapped else (fused.lhs, fused.rhs)
-        first, k_major_a, alignment_a = fused.variant.place(posed, layout, a, "m", needs_a)
-        second, k_major_b, alignment_b = fused.variant.place(
-            posed, layout.of_b(posed.demands.interleaved), b, "n", needs_b
-        )
-        problem = replace(posed, k_major_a=k_major_a, k_major_b=k_major_b)
+        first, k_major_a, alignment_a = self.fused.variant.place(self, "m", needs_a)
+        second, k_major_b, alignment_b = self.fused.variant.place(self, "n", needs_b)
+        problem = replace(self.posed, k_major_a=k_major_a, k_major_b=k_major_b)
         return replace(problem, alignment_a=alignment_a, alignment_b=alignment_b), first, second
 
 

@@ -18,39 +18,31 @@ from jax_cutlass.runtime.recipe import Argument, Launch, Pointer, Recipe
 def recipe(kernel: Kernel) -> Recipe:
     """Returns the launches of one call: any of the variant's, the main kernel, and any reduction of partial sums."""
     problem, split, shape = kernel.problem, kernel.split, kernel.resources.shape
-    grid, extents, overlaps = (
-        templates_of(kernel.config).grid(kernel),
-        _extents(kernel),
-        kernel.gpu.architecture.overlaps,
-    )
+    grid, extents = templates_of(kernel.config).grid(kernel), _extents(kernel)
     dense = Arguments(extents, grid.arguments, list(port_arguments(kernel, kernel.ports)))
     _, operands, ports, before = kernel.fused.variant.arguments(kernel, dense)
     shared: list[Argument] = [generate(kernel.graph).constants]
-    launches = list(before)
     if kernel.finish_ports:
         shared.insert(0, workspace(kernel) if kernel.workspace_bytes else bytes(8))
-    launches.append(
-        Launch(
-            blocks=grid.clusters * shape.cluster,
-            threads=shape.threads,
-            cluster=shape.cluster,
-            shared_bytes=kernel.resources.shared_bytes,
-            persistent=grid.persistent,
-            overlaps=overlaps,
-            arguments=(extents, *operands, *shared, *ports),
-        )
+    main = Launch(
+        blocks=grid.clusters * shape.cluster,
+        threads=shape.threads,
+        cluster=shape.cluster,
+        shared_bytes=kernel.resources.shared_bytes,
+        persistent=grid.persistent,
+        overlaps=kernel.gpu.architecture.overlaps,
+        arguments=(extents, *operands, *shared, *ports),
     )
-    if split.spans:
-        launches.append(
-            Launch(
-                blocks=split.split_tiles * slices(problem, kernel.config),
-                threads=128 * finish_teams(problem, split),
-                overlaps=overlaps,
-                arguments=(extents, *shared, *port_arguments(kernel, kernel.finish_ports)),
-                suffix=FINISH,
-            )
-        )
-    return Recipe(tuple(launches))
+    if not split.spans:
+        return Recipe((*before, main))
+    finish = Launch(
+        blocks=split.split_tiles * slices(problem, kernel.config),
+        threads=128 * finish_teams(problem, split),
+        overlaps=main.overlaps,
+        arguments=(extents, *shared, *port_arguments(kernel, kernel.finish_ports)),
+        suffix=FINISH,
+    )
+    return Recipe((*before, main, finish))
 
 
 def workspace(kernel: Kernel) -> Pointer:

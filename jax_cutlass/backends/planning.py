@@ -38,9 +38,7 @@ def pose(sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config
     """Folds the product into a problem, and names that. Raises TooLarge if no kernel holds the epilogue."""
     graph, variant = fused.graph, fused.variant
     sizes = {**sizes, **{label: extent for each in variant.operands for label, extent in each.sizes(sizes).items()}}
-    whole = next((output.labels for output in graph.outputs if not output.reduction), graph.labels)
-    others = [array.labels for array in graph.inputs] + [array.labels for array in graph.outputs]
-    layout = variant.fold(sizes, fused, [fused.lhs, fused.rhs, whole, *others], gpu, config)
+    layout = variant.fold(sizes, fused, gpu, config)
     interleaved = graph.accumulators == 2 and layout.roles_of(fused.rhs)[-2:] == ("n", PAIR)
     k_repeats = layout.extent(OUTER[0]) if layout.sums_outer else 1
     dense = Problem(

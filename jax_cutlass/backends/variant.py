@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jax_cutlass.backends import key
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
-from jax_cutlass.plan import Config, Gpu, Labels, Layout, Needs, Placement, Problem
+from jax_cutlass.plan import Config, Gpu, Layout, Needs, Placement, Problem
 from jax_cutlass.plan.layout import Array, fold
 from jax_cutlass.plan.operand import Operand
 from jax_cutlass.runtime.recipe import Argument, Launch
@@ -48,27 +48,24 @@ class KernelVariant:
         """The named operands that follow the left and the right one."""
         return ()
 
-    def fold(
-        self, sizes: Mapping[int, int], fused: FusedProduct, arrays: Sequence[Labels], gpu: Gpu, config: Config | None
-    ) -> Layout:
-        """Gives each label its role. `arrays` are the labels of the operands, the result and the epilogue's arrays."""
+    def fold(self, sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config | None) -> Layout:
+        """Gives each label its role."""
         graph, math = fused.graph, fused.math
         # Swapping complex operands reorders the two terms of each imaginary part.
         may_swap = graph.accumulators == 1 and not (fused.invariant and math.is_complex) and len({*math.dtypes}) == 1
-        return fold(sizes, arrays, graph.pair, may_swap=may_swap, one_sum=fused.invariant, merges=False)
+        return fold(sizes, fused.arrays, graph.pair, may_swap=may_swap, one_sum=fused.invariant, merges=False)
 
     def problem(self, dense: Problem, layout: Layout) -> Problem:
         """Returns the variant's problem and its demands, given the one that the layout makes if it is read as dense."""
         return dense
 
-    def place(
-        self, problem: Problem, layout: Layout, labels: Labels, free: str, needs: Needs | None
-    ) -> tuple[Placement, bool, int]:
+    def place(self, draft: Draft, free: str, needs: Needs | None) -> tuple[Placement, bool, int]:
         """Places A if `free` is "m", and B if it is "n". With no `needs`, the operand stays as it lies if it can.
 
         Returns the placement, whether K is contiguous in it, and the alignment of its lines in bytes.
         """
-        array = Array(labels, problem.math.item_size)
+        layout, labels = draft.operand(free)
+        array = Array(labels, draft.posed.math.item_size)
         placement, k_major = layout.place_operand(array, free, needs or Needs(k_major=False, aligned=False))
         return placement, k_major, layout.alignment(placement, "k" if k_major else free)
 
@@ -78,9 +75,8 @@ class KernelVariant:
 
     def key_words(self, draft: Draft) -> Iterable[str]:
         """Returns the first words of the problem's tuning key. Stored files hold them, so they must never change."""
-        return key.product_words(
-            draft.posed, "gemm" if draft.graph.accumulators == 1 else None, key.extents(draft.posed)
-        )
+        name = "gemm" if draft.graph.accumulators == 1 else None
+        return key.product_words(draft.posed, name, key.extents(draft.posed))
 
     def declarations(self, kernel: Kernel) -> Declarations:
         return Declarations()

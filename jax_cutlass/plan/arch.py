@@ -56,15 +56,15 @@ ARCHITECTURES = {
         _units(1280, 128, 128),
         12.5,
         50,
-        ("sm90", "sm80"),
-        ("hopper", "warp"),
+        collectives=("sm90", "sm80"),
+        families=("hopper", "warp"),
         overlaps=True,
         tall_doubles=True,
     ),
     100: Architecture(
         227 * _KIB, 148, _units(1024, 64, 128), 26, 126, ("sm100", "sm80"), overlaps=True, has_faster_units=True
     ),
-    120: Architecture(99 * _KIB, 170, _units(512, 2, 128), 4, 128, ("sm120", "sm80"), overlaps=True),
+    120: Architecture(99 * _KIB, 170, _units(512, 2, 128), 4, 128, collectives=("sm120", "sm80"), overlaps=True),
 }
 NAMES = ", ".join(f"sm{capability}" for capability in ARCHITECTURES)
 

@@ -9,11 +9,11 @@ import pytest
 from support import BF16, F16, F32, compiled_kernels, random_config, spec
 
 import jax_cutlass as jc
-from jax_cutlass.backends.hopper import catalog
+from jax_cutlass.backends.hopper.backend import HOPPER_TILES
 from jax_cutlass.plan.arch import ARCHITECTURES
 from jax_cutlass.runtime import compiler
 
-TILES = [(schedule, m, n) for (schedule, m), widths in catalog.HOPPER_TILES.items() for n in widths]
+TILES = [(schedule, m, n) for (schedule, m), widths in HOPPER_TILES.items() for n in widths]
 
 
 def assert_sound(binary):

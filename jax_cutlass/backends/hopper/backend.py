@@ -1,13 +1,35 @@
-"""Assembles the back end of the Hopper family."""
+"""Defines the back end of the Hopper family, with the tiles that it offers to the heuristic."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from jax_cutlass.backends.hopper import catalog, cost, dequantization_cost, launch, limits, resources, source
+from jax_cutlass.backends import splits
+from jax_cutlass.backends.hopper import cost, dequantization_cost, launch, limits, source
+from jax_cutlass.backends.hopper.resources import allocate, can_gather, geometry_of, is_warpwise
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.ports import Parts
 from jax_cutlass.backends.templates import TemplateBackend
-from jax_cutlass.plan import Config, Demands, Geometry, Needs, Problem
+from jax_cutlass.plan import Architecture, Config, Demands, Geometry, Gpu, Math, Needs, Problem, Resources
+from jax_cutlass.plan.geometry import geometry
 from jax_cutlass.plan.limits import MAX_EXTENT
+
+# These are the widths, by schedule and height, of the Hopper tiles that were fastest for some measured problem.
+HOPPER_TILES = {
+    ("pingpong", 64): (32, 64, 128, 192, 256),
+    ("pingpong", 128): (64, 128, 160, 192),
+    ("pingpong", 192): (96, 128),
+    ("cooperative", 64): (32, 64, 128),
+    ("cooperative", 128): (32, 64, 128, 192, 256),
+    ("cooperative", 192): (64, 96, 128, 192),
+    ("cooperative", 256): (128, 160),
+    ("swapped", 128): (16, 32, 64, 128),
+    ("swapped", 256): (16, 32, 64, 128),
+}
+# Swap-AB tiles of 16 rows for quantized weights are offered with these counts of sliced-K crews, by tile_m.
+CREWS = {64: (4, 6), 128: (2, 3, 4), 256: (2,)}
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 
 
 class Hopper(TemplateBackend):
@@ -17,21 +39,46 @@ class Hopper(TemplateBackend):
     uses_tma = has_clusters = matches_cublas = True
 
     check = staticmethod(limits.check)
-    geometry = staticmethod(resources.geometry_of)
-    allocate = staticmethod(resources.allocate)
-    tile_fields = staticmethod(catalog.tile_fields)
-    sensible = staticmethod(catalog.sensible)
-    splits = staticmethod(catalog.splits_of)
+    geometry = staticmethod(geometry_of)
+    allocate = staticmethod(allocate)
     instance = staticmethod(source.instance)
     grid = staticmethod(launch.grid)
     port_map = staticmethod(launch.port_map)
-    can_gather = staticmethod(resources.can_gather)
+    can_gather = staticmethod(can_gather)
 
     def needs(self, problem: Problem, config: Config) -> tuple[Needs, Needs]:
         # Only 16-bit items transpose on their way to wgmma. A swapped kernel can turn a wider B in registers.
         size, swapped = problem.math.item_size, config.schedule == "swapped"
         k_major = size == 1 or (size != 2 and not swapped)
         return Needs(k_major or swapped, aligned=True), Needs(k_major, aligned=True)
+
+    def tile_fields(self, architecture: Architecture, math: Math) -> Iterator[dict[str, Any]]:
+        if math.on_wgmma or math.parts_on_wgmma:
+            for (schedule, m), widths in HOPPER_TILES.items():
+                for n, (cluster_m, cluster_n) in itertools.product(widths, _CLUSTERS):
+                    yield dict(schedule=schedule, tile_m=m, tile_n=n, cluster_m=cluster_m, cluster_n=cluster_n)
+            for m, counts in CREWS.items():
+                yield from ({"schedule": "swapped", "tile_m": m, "tile_n": 16, "crews": count} for count in counts)
+
+    def sensible(self, problem: Problem, tile: Config) -> list[Config]:
+        """Returns the tile unless its cluster would have idle blocks, would share little, or has four blocks."""
+        dense, shape = problem.typical, geometry(tile)
+        idle_rows = shape.cluster_rows > 1 and dense.m <= shape.rows
+        idle_columns = shape.cluster_columns > 1 and dense.n <= shape.columns
+        shares_little = shape.cluster > 1 and is_warpwise(tile, problem.demands)
+        return [] if idle_rows or idle_columns or shares_little or shape.cluster == 4 else [tile]
+
+    def splits(self, problem: Problem, tile: Config, resources: Resources, gpu: Gpu) -> Iterator[Config]:
+        if tile.schedule == "pingpong":
+            return
+        yield from splits.stream_k(problem, tile, resources.wave(gpu))
+        if tile.crews == 1:
+            yield from splits.split_k(problem, tile, resources.wave(gpu), resources.resident)
+        if tile.tile_n % 64 in (0, tile.tile_n):
+            clusters = gpu.multiprocessors * resources.resident // geometry(tile).cluster
+            for parts in range(2, min(clusters // problem.tiles(tile), problem.steps, 8) + 1):
+                with contextlib.suppress(ValueError):
+                    yield splits.varied(tile, "cluster_k", parts)
 
     def cost_model(self, problem: Problem) -> tuple[Callable[..., tuple[float, float]], str]:
         return (dequantization_cost.bounds, "dequant") if problem.demands.dequant else (cost.bounds, problem.rates)
@@ -42,7 +89,7 @@ class Hopper(TemplateBackend):
         return problem.math.on_wgmma and by_tma
 
     def sums_in_order(self, config: Config, demands: Demands) -> bool:
-        return not resources.is_warpwise(config, demands)
+        return not is_warpwise(config, demands)
 
     def parts(self, config: Config, shape: Geometry, halves: int) -> Parts:
         if config.schedule != "swapped" and config.split_k == 1 and not config.stream_k:

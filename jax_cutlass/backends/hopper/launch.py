@@ -16,20 +16,19 @@ from jax_cutlass.runtime.recipe import TensorMap
 def grid(kernel: Kernel) -> Grid:
     problem, shape = kernel.problem, kernel.resources.shape
     a, *bs = kernel.operand_parts
-    layout_b = kernel.layout.of_b(problem.demands.interleaved)
     if own := kernel.fused.variant.tma_argument_of_a(kernel, buffer=a[0]):
         maps = [own]
     else:
         # This is kTrimsRows: the box leaves out rows that the problem lacks.
         trims = shape.warpwise and not problem.demands.group_mode and shape.cluster == kernel.config.cluster_k
         rows = min(shape.rows, problem.m) if trims else shape.rows
-        maps = [_operand_map(kernel, kernel.layout, a, "m", rows, sharers=shape.cluster_columns)]
+        maps = [_operand_map(kernel, a, "m", rows, sharers=shape.cluster_columns)]
     columns = shape.columns // len(bs)
     if dequant := problem.demands.dequant:
-        maps += [_encoded_map(problem, layout_b, b, columns) for b in bs]
-        maps += [_factor_map(problem, dequant, layout_b, each, columns) for each in kernel.factor_parts]
+        maps += [_encoded_map(kernel, b, columns) for b in bs]
+        maps += [_factor_map(kernel, dequant, each, columns) for each in kernel.factor_parts]
     else:
-        maps += [_operand_map(kernel, layout_b, b, "n", columns, sharers=shape.cluster_rows) for b in bs]
+        maps += [_operand_map(kernel, b, "n", columns, sharers=shape.cluster_rows) for b in bs]
         maps += [argument for each in kernel.factor_parts for argument in scale_factors.address(*each, alignment=4)]
     if kernel.config.cluster_k > 1 or kernel.config.crews > 1:
         return Grid(kernel.split.items, False, maps)
@@ -64,11 +63,10 @@ def _of_parts(found: TensorMap) -> TensorMap:
     return replace(found, extents=extents, box=box, strides=(found.strides[0] // 2, *found.strides[1:]))
 
 
-def _operand_map(
-    kernel: Kernel, layout: Layout, part: tuple[int, Placement, int], free: str, extent: int, sharers: int
-) -> TensorMap:
+def _operand_map(kernel: Kernel, part: tuple[int, Placement, int], free: str, extent: int, sharers: int) -> TensorMap:
     """Returns the tensor map of A or of a part of B, with the boxes that Operand in operand.cuh loads."""
     (buffer, placement, offset), problem, tile_k = part, kernel.problem, kernel.problem.math.tile_k
+    layout, _ = kernel.operand(free)
     if problem.k_major_a if free == "m" else problem.k_major_b:
         roles, box = ("k", free), (tile_k, extent // sharers)
     else:
@@ -82,21 +80,20 @@ def _operand_map(
     return _along_groups(found, problem.k - window_width(problem) + 1, found.strides[1])
 
 
-def _encoded_map(problem: Problem, layout: Layout, part: tuple[int, Placement, int], columns: int) -> TensorMap:
+def _encoded_map(kernel: Kernel, part: tuple[int, Placement, int], columns: int) -> TensorMap:
     """Returns the tensor map of a quantized B, with the boxes that EncodedOperand in encoded.cuh loads."""
-    (buffer, placement, offset), tile = part, {"k": problem.math.tile_k, "n": columns}
-    roles = ("k", "n") if problem.k_major_b else ("n", "k")
-    found = _map(layout, buffer, placement, roles, (min(tile[roles[0]] // placement.packing, 128), tile[roles[1]]))
+    (buffer, placement, offset), tile = part, {"k": kernel.problem.math.tile_k, "n": columns}
+    roles = ("k", "n") if kernel.problem.k_major_b else ("n", "k")
+    box = min(tile[roles[0]] // placement.packing, 128), tile[roles[1]]
+    found = _map(kernel.layout_b, buffer, placement, roles, box)
     return replace(found, offset=offset, extents=(ceil_div(found.extents[0], placement.packing), *found.extents[1:]))
 
 
-def _factor_map(
-    problem: Problem, dequant: Dequant, layout: Layout, part: tuple[int, StoredFactors, int], columns: int
-) -> TensorMap:
+def _factor_map(kernel: Kernel, dequant: Dequant, part: tuple[int, StoredFactors, int], columns: int) -> TensorMap:
     """Returns the tensor map of a quantized B's scale factors or zero points."""
-    (buffer, stored, offset), tile = part, {"k": problem.math.tile_k, "n": columns}
-    roles = stored.placement.roles[-1], stored.line
-    found = _map(layout, buffer, stored.placement, roles, (tile[roles[0]], ceil_div(tile[roles[1]], dequant.block)))
+    (buffer, stored, offset), tile = part, {"k": kernel.problem.math.tile_k, "n": columns}
+    inner, line = roles = stored.placement.roles[-1], stored.line
+    found = _map(kernel.layout_b, buffer, stored.placement, roles, (tile[inner], ceil_div(tile[line], dequant.block)))
     extents = (found.extents[0], ceil_div(found.extents[1], dequant.block), *found.extents[2:])
     return replace(found, offset=offset, extents=extents, swizzle=0)
 

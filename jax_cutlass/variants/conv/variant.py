@@ -1,7 +1,7 @@
 """Defines the convolution variant: fprop, dgrad or wgrad, each as an implicit GEMM."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,21 +11,25 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
+from jax_cutlass.backends import key
 from jax_cutlass.backends.backend import backend_of
-from jax_cutlass.backends.kernel import Kernel
+from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
+from jax_cutlass.backends.variant import Arguments, Declarations
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.ir.program import Step, Value
 from jax_cutlass.lowering import accuracy
-from jax_cutlass.plan import Labels
-from jax_cutlass.plan.layout import GROUP
+from jax_cutlass.plan import Config, Gpu, Labels, Layout, Needs, Placement, Problem, ceil_div
+from jax_cutlass.plan.layout import GROUP, TMA_ALIGNMENT
+from jax_cutlass.plan.limits import MAX_EXTENT
 from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.primitives import versus_xla
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import Variant
-from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES, implicit_gemm_of
-from jax_cutlass.variants.conv.kernel import ConvKernel
+from jax_cutlass.runtime.recipe import Argument
+from jax_cutlass.variants.conv import arguments
+from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES, implicit_gemm_of, lay_out
 from jax_cutlass.variants.conv.reference import reference
-from jax_cutlass.variants.conv.windows import CONVOLUTIONS, FILTER, IMAGE, RESULT, Kinds
+from jax_cutlass.variants.conv.windows import CONVOLUTIONS, FILTER, IMAGE, RESULT, Convolution, Kinds
 
 # This bounds the pixels of an array, the entries of a filter for one feature, and any position along an axis.
 MAX_COUNT = 2**30
@@ -37,10 +41,109 @@ _NARROW, _FEW_MULTIPLICATIONS = 8, 2**26
 
 
 @dataclass(frozen=True)
-class Conv(ConvKernel, Variant):
+class ConvProblem(Problem):
+    """A convolution's fprop or dgrad, as the choice of a config sees it."""
+
+    image: int = 0  # The count of items that one batch entry's A is read from.
+
+    rates = "fprop"
+
+    @property
+    def items_of_a(self) -> int:
+        return self.image
+
+    def needs(self, config: Config) -> tuple[Needs, Needs]:
+        return Needs(k_major=False, aligned=False), super().needs(config)[1]  # `lay_out` has placed the image.
+
+
+class WgradProblem(ConvProblem):
+    """A convolution's wgrad, as the choice of a config sees it."""
+
+    rates = "wgrad"
+
+
+@dataclass(frozen=True)
+class Conv(Variant):
     """The variant of a product that is a convolution's fprop, dgrad or wgrad."""
 
+    convolution: Convolution
+
     commutes = can_gate = False
+
+    # Planning, the source and the launch.
+
+    def fold(self, sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config | None) -> Layout:
+        wgmma = gpu.architecture.has_wgmma and fused.math.on_wgmma
+        may_pack = config is None or backend_of(config).can_gather(config, fused.math)
+        return lay_out(sizes, self.convolution, fused.arrays, fused.math, wgmma, may_pack)
+
+    def problem(self, dense: Problem, layout: Layout) -> Problem:
+        gemm = implicit_gemm_of(layout)
+        kind = WgradProblem if self.convolution.is_wgrad else ConvProblem
+        image = ceil_div(math.prod(gemm.image.shape), dense.batch)
+        return kind.like(dense, **gemm.extents, demands=replace(dense.demands, im2col=gemm.im2col), image=image)
+
+    def place(self, draft: Draft, free: str, needs: Needs | None) -> tuple[Placement, bool, int]:
+        if free == "m":
+            return implicit_gemm_of(draft.layout).image, not self.convolution.is_wgrad, TMA_ALIGNMENT
+        return super().place(draft, free, needs)
+
+    def key_words(self, draft: Draft) -> Iterator[str]:
+        # The key states only the geometry, since how that folds into a product may change.
+        convolution, fused, sizes = self.convolution, draft.fused, draft.layout.sizes
+        arrays = fused.lhs, fused.rhs, fused.graph.labels
+        images, channels, features, batch = convolution.kinds(*arrays).extents(sizes)
+        yield f"{CONVOLUTIONS[convolution.parts[2]]} {key.multiplier(fused.math)}"
+        yield f"images={images} channels={channels} features={features}"
+        if batch > 1:
+            yield f"batch={batch}"
+        for name, part in (("input", IMAGE), ("filter", FILTER), ("output", RESULT)):
+            yield f"{name}={'x'.join(str(window.extents[part]) for window in convolution.windows)}"
+        steps = zip(*((x.stride, x.dilation, x.image_dilation, x.padding) for x in convolution.windows))
+        for (name, usual), values in zip({"stride": 1, "dilation": 1, "spread": 1, "padding": 0}.items(), steps):
+            if {*values} != {usual}:
+                yield f"{name}={'x'.join(map(str, values))}"
+        _, filter, result = convolution.by_parts(*arrays)
+        if filter[-1:] and filter[-1] not in result and {*filter} & {*result}:
+            yield "layout=t"
+
+    def declarations(self, kernel: Kernel) -> Declarations:
+        gemm = implicit_gemm_of(kernel.layout)
+        return Declarations(
+            suffix=f"_conv{len(gemm.axes)}d",
+            constants={"WindowAxes": len(gemm.axes), "Packed": gemm.form.packed, "Phased": gemm.phases > 1},
+            headers=["backends/common/scattered.cuh"] if gemm.digits else [],
+            parameters=["Unfolding<C> unfolding"],
+            geometry="&unfolding",
+        )
+
+    def arguments(self, kernel: Kernel, dense: Arguments) -> Arguments:
+        return dense._replace(operands=[arguments.geometry(implicit_gemm_of(kernel.layout)), *dense.operands])
+
+    def tma_argument_of_a(self, kernel: Kernel, buffer: int) -> Argument | None:
+        return arguments.tma_argument(kernel, implicit_gemm_of(kernel.layout), buffer)
+
+    def scatter(self, kernel: Kernel) -> bytes:
+        return arguments.scatter(implicit_gemm_of(kernel.layout))
+
+    def counts(self, kernel: Kernel) -> Iterator[tuple[str, int, int]]:
+        image, axes = implicit_gemm_of(kernel.layout).image, implicit_gemm_of(kernel.layout).axes
+        yield "rows", kernel.problem.m, MAX_EXTENT
+        yield "terms in each sum", kernel.problem.terms, MAX_EXTENT
+        yield "channels in each pixel", math.prod(image.shape[image.roles.index(str(len(axes) - 1)) + 1 :]), MAX_EXTENT
+
+    def describe_extents(self, kernel: Kernel) -> str:
+        extents, phases = super().describe_extents(kernel), kernel.layout.phases
+        return f"{extents}, with {phases} phases in place of inserted zeros" if phases > 1 else extents
+
+    def why_copied(self, kernel: Kernel, buffer: int, placement: Placement) -> tuple[str, str] | None:
+        if placement.pads:
+            return "padded", "the kernel reads several pixels as one line, or cannot skip the zeros between them"
+        if placement is implicit_gemm_of(kernel.layout).image and placement.rearranged:
+            return "rearranged", "the kernel reads an image with its channels last, and most groups one after another"
+        return None
+
+    # The reference, JAX's rules, dispatch and shards.
 
     def kinds(self, spec: Product) -> Kinds:
         return self.convolution.kinds(spec.lhs, spec.rhs, spec.out)

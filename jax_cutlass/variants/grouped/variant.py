@@ -5,7 +5,7 @@ Each member is planned as a product of its own, with labels for extents of 1 too
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -15,7 +15,7 @@ from jax_cutlass.backends.instance import capacity
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.structs import ITEM
 from jax_cutlass.backends.variant import Arguments, Declarations
-from jax_cutlass.plan import Config, Gpu, Labels, Layout, Needs, Placement, Problem, ceil_div
+from jax_cutlass.plan import Config, Gpu, Layout, Needs, Placement, Problem, ceil_div
 from jax_cutlass.plan.geometry import geometry
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import Variant
@@ -57,19 +57,16 @@ class Members(Problem):
 class Grouped(Variant):
     """The variant of a product that is one member of a grouped launch."""
 
-    def fold(
-        self, sizes: Mapping[int, int], fused: FusedProduct, arrays: Sequence[Labels], gpu: Gpu, config: Config | None
-    ) -> Layout:
-        return replace(super().fold(sizes, fused, arrays, gpu, config), group_mode="grouped")
+    def fold(self, sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config | None) -> Layout:
+        return replace(super().fold(sizes, fused, gpu, config), group_mode="grouped")
 
     def problem(self, dense: Problem, layout: Layout) -> Problem:
         return Members.like(dense, members=((dense.m, dense.n, dense.k),))
 
-    def place(
-        self, problem: Problem, layout: Layout, labels: Labels, free: str, needs: Needs | None
-    ) -> tuple[Placement, bool, int]:
+    def place(self, draft: Draft, free: str, needs: Needs | None) -> tuple[Placement, bool, int]:
+        layout, labels = draft.operand(free)
         k_major = labels[-1:] == layout.groups["k"]  # The labels say how it lies, since an extent may be 1.
-        return super().place(problem, layout, labels, free, needs or Needs(k_major, False, not k_major))
+        return super().place(draft, free, needs or Needs(k_major, False, not k_major))
 
     def key_words(self, draft: Draft) -> Iterable[str]:
         shapes = key.counted(Counter(cast(Members, draft.posed).members), lambda shape: "x".join(map(str, shape)))

@@ -1,27 +1,140 @@
 """Defines the quantized variant, which may be ragged too. Only lowering makes one, so it has no rules for JAX."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
 import jax
 import jax.numpy as jnp
 
-from jax_cutlass.backends import storage
+from jax_cutlass.backends import scale_factors, storage
 from jax_cutlass.backends.backend import backend_of
-from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.plan import Labels
+from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
+from jax_cutlass.backends.variant import Declarations
+from jax_cutlass.plan import Config, Gpu, Labels, Layout, Needs, Placement, Problem
+from jax_cutlass.plan.layout import TMA_ALIGNMENT, Array, ending_in, fold
+from jax_cutlass.plan.maths import STAGE_LINE_BYTES
+from jax_cutlass.plan.operand import RIGHT, Operand
+from jax_cutlass.plan.quantization import BITS, BLOCK_UNIT, TILE_K, WHOLE, BlockScales, Dequant, ScaleFactors
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import DENSE, Variant
 from jax_cutlass.variants.quantized import factor_arrays
-from jax_cutlass.variants.quantized.kernel import QuantizedKernel
 from jax_cutlass.variants.ragged.variant import Ragged
+
+_WIDEST_TILE = 256
 
 
 @dataclass(frozen=True)
-class Quantized(QuantizedKernel, Variant):
-    """The variant of a product whose kernel reads quantized values, with their scale factors and zero points."""
+class Quantized(Variant):
+    """The variant of a product whose kernel reads quantized values, with their scale factors and zero points.
+
+    Its methods add to those of `super()`, which may be the ragged variant.
+    """
+
+    weights: str | None  # The dtype of the right operand, if the kernel dequantizes it to that of the left one.
+    scale_factors: tuple[ScaleFactors, ...] = ()  # The main loop applies these. The left operand's come first.
+    # The dtype of the left operand, if both are microscaled alike. For a kernel that cannot read such operands, XLA
+    # first dequantizes the left one to bfloat16.
+    left: str | None = None
 
     accumulates_fast = False  # The scale factors of blocks are applied as the sums are promoted.
+
+    # Planning, the source and the launch.
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return super().operands + self.scale_factors
+
+    def of(self, side: int) -> list[ScaleFactors]:
+        """Returns the scale factors and zero points of the left (0) or the right (1) operand."""
+        return [factors for factors in self.scale_factors if factors.side == side]
+
+    def form(
+        self, dtype: str, terms: Labels, columns: Labels, sizes: Mapping[int, int]
+    ) -> Dequant | BlockScales | None:
+        """Returns how a kernel that multiplies in `dtype` reads the scale factors, or None if it cannot."""
+        if self.weights is None:
+            left, right = (next((x.block(terms, sizes) for x in self.of(side)), 0) for side in range(2))
+            across = next((x.block(columns, sizes) for x in self.of(RIGHT)), 1)
+            whole_steps = left % STAGE_LINE_BYTES == right % STAGE_LINE_BYTES == 0
+            return BlockScales(left, right, 1 if across % 32 else across) if whole_steps else None
+        given = self.of(RIGHT)
+        names, wide = [factors.name for factors in given], not all(factors.fits(dtype) for factors in given)
+        found = Dequant(self.weights, "scales" in names, "zero_points" in names, wide)
+        for by_terms, labels, tile in ((False, terms, TILE_K), (True, columns, _WIDEST_TILE)):
+            block = given[0].block(labels, sizes) if given else WHOLE
+            # Of several labels for columns, the last may turn out to be a gate's two halves.
+            if block % (BLOCK_UNIT * (2 if by_terms and len(labels) > 1 else 1)) == 0:
+                return found._replace(by_terms=by_terms, block=math.gcd(block, tile) if block % tile else block)
+        return None
+
+    def _form_in(self, layout: Layout, dtype: str) -> Dequant | BlockScales | None:
+        return self.form(dtype, layout.groups["k"], layout.groups["n"], layout.sizes)
+
+    def fold(self, sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config | None) -> Layout:
+        # If the blocks do not fit the layout that copies least, all rows, columns and terms merge into one role each.
+        arrays, pair = fused.arrays, fused.graph.pair
+        layouts = (fold(sizes, arrays, pair, may_swap=False, one_sum=True, merges=merges) for merges in (False, True))
+        return next(layout for layout in layouts if self._form_in(layout, fused.math.dtype))
+
+    def problem(self, dense: Problem, layout: Layout) -> Problem:
+        demands = dense.demands
+        form = self._form_in(layout.of_b(demands.interleaved), dense.math.dtype)
+        if isinstance(form, Dequant):
+            demands = replace(demands, dequant=form, left_values=self.left)
+        else:
+            demands = replace(demands, block_scales=form)
+        return super().problem(replace(dense, demands=demands), layout)
+
+    def place(self, draft: Draft, free: str, needs: Needs | None) -> tuple[Placement, bool, int]:
+        if free == "m" or not draft.posed.demands.dequant:
+            return super().place(draft, free, needs)
+        # A weight that the kernel dequantizes lies either way, in lines of whole 16-byte chunks.
+        (layout, labels), packing = draft.operand(free), 8 // BITS[draft.posed.demands.dequant.values]
+        roles = layout.roles_of(labels)
+        inner = next((role for role in reversed(roles) if role in ("k", "n")), "k")
+        padding = -layout.extent(inner) % (TMA_ALIGNMENT * packing)
+        placement = layout.arrange(Array(labels, 1), ending_in(roles, inner), padding)
+        return replace(placement, packing=packing), inner == "k", layout.alignment(placement, inner)
+
+    def complete(self, kernel: Kernel) -> Kernel:
+        demands, dtype = kernel.problem.demands, kernel.problem.math.dtype
+        form = demands.dequant or demands.block_scales
+        layouts = kernel.layout, kernel.layout_b
+        read = (factors for factors in kernel.fused.scale_factors if factors.side or not self.left)
+        stored = tuple(scale_factors.place(factors, form, dtype, layouts[factors.side]) for factors in read if form)
+        return super().complete(replace(kernel, scale_factors=stored))
+
+    def key_words(self, draft: Draft) -> Iterator[str]:
+        demands = draft.posed.demands
+        yield from super().key_words(draft)
+        if scales := demands.block_scales:
+            yield f"blocks={scales.left},{scales.right}x{scales.columns}"
+        if dequant := demands.dequant:
+            block = f"{'n' if dequant.by_terms else 'k'}{dequant.block}"
+            words = {"scales": dequant.scaled, "zero_points": dequant.shifted, "float32": dequant.wide}
+            words[block] = dequant.by_terms or dequant.block != WHOLE
+            yield "weights=" + ",".join([dequant.values, *(word for word, applies in words.items() if applies)])
+        if demands.left_values:
+            yield f"left={demands.left_values}"
+
+    def declarations(self, kernel: Kernel) -> Declarations:
+        found, dequant = super().declarations(kernel), kernel.problem.demands.dequant
+        return replace(found, suffix=f"_{dequant.values}{found.suffix}") if dequant else found
+
+    def details(self, kernel: Kernel) -> Iterator[str]:
+        if self.left and backend_of(kernel.config).reads_microscales:
+            yield f"the tensor cores multiply {self.left} with the scales of its blocks"
+        elif dequant := kernel.problem.demands.dequant:
+            kinds = {"scales": dequant.scaled, "zero points": dequant.shifted}
+            names = " and ".join(name for name, present in kinds.items() if present)
+            along, across = ("columns", "term") if dequant.by_terms else ("terms", "column")
+            shared = f"each {across}" if dequant.block == WHOLE else f"blocks of {dequant.block} {along}"
+            applied = f", with {'float32 ' if dequant.wide else ''}{names} for {shared}" if names else ""
+            yield f"decodes {dequant.values} to {kernel.problem.math.dtype} in registers{applied}"
+        yield from super().details(kernel)
+
+    # The reference, JAX's rules, dispatch and shards.
 
     def over(self, plain: Variant) -> Variant:
         """Returns the variant of a product that is quantized like this one, and otherwise like `plain`."""

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,12 @@ from jax_cutlass.plan import Labels
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.references import by_dot, dot_general
 from jax_cutlass.variants.ragged import groups
-from jax_cutlass.variants.ragged.kernel import RaggedKernel
+
+if TYPE_CHECKING:
+    from jax_cutlass.variants.ragged.variant import Ragged
 
 
-def reference(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, ragged: RaggedKernel) -> jax.Array:
+def reference(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, ragged: "Ragged") -> jax.Array:
     if not _is_plain(lhs, rhs, sizes, spec, ragged):
         return _masked(lhs, rhs, sizes, spec, ragged)
 
@@ -30,7 +32,7 @@ def reference(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, r
     return by_dot(dot, lhs, rhs, spec)
 
 
-def _is_plain(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, ragged: RaggedKernel) -> bool:
+def _is_plain(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, ragged: "Ragged") -> bool:
     """Returns whether it has the form of lax.ragged_dot or of one of its gradients, which every platform takes."""
     ranks = (2, 2, 3) if ragged.summed else (2, 3, 2)
     labelled = ragged.axis in spec.lhs and ragged.group in spec.rhs + spec.out
@@ -41,7 +43,7 @@ def _is_plain(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, r
     return (lhs.ndim, rhs.ndim, len(spec.out)) == ranks and labelled and unbatched and whole and not explicit
 
 
-def _masked(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, ragged: RaggedKernel) -> jax.Array:
+def _masked(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, ragged: "Ragged") -> jax.Array:
     """Computes a dense product of a masked copy for each group. A planned product has no labels for extents of 1."""
     axis, group, summed = ragged.axis, ragged.group, ragged.summed
     rows = lhs.shape[spec.lhs.index(axis)] if axis in spec.lhs else 1
@@ -60,7 +62,7 @@ def _masked(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, rag
     return result[0] if out != spec.out else result
 
 
-def group_by_group(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, ragged: RaggedKernel) -> jax.Array:
+def group_by_group(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, ragged: "Ragged") -> jax.Array:
     """Computes the product with one masked copy at a time, where XLA would hold one for each group."""
     axis, group = ragged.axis, ragged.group
     if group not in spec.rhs + spec.out:
