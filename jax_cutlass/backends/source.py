@@ -27,7 +27,6 @@ def emit(backend: "TemplateBackend", kernel: Kernel) -> Source:
     name += declarations.suffix
     # The epilogue reads these constants. Their values here are those of the split-K reduction kernel.
     finish = {
-        "Hopper": False,
         "Overlaps": kernel.gpu.architecture.overlaps,
         "Batched": kernel.layout.batched,
         **dict.fromkeys(("Listed", "RaggedRows", "RaggedSums", "Members"), False),
@@ -54,6 +53,9 @@ def emit(backend: "TemplateBackend", kernel: Kernel) -> Source:
         "TileM": shape.rows,
         "TileN": shape.columns,
         "ItemBytes": problem.math.item_size,
+        "TileK": problem.math.tile_k,
+        "PartsB": 1 if problem.demands.interleaved else sides,
+        **dict.fromkeys(("ClusterM", "ClusterN", "ClusterK"), 1),
         "KMajorA": problem.k_major_a,
         "KMajorB": problem.k_major_b,
         **dict(zip(("ConjugateA", "ConjugateB"), kernel.operation.conjugates[:: -1 if kernel.layout.swapped else 1])),
@@ -68,7 +70,7 @@ def emit(backend: "TemplateBackend", kernel: Kernel) -> Source:
     resident = kernel.resources.resident if staged or kernel.resources.skewed else 1
     quantized, codes = tables.declarations(problem, shape, len(kernel.table_parts))
     lines = [
-        *(f'#include "{header}"' for header in (instance.header, *declarations.headers)),
+        f'#include "{instance.header}"',
         "using namespace jc;",
         f"using namespace jc::{backend.name};",
         "",

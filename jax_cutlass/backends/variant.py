@@ -25,7 +25,6 @@ class Declarations:
 
     suffix: str = ""  # This ends the kernel's name.
     constants: Mapping[str, int] = field(default_factory=dict)  # These replace the dense values in source.py.
-    headers: Sequence[str] = ()
     parameters: Sequence[str] = ()  # These come ahead of the kernel's parameters for A and B.
     # The template's `run` takes a pointer to a list of work tiles, and one to an image's geometry.
     tile_list: str = "nullptr"

@@ -19,7 +19,7 @@ from jax_cutlass.runtime.cache import Cache
 
 _ENTRY_VERSION = 1
 # NVRTC's own cache would start the driver, and would swallow the report of ptxas.
-_FLAGS = ("-std=c++17", "-default-device", "-DNDEBUG", "-w", "--no-cache", "--ptxas-options=-v")
+_FLAGS = ("-std=c++20", "-default-device", "-DNDEBUG", "-w", "--no-cache", "--ptxas-options=-v")
 _INCLUDE = re.compile(rb'include[ \t]*(?:[<"]([\w./+-]+)[>"]|CUDA_STD_HEADER\((\w+)\))')
 
 

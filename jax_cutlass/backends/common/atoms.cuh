@@ -8,6 +8,7 @@
 
 #include <cuda/std/cstdint>
 
+#include "backends/common/meta.cuh"
 #include "epilogue/complex.cuh"
 
 using cuda::std::int16_t, cuda::std::int32_t, cuda::std::int64_t, cuda::std::int8_t;

@@ -1,16 +1,14 @@
 // How each dtype is stored (Bits), and what an epilogue computes with in its place (Value).
 #pragma once
 
-#include "backends/common/atoms.cuh"
-#include "backends/common/meta.cuh"
+#include "backends/common/threads.cuh"
 #include "epilogue/float8.cuh"
 
 namespace jc {
 
-// `pack` rounds two neighbours to nearest even, and puts the first in the low bits.
-struct BFloat16 {
-  using Bits = uint16_t;
-  using Value = float;
+// These are the 16-bit formats, with the interface of the 8-bit ones of float8.cuh. `pack` rounds two neighbours to
+// nearest even, and puts the first in the low bits.
+struct E8M7 {
   static constexpr int kMantissa = 7;
   static JC_INLINE float decode(uint32_t bits) { return __uint_as_float(bits << 16); }
   static JC_INLINE uint32_t pack(float low, float high) {
@@ -18,12 +16,9 @@ struct BFloat16 {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
     return both;
   }
-  static JC_INLINE uint32_t encode(float value) { return pack(value, 0); }
 };
 
-struct Float16 {
-  using Bits = uint16_t;
-  using Value = float;
+struct E5M10 {
   static constexpr int kMantissa = 10;
   static JC_INLINE float decode(uint32_t bits) {
     float value;
@@ -35,20 +30,19 @@ struct Float16 {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
     return both;
   }
-  static JC_INLINE uint32_t encode(float value) { return pack(value, 0); }
 };
 
-template <class Format>
-struct Float8 {
-  using Bits = uint8_t;
+template <class Format, class Stored>
+struct Narrow : Format {
+  using Bits = Stored;
   using Value = float;
-  static JC_INLINE float decode(uint32_t bits) { return Format::decode(bits); }
-  static JC_INLINE uint32_t pack(float low, float high) { return Format::pack(low, high); }
-  static JC_INLINE uint32_t encode(float value) { return pack(value, 0); }
+  static JC_INLINE uint32_t encode(float value) { return Format::pack(value, 0); }
 };
 
-using Float8_e4m3fn = Float8<math::E4M3>;
-using Float8_e5m2 = Float8<math::E5M2>;
+using BFloat16 = Narrow<E8M7, uint16_t>;
+using Float16 = Narrow<E5M10, uint16_t>;
+using Float8_e4m3fn = Narrow<math::E4M3, uint8_t>;
+using Float8_e5m2 = Narrow<math::E5M2, uint8_t>;
 
 struct Float32 {
   using Bits = uint32_t;

@@ -1,9 +1,9 @@
 // Runs a generated function over a warp's accumulators, slice by slice, between ports that the threads serve.
 #pragma once
 
-#include "backends/common/inputs.cuh"
-#include "backends/common/outputs.cuh"
+#include "backends/common/loads.cuh"
 #include "backends/common/reductions.cuh"
+#include "backends/common/scattered.cuh"
 
 namespace jc {
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "backends/common/atoms.cuh"
-#include "backends/common/meta.cuh"
 
 namespace jc {
 

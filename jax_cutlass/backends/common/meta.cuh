@@ -9,11 +9,6 @@
 
 namespace jc {
 
-template <int Value>
-struct Int {
-  constexpr operator int() const { return Value; }
-};
-
 template <int... I>
 struct Indices {};
 
@@ -21,23 +16,9 @@ template <int Count, int... I>
 constexpr auto indices() {
   if constexpr (Count == 0)
     return Indices<I...>{};
-  else if constexpr (Count % 8 == 0)  // keeps the recursion shallow
-    return indices<Count - 8, Count - 8, Count - 7, Count - 6, Count - 5, Count - 4, Count - 3, Count - 2, Count - 1,
-                   I...>();
   else
     return indices<Count - 1, Count - 1, I...>();
 }
-
-template <bool First, class A, class B>
-struct Choose {
-  using Type = A;
-};
-template <class A, class B>
-struct Choose<false, A, B> {
-  using Type = B;
-};
-template <bool First, class A, class B>
-using Either = typename Choose<First, A, B>::Type;
 
 // FirstOf is the type of the first When whose condition holds, or else its last argument.
 template <bool Condition, class T>
@@ -46,10 +27,14 @@ template <class Otherwise, class...>
 struct Cases {
   using Type = Otherwise;
 };
-template <bool Condition, class T, class... Rest>
-struct Cases<When<Condition, T>, Rest...> : Choose<Condition, T, typename Cases<Rest...>::Type> {};
+template <class T, class... Rest>
+struct Cases<When<true, T>, Rest...> : Cases<T> {};
+template <class T, class... Rest>
+struct Cases<When<false, T>, Rest...> : Cases<Rest...> {};
 template <class... All>
 using FirstOf = typename Cases<All...>::Type;
+template <bool First, class A, class B>
+using Either = FirstOf<When<First, A>, B>;
 
 // Neighbouring elements that are loaded and stored as one.
 template <class T, int Count>

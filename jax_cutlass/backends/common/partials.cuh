@@ -26,8 +26,7 @@ struct Partials {
   }
 
   // `origin` is the warp's first row and column. What lies outside the matrix is left out.
-  template <class Blocks>
-  JC_INLINE void store(const Extents& extents, int slot, const Tile& origin, int lane, const Blocks& acc) const {
+  JC_INLINE void store(const Extents& extents, int slot, const Tile& origin, int lane, const auto& acc) const {
     const int first = unsigned(origin.row) % extents.tile_height / 16 * slices_across(extents) +
                       unsigned(origin.column) % extents.tile_width / 32;
     Quad* own = quads + (int64_t(slot) * slices(extents) + first) * (kQuads * 32) + lane;

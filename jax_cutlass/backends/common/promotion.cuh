@@ -2,8 +2,7 @@
 // scales of its blocks if the operands have any.
 #pragma once
 
-#include "backends/common/table.cuh"
-#include "backends/common/threads.cuh"
+#include "backends/common/view.cuh"
 
 namespace jc {
 
@@ -11,7 +10,7 @@ namespace jc {
 // it, and has a line for each kRightSteps steps, with an item for each kRightColumns columns. Steps of 0 mean no table.
 template <class C>
 struct Promotion {
-  static constexpr int kParts = C::kInterleaved ? 1 : C::kSides, kPartN = C::kWarpN / kParts;
+  static constexpr int kParts = C::kPartsB, kPartN = C::kWarpN / kParts;
   static constexpr bool kLeft = C::kLeftSteps > 0, kRight = C::kRightSteps > 0;
   // So many of a warp's columns share a scale. Those of single columns are too many to hold, and are read when needed.
   static constexpr int kRun = C::kScaleRun, kRuns = kRun > 1 ? C::kWarpN / kRun : 1;
@@ -27,8 +26,8 @@ struct Promotion {
   float of_rows[kRows], of_runs[kRuns], held[kRows][kRuns], now[kRows][kRuns];
 
   // `origin` is the warp's first row and column.
-  JC_INLINE void start(const Table* all, const Extents& extents, const Tile& origin, int first_step, int lane) {
-    tables = all, step = first_step, steps = ceil_div(extents.k, 128), turn = 4;
+  JC_INLINE void start(const Table* all, const Extents& extents, const WorkTile& work, const Tile& origin, int lane) {
+    tables = all, step = work.first / (C::kListed ? C::kTileK : 1), steps = ceil_div(extents.k, 128), turn = 4;
     rows = extents.m - origin.row - lane / 4;
     column = origin.column * (C::kSides / kParts) + (kRun == 1) * (lane % 4 * 2);
     columns = extents.n * (C::kSides / kParts) - column;

@@ -2,7 +2,7 @@
 // the parts. So there are no atomics, and every run gives the same bits.
 #pragma once
 
-#include "backends/common/port.cuh"
+#include "backends/common/epilogue_op.cuh"
 #include "epilogue/math.cuh"
 
 namespace jc {
@@ -34,8 +34,7 @@ struct Reduction : Port<F> {
     return How == Combine::kSum ? Value() : How == Combine::kMax ? T::least() : T::most();
   }
 
-  template <class Values>
-  JC_INLINE void write(const Warp& warp, const Tile& tile, int slice, const Values& values) {
+  JC_INLINE void write(const Warp& warp, const Tile& tile, int slice, const auto& values) {
     Parts& parts = held[OverColumns ? 0 : S::place(slice)];
     const int block = S::block(slice) % kBlocks;
     if (C::kSliceParts || (OverColumns ? slice == 0 : block == 0)) {
@@ -77,7 +76,7 @@ struct Reduction : Port<F> {
 #pragma unroll
       for (int bit = 1; bit < kLanes; bit *= 2) parts[i] = combine(parts[i], shuffle_xor(parts[i], bit));
       const int row = OverRows ? part_of_rows(tile) : tile.row + i / 2 * 64 + S::row(2 * i, warp.lane);
-      const bool inside = OverRows ? group_has_rows(warp, tile) : row < row_end<C>(warp, tile);
+      const bool inside = OverRows ? group_has_rows(warp, tile) : row < S::row_end(warp, tile);
       if (warp.lane % kLanes == 0 && inside && tile.column < warp.extents.n)
         *view.at(row, unsigned(tile.column) / kColumns, tile.outer) = T::encode(parts[i]);
     }

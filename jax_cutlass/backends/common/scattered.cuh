@@ -2,8 +2,8 @@
 // those of a filter's gradient with padding between them.
 #pragma once
 
-#include "backends/common/outputs.cuh"
-#include "backends/common/unfolding.cuh"
+#include "backends/common/implicit_gemm.cuh"
+#include "backends/common/stores.cuh"
 
 namespace jc {
 
@@ -32,9 +32,9 @@ struct Scatter {
 };
 
 // Calls `visit` with the index and the address of each of a thread's elements of a slice that the array has.
-template <class C, class Bits, class Visit>
+template <class C, class Bits>
 JC_INLINE void for_elements(const View<Bits>& view, const Scatter& rows, const Warp& warp, const Tile& tile, int slice,
-                            Visit visit) {
+                            auto visit) {
   using S = Slices<C>;
   const int left = tile.column + S::left(slice) + S::column(0, warp.lane);
 #pragma unroll
@@ -53,8 +53,7 @@ struct ScatteredInput : Port<F> {
   View<typename F::Bits> view;
   const Scatter& rows;
 
-  template <class Values>
-  JC_INLINE void read(const Warp& warp, const Tile& tile, int slice, char*, Values& values) {
+  JC_INLINE void read(const Warp& warp, const Tile& tile, int slice, char*, auto& values) {
     typename F::Bits items[Slices<C>::kPerThread] = {};
     for_elements<C>(view, rows, warp, tile, slice, [&](int e, auto* item) { items[e] = *item; });
 #pragma unroll
@@ -68,8 +67,7 @@ struct ScatteredItems : Port<F> {
   View<typename F::Bits> view;
   const Scatter& rows;
 
-  template <class Values>
-  JC_INLINE void write(const Warp& warp, const Tile& tile, int slice, const Values& values) {
+  JC_INLINE void write(const Warp& warp, const Tile& tile, int slice, const auto& values) {
     for_elements<C>(view, rows, warp, tile, slice, [&](int e, auto* item) { *item = F::encode(values[e]); });
   }
 };

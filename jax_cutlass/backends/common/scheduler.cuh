@@ -1,5 +1,5 @@
-// The arithmetic under the tile schedulers of schedulers/: the raster order of the output tiles, and how split-K and
-// stream-K cut them into work tiles. This file also compiles for the host.
+// The arithmetic under the tile schedulers of tile_schedulers.cuh: the raster order of the output tiles, and how
+// split-K and stream-K cut them into work tiles. This file also compiles for the host.
 #pragma once
 
 #include "backends/common/meta.cuh"

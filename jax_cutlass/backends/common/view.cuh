@@ -1,10 +1,18 @@
-// An array that threads address themselves, whatever its strides and alignment.
+// Arrays in global memory that threads address themselves, whatever their strides and alignment.
 #pragma once
 
-#include "backends/common/atoms.cuh"
 #include "backends/common/scheduler.cuh"
+#include "backends/common/threads.cuh"
 
 namespace jc {
+
+// Returns `offset` plus each outer coordinate times its stride. A kernel that is not batched has no such coordinates.
+template <bool Batched, class T>
+JC_INLINE T add_outer(T offset, const int (&outer)[kOuterRank], const T (&strides)[kOuterRank]) {
+  if constexpr (Batched)
+    for (int axis = 0; axis < kOuterRank; ++axis) offset += outer[axis] * strides[axis];
+  return offset;
+}
 
 // Strides count elements, and are 0 along a coordinate that the array does not vary with.
 struct Strides {
@@ -17,24 +25,37 @@ struct View {
   const Strides& strides;
 
   JC_INLINE Bits* at(int row, int column, const int (&outer)[kOuterRank]) const {
-    int64_t offset = row * strides.row + column * strides.column;
-    for (int axis = 0; axis < kOuterRank; ++axis) offset += outer[axis] * strides.outer[axis];
-    return data + offset;
+    return data + add_outer<true>(row * strides.row + column * strides.column, outer, strides.outer);
   }
 
   JC_INLINE View of(const Tile&) const { return *this; }
 };
 
-// One for each member of a grouped product.
-template <class Bits>
-struct Views {
-  Bits* const* data;
-  const Strides* strides;
+// Holds an `Array`'s address and strides for each member of a grouped product.
+template <class Array, class Element, class Steps>
+struct PerMember {
+  Element* const* data;
+  const Steps* strides;
 
-  JC_INLINE View<Bits> of(const Tile& tile) const { return {data[tile.outer[0]], strides[tile.outer[0]]}; }
+  JC_INLINE Array of(const Tile& tile) const { return {data[tile.outer[0]], strides[tile.outer[0]]}; }
 };
 
 template <class C, class Bits>
-using Destination = Either<C::kMembers, Views<Bits>, View<Bits>>;
+using ResultView = Either<C::kMembers, PerMember<View<Bits>, Bits, Strides>, View<Bits>>;
+
+// The host passes the strides of each array of scale factors or zero points, in bytes.
+struct TablePitches {
+  int64_t line, outer[kOuterRank];
+};
+
+struct Table {
+  const char* data;
+  const TablePitches* pitches;
+
+  template <bool Batched>
+  JC_INLINE const char* start(const int (&outer)[kOuterRank]) const {
+    return data + add_outer<Batched>(int64_t(0), outer, pitches->outer);
+  }
+};
 
 }  // namespace jc

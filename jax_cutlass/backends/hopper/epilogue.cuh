@@ -2,10 +2,51 @@
 #pragma once
 
 #include "backends/common/epilogue.cuh"
-#include "backends/hopper/mapped.cuh"
 #include "backends/hopper/pipeline.cuh"
 
 namespace jc::hopper {
+
+template <class C>
+JC_INLINE Box<C::kBatched> box_of(const TensorMap& map, const Tile& tile, int box) {
+  using S = Slices<C>;
+  return {map, tile.column + S::left(box * S::kPerBox), tile.row + S::top(box * S::kPerBox), tile.outer};
+}
+
+// An epilogue input that TMA loads. Its box lies `Offset` bytes into each load buffer.
+template <class C, class F, int Offset>
+struct MappedInput : Port<F> {
+  static constexpr int kLoadBytes = StagedBox<C, F>::kBytes;
+  const TensorMap& map;
+
+  JC_INLINE void request(const Tile& tile, int box, char* buffer, FullBarrier& done) {
+    box_of<C>(map, tile, box).load(buffer + Offset, done);
+  }
+
+  JC_INLINE void read(const Warp& warp, const Tile&, int slice, char* buffer, auto& values) {
+    StagedBox<C, F>{buffer + Offset}.get(values, slice, warp.lane);
+  }
+};
+
+template <class C, class F, int Offset>
+struct MappedOutput : Output<C, F, Offset> {
+  const TensorMap& map;
+
+  JC_INLINE void send(const Warp& warp, const Tile& tile, int box, char* buffer) {
+    if (warp.lane == 0) box_of<C>(map, tile, box).store(buffer + Offset);
+  }
+};
+
+// TMA knows nothing of where a group's rows end, so the warp itself writes a box that reaches beyond them.
+template <class C, class F, int Offset>
+struct ClippedOutput : VectorOutput<C, F, Offset> {
+  const TensorMap& map;
+
+  JC_INLINE void send(const Warp& warp, const Tile& tile, int box, char* buffer) {
+    const int rows = tile.m - box_of<C>(map, tile, box).y;
+    if (rows >= 16 && warp.lane == 0) box_of<C>(map, tile, box).store(buffer + Offset);
+    if (rows > 0 && rows < 16) VectorOutput<C, F, Offset>::send(warp, tile, box, buffer);
+  }
+};
 
 // A warp's staging memory is kLoadBuffers buffers for inputs, then kStoreBuffers for results.
 //
@@ -14,7 +55,6 @@ namespace jc::hopper {
 template <class C, class Function, class... Ports>
 struct Epilogue : Ports... {
   using S = Slices<C>;
-  using Values = typename Function::Values[S::kPerThread];
   static constexpr int kLoadBytes = (Ports::kLoadBytes + ... + 0);
 
   const Function& function;
@@ -37,12 +77,11 @@ struct Epilogue : Ports... {
   }
 
   // A long function has one copy in a loop, or compiling would take minutes and the code overflow its cache.
-  template <class Accumulators>
-  JC_INLINE void run(const Accumulators& acc) {
+  JC_INLINE void run(const auto& acc) {
     store_all();
 #pragma unroll(C::kUnrolled ? S::kCount : 1)
     for (int slice = 0; slice < S::kCount; ++slice) {
-      Values values;
+      typename Function::Values values[S::kPerThread];
       if (kLoadBytes > 0 && S::place(slice) == 0) loaded[loading.slot].wait(loading.phase);
       S::as_constant(slice, [&](int slice) {
         (Ports::read(warp, tile, slice, load_buffer(loading.slot), values), ...);
@@ -105,10 +144,8 @@ struct Epilogue : Ports... {
   }
 
   JC_INLINE void store_all() {
-    if constexpr (C::kDeferStores) {
 #pragma unroll 1
-      while (unsent > 0) store_some();
-    }
+    while (C::kDeferStores && unsent > 0) store_some();
   }
 
   // Moves on to the next store buffer, and waits until TMA has read what that held.

@@ -7,6 +7,9 @@
 #include "backends/common/partials.cuh"
 #include "backends/hopper/epilogue.cuh"
 #include "backends/hopper/policies.cuh"
+#include "backends/hopper/shared_sums.cuh"
+// After the declarations that it needs.
+#include <cutlass/arch/reg_reconfig.h>
 
 namespace jc::hopper {
 
@@ -18,16 +21,15 @@ struct Gemm {
   using LoaderA = typename P::LoaderA;
   using LoaderB = typename P::LoaderB;
   using MainLoop = typename P::MainLoop;
-  using Reduction = typename P::Reduction;
+  using Reduction = SharedReduction<C>;
   using Scales = typename LoaderB::Scales;
   static constexpr int kWarps = C::kWarps;  // the consumer warps of one crew. Only sliced-K has several crews.
   static constexpr int kSharers = Block<C>::kSharers;
   static constexpr bool kCopiedByThreads = LoaderA::kCopyingThreads > 0;
-  static constexpr bool kGroupsRows = C::kRaggedRows || C::kMembers;  // whether a tile's rows end with its group's
   static constexpr int kLead = 6;  // the epilogue's inputs are requested this many steps before they are needed
 
   struct Shared {
-    char stages[C::kStages][P::A::kBytes + LoaderB::kParts * P::B::kBytes];
+    char stages[C::kStages][P::A::kBytes + C::kPartsB * P::B::kBytes];
     char staging[kWarps][C::kStagingBytes];                     // each warp's buffers for the epilogue
     char sums[most(C::kSplitSumBytes + C::kCrewSumBytes, 16)];  // the reduction's partial sums
     Pipeline<C::kStages, C::kPingPong ? 4 : kWarps, kSharers> pipeline;
@@ -41,7 +43,7 @@ struct Gemm {
   static JC_INLINE void produce(Shared& shared, const Block<C>& block, const typename LoaderA::Source& a,
                                 const typename LoaderB::Source& b, const Scales& scales, bool leads) {
     const uint16_t same_rows = block.same_rows(), same_columns = block.same_columns();
-    const int bytes_a = LoaderA::bytes(block.extents), bytes_b = LoaderB::kParts * P::B::kFetchedBytes;
+    const int bytes_a = LoaderA::bytes(block.extents), bytes_b = C::kPartsB * P::B::kFetchedBytes;
     const int steps_per_repeat = block.extents.steps_per_repeat;
     Cursor<C::kStages> cursor;
     for (Scheduler scheduler{block}; !scheduler.template done<true>(shared.scheduler);) {
@@ -70,13 +72,11 @@ struct Gemm {
   }
 
   // Each consumer warp runs this. `warp` counts within its crew.
-  template <class Epilogue>
   static JC_INLINE void consume(Shared& shared, const Block<C>& block, int crew, int warp, int lane,
-                                const Scales& scales, const Partials<C>& partials, Epilogue epilogue) {
+                                const Scales& scales, const Partials<C>& partials, auto epilogue) {
     constexpr int kTurns = C::kPingPong ? 2 : 1;
     const int warpgroup = warp / 4;
     const bool owns = crew == 0 && Reduction::owns(warp, block.split());  // whether it ends with complete sums
-    const typename P::Multiplier multiplier{warp, lane};
     const auto release = [&](int slot) { shared.pipeline.release(slot, lane, block.split() * kSharers); };
     Cursor<C::kStages> cursor{crew};
     Scheduler scheduler(block, warpgroup % kTurns, kTurns);
@@ -96,18 +96,18 @@ struct Gemm {
       const WorkTile work = block.share(scheduler.take());
       const auto origin = [&] {  // returns this warp's first row and column
         Tile tile = scheduler.tile(work);
-        tile.row += multiplier.top(), tile.column += multiplier.left();
+        tile.row += MainLoop::top(warp), tile.column += MainLoop::left(warp);
         return tile;
       };
       const auto rows = [&] {  // returns how many the matrix or the group has from the tile's first on
         const Tile tile = scheduler.tile(work);
-        return (kGroupsRows ? tile.m : block.extents.m) - tile.row;
+        return Slices<C>::row_end(epilogue.warp, tile) - tile.row;
       };
 
       // A warpgroup that has no rows of a group's last tile leaves the tensor cores to the others. It must still
       // release each stage, or the producer would wait for ever.
-      if constexpr (kGroupsRows && !C::kPingPong && !C::kSwapped) {
-        if (shuffle(rows(), 0) <= multiplier.first_block() * 64) {
+      if constexpr (Slices<C>::kGroupsRows && !C::kPingPong && !C::kSwapped) {
+        if (shuffle(rows(), 0) <= MainLoop::first_block(warp) * 64) {
 #pragma unroll 1
           for (int step = 0; step < work.steps; ++step, cursor.advance()) {
             shared.pipeline.wait(cursor);
@@ -123,15 +123,14 @@ struct Gemm {
       const auto begin_epilogue = [&] {
         if (owns && whole) epilogue.begin(origin());
       };
-      typename P::Multiplier::Accumulators acc;
+      typename MainLoop::Accumulators acc;
       MainLoop loop;
-      loop.start(acc, multiplier, block.extents, work, origin, scales);
+      loop.start(acc, block.extents, work, origin, scales, lane);
       if constexpr (MainLoop::kBusy) begin_epilogue();
 
       // Run the main loop.
       if constexpr (MainLoop::kRunsItself) {
-        const int own_rows = rows();
-        loop.run(acc, multiplier, shared, cursor, work.steps - crew, shuffle(own_rows, 0), release);
+        loop.run(shuffle(rows(), 0), acc, shared, cursor, work.steps - crew, warp, lane, release);
       } else {
         int previous = 0;
         if constexpr (C::kPingPong) await_turn();
@@ -142,7 +141,7 @@ struct Gemm {
           if constexpr (kCopiedByThreads) cutlass::arch::fence_view_async_shared();
           // Issue its MMAs. A stage may be released only when they have read it, which is during the next step if the
           // main loop leaves them in flight.
-          loop.multiply(acc, multiplier, shared.stages[cursor.slot], step > 0, [&] {
+          loop.multiply(shared.stages[cursor.slot], acc, step > 0, warp, lane, [&] {
             if constexpr (!MainLoop::kLeavesInFlight)
               release(cursor.slot);
             else if (step > 0)
@@ -160,16 +159,16 @@ struct Gemm {
       fence(acc);  // the compiler must not move a read of the accumulators above the wait for wgmma
 
       // Add the sums of the crews, and then those of the cluster's blocks, where either share the tile's K.
-      Reduction::add_crews(acc, shared, crew, warp, lane);
+      if constexpr (C::kCrews > 1) Reduction::add_crews(acc, shared, crew, warp, lane);
       Reduction::leave_stages();
       if (crew > 0) return;
-      Reduction::add_blocks(acc, shared, block.rank, warp, lane);
+      if constexpr (C::kClusterK > 1) Reduction::add_blocks(acc, shared, block.rank, warp, lane);
 
       // Complete sums go through the epilogue. Those of split-K and stream-K go to the workspace, for a second kernel.
       if (owns && whole)
-        epilogue.run(multiplier.in_subtiles(acc));
+        epilogue.run(loop.in_subtiles(acc, lane));
       else if constexpr (C::kSplits)
-        partials.store(block.extents, work.slot, origin(), lane, multiplier.in_subtiles(acc));
+        partials.store(block.extents, work.slot, origin(), lane, loop.in_subtiles(acc, lane));
       if constexpr (Reduction::kActive) break;  // nothing guards a second use of the reduction's memory
     }
     epilogue.close();  // shared memory must outlive the TMA stores that read it
@@ -185,7 +184,7 @@ struct Gemm {
                       ? __cvta_shared_to_generic(shuffle(cute::cast_smem_ptr_to_uint(memory), 0))
                       : memory;
     Shared& shared = *static_cast<Shared*>(start);
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    const int warp = shuffle(threadIdx.x / 32, 0), lane = threadIdx.x % 32;
 
     // One thread prefetches the tensor maps and initialises the barriers.
     if (threadIdx.x == 0) {

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "backends/hopper/tma.cuh"
+// After the declarations that it needs.
+#include <cute/arch/mma_sm90_gmma.hpp>
 
 namespace jc::hopper {
 
@@ -25,9 +27,9 @@ struct Operand {
     const auto copy = [&](int x, int y, char* box) {
       if constexpr (ItemBytes == 8) x *= 2;  // the map is of a complex number's parts, so that TMA rounds them
       if constexpr (Sharers > 1)
-        multicast(map, Corner<Batched>{x, y, outer}, box, done, sharers);
+        Box<Batched>{map, x, y, outer}.multicast(box, done, sharers);
       else
-        load(map, Corner<Batched>{x, y, outer}, box, done);
+        Box<Batched>{map, x, y, outer}.load(box, done);
     };
     if constexpr (KMajor) {
       copy(k, origin + share * (Extent / Sharers), to + share * (kBytes / Sharers));

@@ -1,29 +1,21 @@
-// Chooses the parts of a Hopper kernel from its constants. A new loader, tile scheduler or main loop is a file with the
-// interface of the last one in its list, and a line here.
+// Chooses the parts of a Hopper kernel from its constants. A new loader, tile scheduler or main loop is a struct with
+// the interface of the last one in its list, and a line here.
 #pragma once
 
-#include "backends/common/schedulers/phased.cuh"
-#include "backends/hopper/complex.cuh"
-#include "backends/hopper/loaders/encoded.cuh"
 #include "backends/hopper/loaders/gather.cuh"
-#include "backends/hopper/loaders/im2col.cuh"
-#include "backends/hopper/loaders/ragged.cuh"
-#include "backends/hopper/mainloops/overlapped.cuh"
-#include "backends/hopper/mainloops/promoted.cuh"
-#include "backends/hopper/mainloops/warpwise.cuh"
-#include "backends/hopper/schedulers/listed.cuh"
-#include "backends/hopper/schedulers/queue.cuh"
-#include "backends/hopper/shared_sums.cuh"
+#include "backends/hopper/loaders/quantized.cuh"
+#include "backends/hopper/mainloops/swap_ab.cuh"
+#include "backends/hopper/schedulers.cuh"
 
 namespace jc::hopper {
 
 template <class C>
 struct Policies {
   // clang-format off
-  using Scheduler = FirstOf<When<C::kRaggedRows || C::kRaggedSums, QueuedScheduler<C, Block<C>>>,
-                            When<C::kListed, ListedScheduler<C, Block<C>>>,
-                            When<C::kPhased, PhasedScheduler<C, Block<C>>>,
-                            DenseScheduler<C, Block<C>>>;
+  using Scheduler = FirstOf<When<C::kRaggedRows || C::kRaggedSums, QueuedScheduler<C>>,
+                            When<C::kListed, ListedScheduler<C>>,
+                            When<C::kPhased, PhasedScheduler<C>>,
+                            DenseScheduler<C>>;
 
   using KIterator = FirstOf<When<C::kRaggedSums, RaggedK<C>>,
                             When<kSumsTaps<C>, TapK<C>>,
@@ -39,14 +31,12 @@ struct Policies {
 
   using A = typename LoaderA::Layout;
   using B = typename LoaderB::Layout;
-  using Multiplier = typename C::template Multiplier<A, B>;  // source.py names it, with the MMA instruction
-
-  using MainLoop = FirstOf<When<C::kWarpwise, WarpwiseLoop<C, Multiplier>>,
+  using MainLoop = FirstOf<When<C::kWarpwise, WarpwiseLoop<C, A, B>>,
+                           When<C::kComplex, ComplexLoop<C, A, B>>,
+                           When<C::kSwapped, SwapABLoop<C, A, B>>,
                            When<C::kPromotes, PromotedLoop<C, A, B>>,
-                           OverlappedLoop<C, Multiplier>>;
+                           StraightLoop<C, A, B>>;
   // clang-format on
-
-  using Reduction = SharedReduction<C>;
 };
 
 }  // namespace jc::hopper

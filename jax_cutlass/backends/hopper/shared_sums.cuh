@@ -22,54 +22,6 @@ JC_INLINE void add_slots(T (&acc)[Blocks][Count], const Vector<T, 4>* slots) {
   }
 }
 
-// Sliced-K: adds the other crews' accumulators to the first crew's. `warp` counts within a crew.
-template <int Crews, class T, int Blocks, int Count>
-JC_INLINE void sum_crews(T (&acc)[Blocks][Count], char* scratch, int crew, int warp, int lane) {
-  constexpr int kQuads = Blocks * Count / 4;
-  auto* slots = reinterpret_cast<Vector<T, 4>*>(scratch) + warp * (Crews - 1) * kQuads * 32 + lane;
-  if (crew > 0) {
-#pragma unroll
-    for (int i = 0; i < 4 * kQuads; i += 4) {
-      const T* own = acc[i / Count] + i % Count;
-      slots[((crew - 1) * kQuads + i / 4) * 32] = {own[0], own[1], own[2], own[3]};
-    }
-    asm volatile("bar.arrive %0, %1;" ::"r"(1 + warp), "n"(32 * Crews) : "memory");
-  } else {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + warp), "n"(32 * Crews) : "memory");
-    add_slots<Crews - 1>(acc, slots);
-  }
-}
-
-// Split-K in a cluster: sends a warp's accumulators to the block that owns its rows, or adds the other blocks' there.
-// `scratch` must be free in every block. The ranks of neighbouring splits are `RankStep` apart.
-template <int Splits, int RankStep, class T, int Blocks, int Count>
-JC_INLINE void sum_splits(T (&acc)[Blocks][Count], char* scratch, FullBarrier& arrived, int warp, int lane, int rank) {
-  constexpr int kQuads = Count / 4;
-  const int split = rank / RankStep, owner = warp % Splits;
-  auto* slots = reinterpret_cast<Vector<T, 4>*>(scratch) + warp / Splits * (Splits - 1) * Blocks * kQuads * 32 + lane;
-
-  if (split != owner) {
-    const auto at_owner = [&](const void* local) {
-      return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank % RankStep + owner * RankStep);
-    };
-    const uint32_t slot = at_owner(slots + (split - (split > owner)) * Blocks * kQuads * 32), done = at_owner(&arrived);
-#pragma unroll
-    for (int quad = 0; quad < Blocks * kQuads; ++quad) {
-      const auto word = [&](int i) { return math::bit_cast<uint32_t>(acc[quad / kQuads][quad % kQuads * 4 + i]); };
-      asm volatile(
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-              slot + quad * 512),
-          "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)), "r"(done)
-          : "memory");
-    }
-    return;
-  }
-  if (lane == 0) arrived.arrive_and_expect_tx((Splits - 1) * Blocks * kQuads * 512);
-  arrived.wait(0);
-  add_slots<Splits - 1>(acc, slots);
-}
-
-// The reduction policy. It does nothing in a kernel with one crew and one split.
 template <class C>
 struct SharedReduction {
   static constexpr int kSplits = C::kClusterK;
@@ -78,8 +30,7 @@ struct SharedReduction {
   // Blocks that have no room beside their stages receive the other blocks' sums in the stages.
   static constexpr bool kInStages = kSplits > 1 && C::kSplitSumBytes == 0;
 
-  template <class Shared>
-  static JC_INLINE void init(Shared& shared) {
+  static JC_INLINE void init(auto& shared) {
     if constexpr (kSplits > 1)
       for (auto& barrier : shared.summed) barrier.init(1);
   }
@@ -93,16 +44,56 @@ struct SharedReduction {
     if constexpr (kInStages) meet_cluster();
   }
 
-  template <class Accumulators, class Shared>
-  static JC_INLINE void add_crews(Accumulators& acc, Shared& shared, int crew, int warp, int lane) {
-    if constexpr (C::kCrews > 1) sum_crews<C::kCrews>(acc, shared.sums + C::kSplitSumBytes, crew, warp, lane);
+  // Sliced-K: adds the other crews' accumulators to the first crew's. `warp` counts within a crew.
+  template <class T, int Blocks, int Count>
+  static JC_INLINE void add_crews(T (&acc)[Blocks][Count], auto& shared, int crew, int warp, int lane) {
+    char* scratch = shared.sums + C::kSplitSumBytes;
+    constexpr int kQuads = Blocks * Count / 4;
+    auto* slots = reinterpret_cast<Vector<T, 4>*>(scratch) + warp * (C::kCrews - 1) * kQuads * 32 + lane;
+    if (crew > 0) {
+#pragma unroll
+      for (int i = 0; i < 4 * kQuads; i += 4) {
+        const T* own = acc[i / Count] + i % Count;
+        slots[((crew - 1) * kQuads + i / 4) * 32] = {own[0], own[1], own[2], own[3]};
+      }
+      asm volatile("bar.arrive %0, %1;" ::"r"(1 + warp), "n"(32 * C::kCrews) : "memory");
+    } else {
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + warp), "n"(32 * C::kCrews) : "memory");
+      add_slots<C::kCrews - 1>(acc, slots);
+    }
   }
 
-  template <class Accumulators, class Shared>
-  static JC_INLINE void add_blocks(Accumulators& acc, Shared& shared, int rank, int warp, int lane) {
-    if constexpr (kSplits > 1)
-      sum_splits<kSplits, C::kClusterM * C::kClusterN>(acc, kInStages ? shared.stages[0] : shared.sums,
-                                                       shared.summed[warp], warp, lane, rank);
+  // Split-K in a cluster: sends a warp's accumulators to the block that owns its rows, or adds the other blocks' there.
+  // The memory that receives them must be free in every block. The ranks of neighbouring splits are kRankStep apart.
+  template <class T, int Blocks, int Count>
+  static JC_INLINE void add_blocks(T (&acc)[Blocks][Count], auto& shared, int rank, int warp, int lane) {
+    char* scratch = kInStages ? shared.stages[0] : shared.sums;
+    FullBarrier& arrived = shared.summed[warp];
+    constexpr int kQuads = Count / 4, kRankStep = C::kClusterM * C::kClusterN;
+    const int split = rank / kRankStep, owner = warp % kSplits;
+    auto* slots =
+        reinterpret_cast<Vector<T, 4>*>(scratch) + warp / kSplits * (kSplits - 1) * Blocks * kQuads * 32 + lane;
+
+    if (split != owner) {
+      const auto at_owner = [&](const void* local) {
+        return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank % kRankStep + owner * kRankStep);
+      };
+      const uint32_t slot = at_owner(slots + (split - (split > owner)) * Blocks * kQuads * 32),
+                     done = at_owner(&arrived);
+#pragma unroll
+      for (int quad = 0; quad < Blocks * kQuads; ++quad) {
+        const auto word = [&](int i) { return math::bit_cast<uint32_t>(acc[quad / kQuads][quad % kQuads * 4 + i]); };
+        asm volatile(
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                slot + quad * 512),
+            "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)), "r"(done)
+            : "memory");
+      }
+      return;
+    }
+    if (lane == 0) arrived.arrive_and_expect_tx((kSplits - 1) * Blocks * kQuads * 512);
+    arrived.wait(0);
+    add_slots<kSplits - 1>(acc, slots);
   }
 };
 

@@ -30,7 +30,6 @@ def instance(kernel: Kernel) -> Instance:
     plain = not (kernel.layout.batched or kernel.members or unfolds)
     width = (kernel.problem.math.promotes and promoted_piece(shape)) or config.tile_n  # This is the width of one wgmma.
     constants = {
-        "Hopper": True,
         "Warps": shape.warps,
         "Crews": config.crews,
         "Resident": staging.resident,
@@ -39,6 +38,7 @@ def instance(kernel: Kernel) -> Instance:
         "PingPong": config.schedule == "pingpong",
         "Swapped": config.schedule == "swapped",
         "Warpwise": shape.warpwise,
+        "Complex": kernel.problem.math.is_complex,
         "ClusterM": shape.cluster_rows,
         "ClusterN": shape.cluster_columns,
         "ClusterK": config.cluster_k,
@@ -68,24 +68,10 @@ def instance(kernel: Kernel) -> Instance:
         constants=constants,
         aliases=(
             f"template <Major A, Major B> using Atom = cute::SM90::GMMA::{atom};",
-            f"template <class A, class B> using Multiplier = {_multiplier(kernel)}<C, A, B>;",
             *[f"using WarpAtom = cute::SM80_16x8x{types}F32_TN;"] * shape.warpwise,
             "using StoreMatrices = cute::SM90_U32x4_STSM_N;",
         ),
         parameters=["const char* a" if gathers else "TensorMap a", *(f"TensorMap {name}" for name in maps), *declared],
         operands=f"a{first}, {{{', '.join(f'&{name}{first}' for name in maps)}}}, {made}",
         flags=() if width in _COMMON_WIDTHS else ("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",),
-    )
-
-
-def _multiplier(kernel: Kernel) -> str:
-    """Returns the name of the struct in multipliers.cuh or complex.cuh that issues the kernel's MMAs."""
-    if kernel.config.schedule != "swapped":
-        return "Straight"
-    return (
-        "Warpwise"
-        if kernel.resources.shape.warpwise
-        else "SwappedComplex"
-        if kernel.problem.math.is_complex
-        else "Swapped"
     )

@@ -3,7 +3,6 @@
 // ahead. policies.cuh chooses the tile scheduler, the loaders and the MMA policy.
 #pragma once
 
-#include "backends/common/list.cuh"
 #include "backends/common/partials.cuh"
 #include "backends/warp/policies.cuh"
 
@@ -18,15 +17,16 @@ struct Gemm {
   using B = typename P::LoaderB;
   using Mma = typename P::Mma;
   using Accumulators = typename Mma::Accumulators;
-  static constexpr int kPartsB = P::kPartsB, kPartN = C::kWarpN / kPartsB;  // each warp has columns of every part of B
+  static constexpr int kPartsB = C::kPartsB, kPartN = C::kWarpN / kPartsB;  // each warp has columns of every part of B
   static constexpr int kStageBytes = A::kBytes + kPartsB * B::kBytes, kWarpsN = C::kTileN / C::kWarpN;
-  using Source = Either<C::kMembers, Matrices, Matrix>;
+  using Source = Either<C::kMembers, PerMember<Matrix, const char, Pitches>, Matrix>;
   using SourcesB = Source[kPartsB];
   using Scales = Table[most(C::kTables, 1)];
 
   // The producer copies the steps of one work tile from global memory into the stages.
   struct Producer {
     A a;
+    // A gated product whose two weights lie apart has two parts of B, each with a loader of its own.
     B b[kPartsB];
     typename P::KIterator at;
 
@@ -37,8 +37,7 @@ struct Gemm {
     }
 
     JC_INLINE void start(const Extents& extents, const WorkTile& work, Tile tile) {
-      at.start(extents, work);
-      at.seek_repeat(extents, work, tile);
+      at.start(extents, work, tile);
       a.start(tile.row, extents.m, at.k, tile.outer);
       constexpr int kSides = C::kSides / kPartsB;
 #pragma unroll
@@ -167,7 +166,7 @@ struct Gemm {
     partials.start_reduction(extents);
 
     // The block has one work item, which under stream-K may reach into a second tile.
-    const Block<C> block{extents, unfolding};
+    const Block<C> block{extents, items, unfolding, /*rank=*/0, /*stride=*/0};
     typename P::Scheduler scheduler{block};
     do {
       WorkTile work = scheduler.take();

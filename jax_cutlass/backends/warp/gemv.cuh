@@ -13,8 +13,7 @@ template <class C>
 struct Gemv {
   using T = typename C::Element;
   using S = Slices<C>;
-  static constexpr int kItems = 16 / C::kItemBytes, kTileK = 8 * kItems;
-  static constexpr int kPartsB = C::kInterleaved ? 1 : C::kSides, kPartN = C::kTileN / kPartsB;
+  static constexpr int kItems = 16 / C::kItemBytes, kPartsB = C::kPartsB, kPartN = C::kTileN / kPartsB;
   static constexpr int kTeams = C::kTileN / kItems, kMembers = C::kThreads / kTeams;
   static constexpr int kNeighbours = C::kKMajorB ? 8 : 32 / kTeams;  // the members that share a warp
   static constexpr int kShares = kMembers / kNeighbours, kSquares = 8 / kItems;
@@ -44,7 +43,7 @@ struct Gemv {
     JC_INLINE void request(const Extents& extents, Matrix left, Matrix right, Tile tile, int step, int chunk,
                            bool wanted) {
       if constexpr (C::kBatched) tile.outer[0] += step / extents.steps_per_repeat, step %= extents.steps_per_repeat;
-      const int k = wanted ? step * kTileK + chunk * kItems : extents.k, depth = extents.k - k;
+      const int k = wanted ? step * C::kTileK + chunk * kItems : extents.k, depth = extents.k - k;
       const int width = extents.n * (C::kSides / kPartsB) - tile.column;
       const char* from = right.start<C::kBatched>(tile.outer) + (C::kKMajorB ? tile.column : k) * right.pitches.line +
                          int64_t(C::kKMajorB ? k : tile.column) * C::kItemBytes;

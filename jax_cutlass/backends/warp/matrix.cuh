@@ -1,8 +1,7 @@
 // An operand in global memory, read in chunks of 16 bytes along its contiguous axis, however that is aligned.
 #pragma once
 
-#include "backends/common/atoms.cuh"
-#include "backends/common/scheduler.cuh"
+#include "backends/common/view.cuh"
 
 namespace jc::warp {
 
@@ -19,23 +18,12 @@ struct Matrix {
 
   template <bool Batched>
   JC_INLINE const char* start(const int (&outer)[kOuterRank]) const {
-    int64_t offset = pitches.offset;
-    if constexpr (Batched)
-      for (int axis = 0; axis < kOuterRank; ++axis) offset += outer[axis] * pitches.outer[axis];
-    return buffer + offset;
+    return buffer + add_outer<Batched>(pitches.offset, outer, pitches.outer);
   }
 
   JC_INLINE const char* end() const { return buffer + pitches.size; }
 
   JC_INLINE Matrix of(const Tile&) const { return *this; }
-};
-
-// One for each member of a grouped product.
-struct Matrices {
-  const char* const* buffers;
-  const Pitches* pitches;
-
-  JC_INLINE Matrix of(const Tile& tile) const { return {buffers[tile.outer[0]], pitches[tile.outer[0]]}; }
 };
 
 // The 16 bytes from `skip % 16` on, of two chunks that follow each other.

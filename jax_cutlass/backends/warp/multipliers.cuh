@@ -36,18 +36,13 @@ struct Packed {
   }
 };
 
-// The tensor core would cut the low bits off, which biases every sum toward zero.
-JC_INLINE uint32_t round_tf32(uint32_t bits) {
-  asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(bits));
-  return bits;
-}
-
+// Rounds what it loads. The tensor core would cut the low bits off, which biases every sum toward zero.
 struct Tf32 : Packed<cute::SM80_16x8x8_F32TF32TF32F32_TN> {
   template <class Layout, bool Left, bool Conjugate>
   static JC_INLINE void load(const char* stage, int origin, int index, int, int step, int lane, uint32_t (&words)[4]) {
     load_fragment<Layout, Left>(stage, origin, index, step, lane, words);
 #pragma unroll
-    for (uint32_t& word : words) word = round_tf32(word);
+    for (uint32_t& word : words) asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(word));
   }
 };
 
@@ -55,7 +50,7 @@ struct Tf32 : Packed<cute::SM80_16x8x8_F32TF32TF32F32_TN> {
 struct Tf32Numbers {
   using Number = float;
   static constexpr int kQuads = 2;
-  // Adds half a unit of the last place that the tensor core keeps. ptxas would round_tf32 in place, and then copy the
+  // Adds half a unit of the last place that the tensor core keeps. ptxas would run cvt.rna in place, and then copy the
   // parts of complex numbers apart for every MMA.
   static JC_INLINE float prepare(float x) {
     return fmaf(__uint_as_float(__float_as_uint(x) & 0xff800000), 0x1p-11f, x);

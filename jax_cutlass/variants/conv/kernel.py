@@ -109,7 +109,6 @@ class ConvKernel(KernelVariant):
         return Declarations(
             suffix=f"_conv{len(unfolding.axes)}d",
             constants={"WindowAxes": len(unfolding.axes), "Packed": unfolding.packed, "Phased": unfolding.phases > 1},
-            headers=["backends/common/scattered.cuh"] if unfolding.digits else [],
             parameters=["Unfolding<C> unfolding"],
             geometry="&unfolding",
         )

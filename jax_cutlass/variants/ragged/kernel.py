@@ -89,7 +89,6 @@ class RaggedKernel(KernelVariant):
         return Declarations(
             suffix="_sums" if self.summed else "_rows",
             constants={"Listed": True, "RaggedRows": not self.summed, "RaggedSums": self.summed},
-            headers=["backends/common/groups.cuh"],
             parameters=["const Item* items"],
             tile_list="items",
             entries=_LIST_ENTRY,

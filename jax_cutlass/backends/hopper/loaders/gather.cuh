@@ -3,8 +3,6 @@
 // reads each from L2, whereas these copies hit in L1.
 #pragma once
 
-#include "backends/common/copies.cuh"
-#include "backends/common/threads.cuh"
 #include "backends/hopper/loaders/im2col.cuh"
 
 namespace jc::hopper {
@@ -58,8 +56,7 @@ struct GatherLoaderA {
     const Unfolding<C>& unfolding = *block.unfolding;
     const Extents& extents = block.extents;
     pixels = C::kKMajorA ? extents.m : extents.k, terms = C::kKMajorA ? extents.k : extents.m;
-    entry = distance<C>(tile, unfolding.images) * unfolding.image_pitch +
-            distance<C>(tile, unfolding.channels) * C::kItemBytes;
+    entry = unfolding.first_image(tile) * unfolding.image_pitch + unfolding.first_channel(tile) * C::kItemBytes;
     if constexpr (C::kKMajorA) {
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box)
@@ -93,7 +90,7 @@ struct GatherLoaderA {
           const unsigned position = window.corner.along[axis] + (lent.fields >> axis * kBits & ((1 << kBits) - 1));
           inside &= position < unsigned(unfolding.axes[axis].extent);
         }
-        copy_part_async(to + box * 64 * 128, window.first + lent.distance, inside ? lent.fields >> 24 : 0);
+        copy_async<16, true>(to + box * 64 * 128, window.first + lent.distance, inside ? lent.fields >> 24 : 0);
       }
     }
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(cute::cast_smem_ptr_to_uint(&into.full))

@@ -29,15 +29,6 @@ JC_INLINE void load_im2col(const TensorMap& map, int channel, const Pixel<C>& co
     copy(at[0], at[1], at[2], corner.image, uint16_t(by[0]), uint16_t(by[1]), uint16_t(by[2]));
 }
 
-// Returns how far a tile's batch coordinates move it along the images or the channels.
-template <class C>
-JC_INLINE int distance(const Tile& tile, const int (&steps)[kOuterRank]) {
-  int sum = 0;
-  if constexpr (C::kBatched)
-    for (int axis = 0; axis < kOuterRank; ++axis) sum += tile.outer[axis] * steps[axis];
-  return sum;
-}
-
 // In fprop and dgrad the rows of A are pixels, so a tile has one corner. Each block fetches a share of the rows, and
 // multicasts it to the others that need them.
 template <class C>
@@ -50,7 +41,7 @@ struct Im2colLoaderA : TiledLoaderA<C> {
     const Unfolding<C>& unfolding = *block.unfolding;
     taps = {&unfolding};
     corner = unfolding.corner(tile.row + block.rank_n() * (C::kTileM / C::kClusterN));
-    corner.image += distance<C>(tile, unfolding.images), channel = distance<C>(tile, unfolding.channels);
+    corner.image += unfolding.first_image(tile), channel = unfolding.first_channel(tile);
   }
 
   JC_INLINE void fetch(const Block<C>& block, const TensorMap& map, const Tile&, int k, Destination into) const {
@@ -89,7 +80,7 @@ struct WgradLoaderA : TiledLoaderA<C> {
       int row = tile.row + box * A::kWidth;
       const bool inside = row < block.extents.m;
       const Pixel<C> offset = unfolding.tap_of(row);
-      channels[box] = inside ? row + distance<C>(tile, unfolding.channels) : kNoChannel, offsets[box] = 0;
+      channels[box] = inside ? row + unfolding.first_channel(tile) : kNoChannel, offsets[box] = 0;
 #pragma unroll
       for (int axis = 0; axis < C::kWindowAxes; ++axis) offsets[box] |= offset.along[axis] << axis * kBits;
     }

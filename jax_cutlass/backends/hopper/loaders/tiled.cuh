@@ -2,9 +2,9 @@
 // every loader of A and of B, and LinearK's are that of every K iterator.
 #pragma once
 
-#include "backends/common/table.cuh"
-#include "backends/hopper/block.cuh"
+#include "backends/common/tile_schedulers.cuh"
 #include "backends/hopper/operand.cuh"
+#include "backends/hopper/window.cuh"
 
 namespace jc::hopper {
 
@@ -20,11 +20,9 @@ struct Destination {
 template <class C>
 struct LinearK {
   static constexpr bool kRepeats = C::kBatched && !C::kListed;
-  static constexpr int kTileK = 128 / C::kItemBytes;
   int steps_per_repeat, k_step;
 
-  template <class LoaderA>
-  JC_INLINE void start(const Block<C>&, const WorkTile& work, Tile& tile, LoaderA&) {
+  JC_INLINE void start(const Block<C>&, const WorkTile& work, Tile& tile, auto& loader_a) {
     k_step = C::kListed ? 0 : work.first;
     if constexpr (kRepeats) tile.outer[0] += k_step / steps_per_repeat, k_step %= steps_per_repeat;
   }
@@ -32,12 +30,28 @@ struct LinearK {
   // Returns the K coordinate of a step of the work tile, whose other coordinates are in `tile`. Steps come in order,
   // with advance() after each.
   JC_INLINE int k(const Block<C>&, const WorkTile& work, int, Tile&) const {
-    return k_step * kTileK + (C::kListed ? work.first : 0);
+    return k_step * C::kTileK + (C::kListed ? work.first : 0);
   }
 
-  template <class LoaderA>
-  JC_INLINE void advance(Tile& tile, LoaderA&) {
+  JC_INLINE void advance(Tile& tile, auto& loader_a) {
     if (++k_step == steps_per_repeat && kRepeats) k_step = 0, ++tile.outer[0];
+  }
+};
+
+// The K iterator of a K-grouped product, whose loads must not reach into the next group.
+template <class C>
+struct RaggedK : LinearK<C> {
+  int last;  // where the group ends
+
+  JC_INLINE void start(const Block<C>& block, const WorkTile& work, Tile&, auto&) {
+    last = block.items[work.tile].last;
+  }
+
+  JC_INLINE int k(const Block<C>& block, const WorkTile& work, int step, Tile& tile) const {
+    const int first = work.first + step * Window::width(block.extents.k, C::kTileK);
+    const Window window = Window::over(first, last, block.extents.k, C::kTileK);
+    tile.outer[0] = window.start;
+    return window.k;
   }
 };
 
@@ -76,9 +90,8 @@ struct TiledLoaderA {
 // A gated product whose two weights lie apart has two parts of B side by side in a stage, which one wgmma spans.
 template <class C>
 struct TiledLoaderB {
-  static constexpr int kParts = C::kInterleaved ? 1 : C::kSides;
-  using Layout = Operand<C::kItemBytes, C::kTileN / kParts, C::kKMajorB, C::kClusterM>;  // of one part
-  using Source = const TensorMap* [kParts];
+  using Layout = Operand<C::kItemBytes, C::kTileN / C::kPartsB, C::kKMajorB, C::kClusterM>;  // of one part
+  using Source = const TensorMap * [C::kPartsB];
   using Scales = Table[most(C::kTables, 1)];  // any scale factors are read by the main loop, from global memory
   static constexpr bool kPinsSharedAddress = false;
 
@@ -89,8 +102,8 @@ struct TiledLoaderB {
   static JC_INLINE void fetch(const Block<C>& block, const Source& maps, const Scales&, const Tile& tile, int k,
                               Destination into) {
 #pragma unroll
-    for (int part = 0; part < kParts; ++part)
-      Layout::template fetch<C::kBatched>(map_of<C>(*maps[part], tile), tile.column * (C::kSides / kParts), k,
+    for (int part = 0; part < C::kPartsB; ++part)
+      Layout::template fetch<C::kBatched>(map_of<C>(*maps[part], tile), tile.column * (C::kSides / C::kPartsB), k,
                                           tile.outer, into.to + part * Layout::kBytes, into.full, block.rank_m(),
                                           into.sharers);
   }

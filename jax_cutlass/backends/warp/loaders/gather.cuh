@@ -8,8 +8,10 @@ namespace jc::warp {
 // The K iterator of fprop and dgrad, which runs over the channels once for each filter tap.
 template <class C>
 struct TapK : LinearK<C> {
-  JC_INLINE void seek_repeat(const Extents& extents, const WorkTile& work, Tile& tile) {
-    this->taps.start(tile, work.first / extents.steps_per_repeat), tile.outer[0] = this->taps.in_filter();
+  JC_INLINE void start(const Extents& extents, const WorkTile& work, Tile& tile) {
+    this->taps.start(tile, work.first / extents.steps_per_repeat);
+    LinearK<C>::start(extents, work, tile);
+    tile.outer[0] = this->taps.in_filter();
     if (this->taps.empty()) this->steps = 0;
   }
 
@@ -25,7 +27,7 @@ template <class C>
 struct GatherLoader {
   using Dense = TiledLoader<C, C::kTileM, C::kKMajorA, 16>;
   using Layout = typename Dense::Layout;
-  static constexpr int kBytes = Dense::kBytes, kTileK = Dense::kTileK;
+  static constexpr int kBytes = Dense::kBytes;
 
   Matrix matrix;
   const char* first;  // of the batch entry's images
@@ -63,7 +65,7 @@ struct GatherLoader {
       for (int axis = 0; axis < C::kWindowAxes; ++axis)
         inside &= unsigned(corner.along[axis] + offset.along[axis]) < unsigned(unfolding.axes[axis].extent);
       const int items = inside ? least(most(unfolding.line - channel, 0), Dense::kItems) : 0;
-      copy_part_async(Layout::at(stage, own, Layout::offset(down, on)), from, items * C::kItemBytes);
+      copy_async<16, true>(Layout::at(stage, own, Layout::offset(down, on)), from, items * C::kItemBytes);
     }
   }
 };

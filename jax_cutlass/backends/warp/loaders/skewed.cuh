@@ -31,18 +31,17 @@ struct SkewedLoader : TiledLoader<C, Extent, false, 16> {
 #pragma unroll 1
       for (int number = first; number < last; ++number)
         copy(stage, remaining, number, [&](char* to, const char* from, int bytes) {
-          if (from + 16 <= this->matrix.end()) return copy_chunk_async(to, from, bytes);
+          if (from + 16 <= this->matrix.end()) return copy_async<16>(to, from, bytes);
           *reinterpret_cast<uint4*>(to) = Chunk<1>{from, bytes}.byte_by_byte();
         });
     } else {
 #pragma unroll
       for (int number = first; number < last; ++number)
-        copy(stage, remaining, number, [](auto... arguments) { copy_chunk_async(arguments...); });
+        copy(stage, remaining, number, [](auto... arguments) { copy_async<16>(arguments...); });
     }
   }
 
-  template <class Copy>
-  JC_INLINE void copy(char* stage, int remaining, int number, Copy chunk) const {
+  JC_INLINE void copy(char* stage, int remaining, int number, auto chunk) const {
     const auto own = this->pass(stage, remaining, number);
     const int skew = reinterpret_cast<uint64_t>(own.from) % 16;
     const int bytes = own.has_line ? least(most(own.items, -16), Aligned::kItems) * C::kItemBytes + skew : 0;

@@ -2,10 +2,8 @@
 // of every loader, and LinearK's are that of every K iterator.
 #pragma once
 
-#include "backends/common/copies.cuh"
 #include "backends/common/fragments.cuh"
-#include "backends/common/table.cuh"
-#include "backends/common/unfolding.cuh"
+#include "backends/common/implicit_gemm.cuh"
 #include "backends/warp/matrix.cuh"
 
 namespace jc::warp {
@@ -15,25 +13,21 @@ namespace jc::warp {
 template <class C>
 struct LinearK {
   static constexpr bool kRepeats = C::kBatched && !C::kListed;
-  static constexpr int kTileK = 128 / C::kItemBytes;
   Taps<C> taps;  // only a convolution uses these
   int k, steps;  // where the next step starts, and how many are left
 
-  JC_INLINE void start(const Extents& extents, const WorkTile& work) {
-    k = (kRepeats ? work.first % extents.steps_per_repeat : work.first) * (C::kListed ? 1 : kTileK);
+  // Prepares for a work tile, and moves `tile` to the repeat of K in which that starts.
+  JC_INLINE void start(const Extents& extents, const WorkTile& work, Tile& tile) {
+    k = (kRepeats ? work.first % extents.steps_per_repeat : work.first) * (C::kListed ? 1 : C::kTileK);
     steps = work.steps;
-  }
-
-  // Moves `tile` to the repeat of K in which the work tile starts.
-  JC_INLINE void seek_repeat(const Extents& extents, const WorkTile& work, Tile& tile) {
     if constexpr (kRepeats) tile.outer[0] += work.first / extents.steps_per_repeat;
   }
 
   // Moves on by one step, and returns whether that is the first of another repeat.
   JC_INLINE bool advance(const Extents& extents) {
     --steps;
-    const bool repeats = kRepeats && extents.k - k <= kTileK;
-    k = repeats ? 0 : steps > 0 ? k + kTileK : k;
+    const bool repeats = kRepeats && extents.k - k <= C::kTileK;
+    k = repeats ? 0 : steps > 0 ? k + C::kTileK : k;
     return repeats;
   }
 
@@ -106,7 +100,8 @@ struct TiledLoader {
         const Pass own = pass(stage, remaining, first);
 #pragma unroll
         for (int byte = 0; byte < 16; byte += Alignment)
-          copy_async<Alignment>(own.to + byte, own.from + byte, own.has_line && byte / C::kItemBytes < own.items);
+          copy_async<Alignment>(own.to + byte, own.from + byte,
+                                own.has_line && byte / C::kItemBytes < own.items ? Alignment : 0);
       } else {
         Chunk<Alignment> chunks[kBatch];
 #pragma unroll

@@ -4,8 +4,7 @@
 #pragma once
 
 #include "backends/common/elements.cuh"
-#include "backends/common/scheduler.cuh"
-#include "backends/common/threads.cuh"
+#include "backends/common/view.cuh"
 
 namespace jc {
 
@@ -15,17 +14,6 @@ struct Warp {
   char* staging;
   int lane;
 };
-
-// Where the results that a tile may write end.
-template <class C>
-JC_INLINE int row_end(const Warp& warp, const Tile& tile) {
-  return C::kRaggedRows || C::kMembers ? tile.m : warp.extents.m;
-}
-
-template <class C>
-JC_INLINE int column_end(const Warp& warp, const Tile& tile) {
-  return C::kMembers ? tile.n : warp.extents.n;
-}
 
 // A warp has kRowBlocks blocks of 16 rows, which are kBlockPitch rows apart, by kWarpN accumulators.
 template <class C>
@@ -45,11 +33,15 @@ struct Slices {
   static constexpr int row(int element, int lane) { return lane / 4 + element / 2 % 2 * 8; }
   static constexpr int column(int element, int lane) { return element / 4 * 8 + lane % 4 * 2 + element % 2; }
 
+  // These return where the results that a tile may write end, which may be with those of its group.
+  static constexpr bool kGroupsRows = C::kRaggedRows || C::kMembers;
+  static JC_INLINE int row_end(const Warp& warp, const Tile& tile) { return kGroupsRows ? tile.m : warp.extents.m; }
+  static JC_INLINE int column_end(const Warp& warp, const Tile& tile) { return C::kMembers ? tile.n : warp.extents.n; }
+
   using Accumulators = typename C::Sum[C::kRowBlocks][C::kWarpN / 2];
 
   // A gated tile has its two sides in its two halves, or in alternate columns.
-  template <class Blocks, class Values>
-  static JC_INLINE void take(const Blocks& all, int slice, int lane, Values& values) {
+  static JC_INLINE void take(const auto& all, int slice, int lane, auto& values) {
     const auto& acc = all[block(slice)];
     if constexpr (C::kInterleaved) {
 #pragma unroll
@@ -68,17 +60,15 @@ struct Slices {
   }
 
   // Of eight columns, lane q of four has q and q + 4, and is to have 2q and 2q + 1.
-  template <class T, class U>
-  static JC_INLINE void regroup(T low, T high, int lane, U& even, U& odd) {
+  static JC_INLINE void regroup(auto low, auto high, int lane, auto& even, auto& odd) {
     const bool odd_lane = lane & 1, upper_lane = lane & 2;
     const int source = odd_lane * 2 + upper_lane;
-    const T x = shuffle(odd_lane ? high : low, source, 4), y = shuffle(odd_lane ? low : high, source ^ 1, 4);
+    const auto x = shuffle(odd_lane ? high : low, source, 4), y = shuffle(odd_lane ? low : high, source ^ 1, 4);
     even = upper_lane ? y : x, odd = upper_lane ? x : y;
   }
 
   // A long function has one copy in a loop over slices, but registers take only constant indices.
-  template <class Body>
-  static JC_INLINE void as_constant(int slice, Body body) {
+  static JC_INLINE void as_constant(int slice, auto body) {
     if constexpr (C::kUnrolled) {
       body(slice);
     } else {
@@ -107,14 +97,15 @@ struct StagedBox {
   }
 
   static constexpr int kWordsAtOnce = kItem == 1 ? 1 : 8 / kItem;
+  static constexpr bool kStoresMatrices = requires { typename C::StoreMatrices; };  // whether the GPU has stmatrix
 
   JC_INLINE void put(const uint32_t (&words)[kWords], int slice, int lane) const {
     const int left = S::place(slice) * 32;
 #pragma unroll
-    for (int w = 0; w < kWords; w += kItem == 2 && !C::kHopper ? 1 : kWordsAtOnce) {
+    for (int w = 0; w < kWords; w += kItem == 2 && !kStoresMatrices ? 1 : kWordsAtOnce) {
       if constexpr (kItem == 4)
         at<uint2>(S::row(w, lane), left + S::column(w, lane)) = {words[w], words[w + 1]};
-      else if constexpr (kItem == 2 && C::kHopper)
+      else if constexpr (kItem == 2 && kStoresMatrices)
         C::StoreMatrices::copy(words[w], words[w + 1], words[w + 2], words[w + 3],
                                at<cute::uint128_t>(lane % 16, left + w * 4 + lane / 16 * 8));
       else
@@ -122,8 +113,9 @@ struct StagedBox {
     }
   }
 
-  JC_INLINE void get(uint32_t (&words)[kWords], int slice, int lane) const {
+  JC_INLINE void get(auto& values, int slice, int lane) const {
     const int left = S::place(slice) * 32;
+    uint32_t words[kWords];
 #pragma unroll
     for (int w = 0; w < kWords; w += kWordsAtOnce) {
       if constexpr (kItem == 1) {
@@ -136,21 +128,47 @@ struct StagedBox {
         words[w] = pair.x, words[w + 1] = pair.y;
       }
     }
-  }
-
-  static JC_INLINE uint32_t item(const uint32_t (&words)[kWords], int element) {
-    return kItem == 4 ? words[element] : words[element / 2] >> element % 2 * 8 * kItem;
-  }
-
-  template <class Values>
-  static JC_INLINE void pack(uint32_t (&words)[kWords], const Values& values) {
 #pragma unroll
-    for (int w = 0; w < kWords; ++w) {
-      if constexpr (kItem == 4)
-        words[w] = F::encode(values[w]);
-      else
-        words[w] = F::pack(values[2 * w], values[2 * w + 1]);
+    for (int e = 0; e < S::kPerThread; ++e)
+      F::set(values[e], kItem == 4 ? words[e] : words[e / 2] >> e % 2 * 8 * kItem);
+  }
+};
+
+// Puts the sums of a transposed product in the order that Slices has.
+// A lane has two neighbouring rows of each eight, and four columns of each 32 in runs of `Run` neighbours.
+template <class C, int Run>
+struct Transposed {
+  using Sum = typename C::Sum;
+  using Accumulators = Sum[C::kWarpN / 16][C::kRowBlocks * 8];
+  const Accumulators& acc;
+  int lane;
+
+  // 16 rows. The lowest bit of the row moves from the register to the lane, and a bit of the column the other way.
+  JC_INLINE Vector<Sum, C::kWarpN / 2> operator[](int block) const {
+    Vector<Sum, C::kWarpN / 2> sums;
+    constexpr int kMoved = Run == 1 ? 4 : Run == 2 ? 16 : 8;  // the bit of the lane that holds that of the column
+    const bool odd = lane & 4, moved = lane & kMoved;
+    const int pair = lane % 4, others = Run == 1 ? pair * 8 : Run == 2 ? pair * 4 : pair / 2 * 4 + pair % 2 * 16;
+    const int source = others + odd * kMoved + lane / 8;
+#pragma unroll
+    for (int eight = 0; eight < C::kWarpN / 16; ++eight) {
+      const int strip = eight / 2, lower = eight % 2;
+      Sum own[4][2];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) own[i / 2][i % 2] = acc[2 * strip + i / 4][block * 8 + lower * 4 + i % 4];
+      if constexpr (Run == 4) {  // half of each run goes to the lane that has the columns 16 away
+#pragma unroll
+        for (int i = 0; i < 4; ++i) trade(own[i / 2][i % 2], own[2 + i / 2][i % 2], lane, 16);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Sum x = shuffle(moved ? own[i][1] : own[i][0], source);
+        const Sum y = shuffle(moved ? own[i][0] : own[i][1], source ^ kMoved);
+        Sum* to = sums.items + strip * 16 + lower * 2 + (Run == 1 ? i * 4 : i / 2 * 8 + i % 2);
+        to[0] = odd ? y : x, to[Run == 1 ? 1 : 4] = odd ? x : y;
+      }
     }
+    return sums;
   }
 };
 

@@ -1,15 +1,27 @@
-// Lists the tiles of a ragged product from its group sizes, in a small kernel ahead of the one that multiplies.
-//
-// The ragged axis is cut into runs: any rows ahead of the first group, the groups, and the rows that are left.
-// A negative size counts as 0, and a run stops at the axis's end.
+// The list of work tiles of a grouped product, whose tiles arithmetic cannot find. Lister writes the list on the
+// device from ragged group sizes, and the host writes it for members of static shapes.
 #pragma once
 
-#include "backends/common/list.cuh"
-#include "backends/common/threads.cuh"
+#include "backends/common/view.cuh"
 
 namespace jc {
 
-// The host passes this to the kernel that lists the tiles.
+struct Item {
+  static constexpr int kUnused = 0, kEnd = -1;  // values of `steps` that mark a gap and the list's end
+
+  Tile tile;        // a cluster's tile, in elements. Its first outer coordinate is its group or its member.
+  int first, last;  // the range of K that is summed. An empty sum takes one step over zeros.
+  int steps;
+
+  // A ragged product's list is followed by the count of tiles that hopper/schedulers.cuh has handed out.
+  static JC_INLINE int* claims(const Item* items, const Extents& extents) {
+    return reinterpret_cast<int*>(const_cast<Item*>(items) + extents.items);
+  }
+};
+
+// A small kernel ahead of the one that multiplies lists the tiles of a ragged product, and the host passes it this.
+// The ragged axis is cut into runs: any rows ahead of the first group, the groups, and the rows that are left.
+// A negative size counts as 0, and a run stops at the axis's end.
 struct Groups {
   int64_t strides[kOuterRank - 1];  // of the sizes, along the outer coordinates after the group's
   int lead;                         // 1 if the first size is of rows in no group

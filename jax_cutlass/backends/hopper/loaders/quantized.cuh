@@ -2,7 +2,7 @@
 // backends/hopper/launch.py gives the tensor maps the same boxes. The maps of the values count bytes.
 #pragma once
 
-#include "backends/common/decoder.cuh"
+#include "backends/common/dequantize.cuh"
 #include "backends/hopper/loaders/tiled.cuh"
 
 namespace jc::hopper {
@@ -11,8 +11,7 @@ template <class C>
 struct QuantizedLoaderB {
   using Layout = Encoded<C>;
   using Values = typename Layout::Values;
-  static constexpr int kParts = Layout::kParts;
-  using Source = const TensorMap* [kParts];
+  using Source = const TensorMap * [C::kPartsB];
   using Scales = const TensorMap * [most(C::kTables, 1)];
   // Unless the address of shared memory is forced into a register, ptxas may work it out again in each step, from a
   // special register that is slow. Kernels with 8-bit values or more scale factors lose more by giving up the register.
@@ -25,23 +24,21 @@ struct QuantizedLoaderB {
 
   static JC_INLINE void fetch(const Block<C>&, const Source& maps, const Scales& scales, const Tile& tile, int k,
                               Destination into) {
+    const unsigned column = tile.column * (C::kSides / C::kPartsB);
+    const int byte = (C::kKMajorB ? k : column) / (8 / Layout::kBits), line = C::kKMajorB ? column : k;
+    const int item = C::kByTerms ? k : column, block = (C::kByTerms ? column : k) / C::kBlock;
 #pragma unroll
-    for (int part = 0; part < kParts; ++part)
-      fetch_part(*maps[part], scales + part * Layout::kTables, tile.column * (C::kSides / kParts), k, tile.outer,
-                 into.to + part * Layout::kBytes, into.full);
-  }
-
-  static JC_INLINE void fetch_part(const TensorMap& map, const TensorMap* const* scales, unsigned origin, unsigned k,
-                                   const int (&outer)[kOuterRank], char* to, FullBarrier& full) {
-    using At = Corner<C::kBatched>;
-    const int byte = (C::kKMajorB ? k : origin) / (8 / Layout::kBits), line = C::kKMajorB ? origin : k;
+    for (int part = 0; part < C::kPartsB; ++part) {
+      char* to = into.to + part * Layout::kBytes;
 #pragma unroll
-    for (int box = 0; box < Values::kLineBytes; box += Values::kWidth)
-      load(map, At{byte + box, line, outer}, to + box * Values::kCount, full);
-    const int item = C::kByTerms ? k : origin, block = (C::kByTerms ? origin : k) / C::kBlock;
+      for (int box = 0; box < Values::kLineBytes; box += Values::kWidth)
+        Box<C::kBatched>{*maps[part], byte + box, line, tile.outer}.load(to + box * Values::kCount, into.full);
 #pragma unroll
-    for (int table = 0; table < Layout::kTables; ++table)
-      load(*scales[table], At{item, block, outer}, to + Layout::table_at(table), full);
+      for (int table = 0; table < Layout::kTables; ++table) {
+        const TensorMap& map = *scales[part * Layout::kTables + table];
+        Box<C::kBatched>{map, item, block, tile.outer}.load(to + Layout::table_at(table), into.full);
+      }
+    }
   }
 };
 

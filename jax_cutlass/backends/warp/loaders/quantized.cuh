@@ -1,7 +1,7 @@
 // The loader of one part of a quantized B, which copies its values, scale factors and zero points into the same stage.
 #pragma once
 
-#include "backends/common/decoder.cuh"
+#include "backends/common/dequantize.cuh"
 #include "backends/warp/loaders/tiled.cuh"
 
 namespace jc::warp {
@@ -25,13 +25,13 @@ struct QuantizedLoader {
     for (int table = 0; table < E::kTables; ++table) starts[table] = scales[table].start<C::kBatched>(outer);
   }
 
-  JC_INLINE void advance() { k += E::kTileK; }
+  JC_INLINE void advance() { k += C::kTileK; }
   JC_INLINE void repeat(int, int) {}  // a quantized sum has only one repeat of K
   JC_INLINE void landed(char*) const {}
 
   template <int Shares>
   JC_INLINE void fetch(char* stage, const LinearK<C>&, int remaining, int share) const {
-    const int terms = least(most(remaining, 0), E::kTileK);
+    const int terms = least(most(remaining, 0), C::kTileK);
     if (share == 0) {
       const char* from = values + (C::kKMajorB ? origin : k) * matrix.pitches.line;
       copy<typename E::Values>(stage, from + (C::kKMajorB ? k : origin) / (8 / E::kBits), matrix.pitches.line,
@@ -57,7 +57,8 @@ struct QuantizedLoader {
       const unsigned own = first + threadIdx.x * 16;
       const int line = own / Shape::kLineBytes, byte = own % Shape::kLineBytes;
       if (first + C::kThreads * 16 <= Shape::kBytes || own < Shape::kBytes)
-        copy_async<16>(to + Shape::offset(line, byte), from + line * pitch + byte, line < lines && byte < bytes);
+        copy_async<16>(to + Shape::offset(line, byte), from + line * pitch + byte,
+                       line < lines && byte < bytes ? 16 : 0);
     }
   }
 };

@@ -1,14 +1,36 @@
-// The dynamic tile scheduler of a ragged product, which hands the listed tiles to the clusters as those become free.
-//
-// Tiles take unequal times. If they were dealt out in advance, neighbours in the list would drift apart, and each would
-// read their common weights from memory again. A tile's result does not depend on which cluster has it.
+// The tile schedulers of grouped products in a persistent kernel, which read the list of tile_list.cuh.
 #pragma once
 
-#include "backends/common/threads.cuh"
+#include "backends/common/tile_schedulers.cuh"
 #include "backends/hopper/pipeline.cuh"
-#include "backends/hopper/schedulers/listed.cuh"
 
 namespace jc::hopper {
+
+// Reads the list at a fixed stride, so it must have no gaps.
+// The host's lists have none, and QueuedScheduler skips those of a ragged product.
+template <class C>
+struct ListedScheduler : DenseScheduler<C> {
+  // Each ping-pong consumer goes through all of the block's items, since it must read the steps of those that it skips.
+  JC_INLINE explicit ListedScheduler(const Block<C>& block, unsigned = 0, unsigned = 1) : DenseScheduler<C>(block) {}
+
+  JC_INLINE WorkTile take() {
+    const WorkTile work = at(this->iterator.item);
+    this->iterator.item += this->iterator.stride;
+    return work;
+  }
+
+  JC_INLINE int skip_turn(NoStorage&) { return this->iterator.done() ? 0 : take().steps; }
+
+  JC_INLINE WorkTile at(unsigned place) const {
+    return {place, this->block.items[place].first, this->block.items[place].steps, -1};
+  }
+
+  JC_INLINE Tile tile(const WorkTile& work) const {
+    Tile tile = this->block.items[work.tile].tile;
+    tile.row += this->block.rank_m() * C::kTileM, tile.column += this->block.rank_n() * (C::kTileN / C::kSides);
+    return tile;
+  }
+};
 
 // A ring in shared memory through which each block receives its cluster's tiles. Every tile takes a stage, so the
 // producer is never more than `Stages` tiles ahead of a consumer warp, or one more in ping-pong. A slot is therefore
@@ -38,18 +60,23 @@ struct Queue {
   }
 };
 
+// The dynamic tile scheduler of a ragged product, which hands the listed tiles to the clusters as those become free.
+//
+// Tiles take unequal times. If they were dealt out in advance, neighbours in the list would drift apart, and each would
+// read their common weights from memory again. A tile's result does not depend on which cluster has it.
+//
 // The producer of a cluster's first block claims each tile from a global counter, and publishes it to the cluster.
-template <class C, class Block>
-struct QueuedScheduler : ListedScheduler<C, Block> {
-  using Storage = Queue<C::kStages, Block::kCluster>;
-  using ListedScheduler<C, Block>::ListedScheduler;
+template <class C>
+struct QueuedScheduler : ListedScheduler<C> {
+  using Storage = Queue<C::kStages, Block<C>::kCluster>;
+  using ListedScheduler<C>::ListedScheduler;
   unsigned place = this->block.first;  // each cluster's first tile needs no claim
   bool started = false;
   Cursor<Storage::kSlots> cursor;
 
   template <bool Producer>
   JC_INLINE bool done(Storage& queue) {
-    const Block& block = this->block;
+    const Block<C>& block = this->block;
     if (Producer && block.rank == 0) {
       int steps;
       do {

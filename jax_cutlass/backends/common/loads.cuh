@@ -1,7 +1,7 @@
 // The ports for what an epilogue closes over.
 #pragma once
 
-#include "backends/common/port.cuh"
+#include "backends/common/epilogue_op.cuh"
 
 namespace jc {
 
@@ -20,8 +20,7 @@ struct ScalarInput : Port<F> {
 
   JC_INLINE void begin(const Warp& warp, const Tile& tile) { bits = load_for_group<C>(view, warp, tile, 0); }
 
-  template <class Values>
-  JC_INLINE void read(const Warp&, const Tile&, int, char*, Values& values) {
+  JC_INLINE void read(const Warp&, const Tile&, int, char*, auto& values) {
 #pragma unroll
     for (auto& element : values) F::set(element, bits);
   }
@@ -42,8 +41,7 @@ struct RowVectorInput : Port<F> {
     }
   }
 
-  template <class Values>
-  JC_INLINE void read(const Warp& warp, const Tile&, int slice, char*, Values& values) {
+  JC_INLINE void read(const Warp& warp, const Tile&, int slice, char*, auto& values) {
 #pragma unroll
     for (int e = 0; e < S::kPerThread; e += 4) {
       const int left = S::left(slice) + S::column(e, 0), holder = left % 64 / 2 + warp.lane % 4;
@@ -74,8 +72,7 @@ struct ColumnVectorInput : Port<F> {
     }
   }
 
-  template <class Values>
-  JC_INLINE void read(const Warp&, const Tile&, int slice, char*, Values& values) {
+  JC_INLINE void read(const Warp&, const Tile&, int slice, char*, auto& values) {
 #pragma unroll
     for (int e = 0; e < S::kPerThread; ++e) F::set(values[e], held[S::block(slice)][e / 2 % 2]);
   }
@@ -87,8 +84,7 @@ struct DirectInput : Port<F> {
   using S = Slices<C>;
   View<typename F::Bits> view;
 
-  template <class Values>
-  JC_INLINE void read(const Warp& warp, const Tile& tile, int slice, char*, Values& values) {
+  JC_INLINE void read(const Warp& warp, const Tile& tile, int slice, char*, auto& values) {
     const int top = tile.row + S::top(slice) + S::row(0, warp.lane);
     const int left = tile.column + S::left(slice) + S::column(0, warp.lane);
     const auto* first = view.at(top, left, tile.outer);

@@ -2,10 +2,30 @@
 // its elements lies. A tap is one position in the filter.
 #pragma once
 
-#include "backends/common/divisor.cuh"
-#include "backends/common/scheduler.cuh"
+#include "backends/common/view.cuh"
 
 namespace jc {
+
+// Divides by a number that the host knows, and for which it computes these fields. That is exact for every int that is
+// not negative.
+struct Divisor {
+  unsigned multiplier, shift;
+  int value;
+
+  // Returns the quotient, and leaves the remainder.
+  JC_INLINE int high(int& number) const {
+    const int found = unsigned(static_cast<unsigned long long>(2u * number) * multiplier >> 32) >> shift;
+    number -= found * value;
+    return found;
+  }
+
+  // Returns the remainder, and leaves the quotient.
+  JC_INLINE int low(int& number) const {
+    int rest = number;
+    number = high(rest);
+    return rest;
+  }
+};
 
 constexpr int kMaxAxes = 3, kMaxPhases = 64;
 
@@ -37,6 +57,10 @@ struct Unfolding {
   int line, unused;
   int images[kOuterRank], channels[kOuterRank];  // how far each outer coordinate moves along those
   Phase phases[C::kPhased ? kMaxPhases : 1];
+
+  // These return how far a tile's batch coordinates move it along the images and along the channels.
+  JC_INLINE int first_image(const Tile& tile) const { return add_outer<C::kBatched>(0, tile.outer, images); }
+  JC_INLINE int first_channel(const Tile& tile) const { return add_outer<C::kBatched>(0, tile.outer, channels); }
 
   // Returns where in the image the window of this output pixel starts.
   JC_INLINE Pixel<C> corner(int pixel) const {

@@ -1,7 +1,7 @@
 // The ports for full-size results.
 #pragma once
 
-#include "backends/common/port.cuh"
+#include "backends/common/epilogue_op.cuh"
 
 namespace jc {
 
@@ -13,9 +13,14 @@ struct Output : Port<F> {
   static constexpr bool kStaged = true;
   uint32_t held[S::kCount][Staged::kWords];
 
-  template <class Values>
-  JC_INLINE void write(const Warp&, const Tile&, int slice, const Values& values) {
-    Staged::pack(held[slice], values);
+  JC_INLINE void write(const Warp&, const Tile&, int slice, const auto& values) {
+#pragma unroll
+    for (int w = 0; w < Staged::kWords; ++w) {
+      if constexpr (Staged::kItem == 4)
+        held[slice][w] = F::encode(values[w]);
+      else
+        held[slice][w] = F::pack(values[2 * w], values[2 * w + 1]);
+    }
   }
 
   JC_INLINE void stage(const Warp& warp, int slice, char* buffer) {
@@ -28,7 +33,7 @@ template <class C, class F, int Offset>
 struct VectorOutput : Output<C, F, Offset> {
   using S = Slices<C>;
   static constexpr int kItems = 16 / sizeof(typename F::Bits), kLanes = C::kBoxN / kItems;  // along a row
-  Destination<C, typename F::Bits> destination;
+  ResultView<C, typename F::Bits> destination;
 
   JC_INLINE void send(const Warp& warp, const Tile& tile, int box, char* buffer) {
     const int top = tile.row + S::top(box * S::kPerBox), left = tile.column + S::left(box * S::kPerBox);
@@ -39,7 +44,7 @@ struct VectorOutput : Output<C, F, Offset> {
     for (int first = 0; first < 16; first += 32 / kLanes) {
       const int row = first + warp.lane / kLanes;
       const uint4 items = StagedBox<C, F>{buffer + Offset}.template at<uint4>(row, column);
-      if (top + row < row_end<C>(warp, tile) && left + column < column_end<C>(warp, tile))
+      if (top + row < S::row_end(warp, tile) && left + column < S::column_end(warp, tile))
         *reinterpret_cast<uint4*>(to + row * view.strides.row) = items;
     }
   }
@@ -49,14 +54,14 @@ struct VectorOutput : Output<C, F, Offset> {
 template <class C, class F, int Offset>
 struct DirectOutput : Output<C, F, Offset> {
   using S = Slices<C>;
-  Destination<C, typename F::Bits> destination;
+  ResultView<C, typename F::Bits> destination;
 
   JC_INLINE void send(const Warp& warp, const Tile& tile, int box, char* buffer) {
     const int top = tile.row + S::top(box * S::kPerBox), left = tile.column + S::left(box * S::kPerBox) + warp.lane;
     const StagedBox<C, F> staged{buffer + Offset};
     const auto view = destination.of(tile);
     auto* to = view.at(top, left, tile.outer);
-    const int rows = row_end<C>(warp, tile) - top, columns = column_end<C>(warp, tile) - left;
+    const int rows = S::row_end(warp, tile) - top, columns = S::column_end(warp, tile) - left;
 #pragma unroll 1
     for (int first = 0; first < least(rows, 16); first += 8) {
       typename F::Bits items[8][S::kPerBox];  // all read first, so that no store waits for its load
@@ -77,10 +82,9 @@ struct DirectOutput : Output<C, F, Offset> {
 template <class C, class F>
 struct WideOutput : Port<F> {
   using S = Slices<C>;
-  Destination<C, typename F::Bits> destination;
+  ResultView<C, typename F::Bits> destination;
 
-  template <class Values>
-  JC_INLINE void write(const Warp& warp, const Tile& tile, int slice, const Values& values) {
+  JC_INLINE void write(const Warp& warp, const Tile& tile, int slice, const auto& values) {
     const int top = tile.row + S::top(slice) + S::row(0, warp.lane);
     const int left = tile.column + S::left(slice) + S::column(0, warp.lane);
     const auto view = destination.of(tile);
@@ -88,7 +92,7 @@ struct WideOutput : Port<F> {
 #pragma unroll
     for (int e = 0; e < S::kPerThread; ++e) {
       const int down = S::row(e, 0), along = S::column(e, 0);
-      if (top + down < row_end<C>(warp, tile) && left + along < column_end<C>(warp, tile))
+      if (top + down < S::row_end(warp, tile) && left + along < S::column_end(warp, tile))
         first[down * view.strides.row + along * view.strides.column] = F::encode(values[e]);
     }
   }
