@@ -19,7 +19,7 @@ def _divisor(given):
 
 
 def geometry(packed, rank):
-    """Unfolding in unfolding.cuh."""
+    """ImplicitGemm in implicit_gemm.cuh."""
     found = unpack(GEOMETRY, packed[: GEOMETRY.itemsize])
     found.axes, found.span, found.phases = (
         found.axes[:rank],

@@ -76,7 +76,7 @@ def _extents(kernel: Kernel) -> bytes:
         EXTENTS,
         **dict(m=problem.m, n=kernel.layout.extent("n"), k=problem.k, k_repeats=problem.k_repeats, batch=batch),
         **dict(tile_rows=rows, tile_columns=columns, tiles=problem.tiles(config), tile_height=height, tile_width=width),
-        **dict(band=band, bands_of_rows=config.raster == "m", steps_per_repeat=per_repeat, steps=steps),
+        **dict(raster_swizzle=band, bands_of_rows=config.raster == "m", steps_per_repeat=per_repeat, steps=steps),
         **dict(vars(split), items=split.items, part_steps=part_steps, longer_parts=longer_parts),
     )
 

@@ -15,22 +15,22 @@ _MAX_STAGING_BYTES = 16 * 1024  # This much for each warp leaves a tile of 128 b
 
 
 class Kind(enum.Enum):
-    """The port templates of inputs.cuh, outputs.cuh, reductions.cuh, scattered.cuh and hopper/mapped.cuh."""
+    """The port templates of loads.cuh, stores.cuh, reductions.cuh, scattered.cuh and hopper/epilogue.cuh."""
 
-    SCALAR = "ScalarInput"
-    ROW_VECTOR = "RowVectorInput"
-    COLUMN_VECTOR = "ColumnVectorInput"
-    MAPPED_INPUT = "MappedInput"
-    DIRECT_INPUT = "DirectInput"
-    MAPPED_OUTPUT = "MappedOutput"
-    CLIPPED_OUTPUT = "ClippedOutput"
-    VECTOR_OUTPUT = "VectorOutput"
-    WIDE_OUTPUT = "WideOutput"
-    DIRECT_OUTPUT = "DirectOutput"
-    REDUCTION = "Reduction"
-    SCATTERED_INPUT = "ScatteredInput"
-    SCATTERED_VECTORS = "ScatteredVectors"
-    SCATTERED_ITEMS = "ScatteredItems"
+    SCALAR = "ScalarLoad"
+    ROW_VECTOR = "RowVectorLoad"
+    COLUMN_VECTOR = "ColumnVectorLoad"
+    MAPPED_INPUT = "TmaLoad"
+    DIRECT_INPUT = "DirectLoad"
+    MAPPED_OUTPUT = "TmaStore"
+    CLIPPED_OUTPUT = "ClippedTmaStore"
+    VECTOR_OUTPUT = "VectorStore"
+    WIDE_OUTPUT = "WideStore"
+    DIRECT_OUTPUT = "DirectStore"
+    REDUCTION = "ReductionStore"
+    SCATTERED_INPUT = "ScatteredLoad"
+    SCATTERED_VECTORS = "ScatteredVectorStore"
+    SCATTERED_ITEMS = "ScatteredStore"
 
 
 # These stores pass through shared memory.

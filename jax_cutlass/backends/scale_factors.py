@@ -16,12 +16,12 @@ from jax_cutlass.plan.quantization import BITS, BlockScales, Dequant, ScaleFacto
 from jax_cutlass.runtime.recipe import Argument, Pointer
 
 SCALE_ROWS, SCALE_TERMS = 128, 4  # Blackwell's tensor cores load the scales of so many lines and blocks together.
-# This names the struct of common/codes.cuh for each quantized dtype.
-_CODES = {
-    **{f"{u}int{bits}": f"IntegerCode<Element, {bits}, {str(not u).lower()}>" for u in ("", "u") for bits in (4, 8)},
-    "float4_e2m1fn": "FloatCode<Element, 2, 1, 0>",
-    "float8_e4m3fn": "FloatCode<Element, 4, 3, 1>",
-    "float8_e5m2": "FloatCode<Element, 5, 2, 4>",
+# This names the struct of common/dequantize.cuh for each quantized dtype.
+_FORMATS = {
+    **{f"{u}int{bits}": f"IntegerFormat<Element, {bits}, {str(not u).lower()}>" for u in ("", "u") for bits in (4, 8)},
+    "float4_e2m1fn": "FloatFormat<Element, 2, 1, 0>",
+    "float8_e4m3fn": "FloatFormat<Element, 4, 3, 1>",
+    "float8_e5m2": "FloatFormat<Element, 5, 2, 4>",
 }
 
 
@@ -109,24 +109,24 @@ def in_parts(
 
 
 def address(buffer: int, stored: StoredFactors, offset: int, alignment: int) -> list[Argument]:
-    """Returns the arguments for a Table of table.cuh."""
+    """Returns the arguments for a ScaleFactors of view.cuh."""
     line, *outer = map(stored.placement.pitch, (stored.line, *OUTER))
     pitches = pack(FACTOR_PITCHES, line=line, outer=outer)
     return [Pointer(buffer, stored.placement.size_bytes - offset, alignment, offset), pitches]
 
 
 def addressed(count: int) -> tuple[list[str], str]:
-    """Returns the kernel's parameters for so many arrays of factors, and the expression that makes its Tables."""
-    names = [f"table{index}" for index in range(count)]
-    parameters = [each for name in names for each in (f"const char* {name}", f"TablePitches {name}_pitches")]
+    """Returns the kernel's parameters for so many arrays of factors, and the expression that makes its ScaleFactors."""
+    names = [f"factors{index}" for index in range(count)]
+    parameters = [each for name in names for each in (f"const char* {name}", f"FactorPitches {name}_pitches")]
     return parameters, f"{{{', '.join(f'{{{name}, &{name}_pitches}}' for name in names)}}}"
 
 
 def declarations(problem: Problem, shape: Geometry, count: int) -> tuple[dict[str, int], list[str]]:
-    """Returns the constants and the aliases of decoder.cuh and promotion.cuh, for so many arrays of factors."""
+    """Returns the constants and the aliases of dequantize.cuh and promotion.cuh, for so many arrays of factors."""
     demands, dequant = problem.demands, problem.demands.dequant
     run = 16 // BITS[dequant.values] if dequant and not problem.k_major_b else 1
-    constants = {"Tables": count, "Decodes": bool(dequant), "ColumnRun": run, "Promotes": problem.math.promotes}
+    constants = {"FactorArrays": count, "Dequantizes": bool(dequant), "ColumnRun": run}
     if problem.math.promotes:
         scales, width = demands.block_scales or BlockScales(), shape.warp_columns
         constants["ScaleRun"] = math.gcd(width if demands.interleaved else width // demands.halves, scales.columns)
@@ -137,9 +137,9 @@ def declarations(problem: Problem, shape: Geometry, count: int) -> tuple[dict[st
         constants["RightColumns"] = scales.columns
     if not dequant:
         return constants, []
-    constants |= {"Scaled": dequant.scaled, "Shifted": dequant.shifted, "WideTables": dequant.wide}
-    constants |= {"ByTerms": dequant.by_terms, "Block": dequant.block}
+    constants |= {"HasScales": dequant.scaled, "HasZeroPoints": dequant.shifted, "WideFactors": dequant.wide}
+    constants |= {"ByTerms": dequant.by_terms, "ScaleBlock": dequant.block}
     return constants, [
         f"using Element = {headers.ELEMENTS[problem.math.dtype]};",
-        f"using Code = {_CODES[dequant.values]};",
+        f"using Format = {_FORMATS[dequant.values]};",
     ]

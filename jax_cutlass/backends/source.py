@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jax_cutlass.backends.templates import TemplateBackend
 
 FINISH = "_finish"  # This ends the name of the kernel that adds partial sums.
+_Binding = tuple[Sequence[str], str]  # Some of a kernel's parameters, and the arguments of `run` that are made of them.
 
 
 def emit(backend: "TemplateBackend", kernel: Kernel) -> Source:
@@ -29,18 +30,18 @@ def emit(backend: "TemplateBackend", kernel: Kernel) -> Source:
     finish = {
         "Overlaps": kernel.gpu.architecture.overlaps,
         "Batched": kernel.layout.batched,
-        **dict.fromkeys(("Listed", "RaggedRows", "RaggedSums", "Members"), False),
-        "WindowAxes": 0,
-        "Packed": False,
+        **dict.fromkeys(("HasTileList", "MGrouped", "KGrouped", "Grouped"), False),
+        "SpatialAxes": 0,
+        "PacksTaps": False,
         "Phased": False,
-        "Sides": halves,
+        "Halves": halves,
         "Interleaved": False,
         "RowBlocks": 1,
         "BlockPitch": 16,
         "WarpN": 32 * halves,
         "BoxN": 32,
         "Unrolled": True,
-        "SliceParts": kernel.parts.sliced,
+        "SubtileParts": kernel.parts.sliced,
         "PartRows": kernel.parts.rows,
         **declarations.constants,
     }
@@ -54,13 +55,14 @@ def emit(backend: "TemplateBackend", kernel: Kernel) -> Source:
         "TileN": shape.columns,
         "ItemBytes": problem.math.item_size,
         "TileK": problem.math.tile_k,
-        "PartsB": 1 if problem.demands.interleaved else sides,
+        "PartsB": 1 if problem.demands.interleaved else halves,
         **dict.fromkeys(("ClusterM", "ClusterN", "ClusterK"), 1),
+        "Promotes": problem.math.promotes,
         "KMajorA": problem.k_major_a,
         "KMajorB": problem.k_major_b,
         **dict(zip(("ConjugateA", "ConjugateB"), kernel.fused.conjugates[:: -1 if kernel.layout.swapped else 1])),
         "WholeTiles": config.split_k == 1,
-        "Splits": bool(kernel.finish_ports),
+        "SplitK": bool(kernel.finish_ports),
         "SharedBytes": kernel.resources.shared_bytes,
     }
     # The atoms for integers take unsigned ones, which also wrap around.
@@ -68,74 +70,47 @@ def emit(backend: "TemplateBackend", kernel: Kernel) -> Source:
     staged = kernel.resources.staging
     # A skewed kernel loses more from one resident block fewer than from a few spills in a large epilogue.
     resident = kernel.resources.resident if staged or kernel.resources.skewed else 1
-    quantized, codes = scale_factors.declarations(problem, shape, len(kernel.factor_parts))
+    quantized, formats = scale_factors.declarations(problem, shape, len(kernel.factor_parts))
+    bindings = [
+        (declarations.parameters, f"{declarations.tile_list}, {declarations.geometry}"),
+        ([several(each, members) for each in instance.parameters], instance.operands),
+        *_epilogue("C", kernel, kernel.ports, staged.box_n if staged else 0),
+    ]
     lines = [
-        f'#include "{instance.header}"',
+        f'#include "backends/{backend.name}/{instance.template.lower()}.cuh"',
         "using namespace jc;",
-        f"using namespace jc::{backend.name};",
-        "",
-        *declared("C", main | quantized | dict(instance.constants), [total, *codes, *instance.aliases]),
-        generate(kernel.graph).text,
-        "",
-        *_entry(
-            f"__launch_bounds__({shape.threads}, {resident}) void {name}",
-            instance.template,
-            "C",
-            (
-                [*declarations.parameters, *(several(each, members) for each in instance.parameters)],
-                [declarations.tile_list, declarations.geometry, instance.operands],
-            ),
-            list(_ports("C", kernel.ports, staged.box_n if staged else 0, members)),
-            bool(kernel.finish_ports),
-        ),
+        f"using namespace jc::{backend.name};\n",
+        *declared("C", main | quantized | dict(instance.constants), [total, *formats, *instance.aliases]),
+        generate(kernel.graph).text + "\n",
+        _entry(name, f"{shape.threads}, {resident}", f"{instance.template}<C>", bindings),
     ]
     if kernel.finish_ports:
-        teams = max_finish_teams(problem)
-        ports = list(_ports("S", kernel.finish_ports, 0))
+        teams, bindings = max_finish_teams(problem), list(_epilogue("S", kernel, kernel.finish_ports, 0))
         lines += declared("S", finish | {"AheadBytes": finish_ahead_bytes(config), "MaxTeams": teams}, [total])
-        lines += _entry(f"__launch_bounds__({128 * teams}) void {name}{FINISH}", "Finish", "S", ([], []), ports, True)
+        lines.append(_entry(name + FINISH, str(128 * teams), "SplitKReduction<S>", bindings))
     lines += [line.replace("{name}", name) for line in declarations.entries]
     # These flags make division and square roots accurate to two units in the last place, as XLA's are, and need no
     # subroutine.
-    flags = [
-        f"-arch=sm_{kernel.gpu.capability}{backend.arch_suffix}",
-        "-prec-div=false",
-        "-prec-sqrt=false",
-    ]
+    flags = [f"-arch=sm_{kernel.gpu.capability}{backend.arch_suffix}", "-prec-div=false", "-prec-sqrt=false"]
     if problem.invariant:  # Otherwise, kernels could differ in which products and sums the compiler merges.
         flags.append("-fmad=false")
     return Source(name, "\n".join(lines), (*flags, *instance.flags), headers.FOLDER, headers.SKIPPED)
 
 
-def _entry(
-    head: str,
-    template: str,
-    constants: str,
-    operands: tuple[Sequence[str], Sequence[str]],
-    ports: Sequence[tuple[list[str], str]],
-    splits: bool,
-) -> list[str]:
-    """Returns the lines of one kernel. Its parameters are in the order in which launch.py gives the arguments."""
-    workspace = [f"Partials<{constants}>::Quad* workspace"] * splits
-    parameters = [
-        "Extents extents",
-        *operands[0],
-        *workspace,
-        "Function function",
-        *(x for each, _ in ports for x in each),
-    ]
-    arguments = ["extents", *operands[1], "{workspace}" if splits else "{}", "function", *(made for _, made in ports)]
-    return [
-        f'extern "C" __global__ {head}(',
-        ",\n".join(f"    {p}" if "* " in p else f"    const __grid_constant__ {p}" for p in parameters) + ") {",
-        f"  {template}<{constants}>::run(\n      " + ",\n      ".join(arguments) + ");",
-        "}",
-        "",
-    ]
+def _entry(name: str, launch_bounds: str, template: str, bindings: Sequence[_Binding]) -> str:
+    """Returns the text of one kernel. Its parameters are in the order in which launch.py gives the arguments."""
+    bindings = [(["Extents extents"], "extents"), *bindings]
+    parameters = (x if "* " in x else f"const __grid_constant__ {x}" for each, _ in bindings for x in each)
+    signature = f"{name}(\n    " + ",\n    ".join(parameters) + ")"
+    call = f"{template}::run(\n      " + ",\n      ".join(argument for _, argument in bindings) + ")"
+    return f'extern "C" __global__ __launch_bounds__({launch_bounds}) void {signature} {{\n  {call};\n}}\n'
 
 
-def _ports(constants: str, ports: Sequence[Port], box_n: int, members: int = 0) -> Iterator[tuple[list[str], str]]:
-    """Yields each port's kernel parameters, and the expression that makes it. If `box_n` is 0, they share staging."""
+def _epilogue(constants: str, kernel: Kernel, ports: Sequence[Port], box_n: int) -> Iterator[_Binding]:
+    """Yields the split-K workspace, the epilogue's function and its ports. If `box_n` is 0, the ports share staging."""
+    yield ([f"Partials<{constants}>::Quad* workspace"], "{workspace}") if kernel.finish_ports else ([], "{}")
+    yield ["Function function"], "function"
+    members, entries = len(kernel.members), ".items" if kernel.members else ""
     used = {"load": 0, "store": 0}  # The bytes that are taken of each staging buffer.
     for port in ports:
         name, element = port.members[0], headers.ELEMENTS[port.dtype]
@@ -147,7 +122,7 @@ def _ports(constants: str, ports: Sequence[Port], box_n: int, members: int = 0) 
             template.append(str(used[staging]))
             used[staging] += box_bytes(box_n, port.placement.item_size)
         kind = f"{port.kind.value}<{', '.join(template)}>"
-        bits, entries = "uint32_t" if len(port.members) == 2 else f"{element}::Bits", ".items" * bool(members)
+        bits = "uint32_t" if len(port.members) == 2 else f"{element}::Bits"
         parameters, made = [], ""
         if port.addressed:
             parameters = [several(f"{bits}* {name}", members), several(f"Strides {name}_strides", members)]

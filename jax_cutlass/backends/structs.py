@@ -26,14 +26,14 @@ def pack(dtype: np.dtype, **members: Any) -> bytes:
 EXTENTS = struct(
     **dict.fromkeys(("m", "n", "k", "k_repeats"), INT),
     batch=(INT, len(OUTER)),
-    **dict.fromkeys(("tile_rows", "tile_columns", "tiles", "band", "bands_of_rows", "tile_height", "tile_width"), INT),
-    **dict.fromkeys(("steps_per_repeat", "steps", "whole_tiles", "spans", "span_tiles", "span_parts", "items"), INT),
-    **dict.fromkeys(("part_steps", "longer_parts"), INT),
+    **dict.fromkeys(("tile_rows", "tile_columns", "tiles", "raster_swizzle", "bands_of_rows"), INT),
+    **dict.fromkeys(("tile_height", "tile_width", "steps_per_repeat", "steps"), INT),
+    **dict.fromkeys(("whole_tiles", "spans", "span_tiles", "span_parts", "items", "part_steps", "longer_parts"), INT),
 )
-# This mirrors Item in common/list.cuh, with the members of its tile inlined.
+# This mirrors ListedTile in common/tile_list.cuh, with the members of its tile inlined.
 ITEM = struct(row=INT, column=INT, outer=(INT, len(OUTER)), m=INT, n=INT, first=INT, last=INT, steps=INT)
 # This mirrors Strides in common/view.cuh. The strides are in items.
 STRIDES = struct(row=LONG, column=LONG, outer=(LONG, len(OUTER)))
-# These mirror Pitches in warp/matrix.cuh and TablePitches in common/table.cuh. Both are in bytes.
+# These mirror Pitches in warp/matrix.cuh and FactorPitches in common/view.cuh. Both are in bytes.
 PITCHES = struct(line=LONG, outer=(LONG, len(OUTER)), offset=LONG, size=LONG)
 FACTOR_PITCHES = struct(line=LONG, outer=(LONG, len(OUTER)))

@@ -56,7 +56,7 @@ class ScaleFactors(Operand):
 
 
 class Dequant(NamedTuple):
-    """How a main loop dequantizes B beside a 16-bit A, as backends/common/decoder.cuh does."""
+    """How a main loop dequantizes B beside a 16-bit A, as backends/common/dequantize.cuh does."""
 
     values: str
     scaled: bool = False

@@ -149,7 +149,7 @@ def test_matrices_that_threads_move_themselves(config):
     ((source, binary),) = compiled_kernels(
         functools.partial(jc.gemm, config=config), spec(512, 512), *[spec(512, 501)] * 2
     )
-    assert "DirectInput" in source.text and "DirectOutput" in source.text
+    assert "DirectLoad" in source.text and "DirectStore" in source.text
     assert_sound(binary)
 
 

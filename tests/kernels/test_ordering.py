@@ -37,26 +37,26 @@ STREAM_K = gemm("hopper_cooperative_128x64_c1x1_stream_m8")
 SMALL_TILE = {"schedule": "multistage", "tile_m": 32, "tile_n": 64, "warp_m": 16, "warp_n": 32}
 # Each has a piece of source that shows which kind it is, a function and its arguments.
 HOPPER = {
-    "residual": ("MappedInput", gemm("hopper_pingpong_64x64_c2x1_m8"), X, X, X),
-    "stream_k": ("Finish<S>", STREAM_K, spec(512, 8192), spec(8192, 512)),
-    "swapped": ("= Swapped<", gemm("hopper_swapped_128x16_c1x1_k2_m8"), spec(16, 512), X),
-    "complex": ("SwappedComplex", gemm("hopper_swapped_128x16_c1x1_m8"), *[spec(512, 512, dtype="complex64")] * 2),
-    "decoding": ("= Swapped<", gemm(), spec(64, 4096), INT4),
-    "decoding_few_rows": ("= Warpwise<", gemm(), spec(1, 4096), INT4),
+    "residual": ("TmaLoad", gemm("hopper_pingpong_64x64_c2x1_m8"), X, X, X),
+    "stream_k": ("SplitKReduction<S>", STREAM_K, spec(512, 8192), spec(8192, 512)),
+    "swapped": ("kSwapAB = true", gemm("hopper_swapped_128x16_c1x1_k2_m8"), spec(16, 512), X),
+    "complex": ("kComplex = true", gemm("hopper_swapped_128x16_c1x1_m8"), *[spec(512, 512, dtype="complex64")] * 2),
+    "decoding": ("kWarpwise = false", gemm(), spec(64, 4096), INT4),
+    "decoding_few_rows": ("kWarpwise = true", gemm(), spec(1, 4096), INT4),
     "promoted": ("kPromotes = true", gemm("hopper_cooperative_128x64_c1x1_m8"), *BLOCK_SCALED),
     "ragged": (
-        "Lister<C>",
+        "TileListBuilder<C>",
         functools.partial(jc.ragged_dot, config="hopper_cooperative_128x64_c1x1_m8"),
         *(X, spec(4, 512, 512), spec(4, dtype="int32")),
     ),
     "gathered": (
-        "kPacked = true",
+        "kPacksTaps = true",
         functools.partial(jc.conv, strides=2, implementation="cutlass"),
         *(spec(8, 224, 224, 3), spec(3, 3, 3, 64)),
     ),
 }
 WARP = {
-    "gemv": ("Finish<S>", gemm(jc.Config(schedule="gemv", tile_m=1, tile_n=32, split_k=2)), spec(1, 512), X),
+    "gemv": ("SplitKReduction<S>", gemm(jc.Config(schedule="gemv", tile_m=1, tile_n=32, split_k=2)), spec(1, 512), X),
     "unaligned": ("kAlignmentA = 1;", gemm(jc.Config(**SMALL_TILE)), spec(64, 501), spec(501, 64)),
 }
 

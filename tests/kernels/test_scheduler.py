@@ -38,7 +38,7 @@ def extents_of(**members):
 
 def walk(rows, columns, batch, band, bands_of_rows):
     tiles = np.zeros((rows * columns * np.prod(batch), 7), np.int32)
-    order = {"tile_rows": rows, "tile_columns": columns, "band": band, "bands_of_rows": bands_of_rows}
+    order = {"tile_rows": rows, "tile_columns": columns, "raster_swizzle": band, "bands_of_rows": bands_of_rows}
     extents = extents_of(k_repeats=1, batch=batch, tiles=len(tiles), **order)
     ctypes.CDLL(library(CODE)).walk(extents.ctypes, tiles.ctypes)
     return tiles[:, :5]

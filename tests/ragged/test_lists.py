@@ -14,9 +14,9 @@ from jax_cutlass.plan.problem import Demands, Problem
 from jax_cutlass.variants.ragged.problems import MGrouped
 
 CODE = """
-#include "backends/hopper/window.cuh"
-extern "C" void window(int first, int last, int extent, jc::hopper::Window* found) {
-  *found = jc::hopper::Window::over(first, last, extent, 64);
+#include "backends/hopper/k_window.cuh"
+extern "C" void window(int first, int last, int extent, jc::hopper::KWindow* found) {
+  *found = jc::hopper::KWindow::over(first, last, extent, 64);
 }"""
 
 

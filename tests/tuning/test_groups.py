@@ -66,6 +66,6 @@ def test_list_and_emit():
     names = [row["name"] for row in json.loads(command("list --arch sm90 --op ragged_sum --json").stdout)]
     assert names == [*map(str, jc.configs("sm90", operation="ragged_sum"))]
     assert {name.split("_")[1] for name in names} == {"cooperative", "pingpong", "multistage"}
-    assert "Lister<C>" in command("emit --arch sm90 --groups 8").stdout
+    assert "TileListBuilder<C>" in command("emit --arch sm90 --groups 8").stdout
     assert "beta=2 is not allowed with op=ragged" in command("emit --arch sm90 --groups 8 --beta 2", 2).stderr
     assert "groups=8 is not allowed with op=gemm" in command("emit --arch sm90 --groups 8 --op gemm", 2).stderr

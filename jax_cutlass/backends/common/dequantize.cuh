@@ -36,12 +36,12 @@ JC_INLINE uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
   return result;
 }
 
-// A code's `decode` turns the quantized values that lie `shift` bits into each half of a word into 16-bit floats,
+// A format's `decode` turns the quantized values that lie `shift` bits into each half of a word into 16-bit floats,
 // exactly. Its results are `kExcess` too large, so that one subtraction removes both that and a zero point.
 //
 // An integer becomes the mantissa of a float whose last place is worth 1.
 template <class Element, int Bits, bool Signed>
-struct IntegerCode {
+struct IntegerFormat {
   using P = Pairs<Element>;
   static constexpr int kBits = Bits;
   static constexpr bool kFits = Bits <= P::kMantissa;
@@ -59,7 +59,7 @@ struct IntegerCode {
 // A float's fields move to the low end of the exponent and the high end of the mantissa, and a product corrects the
 // bias. That holds for subnormals too. The `Specials` largest magnitudes are infinite or NaN.
 template <class Element, int Exponent, int Mantissa, int Specials>
-struct FloatCode {
+struct FloatFormat {
   using P = Pairs<Element>;
   static constexpr int kBits = 1 + Exponent + Mantissa, kShift = P::kMantissa - Mantissa;
   static constexpr uint32_t kExcess = 0, kSign = 1 << (kBits - 1);
@@ -99,52 +99,55 @@ struct Lines {
   }
 };
 
-// One part of B in a stage: its values, and then any scales and zero points. Decoding in plan/quantization.py has the
-// same sizes. A table has a line for each block of kBlock terms, with an item for each column. With kByTerms, as in a
-// gradient, it has a line for each block of columns, with an item for each term.
+// One part of B in a stage: its values, and then any scales and zero points. Dequant in plan/quantization.py has the
+// same sizes. An array of factors has a line for each block of kScaleBlock terms, with an item for each column. With
+// kByTerms, as in a gradient, it has a line for each block of columns, with an item for each term.
 template <class C>
-struct Encoded {
-  using Item = Either<C::kWideTables, float, uint16_t>;
-  static constexpr int kBits = C::Code::kBits, kTables = C::kScaled + C::kShifted, kColumns = C::kTileN / C::kPartsB;
+struct QuantizedLayout {
+  using Item = Either<C::kWideFactors, float, uint16_t>;
+  static constexpr int kBits = C::Format::kBits, kColumns = C::kTileN / C::kPartsB;
+  static constexpr int kArrays = C::kHasScales + C::kHasZeroPoints;  // of factors
   using Values = Lines<C::kKMajorB ? kColumns : C::kTileK, (C::kKMajorB ? C::kTileK : kColumns) * kBits / 8, true>;
-  using Table = Lines<ceil_div(C::kByTerms ? kColumns : C::kTileK, C::kBlock),
-                      (C::kByTerms ? C::kTileK : kColumns) * sizeof(Item), false>;
+  using FactorLines = Lines<ceil_div(C::kByTerms ? kColumns : C::kTileK, C::kScaleBlock),
+                            (C::kByTerms ? C::kTileK : kColumns) * sizeof(Item), false>;
 
-  static constexpr int table_at(int table) { return Values::kBytes + table * ceil_div(Table::kBytes, 128) * 128; }
-  static constexpr int kFetchedBytes = Values::kBytes + kTables * Table::kBytes;
-  static constexpr int kBytes = ceil_div(Values::kBytes + kTables * ceil_div(Table::kBytes, 128) * 128, 1024) * 1024;
+  static constexpr int kArrayBytes = ceil_div(FactorLines::kBytes, 128) * 128;
+  static constexpr int factors_at(int array) { return Values::kBytes + array * kArrayBytes; }
+  static constexpr int kFetchedBytes = Values::kBytes + kArrays * FactorLines::kBytes;
+  static constexpr int kBytes = ceil_div(Values::kBytes + kArrays * kArrayBytes, 1024) * 1024;
 };
 
-// Decodes a strip of 32 columns, 16 terms at a time. A lane has four of the columns, in runs of kRun neighbours:
+// Dequantizes a strip of 32 columns, 16 terms at a time. A lane has four of the columns, in runs of kRun neighbours:
 // those that ldmatrix hands it as one 16-bit item. Transposed puts the sums back in order.
 template <class C>
-struct Decoder {
-  using E = Encoded<C>;
-  using Code = typename C::Code;
+struct Dequantizer {
+  using E = QuantizedLayout<C>;
+  using Format = typename C::Format;
   using Element = typename C::Element;
   using P = Pairs<Element>;
   using Values = typename E::Values;
-  using Factors = Either<C::kWideTables, float2, uint32_t>;  // of two neighbouring terms
+  using Factors = Either<C::kWideFactors, float2, uint32_t>;  // of two neighbouring terms
   static constexpr int kRun = C::kColumnRun;
+  static constexpr int kZeroPoints = C::kHasScales;  // their place among the arrays of factors
   static_assert(kRun == (C::kKMajorB ? 1 : 16 / E::kBits));
 
   const char* part;
   int origin, lane;
-  Factors held[most(E::kTables, 1)][4];
+  Factors held[most(E::kArrays, 1)][4];
 
   JC_INLINE int column(int own) const { return origin + (own / kRun * 8 + lane / 4) * kRun + own % kRun; }
 
   // Two left operands of 16 columns each. With `follows`, the last call was for the step before.
-  JC_INLINE void decode(int step, bool follows, uint32_t (&first)[4], uint32_t (&second)[4]) {
+  JC_INLINE void dequantize(int step, bool follows, uint32_t (&first)[4], uint32_t (&second)[4]) {
     uint32_t pairs[4][2];
     load(step, pairs);
     if constexpr (!C::kByTerms)
-      if (!follows || step * 16 % C::kBlock == 0) hold(step * 16 / C::kBlock);
+      if (!follows || step * 16 % C::kScaleBlock == 0) hold(step * 16 / C::kScaleBlock);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int own = i / 2, later = i % 2;
-      const auto factors = [&](int table) {
-        return C::kByTerms ? of_terms(table, own, step * 16 + later * 8) : held[table][own];
+      const auto factors = [&](int array) {
+        return C::kByTerms ? of_terms(array, own, step * 16 + later * 8) : held[array][own];
       };
       (own < 2 ? first : second)[2 * later + own % 2] = finish(pairs[own][later], factors);
     }
@@ -161,11 +164,11 @@ struct Decoder {
         if constexpr (E::kBits == 4) {
           const uint32_t bytes = __byte_perm(words[0], words[1], lane % 4 * 0x1111 + 0x4040);
           const uint32_t spread = bytes & 0xffff | bytes >> 4 & 0xffff0000;
-          pairs[own][0] = Code::decode(spread, 0), pairs[own][1] = Code::decode(spread, 8);
+          pairs[own][0] = Format::decode(spread, 0), pairs[own][1] = Format::decode(spread, 8);
         } else {
           const uint32_t choice = lane % 4 * 0x2222 + 0x1100;
-          pairs[own][0] = Code::decode(__byte_perm(words[0], words[1], choice), 0);
-          pairs[own][1] = Code::decode(__byte_perm(words[2], words[3], choice), 0);
+          pairs[own][0] = Format::decode(__byte_perm(words[0], words[1], choice), 0);
+          pairs[own][1] = Format::decode(__byte_perm(words[2], words[3], choice), 0);
         }
       }
     } else {
@@ -179,31 +182,31 @@ struct Decoder {
         cute::SM75_U16x8_LDSM_T::copy(line, words[0], words[1], words[2], words[3]);
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        pairs[i / 2][i % 2] = Code::decode(words[i / 2 / kRun * 2 + i % 2], i / 2 % kRun * E::kBits);
+        pairs[i / 2][i % 2] = Format::decode(words[i / 2 / kRun * 2 + i % 2], i / 2 % kRun * E::kBits);
     }
   }
 
   template <class As>
-  JC_INLINE As read(int table, int line, int item) const {
-    return *reinterpret_cast<const As*>(part + E::table_at(table) + line * E::Table::kLineBytes +
+  JC_INLINE As read(int array, int line, int item) const {
+    return *reinterpret_cast<const As*>(part + E::factors_at(array) + line * E::FactorLines::kLineBytes +
                                         item * int(sizeof(typename E::Item)));
   }
 
-  // A zero point takes in the code's excess.
-  static JC_INLINE Factors ready(int table, Factors factors) {
-    if constexpr (!C::kWideTables && Code::kExcess != 0)
-      if (table == C::kScaled) return P::add(factors, Code::kExcess);
+  // A zero point takes in the format's excess.
+  static JC_INLINE Factors ready(int array, Factors factors) {
+    if constexpr (!C::kWideFactors && Format::kExcess != 0)
+      if (array == kZeroPoints) return P::add(factors, Format::kExcess);
     return factors;
   }
 
   JC_INLINE void hold(int line) {
 #pragma unroll
-    for (int i = 0; i < 4 * E::kTables; i += kRun) {
+    for (int i = 0; i < 4 * E::kArrays; i += kRun) {
       const auto items = read<Vector<typename E::Item, kRun>>(i / 4, line, column(i % 4));
 #pragma unroll
       for (int j = 0; j < kRun; ++j) {
         Factors both;
-        if constexpr (C::kWideTables)
+        if constexpr (C::kWideFactors)
           both = {items[j], items[j]};
         else
           asm("mov.b32 %0, {%1, %1};" : "=r"(both) : "h"(items[j]));
@@ -212,23 +215,23 @@ struct Decoder {
     }
   }
 
-  JC_INLINE Factors of_terms(int table, int own, int first) const {
-    const int line = unsigned(C::kBlock >= 32 ? origin : column(own)) / C::kBlock;
-    return ready(table, read<Factors>(table, line, first + lane % 4 * 2));
+  JC_INLINE Factors of_terms(int array, int own, int first) const {
+    const int line = unsigned(C::kScaleBlock >= 32 ? origin : column(own)) / C::kScaleBlock;
+    return ready(array, read<Factors>(array, line, first + lane % 4 * 2));
   }
 
   // Either way the difference times the scale is rounded once to 16 bits, as in the dequantized array.
   static JC_INLINE uint32_t finish(uint32_t pair, auto factors) {
-    if constexpr (C::kShifted && !C::kWideTables)
-      pair = P::subtract(pair, factors(C::kScaled));
-    else if constexpr (Code::kExcess != 0)
-      pair = P::add(pair, Code::kExcess ^ P::kSigns);
-    if constexpr (C::kWideTables) {
+    if constexpr (C::kHasZeroPoints && !C::kWideFactors)
+      pair = P::subtract(pair, factors(kZeroPoints));
+    else if constexpr (Format::kExcess != 0)
+      pair = P::add(pair, Format::kExcess ^ P::kSigns);
+    if constexpr (C::kWideFactors) {
       float low = Element::decode(pair), high = Element::decode(pair >> 16);
-      if constexpr (C::kShifted) low -= factors(C::kScaled).x, high -= factors(C::kScaled).y;
-      if constexpr (C::kScaled) low *= factors(0).x, high *= factors(0).y;
+      if constexpr (C::kHasZeroPoints) low -= factors(kZeroPoints).x, high -= factors(kZeroPoints).y;
+      if constexpr (C::kHasScales) low *= factors(0).x, high *= factors(0).y;
       return Element::pack(low, high);
-    } else if constexpr (C::kScaled) {
+    } else if constexpr (C::kHasScales) {
       return P::multiply(pair, factors(0));
     } else {
       return pair;

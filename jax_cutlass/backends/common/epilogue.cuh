@@ -1,4 +1,4 @@
-// Runs a generated function over a warp's accumulators, slice by slice, between ports that the threads serve.
+// Runs a generated function over a warp's accumulators, subtile by subtile, between loads and stores by the threads.
 #pragma once
 
 #include "backends/common/loads.cuh"
@@ -7,12 +7,12 @@
 
 namespace jc {
 
-// One slice of the widest items that are staged. The results take turns with it.
+// One subtile of the widest items that are staged. The results take turns with it.
 constexpr int kDirectStagingBytes = 16 * 32 * 4;
 
-template <class C, class Function, class... Ports>
-struct DirectEpilogue : Ports... {
-  using S = Slices<C>;
+template <class C, class Function, class... Ops>
+struct DirectEpilogue : Ops... {
+  using S = Subtiles<C>;
 
   const Function& function;
   const Warp warp;
@@ -21,33 +21,33 @@ struct DirectEpilogue : Ports... {
   // `origin` is the warp's first row and column.
   JC_INLINE void begin(const Tile& origin) {
     tile = origin;
-    (Ports::begin(warp, tile), ...);
+    (Ops::begin(warp, tile), ...);
   }
 
   JC_INLINE void run(const typename S::Accumulators& acc) {
 #pragma unroll(C::kUnrolled ? S::kCount : 1)
-    for (int slice = 0; slice < S::kCount; ++slice) {
+    for (int subtile = 0; subtile < S::kCount; ++subtile) {
       typename Function::Values values[S::kPerThread];
-      S::as_constant(slice, [&](int slice) {
-        (Ports::read(warp, tile, slice, nullptr, values), ...);
-        S::take(acc, slice, warp.lane, values);
+      S::as_constant(subtile, [&](int subtile) {
+        (Ops::read(warp, tile, subtile, nullptr, values), ...);
+        S::take(acc, subtile, warp.lane, values);
       });
 #pragma unroll
       for (auto& element : values) function(element);
       __syncwarp();  // a result may overwrite an input that another lane reads
-      S::as_constant(slice, [&](int slice) {
-        (Ports::write(warp, tile, slice, values), ...);
-        (send<Ports>(slice), ...);
+      S::as_constant(subtile, [&](int subtile) {
+        (Ops::write(warp, tile, subtile, values), ...);
+        (send<Ops>(subtile), ...);
       });
     }
   }
 
   template <class P>
-  JC_INLINE void send(int slice) {
+  JC_INLINE void send(int subtile) {
     if constexpr (P::kStaged) {
-      P::stage(warp, slice, warp.staging);
+      P::stage(warp, subtile, warp.staging);
       __syncwarp();
-      P::send(warp, tile, slice, warp.staging);
+      P::send(warp, tile, subtile, warp.staging);
       __syncwarp();
     }
   }

@@ -1,4 +1,4 @@
-// Ports move one array between global memory and one field of the epilogue function's Values.
+// An epilogue op is a load or a store. It moves one array between global memory and a field of the function's Values.
 #pragma once
 
 #include "backends/common/subtile.cuh"
@@ -18,7 +18,7 @@ struct Field {
   static JC_INLINE uint32_t pack(const auto& low, const auto& high) { return T::pack(low.*Member, high.*Member); }
 };
 
-// The two sides of an interleaved array of 16-bit numbers, which move as one 32-bit item.
+// The two gate halves of an interleaved array of 16-bit numbers, which move as one 32-bit item.
 template <class T, auto First, auto Second>
 struct Fields {
   using Bits = uint32_t;
@@ -29,10 +29,10 @@ struct Fields {
   static JC_INLINE uint32_t encode(const auto& values) { return T::pack(values.*First, values.*Second); }
 };
 
-// The hooks that Epilogue calls on every port, in this order. A port hides those that it needs.
-// The field `F` also makes each port a distinct base class.
+// The hooks that Epilogue calls on every op, in this order. An op hides those that it needs.
+// The field `F` also makes each op a distinct base class.
 template <class F>
-struct Port {
+struct EpilogueOp {
   static constexpr int kLoadBytes = 0;    // what request() fetches
   static constexpr bool kStaged = false;  // whether stage() and send() do anything
 
@@ -40,11 +40,11 @@ struct Port {
   JC_INLINE void begin(const Warp&, const Tile&) {}
   // By one thread, some boxes ahead.
   JC_INLINE void request(const Tile&, int box, char* buffer, auto& barrier) {}
-  // Before and after the function runs on a slice.
-  JC_INLINE void read(const Warp&, const Tile&, int slice, char* buffer, auto& values) {}
-  JC_INLINE void write(const Warp&, const Tile&, int slice, const auto& values) {}
+  // Before and after the function runs on a subtile.
+  JC_INLINE void read(const Warp&, const Tile&, int subtile, char* buffer, auto& values) {}
+  JC_INLINE void write(const Warp&, const Tile&, int subtile, const auto& values) {}
   // From registers to shared memory, and on from there.
-  JC_INLINE void stage(const Warp&, int slice, char* buffer) {}
+  JC_INLINE void stage(const Warp&, int subtile, char* buffer) {}
   JC_INLINE void send(const Warp&, const Tile&, int box, char* buffer) {}
 };
 

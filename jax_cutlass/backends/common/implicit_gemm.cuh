@@ -32,13 +32,13 @@ constexpr int kMaxAxes = 3, kMaxPhases = 64;
 // A position in the images, or an offset from one. Axes count from the innermost.
 template <class C>
 struct Pixel {
-  int along[most(C::kWindowAxes, 1)];
+  int along[most(C::kSpatialAxes, 1)];
   int image;
 };
 
 // The host passes this to the kernel of a convolution.
 template <class C>
-struct Unfolding {
+struct ImplicitGemm {
   // One spatial axis has `places` positions of the filter's window, and the filter has `taps` along it.
   struct Axis {
     Divisor places, taps;
@@ -66,7 +66,7 @@ struct Unfolding {
   JC_INLINE Pixel<C> corner(int pixel) const {
     Pixel<C> found;
 #pragma unroll
-    for (int axis = 0; axis < C::kWindowAxes; ++axis)
+    for (int axis = 0; axis < C::kSpatialAxes; ++axis)
       found.along[axis] = axes[axis].start + axes[axis].places.low(pixel) * axes[axis].stride;
     found.image = pixel;
     return found;
@@ -78,7 +78,7 @@ struct Unfolding {
     Pixel<C> found{};
     int tap = span.high(row);
 #pragma unroll
-    for (int axis = 0; axis < C::kWindowAxes; ++axis)
+    for (int axis = 0; axis < C::kSpatialAxes; ++axis)
       found.along[axis] = phases[0].offsets[axis] + axes[axis].taps.low(tap) * axes[axis].dilation;
     return found;
   }
@@ -87,36 +87,35 @@ struct Unfolding {
   JC_INLINE long long distance(const Pixel<C>& pixel) const {
     long long sum = pixel.image * image_pitch;
 #pragma unroll
-    for (int axis = 0; axis < C::kWindowAxes; ++axis) sum += pixel.along[axis] * pitches[axis];
+    for (int axis = 0; axis < C::kSpatialAxes; ++axis) sum += pixel.along[axis] * pitches[axis];
     return sum;
   }
 };
 
 // In fprop and dgrad K runs over the channels once for each tap, unless several taps are packed into one step.
 template <class C>
-constexpr bool kSumsTaps = C::kWindowAxes > 0 && C::kKMajorA && !C::kPacked;
+constexpr bool kSumsTaps = C::kSpatialAxes > 0 && C::kKMajorA && !C::kPacksTaps;
 
 // Iterates over the filter taps of a tile's phase, the innermost axis first.
 template <class C>
 struct Taps {
-  const Unfolding<C>* unfolding;
+  const ImplicitGemm<C>* conv;
   int number;  // the phase's index
-  int along[most(C::kWindowAxes, 1)];
+  int along[most(C::kSpatialAxes, 1)];
 
-  JC_INLINE const auto& phase() const { return unfolding->phases[C::kPhased ? number : 0]; }
+  JC_INLINE const auto& phase() const { return conv->phases[C::kPhased ? number : 0]; }
   JC_INLINE bool empty() const { return phase().repeats == 0; }
 
   JC_INLINE void start(const Tile& tile, int repeat) {
     number = tile.outer[0];
 #pragma unroll
-    for (int axis = 0; axis < C::kWindowAxes; ++axis)
-      along[axis] = C::kPhased ? 0 : unfolding->axes[axis].taps.low(repeat);
+    for (int axis = 0; axis < C::kSpatialAxes; ++axis) along[axis] = C::kPhased ? 0 : conv->axes[axis].taps.low(repeat);
   }
 
   JC_INLINE void advance() {
     bool carry = true;
 #pragma unroll
-    for (int axis = 0; axis < C::kWindowAxes; ++axis) {
+    for (int axis = 0; axis < C::kSpatialAxes; ++axis) {
       along[axis] += carry;
       carry = along[axis] == phase().taps[axis];
       if (carry) along[axis] = 0;
@@ -127,7 +126,7 @@ struct Taps {
   JC_INLINE int in_filter() const {
     int tap = phase().first_tap;
 #pragma unroll
-    for (int axis = 0; axis < C::kWindowAxes; ++axis) tap += along[axis] * unfolding->axes[axis].tap_pitch;
+    for (int axis = 0; axis < C::kSpatialAxes; ++axis) tap += along[axis] * conv->axes[axis].tap_pitch;
     return tap;
   }
 
@@ -135,8 +134,8 @@ struct Taps {
   JC_INLINE Pixel<C> offset() const {
     Pixel<C> found{};
 #pragma unroll
-    for (int axis = 0; axis < C::kWindowAxes; ++axis)
-      found.along[axis] = phase().offsets[axis] + along[axis] * unfolding->axes[axis].dilation;
+    for (int axis = 0; axis < C::kSpatialAxes; ++axis)
+      found.along[axis] = phase().offsets[axis] + along[axis] * conv->axes[axis].dilation;
     return found;
   }
 };

@@ -1,4 +1,4 @@
-// The ports for what an epilogue closes over.
+// The loads of the arrays that an epilogue closes over.
 #pragma once
 
 #include "backends/common/epilogue_op.cuh"
@@ -8,13 +8,13 @@ namespace jc {
 // An array with a value for each group gives 0 to the rows that are in none.
 template <class C, class Bits>
 JC_INLINE Bits load_for_group(const View<Bits>& view, const Warp& warp, const Tile& tile, int column) {
-  const bool has_none = C::kRaggedRows && view.strides.outer[0] != 0 && tile.outer[0] == warp.extents.batch[0];
+  const bool has_none = C::kMGrouped && view.strides.outer[0] != 0 && tile.outer[0] == warp.extents.batch[0];
   return has_none ? Bits{} : *view.at(0, column, tile.outer);
 }
 
 // One value for the whole tile.
 template <class C, class F>
-struct ScalarInput : Port<F> {
+struct ScalarLoad : EpilogueOp<F> {
   View<typename F::Bits> view;
   Word<typename F::Bits> bits;
 
@@ -26,10 +26,10 @@ struct ScalarInput : Port<F> {
   }
 };
 
-// A value for each column. The lanes fetch a tile's values between them, and pass them round for each slice.
+// A value for each column. The lanes fetch a tile's values between them, and pass them round for each subtile.
 template <class C, class F>
-struct RowVectorInput : Port<F> {
-  using S = Slices<C>;
+struct RowVectorLoad : EpilogueOp<F> {
+  using S = Subtiles<C>;
   View<typename F::Bits> view;
   Word<typename F::Bits> held[ceil_div(S::kColumns, 64)][2];
 
@@ -41,10 +41,10 @@ struct RowVectorInput : Port<F> {
     }
   }
 
-  JC_INLINE void read(const Warp& warp, const Tile&, int slice, char*, auto& values) {
+  JC_INLINE void read(const Warp& warp, const Tile&, int subtile, char*, auto& values) {
 #pragma unroll
     for (int e = 0; e < S::kPerThread; e += 4) {
-      const int left = S::left(slice) + S::column(e, 0), holder = left % 64 / 2 + warp.lane % 4;
+      const int left = S::left(subtile) + S::column(e, 0), holder = left % 64 / 2 + warp.lane % 4;
       const auto& pair = held[left / 64];
       Word<typename F::Bits> first, second;
       if constexpr (sizeof(typename F::Bits) < 4)
@@ -59,8 +59,8 @@ struct RowVectorInput : Port<F> {
 
 // A value for each row.
 template <class C, class F>
-struct ColumnVectorInput : Port<F> {
-  using S = Slices<C>;
+struct ColumnVectorLoad : EpilogueOp<F> {
+  using S = Subtiles<C>;
   View<typename F::Bits> view;
   Word<typename F::Bits> held[C::kRowBlocks][2];
 
@@ -72,21 +72,21 @@ struct ColumnVectorInput : Port<F> {
     }
   }
 
-  JC_INLINE void read(const Warp&, const Tile&, int slice, char*, auto& values) {
+  JC_INLINE void read(const Warp&, const Tile&, int subtile, char*, auto& values) {
 #pragma unroll
-    for (int e = 0; e < S::kPerThread; ++e) F::set(values[e], held[S::block(slice)][e / 2 % 2]);
+    for (int e = 0; e < S::kPerThread; ++e) F::set(values[e], held[S::block(subtile)][e / 2 % 2]);
   }
 };
 
 // A matrix of which each thread reads its own elements.
 template <class C, class F>
-struct DirectInput : Port<F> {
-  using S = Slices<C>;
+struct DirectLoad : EpilogueOp<F> {
+  using S = Subtiles<C>;
   View<typename F::Bits> view;
 
-  JC_INLINE void read(const Warp& warp, const Tile& tile, int slice, char*, auto& values) {
-    const int top = tile.row + S::top(slice) + S::row(0, warp.lane);
-    const int left = tile.column + S::left(slice) + S::column(0, warp.lane);
+  JC_INLINE void read(const Warp& warp, const Tile& tile, int subtile, char*, auto& values) {
+    const int top = tile.row + S::top(subtile) + S::row(0, warp.lane);
+    const int left = tile.column + S::left(subtile) + S::column(0, warp.lane);
     const auto* first = view.at(top, left, tile.outer);
 #pragma unroll
     for (int e = 0; e < S::kPerThread; ++e) {

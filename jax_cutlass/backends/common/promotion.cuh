@@ -6,8 +6,9 @@
 
 namespace jc {
 
-// The left table has a line for each row, with an item for each kLeftSteps steps. The table of each part of B follows
-// it, and has a line for each kRightSteps steps, with an item for each kRightColumns columns. Steps of 0 mean no table.
+// A's array of scale factors has a line for each row, with an item for each kLeftSteps steps. The array of each part of
+// B follows it, and has a line for each kRightSteps steps, with an item for each kRightColumns columns. Steps of 0 mean
+// no array.
 template <class C>
 struct Promotion {
   static constexpr int kParts = C::kPartsB, kPartN = C::kWarpN / kParts;
@@ -18,7 +19,7 @@ struct Promotion {
   static constexpr int kRows = 2 * C::kRowBlocks;  // of a lane
   static constexpr bool kHolds = kLeft || (kRight && kRun > 1);
 
-  const Table* tables;
+  const ScaleFactors* scales;
   const char *left, *right[kParts];
   int rows, column, columns;  // how many there are from the lane's first on; that column; and the same for columns
   int step, steps, turn;      // the next one, and which lane of four has its scales
@@ -26,15 +27,16 @@ struct Promotion {
   float of_rows[kRows], of_runs[kRuns], held[kRows][kRuns], now[kRows][kRuns];
 
   // `origin` is the warp's first row and column.
-  JC_INLINE void start(const Table* all, const Extents& extents, const WorkTile& work, const Tile& origin, int lane) {
-    tables = all, step = work.first / (C::kListed ? C::kTileK : 1), steps = ceil_div(extents.k, 128), turn = 4;
+  JC_INLINE void start(const ScaleFactors* all, const Extents& extents, const WorkTile& work, const Tile& origin,
+                       int lane) {
+    scales = all, step = work.first / (C::kHasTileList ? C::kTileK : 1), steps = ceil_div(extents.k, 128), turn = 4;
     rows = extents.m - origin.row - lane / 4;
-    column = origin.column * (C::kSides / kParts) + (kRun == 1) * (lane % 4 * 2);
-    columns = extents.n * (C::kSides / kParts) - column;
+    column = origin.column * (C::kHalves / kParts) + (kRun == 1) * (lane % 4 * 2);
+    columns = extents.n * (C::kHalves / kParts) - column;
     if constexpr (kLeft)
-      left = tables[0].start<C::kBatched>(origin.outer) + (origin.row + lane / 4) * tables[0].pitches->line;
+      left = scales[0].start<C::kBatched>(origin.outer) + (origin.row + lane / 4) * scales[0].pitches->line;
     if constexpr (kRight)
-      for (int part = 0; part < kParts; ++part) right[part] = tables[kLeft + part].start<C::kBatched>(origin.outer);
+      for (int part = 0; part < kParts; ++part) right[part] = scales[kLeft + part].start<C::kBatched>(origin.outer);
     request(step + lane % 4);
   }
 
@@ -62,7 +64,7 @@ struct Promotion {
       const int row = i / 2 * C::kBlockPitch + i % 2 * 8;
       of_rows[i] = 1;
       if constexpr (kLeft) {
-        const auto* line = reinterpret_cast<const float*>(left + row * tables[0].pitches->line);
+        const auto* line = reinterpret_cast<const float*>(left + row * scales[0].pitches->line);
         of_rows[i] = of_step < steps && row < rows ? line[unsigned(of_step) / C::kLeftSteps] : 0;
       }
     }
@@ -73,7 +75,7 @@ struct Promotion {
   // `along` counts the warp's columns, of all parts.
   JC_INLINE float of_column(int of_step, int along) const {
     const int part = along / kPartN, own = along % kPartN;
-    const char* line = right[part] + unsigned(of_step) / most(C::kRightSteps, 1) * tables[kLeft + part].pitches->line;
+    const char* line = right[part] + unsigned(of_step) / most(C::kRightSteps, 1) * scales[kLeft + part].pitches->line;
     const auto* scale = reinterpret_cast<const float*>(line) + unsigned(column + own) / C::kRightColumns;
     return of_step < steps && own < columns ? *scale : 0;
   }

@@ -1,4 +1,4 @@
-// The port for a sum, a maximum or a minimum. Each warp writes its part to a place of its own, and XLA combines
+// The store of a sum, a maximum or a minimum. Each warp writes its part to a place of its own, and XLA combines
 // the parts. So there are no atomics, and every run gives the same bits.
 #pragma once
 
@@ -10,13 +10,13 @@ namespace jc {
 enum class Combine { kSum, kMax, kMin };
 
 // Along an axis that is reduced, the view's coordinate counts parts: see Parts in ports.py. With
-// kSliceParts each slice is a part. Otherwise a part is all that a warp has of a tile.
+// kSubtileParts each subtile is a part. Otherwise a part is all that a warp has of a tile.
 template <class C, class F, Combine How, bool OverRows, bool OverColumns>
-struct Reduction : Port<F> {
-  using S = Slices<C>;
+struct ReductionStore : EpilogueOp<F> {
+  using S = Subtiles<C>;
   using T = typename F::Element;
   using Value = typename T::Value;
-  static constexpr int kBlocks = C::kSliceParts ? 1 : C::kRowBlocks, kColumns = C::kSliceParts ? 32 : S::kColumns;
+  static constexpr int kBlocks = C::kSubtileParts ? 1 : C::kRowBlocks, kColumns = C::kSubtileParts ? 32 : S::kColumns;
   static constexpr int kParts = !OverRows ? 2 * kBlocks : OverColumns ? 1 : S::kPerThread / 2;
 
   View<typename T::Bits> view;
@@ -34,10 +34,10 @@ struct Reduction : Port<F> {
     return How == Combine::kSum ? Value() : How == Combine::kMax ? T::least() : T::most();
   }
 
-  JC_INLINE void write(const Warp& warp, const Tile& tile, int slice, const auto& values) {
-    Parts& parts = held[OverColumns ? 0 : S::place(slice)];
-    const int block = S::block(slice) % kBlocks;
-    if (C::kSliceParts || (OverColumns ? slice == 0 : block == 0)) {
+  JC_INLINE void write(const Warp& warp, const Tile& tile, int subtile, const auto& values) {
+    Parts& parts = held[OverColumns ? 0 : S::place(subtile)];
+    const int block = S::block(subtile) % kBlocks;
+    if (C::kSubtileParts || (OverColumns ? subtile == 0 : block == 0)) {
 #pragma unroll
       for (Value& part : parts) part = identity();
     }
@@ -46,26 +46,26 @@ struct Reduction : Port<F> {
 #pragma unroll
     for (int e = 0; e < S::kPerThread; ++e) {
       Value& part = parts[!OverRows ? 2 * block + e / 2 % 2 : OverColumns ? 0 : e / 4 * 2 + e % 2];
-      const bool row_inside = !OverRows || S::top(slice) + S::row(e, 0) < rows;
-      const bool column_inside = !OverColumns || S::left(slice) + S::column(e, 0) < columns;
+      const bool row_inside = !OverRows || S::top(subtile) + S::row(e, 0) < rows;
+      const bool column_inside = !OverColumns || S::left(subtile) + S::column(e, 0) < columns;
       part = combine(part, row_inside && column_inside ? F::get(values[e]) : identity());
     }
     Tile part = tile;
-    if (C::kSliceParts) part.row += S::top(slice), part.column += S::left(slice);
+    if (C::kSubtileParts) part.row += S::top(subtile), part.column += S::left(subtile);
     if constexpr (OverColumns) {
-      if (C::kSliceParts || slice == S::kCount - 1) finish_rows(warp, part, parts);
+      if (C::kSubtileParts || subtile == S::kCount - 1) finish_rows(warp, part, parts);
     } else {
-      if (block == kBlocks - 1) finish_columns(warp, part, tile.column + S::left(slice), parts);
+      if (block == kBlocks - 1) finish_columns(warp, part, tile.column + S::left(subtile), parts);
     }
   }
 
-  // Without kSliceParts, the four warps of a group share kPartRows rows.
+  // Without kSubtileParts, the four warps of a group share kPartRows rows.
   static JC_INLINE int part_of_rows(const Tile& tile) {
-    return C::kSliceParts ? unsigned(tile.row) / C::kPartRows
-                          : unsigned(tile.row) / C::kPartRows * 4 + tile.row / 16 % 4;
+    return C::kSubtileParts ? unsigned(tile.row) / C::kPartRows
+                            : unsigned(tile.row) / C::kPartRows * 4 + tile.row / 16 % 4;
   }
   static JC_INLINE bool group_has_rows(const Warp& warp, const Tile& tile) {
-    return (C::kSliceParts ? tile.row : tile.row & ~63) < warp.extents.m;
+    return (C::kSubtileParts ? tile.row : tile.row & ~63) < warp.extents.m;
   }
 
   // Four lanes share a row.

@@ -1,5 +1,5 @@
-// The ports of a convolution whose tiles' rows are not the rows of its arrays: those of one phase of a result, or
-// those of a filter's gradient with padding between them.
+// The loads and stores of a convolution whose tiles' rows are not the rows of its arrays: those of one phase of a
+// result, or those of a filter's gradient with padding between them.
 #pragma once
 
 #include "backends/common/implicit_gemm.cuh"
@@ -22,7 +22,7 @@ struct Scatter {
     unsigned found = 0;
     bool inside = own < warp.extents.m;
 #pragma unroll
-    for (int i = 0; i < (C::kPhased ? C::kWindowAxes + 1 : 3); ++i) {
+    for (int i = 0; i < (C::kPhased ? C::kSpatialAxes + 1 : 3); ++i) {
       const Digit& digit = digits[i];
       const unsigned value = digit.weight.high(own) * digit.step + digit.start + digit.phase_weight.high(phase);
       inside &= value < unsigned(digit.limit), found += value * digit.pitch;
@@ -31,15 +31,15 @@ struct Scatter {
   }
 };
 
-// Calls `visit` with the index and the address of each of a thread's elements of a slice that the array has.
+// Calls `visit` with the index and the address of each of a thread's elements of a subtile that the array has.
 template <class C, class Bits>
-JC_INLINE void for_elements(const View<Bits>& view, const Scatter& rows, const Warp& warp, const Tile& tile, int slice,
-                            auto visit) {
-  using S = Slices<C>;
-  const int left = tile.column + S::left(slice) + S::column(0, warp.lane);
+JC_INLINE void for_elements(const View<Bits>& view, const Scatter& rows, const Warp& warp, const Tile& tile,
+                            int subtile, auto visit) {
+  using S = Subtiles<C>;
+  const int left = tile.column + S::left(subtile) + S::column(0, warp.lane);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = rows.row<C>(warp, tile, tile.row + S::top(slice) + S::row(2 * half, warp.lane));
+    const int row = rows.row<C>(warp, tile, tile.row + S::top(subtile) + S::row(2 * half, warp.lane));
     Bits* first = view.at(row, left, tile.outer);
 #pragma unroll
     for (int e = 0; e < S::kPerThread; ++e)
@@ -49,33 +49,33 @@ JC_INLINE void for_elements(const View<Bits>& view, const Scatter& rows, const W
 }
 
 template <class C, class F>
-struct ScatteredInput : Port<F> {
+struct ScatteredLoad : EpilogueOp<F> {
   View<typename F::Bits> view;
   const Scatter& rows;
 
-  JC_INLINE void read(const Warp& warp, const Tile& tile, int slice, char*, auto& values) {
-    typename F::Bits items[Slices<C>::kPerThread] = {};
-    for_elements<C>(view, rows, warp, tile, slice, [&](int e, auto* item) { items[e] = *item; });
+  JC_INLINE void read(const Warp& warp, const Tile& tile, int subtile, char*, auto& values) {
+    typename F::Bits items[Subtiles<C>::kPerThread] = {};
+    for_elements<C>(view, rows, warp, tile, subtile, [&](int e, auto* item) { items[e] = *item; });
 #pragma unroll
-    for (int e = 0; e < Slices<C>::kPerThread; ++e) F::set(values[e], items[e]);
+    for (int e = 0; e < Subtiles<C>::kPerThread; ++e) F::set(values[e], items[e]);
   }
 };
 
 // A result with any strides.
 template <class C, class F>
-struct ScatteredItems : Port<F> {
+struct ScatteredStore : EpilogueOp<F> {
   View<typename F::Bits> view;
   const Scatter& rows;
 
-  JC_INLINE void write(const Warp& warp, const Tile& tile, int slice, const auto& values) {
-    for_elements<C>(view, rows, warp, tile, slice, [&](int e, auto* item) { *item = F::encode(values[e]); });
+  JC_INLINE void write(const Warp& warp, const Tile& tile, int subtile, const auto& values) {
+    for_elements<C>(view, rows, warp, tile, subtile, [&](int e, auto* item) { *item = F::encode(values[e]); });
   }
 };
 
 // A result whose rows start and end at multiples of 16 bytes.
 template <class C, class F, int Offset>
-struct ScatteredVectors : Output<C, F, Offset> {
-  using S = Slices<C>;
+struct ScatteredVectorStore : StagedStore<C, F, Offset> {
+  using S = Subtiles<C>;
   static constexpr int kItems = 16 / sizeof(typename F::Bits), kLanes = C::kBoxN / kItems;  // along a row
   View<typename F::Bits> view;
   const Scatter& rows;

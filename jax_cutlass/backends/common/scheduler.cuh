@@ -15,11 +15,11 @@ struct Extents {
   int k_repeats;                       // where this exceeds 1, the first outer coordinate is summed over too
   int batch[kOuterRank];               // 1 for a coordinate that is unused or summed over
   int tile_rows, tile_columns, tiles;  // counted in clusters' tiles
-  int band;                            // the raster swizzle: how many tiles wide a band is
+  int raster_swizzle;                  // how many tiles wide a band is: see locate()
   int bands_of_rows;                   // whether a band is a few rows of tiles, or a few columns
   int tile_height, tile_width;         // the rows and columns of one cluster's tile
   int steps_per_repeat, steps;         // the steps in one repeat of K, and in a tile's whole sum
-  // These are the fields of Division in plan/division.py.
+  // These are the fields of Split in plan/split_k.py.
   int whole_tiles, spans, span_tiles, span_parts, items;
   int part_steps, longer_parts;  // the first few parts of a span have one step more
 };
@@ -49,8 +49,8 @@ JC_INLINE Tile locate(const Extents& extents, unsigned index) {
   }
   const unsigned breadth = extents.bands_of_rows ? extents.tile_rows : extents.tile_columns;
   const unsigned length = extents.bands_of_rows ? extents.tile_columns : extents.tile_rows;
-  const unsigned band = index / (extents.band * length), within = index % (extents.band * length);
-  const unsigned edge = band * extents.band, width = least(extents.band, breadth - edge);
+  const unsigned band = index / (extents.raster_swizzle * length), within = index % (extents.raster_swizzle * length);
+  const unsigned edge = band * extents.raster_swizzle, width = least(extents.raster_swizzle, breadth - edge);
   const int across = edge + within % width, along = band % 2 ? length - 1 - within / width : within / width;
   tile.row = extents.bands_of_rows ? across : along;
   tile.column = extents.bands_of_rows ? along : across;
@@ -91,18 +91,18 @@ struct Spans {
   }
 };
 
-// Returns a cluster's first work item. A GPU's multiprocessors form groups (GPCs), and each group merges its requests
-// for the same cache lines. Single blocks fill one group after another, but clusters are dealt out to the groups in
-// turn. This permutation undoes that, so that a group has neighbouring items in both cases.
+// Returns a cluster's first work item. A GPU's multiprocessors form GPCs, and each GPC merges its requests
+// for the same cache lines. Single blocks fill one GPC after another, but clusters are dealt out to the GPCs in
+// turn. This permutation undoes that, so that a GPC has neighbouring items in both cases.
 JC_INLINE unsigned first_item(unsigned cluster, unsigned clusters) {
-  constexpr unsigned kGroups = 8;
-  const unsigned group = cluster % kGroups;
-  return group * (clusters / kGroups) + least(group, clusters % kGroups) + cluster / kGroups;
+  constexpr unsigned kGpcs = 8;
+  const unsigned gpc = cluster % kGpcs;
+  return gpc * (clusters / kGpcs) + least(gpc, clusters % kGpcs) + cluster / kGpcs;
 }
 
 // Yields the work tiles of every `stride`th work item. An item is a whole tile, or a part of a span, which reaches into
 // two tiles at most. What is summed together does not depend on how many clusters there are.
-template <bool Splits>
+template <bool SplitK>
 struct WorkIterator {
   const Extents& extents;
   unsigned item, stride;
@@ -112,7 +112,7 @@ struct WorkIterator {
 
   JC_INLINE WorkTile take() {
     WorkTile work{item, 0, extents.steps, -1};
-    if (Splits && item >= extents.whole_tiles) {
+    if (SplitK && item >= extents.whole_tiles) {
       const Spans spans{extents};
       // Neighbouring items are the same part of different spans, and so share operands.
       const unsigned span = (item - extents.whole_tiles) % extents.spans;

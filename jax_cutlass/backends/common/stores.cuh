@@ -1,4 +1,4 @@
-// The ports for full-size results.
+// The stores of an epilogue's full-size results.
 #pragma once
 
 #include "backends/common/epilogue_op.cuh"
@@ -7,31 +7,31 @@ namespace jc {
 
 // A full-size result on its way to shared memory, `Offset` bytes into each store buffer.
 template <class C, class F, int Offset>
-struct Output : Port<F> {
-  using S = Slices<C>;
+struct StagedStore : EpilogueOp<F> {
+  using S = Subtiles<C>;
   using Staged = StagedBox<C, F>;
   static constexpr bool kStaged = true;
   uint32_t held[S::kCount][Staged::kWords];
 
-  JC_INLINE void write(const Warp&, const Tile&, int slice, const auto& values) {
+  JC_INLINE void write(const Warp&, const Tile&, int subtile, const auto& values) {
 #pragma unroll
     for (int w = 0; w < Staged::kWords; ++w) {
       if constexpr (Staged::kItem == 4)
-        held[slice][w] = F::encode(values[w]);
+        held[subtile][w] = F::encode(values[w]);
       else
-        held[slice][w] = F::pack(values[2 * w], values[2 * w + 1]);
+        held[subtile][w] = F::pack(values[2 * w], values[2 * w + 1]);
     }
   }
 
-  JC_INLINE void stage(const Warp& warp, int slice, char* buffer) {
-    Staged{buffer + Offset}.put(held[slice], slice, warp.lane);
+  JC_INLINE void stage(const Warp& warp, int subtile, char* buffer) {
+    Staged{buffer + Offset}.put(held[subtile], subtile, warp.lane);
   }
 };
 
 // A result whose rows start and end at multiples of 16 bytes.
 template <class C, class F, int Offset>
-struct VectorOutput : Output<C, F, Offset> {
-  using S = Slices<C>;
+struct VectorStore : StagedStore<C, F, Offset> {
+  using S = Subtiles<C>;
   static constexpr int kItems = 16 / sizeof(typename F::Bits), kLanes = C::kBoxN / kItems;  // along a row
   ResultView<C, typename F::Bits> destination;
 
@@ -52,8 +52,8 @@ struct VectorOutput : Output<C, F, Offset> {
 
 // A result with any strides: the warp writes it a row at a time.
 template <class C, class F, int Offset>
-struct DirectOutput : Output<C, F, Offset> {
-  using S = Slices<C>;
+struct DirectStore : StagedStore<C, F, Offset> {
+  using S = Subtiles<C>;
   ResultView<C, typename F::Bits> destination;
 
   JC_INLINE void send(const Warp& warp, const Tile& tile, int box, char* buffer) {
@@ -80,13 +80,13 @@ struct DirectOutput : Output<C, F, Offset> {
 
 // A result of more than 32 bits. A thread's own elements fill whole sectors, so nothing is staged.
 template <class C, class F>
-struct WideOutput : Port<F> {
-  using S = Slices<C>;
+struct WideStore : EpilogueOp<F> {
+  using S = Subtiles<C>;
   ResultView<C, typename F::Bits> destination;
 
-  JC_INLINE void write(const Warp& warp, const Tile& tile, int slice, const auto& values) {
-    const int top = tile.row + S::top(slice) + S::row(0, warp.lane);
-    const int left = tile.column + S::left(slice) + S::column(0, warp.lane);
+  JC_INLINE void write(const Warp& warp, const Tile& tile, int subtile, const auto& values) {
+    const int top = tile.row + S::top(subtile) + S::row(0, warp.lane);
+    const int left = tile.column + S::left(subtile) + S::column(0, warp.lane);
     const auto view = destination.of(tile);
     auto* first = view.at(top, left, tile.outer);
 #pragma unroll

@@ -1,5 +1,5 @@
-// The unit of an epilogue's work is a slice: 16 rows by 32 columns, which one warp holds as tensor cores leave them.
-// The unit that moves is a box, of one slice or of two side by side. TMA takes as long for a short row as for a long
+// The unit of an epilogue's work is a subtile: 16 rows by 32 columns, which one warp holds as tensor cores leave them.
+// The unit that moves is a box, of one subtile or of two side by side. TMA takes as long for a short row as for a long
 // one.
 #pragma once
 
@@ -17,44 +17,44 @@ struct Warp {
 
 // A warp has kRowBlocks blocks of 16 rows, which are kBlockPitch rows apart, by kWarpN accumulators.
 template <class C>
-struct Slices {
-  static constexpr int kColumns = C::kWarpN / C::kSides;  // of a warp's results
+struct Subtiles {
+  static constexpr int kColumns = C::kWarpN / C::kHalves;  // of a warp's results
   static constexpr int kCount = C::kRowBlocks * kColumns / 32, kPerThread = 16;
   static constexpr int kPerBox = C::kBoxN / 32, kBoxes = kCount / kPerBox;
 
   // Boxes run down the warp's row blocks, then on to the next columns.
-  static constexpr int box(int slice) { return slice / kPerBox; }
-  static constexpr int place(int slice) { return slice % kPerBox; }  // in its box
-  static constexpr int block(int slice) { return box(slice) % C::kRowBlocks; }
-  static constexpr int top(int slice) { return block(slice) * C::kBlockPitch; }
-  static constexpr int left(int slice) { return box(slice) / C::kRowBlocks * C::kBoxN + place(slice) * 32; }
+  static constexpr int box(int subtile) { return subtile / kPerBox; }
+  static constexpr int place(int subtile) { return subtile % kPerBox; }  // in its box
+  static constexpr int block(int subtile) { return box(subtile) % C::kRowBlocks; }
+  static constexpr int top(int subtile) { return block(subtile) * C::kBlockPitch; }
+  static constexpr int left(int subtile) { return box(subtile) / C::kRowBlocks * C::kBoxN + place(subtile) * 32; }
 
-  // Where a thread's element lies in a slice: it has two neighbours in two rows of every eight columns.
+  // Where a thread's element lies in a subtile: it has two neighbours in two rows of every eight columns.
   static constexpr int row(int element, int lane) { return lane / 4 + element / 2 % 2 * 8; }
   static constexpr int column(int element, int lane) { return element / 4 * 8 + lane % 4 * 2 + element % 2; }
 
   // These return where the results that a tile may write end, which may be with those of its group.
-  static constexpr bool kGroupsRows = C::kRaggedRows || C::kMembers;
+  static constexpr bool kGroupsRows = C::kMGrouped || C::kGrouped;
   static JC_INLINE int row_end(const Warp& warp, const Tile& tile) { return kGroupsRows ? tile.m : warp.extents.m; }
-  static JC_INLINE int column_end(const Warp& warp, const Tile& tile) { return C::kMembers ? tile.n : warp.extents.n; }
+  static JC_INLINE int column_end(const Warp& warp, const Tile& tile) { return C::kGrouped ? tile.n : warp.extents.n; }
 
   using Accumulators = typename C::Sum[C::kRowBlocks][C::kWarpN / 2];
 
-  // A gated tile has its two sides in its two halves, or in alternate columns.
-  static JC_INLINE void take(const auto& all, int slice, int lane, auto& values) {
-    const auto& acc = all[block(slice)];
+  // A gate's halves lie in the two halves of the tile, or in alternate columns.
+  static JC_INLINE void take(const auto& all, int subtile, int lane, auto& values) {
+    const auto& acc = all[block(subtile)];
     if constexpr (C::kInterleaved) {
 #pragma unroll
       for (int e = 0; e < kPerThread; e += 2) {
-        const auto* first = &acc[left(slice) + e / 4 * 8 + e % 4];
+        const auto* first = &acc[left(subtile) + e / 4 * 8 + e % 4];
         regroup(first[0], first[4], lane, values[e].acc0, values[e + 1].acc0);
         regroup(first[1], first[5], lane, values[e].acc1, values[e + 1].acc1);
       }
     } else {
 #pragma unroll
       for (int e = 0; e < kPerThread; ++e) {
-        values[e].acc0 = acc[left(slice) / 2 + e];
-        if constexpr (C::kSides == 2) values[e].acc1 = acc[(kColumns + left(slice)) / 2 + e];
+        values[e].acc0 = acc[left(subtile) / 2 + e];
+        if constexpr (C::kHalves == 2) values[e].acc1 = acc[(kColumns + left(subtile)) / 2 + e];
       }
     }
   }
@@ -67,14 +67,14 @@ struct Slices {
     even = upper_lane ? y : x, odd = upper_lane ? x : y;
   }
 
-  // A long function has one copy in a loop over slices, but registers take only constant indices.
-  static JC_INLINE void as_constant(int slice, auto body) {
+  // A long function has one copy in a loop over subtiles, but registers take only constant indices.
+  static JC_INLINE void as_constant(int subtile, auto body) {
     if constexpr (C::kUnrolled) {
-      body(slice);
+      body(subtile);
     } else {
 #pragma unroll
       for (int each = 0; each < kCount; ++each)
-        if (each == slice) body(each);
+        if (each == subtile) body(each);
     }
   }
 };
@@ -82,10 +82,10 @@ struct Slices {
 // A box in shared memory, swizzled as TMA does it, which also spares the warp any bank conflict.
 template <class C, class F>
 struct StagedBox {
-  using S = Slices<C>;
+  using S = Subtiles<C>;
   using Bits = typename F::Bits;
   static constexpr int kItem = sizeof(Bits), kRowBytes = C::kBoxN * kItem, kBytes = 16 * kRowBytes;
-  // A thread's elements of a slice, as stored: one word each where they have 32 bits, else one word to a pair.
+  // A thread's elements of a subtile, as stored: one word each where they have 32 bits, else one word to a pair.
   static constexpr int kWords = kItem == 4 ? S::kPerThread : S::kPerThread / 2;
 
   char* base;
@@ -99,8 +99,8 @@ struct StagedBox {
   static constexpr int kWordsAtOnce = kItem == 1 ? 1 : 8 / kItem;
   static constexpr bool kStoresMatrices = requires { typename C::StoreMatrices; };  // whether the GPU has stmatrix
 
-  JC_INLINE void put(const uint32_t (&words)[kWords], int slice, int lane) const {
-    const int left = S::place(slice) * 32;
+  JC_INLINE void put(const uint32_t (&words)[kWords], int subtile, int lane) const {
+    const int left = S::place(subtile) * 32;
 #pragma unroll
     for (int w = 0; w < kWords; w += kItem == 2 && !kStoresMatrices ? 1 : kWordsAtOnce) {
       if constexpr (kItem == 4)
@@ -113,8 +113,8 @@ struct StagedBox {
     }
   }
 
-  JC_INLINE void get(auto& values, int slice, int lane) const {
-    const int left = S::place(slice) * 32;
+  JC_INLINE void get(auto& values, int subtile, int lane) const {
+    const int left = S::place(subtile) * 32;
     uint32_t words[kWords];
 #pragma unroll
     for (int w = 0; w < kWords; w += kWordsAtOnce) {
@@ -134,7 +134,7 @@ struct StagedBox {
   }
 };
 
-// Puts the sums of a transposed product in the order that Slices has.
+// Puts the sums of a transposed product in the order that Subtiles has.
 // A lane has two neighbouring rows of each eight, and four columns of each 32 in runs of `Run` neighbours.
 template <class C, int Run>
 struct Transposed {

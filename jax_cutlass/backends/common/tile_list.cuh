@@ -1,12 +1,12 @@
-// The list of work tiles of a grouped product, whose tiles arithmetic cannot find. Lister writes the list on the
-// device from ragged group sizes, and the host writes it for members of static shapes.
+// The list of work tiles of a grouped product, whose tiles arithmetic cannot find. TileListBuilder writes the list on
+// the device from ragged group sizes, and the host writes it for members of static shapes.
 #pragma once
 
 #include "backends/common/view.cuh"
 
 namespace jc {
 
-struct Item {
+struct ListedTile {
   static constexpr int kUnused = 0, kEnd = -1;  // values of `steps` that mark a gap and the list's end
 
   Tile tile;        // a cluster's tile, in elements. Its first outer coordinate is its group or its member.
@@ -14,8 +14,8 @@ struct Item {
   int steps;
 
   // A ragged product's list is followed by the count of tiles that hopper/schedulers.cuh has handed out.
-  static JC_INLINE int* claims(const Item* items, const Extents& extents) {
-    return reinterpret_cast<int*>(const_cast<Item*>(items) + extents.items);
+  static JC_INLINE int* claims(const ListedTile* list, const Extents& extents) {
+    return reinterpret_cast<int*>(const_cast<ListedTile*>(list) + extents.items);
   }
 };
 
@@ -30,7 +30,7 @@ struct Groups {
 
 // A block lists one run of one batch entry. Each entry has a part of the list that is long enough for any sizes.
 template <class C>
-struct Lister {
+struct TileListBuilder {
   struct Run {
     unsigned start, end;
     unsigned tile_rows;  // of all the runs before it
@@ -50,7 +50,7 @@ struct Lister {
       const unsigned earlier = __shfl_up_sync(~0u, end, distance);
       if (lane >= distance) end = min(end + earlier, total);
     }
-    if constexpr (C::kRaggedRows) {
+    if constexpr (C::kMGrouped) {
       unsigned at = __shfl_up_sync(~0u, end, 1) * (lane > 0);
       for (int index = first; index < last; ++index) {
         const unsigned next = after(at, index);
@@ -61,43 +61,45 @@ struct Lister {
     return {start, after(start, run), __reduce_add_sync(~0u, tile_rows)};
   }
 
-  static JC_INLINE void run(const Extents& extents, const int* sizes, const Groups& groups, Item* items) {
-    const int count = extents.batch[0], runs = C::kRaggedRows ? groups.lead + count + 1 : count;
-    const int entry = blockIdx.x / runs, group = int(blockIdx.x % runs) - C::kRaggedRows * groups.lead;
+  static JC_INLINE void run(const Extents& extents, const int* sizes, const Groups& groups, ListedTile* list) {
+    const int count = extents.batch[0], runs = C::kMGrouped ? groups.lead + count + 1 : count;
+    const int entry = blockIdx.x / runs, group = int(blockIdx.x % runs) - C::kMGrouped * groups.lead;
     const int z1 = entry % extents.batch[1], z2 = entry / extents.batch[1];
     const int entries = extents.batch[1] * extents.batch[2], length = extents.items / entries;
     await_predecessor<C::kOverlaps>();
     start_own_successor<C::kOverlaps>();  // the kernel that multiplies always follows
-    if (blockIdx.x == 0 && threadIdx.x == 0) *Item::claims(items, extents) = 0;
+    if (blockIdx.x == 0 && threadIdx.x == 0) *ListedTile::claims(list, extents) = 0;
     const Run run = find(sizes + z1 * groups.strides[0] + z2 * groups.strides[1], groups.lead + count,
-                         groups.lead + group, C::kRaggedRows ? extents.m : extents.k, extents.tile_height);
+                         groups.lead + group, C::kMGrouped ? extents.m : extents.k, extents.tile_height);
 
     // Rows in no group get the group after the last, and terms beyond the end of K.
     const bool grouped = group >= 0 && group < count;
-    Item item{{0, 0, {grouped ? group : count, z1, z2}, extents.m, extents.n}};
+    ListedTile listed{{0, 0, {grouped ? group : count, z1, z2}, extents.m, extents.n}};
     Extents own = extents;
     int top = 0, before = group * extents.tile_rows * extents.tile_columns;
-    if constexpr (C::kRaggedRows) {
-      top = run.start, item.tile.m = run.end, before = run.tile_rows * extents.tile_columns;
-      item.first = grouped ? 0 : extents.steps * groups.step, item.last = extents.k;
+    if constexpr (C::kMGrouped) {
+      top = run.start, listed.tile.m = run.end, before = run.tile_rows * extents.tile_columns;
+      listed.first = grouped ? 0 : extents.steps * groups.step, listed.last = extents.k;
       own.tile_rows = (run.end - run.start + extents.tile_height - 1) / extents.tile_height;
       // A narrow last band would read the group's whole weight once more.
-      if (own.bands_of_rows) own.band = ceil_div(own.tile_rows, most((own.tile_rows + own.band / 2) / own.band, 1));
+      if (own.bands_of_rows)
+        own.raster_swizzle =
+            ceil_div(own.tile_rows, most((own.tile_rows + own.raster_swizzle / 2) / own.raster_swizzle, 1));
     } else {
-      item.first = run.start, item.last = run.end;
+      listed.first = run.start, listed.last = run.end;
     }
-    item.steps = most(ceil_div(item.last - item.first, groups.step), 1);
+    listed.steps = most(ceil_div(listed.last - listed.first, groups.step), 1);
 
-    items += int64_t(entry) * length + before;
+    list += int64_t(entry) * length + before;
     const int tiles = own.tile_rows * own.tile_columns;
     for (int index = threadIdx.x; index < tiles; index += blockDim.x) {
       const Tile place = locate<false>(own, index);
-      item.tile.row = top + place.row * extents.tile_height, item.tile.column = place.column * extents.tile_width;
-      items[index] = item;
+      listed.tile.row = top + place.row * extents.tile_height, listed.tile.column = place.column * extents.tile_width;
+      list[index] = listed;
     }
     if (group == count)
       for (int index = tiles + threadIdx.x; index < length - before; index += blockDim.x)
-        items[index].steps = entry == entries - 1 ? Item::kEnd : Item::kUnused;
+        list[index].steps = entry == entries - 1 ? ListedTile::kEnd : ListedTile::kUnused;
   }
 };
 

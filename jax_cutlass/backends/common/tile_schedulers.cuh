@@ -15,8 +15,8 @@ struct Block {
   static constexpr int kSharers = C::kClusterM * C::kClusterN, kCluster = kSharers * C::kClusterK;
 
   const Extents& extents;
-  const Item* items;              // null unless the product is grouped
-  const Unfolding<C>* unfolding;  // null unless the product is a convolution
+  const ListedTile* list;       // null unless the product is grouped
+  const ImplicitGemm<C>* conv;  // null unless the product is a convolution
   const int rank = blockIdx.x % kCluster;
   const unsigned stride = gridDim.x / kCluster;
   const unsigned first = kCluster > 1 ? first_item(blockIdx.x / kCluster, stride) : blockIdx.x;
@@ -50,7 +50,7 @@ struct DenseScheduler {
   using Storage = NoStorage;  // what the scheduler keeps in shared memory, which one thread initialises
 
   const Block<C>& block;
-  WorkIterator<C::kSplits> iterator;
+  WorkIterator<C::kSplitK> iterator;
 
   // Where `turns` consumers take the block's work tiles in turn, `turn` says which of them this is.
   JC_INLINE explicit DenseScheduler(const Block<C>& block, unsigned turn = 0, unsigned turns = 1)
@@ -63,7 +63,7 @@ struct DenseScheduler {
   }
 
   // A kernel with one work item for each block asks this after each work tile instead.
-  JC_INLINE bool item_continues() const { return C::kWholeTiles && C::kSplits && iterator.second; }
+  JC_INLINE bool item_continues() const { return C::kWholeTiles && C::kSplitK && iterator.second; }
 
   JC_INLINE WorkTile take() { return iterator.take(); }
 
@@ -74,7 +74,7 @@ struct DenseScheduler {
   JC_INLINE Tile tile(const WorkTile& work) const {
     Tile tile = locate<C::kBatched>(block.extents, work.tile);
     tile.row = (tile.row * C::kClusterM + block.rank_m()) * C::kTileM;
-    tile.column = (tile.column * C::kClusterN + block.rank_n()) * (C::kTileN / C::kSides);
+    tile.column = (tile.column * C::kClusterN + block.rank_n()) * (C::kTileN / C::kHalves);
     return tile;
   }
 };
@@ -97,7 +97,7 @@ struct PhasedScheduler : DenseScheduler<C> {
   JC_INLINE int steps(unsigned tile) const {
     const Extents& extents = this->block.extents;
     const unsigned phase = tile / unsigned(extents.tile_rows * extents.tile_columns) % unsigned(extents.batch[0]);
-    return most(this->block.unfolding->phases[phase].repeats * extents.steps_per_repeat, 1);
+    return most(this->block.conv->phases[phase].repeats * extents.steps_per_repeat, 1);
   }
 };
 

@@ -41,16 +41,16 @@ struct PerMember {
 };
 
 template <class C, class Bits>
-using ResultView = Either<C::kMembers, PerMember<View<Bits>, Bits, Strides>, View<Bits>>;
+using ResultView = Either<C::kGrouped, PerMember<View<Bits>, Bits, Strides>, View<Bits>>;
 
 // The host passes the strides of each array of scale factors or zero points, in bytes.
-struct TablePitches {
+struct FactorPitches {
   int64_t line, outer[kOuterRank];
 };
 
-struct Table {
+struct ScaleFactors {
   const char* data;
-  const TablePitches* pitches;
+  const FactorPitches* pitches;
 
   template <bool Batched>
   JC_INLINE const char* start(const int (&outer)[kOuterRank]) const {

@@ -6,15 +6,16 @@
 
 namespace jc::hopper {
 
+// Returns where one of a warp's boxes lies in the array of `map`.
 template <class C>
 JC_INLINE Box<C::kBatched> box_of(const TensorMap& map, const Tile& tile, int box) {
-  using S = Slices<C>;
+  using S = Subtiles<C>;
   return {map, tile.column + S::left(box * S::kPerBox), tile.row + S::top(box * S::kPerBox), tile.outer};
 }
 
 // An epilogue input that TMA loads. Its box lies `Offset` bytes into each load buffer.
 template <class C, class F, int Offset>
-struct MappedInput : Port<F> {
+struct TmaLoad : EpilogueOp<F> {
   static constexpr int kLoadBytes = StagedBox<C, F>::kBytes;
   const TensorMap& map;
 
@@ -22,13 +23,14 @@ struct MappedInput : Port<F> {
     box_of<C>(map, tile, box).load(buffer + Offset, done);
   }
 
-  JC_INLINE void read(const Warp& warp, const Tile&, int slice, char* buffer, auto& values) {
-    StagedBox<C, F>{buffer + Offset}.get(values, slice, warp.lane);
+  JC_INLINE void read(const Warp& warp, const Tile&, int subtile, char* buffer, auto& values) {
+    StagedBox<C, F>{buffer + Offset}.get(values, subtile, warp.lane);
   }
 };
 
+// A result that TMA stores.
 template <class C, class F, int Offset>
-struct MappedOutput : Output<C, F, Offset> {
+struct TmaStore : StagedStore<C, F, Offset> {
   const TensorMap& map;
 
   JC_INLINE void send(const Warp& warp, const Tile& tile, int box, char* buffer) {
@@ -38,13 +40,13 @@ struct MappedOutput : Output<C, F, Offset> {
 
 // TMA knows nothing of where a group's rows end, so the warp itself writes a box that reaches beyond them.
 template <class C, class F, int Offset>
-struct ClippedOutput : VectorOutput<C, F, Offset> {
+struct ClippedTmaStore : VectorStore<C, F, Offset> {
   const TensorMap& map;
 
   JC_INLINE void send(const Warp& warp, const Tile& tile, int box, char* buffer) {
     const int rows = tile.m - box_of<C>(map, tile, box).y;
     if (rows >= 16 && warp.lane == 0) box_of<C>(map, tile, box).store(buffer + Offset);
-    if (rows > 0 && rows < 16) VectorOutput<C, F, Offset>::send(warp, tile, box, buffer);
+    if (rows > 0 && rows < 16) VectorStore<C, F, Offset>::send(warp, tile, box, buffer);
   }
 };
 
@@ -52,10 +54,10 @@ struct ClippedOutput : VectorOutput<C, F, Offset> {
 //
 // With kDeferStores the results stay in registers, and leave one box at a time during the next tile's
 // main loop. That hides the stores of a cooperative kernel, whose tensor cores would idle meanwhile.
-template <class C, class Function, class... Ports>
-struct Epilogue : Ports... {
-  using S = Slices<C>;
-  static constexpr int kLoadBytes = (Ports::kLoadBytes + ... + 0);
+template <class C, class Function, class... Ops>
+struct Epilogue : Ops... {
+  using S = Subtiles<C>;
+  static constexpr int kLoadBytes = (Ops::kLoadBytes + ... + 0);
 
   const Function& function;
   const Warp warp;
@@ -73,32 +75,32 @@ struct Epilogue : Ports... {
 #pragma unroll
       for (int box = 0; box < least(C::kLoadBuffers, S::kBoxes); ++box, ahead.advance()) request(box, ahead.slot);
     }
-    (Ports::begin(warp, tile), ...);
+    (Ops::begin(warp, tile), ...);
   }
 
   // A long function has one copy in a loop, or compiling would take minutes and the code overflow its cache.
   JC_INLINE void run(const auto& acc) {
     store_all();
 #pragma unroll(C::kUnrolled ? S::kCount : 1)
-    for (int slice = 0; slice < S::kCount; ++slice) {
+    for (int subtile = 0; subtile < S::kCount; ++subtile) {
       typename Function::Values values[S::kPerThread];
-      if (kLoadBytes > 0 && S::place(slice) == 0) loaded[loading.slot].wait(loading.phase);
-      S::as_constant(slice, [&](int slice) {
-        (Ports::read(warp, tile, slice, load_buffer(loading.slot), values), ...);
-        S::take(acc, slice, warp.lane, values);
+      if (kLoadBytes > 0 && S::place(subtile) == 0) loaded[loading.slot].wait(loading.phase);
+      S::as_constant(subtile, [&](int subtile) {
+        (Ops::read(warp, tile, subtile, load_buffer(loading.slot), values), ...);
+        S::take(acc, subtile, warp.lane, values);
       });
-      // Asking early means holding all of a slice's inputs at once. The first slice frees the registers for that.
-      const bool early = C::kUnrolled && slice > 0;
-      if (early) refill(slice);
+      // Asking early means holding all of a subtile's inputs at once. The first subtile frees the registers for that.
+      const bool early = C::kUnrolled && subtile > 0;
+      if (early) refill(subtile);
 #pragma unroll
       for (auto& element : values) function(element);
-      S::as_constant(slice, [&](int slice) {
-        (Ports::write(warp, tile, slice, values), ...);
-        if (!early) refill(slice);
+      S::as_constant(subtile, [&](int subtile) {
+        (Ops::write(warp, tile, subtile, values), ...);
+        if (!early) refill(subtile);
         if constexpr (!C::kDeferStores && C::kStoreBufferBytes > 0) {
-          if (S::place(slice) == 0) claim_buffer();
-          (Ports::stage(warp, slice, store_buffer()), ...);
-          if (S::place(slice) == S::kPerBox - 1) send(tile, S::box(slice));
+          if (S::place(subtile) == 0) claim_buffer();
+          (Ops::stage(warp, subtile, store_buffer()), ...);
+          if (S::place(subtile) == S::kPerBox - 1) send(tile, S::box(subtile));
         }
       });
     }
@@ -111,8 +113,8 @@ struct Epilogue : Ports... {
       const int box = S::kBoxes - unsent--;
       claim_buffer();
 #pragma unroll
-      for (int slice = 0; slice < S::kCount; ++slice)
-        if (S::box(slice) == box) (Ports::stage(warp, slice, store_buffer()), ...);
+      for (int subtile = 0; subtile < S::kCount; ++subtile)
+        if (S::box(subtile) == box) (Ops::stage(warp, subtile, store_buffer()), ...);
       send(held_tile, box);
     }
   }
@@ -131,15 +133,15 @@ struct Epilogue : Ports... {
   JC_INLINE void request(int box, int index) {
     if (warp.lane != 0) return;
     loaded[index].arrive_and_expect_tx(kLoadBytes);
-    (Ports::request(tile, box, load_buffer(index), loaded[index]), ...);
+    (Ops::request(tile, box, load_buffer(index), loaded[index]), ...);
   }
 
-  // Hands on the buffer that `slice` was read from, if that was the last of its box.
-  JC_INLINE void refill(int slice) {
-    if (kLoadBytes == 0 || S::place(slice) != S::kPerBox - 1) return;
+  // Hands on the buffer that `subtile` was read from, if that was the last of its box.
+  JC_INLINE void refill(int subtile) {
+    if (kLoadBytes == 0 || S::place(subtile) != S::kPerBox - 1) return;
     cutlass::arch::fence_view_async_shared();  // the reads are over before TMA writes
     __syncwarp();
-    if (S::box(slice) + C::kLoadBuffers < S::kBoxes) request(S::box(slice) + C::kLoadBuffers, loading.slot);
+    if (S::box(subtile) + C::kLoadBuffers < S::kBoxes) request(S::box(subtile) + C::kLoadBuffers, loading.slot);
     loading.advance();
   }
 
@@ -158,7 +160,7 @@ struct Epilogue : Ports... {
   JC_INLINE void send(const Tile& origin, int box) {
     cute::tma_store_fence();  // each lane's writes to the buffer are visible before TMA reads it
     __syncwarp();
-    (Ports::send(warp, origin, box, store_buffer()), ...);
+    (Ops::send(warp, origin, box, store_buffer()), ...);
     if (warp.lane == 0) cute::tma_store_arrive();
   }
 };

@@ -23,7 +23,7 @@ struct Gemm {
   using MainLoop = typename P::MainLoop;
   using Reduction = SharedReduction<C>;
   using Scales = typename LoaderB::Scales;
-  static constexpr int kWarps = C::kWarps;  // the consumer warps of one crew. Only sliced-K has several crews.
+  static constexpr int kWarps = C::kWarps;  // the consumer warps. Sliced-K has kSlicedK such sets: the K slices.
   static constexpr int kSharers = Block<C>::kSharers;
   static constexpr bool kCopiedByThreads = LoaderA::kCopyingThreads > 0;
   static constexpr int kLead = 6;  // the epilogue's inputs are requested this many steps before they are needed
@@ -31,7 +31,7 @@ struct Gemm {
   struct Shared {
     char stages[C::kStages][P::A::kBytes + C::kPartsB * P::B::kBytes];
     char staging[kWarps][C::kStagingBytes];                     // each warp's buffers for the epilogue
-    char sums[most(C::kSplitSumBytes + C::kCrewSumBytes, 16)];  // the reduction's partial sums
+    char sums[most(C::kSplitSumBytes + C::kSlicedKBytes, 16)];  // the reduction's partial sums
     Pipeline<C::kStages, C::kPingPong ? 4 : kWarps, kSharers> pipeline;
     FullBarrier loaded[kWarps][most(C::kLoadBuffers, 1)];  // the epilogue's inputs arrive on these
     FullBarrier summed[kWarps];                            // and the other blocks' partial sums on these
@@ -71,14 +71,14 @@ struct Gemm {
     LoaderA::finish();
   }
 
-  // Each consumer warp runs this. `warp` counts within its crew.
-  static JC_INLINE void consume(Shared& shared, const Block<C>& block, int crew, int warp, int lane,
+  // Each consumer warp runs this. `warp` counts within its K slice.
+  static JC_INLINE void consume(Shared& shared, const Block<C>& block, int k_slice, int warp, int lane,
                                 const Scales& scales, const Partials<C>& partials, auto epilogue) {
     constexpr int kTurns = C::kPingPong ? 2 : 1;
     const int warpgroup = warp / 4;
-    const bool owns = crew == 0 && Reduction::owns(warp, block.split());  // whether it ends with complete sums
+    const bool owns = k_slice == 0 && Reduction::owns(warp, block.split());  // whether it ends with complete sums
     const auto release = [&](int slot) { shared.pipeline.release(slot, lane, block.split() * kSharers); };
-    Cursor<C::kStages> cursor{crew};
+    Cursor<C::kStages> cursor{k_slice};
     Scheduler scheduler(block, warpgroup % kTurns, kTurns);
 
     // The two consumers of a ping-pong kernel take turns at the tensor cores, by named barriers. That also keeps each
@@ -101,12 +101,12 @@ struct Gemm {
       };
       const auto rows = [&] {  // returns how many the matrix or the group has from the tile's first on
         const Tile tile = scheduler.tile(work);
-        return Slices<C>::row_end(epilogue.warp, tile) - tile.row;
+        return Subtiles<C>::row_end(epilogue.warp, tile) - tile.row;
       };
 
       // A warpgroup that has no rows of a group's last tile leaves the tensor cores to the others. It must still
       // release each stage, or the producer would wait for ever.
-      if constexpr (Slices<C>::kGroupsRows && !C::kPingPong && !C::kSwapped) {
+      if constexpr (Subtiles<C>::kGroupsRows && !C::kPingPong && !C::kSwapAB) {
         if (shuffle(rows(), 0) <= MainLoop::first_block(warp) * 64) {
 #pragma unroll 1
           for (int step = 0; step < work.steps; ++step, cursor.advance()) {
@@ -130,7 +130,7 @@ struct Gemm {
 
       // Run the main loop.
       if constexpr (MainLoop::kRunsItself) {
-        loop.run(shuffle(rows(), 0), acc, shared, cursor, work.steps - crew, warp, lane, release);
+        loop.run(shuffle(rows(), 0), acc, shared, cursor, work.steps - k_slice, warp, lane, release);
       } else {
         int previous = 0;
         if constexpr (C::kPingPong) await_turn();
@@ -158,26 +158,26 @@ struct Gemm {
       }
       fence(acc);  // the compiler must not move a read of the accumulators above the wait for wgmma
 
-      // Add the sums of the crews, and then those of the cluster's blocks, where either share the tile's K.
-      if constexpr (C::kCrews > 1) Reduction::add_crews(acc, shared, crew, warp, lane);
+      // Add the sums of the K slices, and then those of the cluster's blocks, where either share the tile's K.
+      if constexpr (C::kSlicedK > 1) Reduction::add_k_slices(acc, shared, k_slice, warp, lane);
       Reduction::leave_stages();
-      if (crew > 0) return;
+      if (k_slice > 0) return;
       if constexpr (C::kClusterK > 1) Reduction::add_blocks(acc, shared, block.rank, warp, lane);
 
       // Complete sums go through the epilogue. Those of split-K and stream-K go to the workspace, for a second kernel.
       if (owns && whole)
         epilogue.run(loop.in_subtiles(acc, lane));
-      else if constexpr (C::kSplits)
+      else if constexpr (C::kSplitK)
         partials.store(block.extents, work.slot, origin(), lane, loop.in_subtiles(acc, lane));
       if constexpr (Reduction::kActive) break;  // nothing guards a second use of the reduction's memory
     }
     epilogue.close();  // shared memory must outlive the TMA stores that read it
   }
 
-  template <class Function, class... Ports>
-  static JC_INLINE void run(const Extents& extents, const Item* items, const Unfolding<C>* unfolding,
+  template <class Function, class... Ops>
+  static JC_INLINE void run(const Extents& extents, const ListedTile* list, const ImplicitGemm<C>* conv,
                             const typename LoaderA::Source& a, const typename LoaderB::Source& b, const Scales& scales,
-                            Partials<C> partials, const Function& function, Ports... ports) {
+                            Partials<C> partials, const Function& function, Ops... ops) {
     // Here and in consume(), a shuffle from lane 0 keeps a value in its register, and shows ptxas that it is uniform.
     extern __shared__ __align__(1024) char memory[];
     void* start = LoaderB::kPinsSharedAddress
@@ -210,7 +210,7 @@ struct Gemm {
     // registers to the consumers.
     constexpr int kProducerWarps = MainLoop::kProducerWarps;
     constexpr bool kMovesRegisters = kWarps > 4 && C::kResident == 1 && kProducerWarps == 4;
-    const Block<C> block{extents, items, unfolding};
+    const Block<C> block{extents, list, conv};
     if (warp < kProducerWarps) {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
       if constexpr (kCopiedByThreads)
@@ -221,11 +221,11 @@ struct Gemm {
       Reduction::leave_stages();
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<C::kRegisters>();
-      const int crew = C::kCrews > 1 ? (warp - kProducerWarps) / kWarps : 0;
-      const int own = warp - kProducerWarps - crew * kWarps;
+      const int k_slice = C::kSlicedK > 1 ? (warp - kProducerWarps) / kWarps : 0;
+      const int own = warp - kProducerWarps - k_slice * kWarps;
       const Warp context{extents, shared.staging[own], lane};
-      consume(shared, block, crew, own, lane, scales, partials,
-              Epilogue<C, Function, Ports...>{ports..., function, context, shared.loaded[own]});
+      consume(shared, block, k_slice, own, lane, scales, partials,
+              Epilogue<C, Function, Ops...>{ops..., function, context, shared.loaded[own]});
     }
   }
 };

@@ -48,7 +48,7 @@ def port_map(kernel: Kernel, buffer: int, port: Port) -> TensorMap:
 
 
 def window_width(problem: Problem) -> int:
-    """Returns the terms in one window of a K-grouped operand's tensor map, as window.cuh reads it."""
+    """Returns the terms in one window of a K-grouped operand's tensor map, as k_window.cuh reads it."""
     return min((problem.k + 1) // 2, problem.math.tile_k)
 
 
@@ -83,7 +83,7 @@ def _operand_map(
 
 
 def _encoded_map(problem: Problem, layout: Layout, part: tuple[int, Placement, int], columns: int) -> TensorMap:
-    """Returns the tensor map of a quantized B, with the boxes that EncodedOperand in encoded.cuh loads."""
+    """Returns the tensor map of a quantized B, with the boxes that QuantizedLoaderB in quantized.cuh loads."""
     (buffer, placement, offset), tile = part, {"k": problem.math.tile_k, "n": columns}
     roles = ("k", "n") if problem.k_major_b else ("n", "k")
     found = _map(layout, buffer, placement, roles, (min(tile[roles[0]] // placement.packing, 128), tile[roles[1]]))

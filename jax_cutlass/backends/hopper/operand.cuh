@@ -8,6 +8,13 @@
 
 namespace jc::hopper {
 
+// A loader's copies of one step land at `to` and arrive on `full`, in each block of the multicast mask `sharers`.
+struct Destination {
+  char* to;
+  FullBarrier& full;
+  uint16_t sharers;
+};
+
 // The tile has `Extent` rows of A or columns of B, by 128 bytes of K, which is one row of the widest swizzle. Each of
 // the `Sharers` blocks that need the same tile fetches a share and multicasts it. backends/hopper/launch.py gives the
 // tensor maps the same boxes.
@@ -22,22 +29,22 @@ struct Operand {
   static constexpr auto kMajor = KMajor ? cute::SM90::GMMA::Major::K : cute::SM90::GMMA::Major::MN;
 
   template <bool Batched>
-  static JC_INLINE void fetch(const TensorMap& map, int origin, int k, const int (&outer)[kOuterRank], char* to,
-                              FullBarrier& done, int share, uint16_t sharers) {
+  static JC_INLINE void fetch(const TensorMap& map, int origin, int k, const int (&outer)[kOuterRank], int share,
+                              Destination into) {
     const auto copy = [&](int x, int y, char* box) {
       if constexpr (ItemBytes == 8) x *= 2;  // the map is of a complex number's parts, so that TMA rounds them
       if constexpr (Sharers > 1)
-        Box<Batched>{map, x, y, outer}.multicast(box, done, sharers);
+        Box<Batched>{map, x, y, outer}.multicast(box, into.full, into.sharers);
       else
-        Box<Batched>{map, x, y, outer}.load(box, done);
+        Box<Batched>{map, x, y, outer}.load(box, into.full);
     };
     if constexpr (KMajor) {
-      copy(k, origin + share * (Extent / Sharers), to + share * (kBytes / Sharers));
+      copy(k, origin + share * (Extent / Sharers), into.to + share * (kBytes / Sharers));
     } else {
 #pragma unroll
       for (int box = 0; box < Extent / kWidth; ++box)
         copy(origin + box * kWidth, k + share * (kTileK / Sharers),
-             to + box * kBoxBytes + share * (kBoxBytes / Sharers));
+             into.to + box * kBoxBytes + share * (kBoxBytes / Sharers));
     }
   }
 

@@ -12,28 +12,28 @@ namespace jc::hopper {
 template <class C>
 struct Policies {
   // clang-format off
-  using Scheduler = FirstOf<When<C::kRaggedRows || C::kRaggedSums, QueuedScheduler<C>>,
-                            When<C::kListed, ListedScheduler<C>>,
+  using Scheduler = FirstOf<When<C::kMGrouped || C::kKGrouped, DynamicScheduler<C>>,
+                            When<C::kHasTileList, TileListScheduler<C>>,
                             When<C::kPhased, PhasedScheduler<C>>,
                             DenseScheduler<C>>;
 
-  using KIterator = FirstOf<When<C::kRaggedSums, RaggedK<C>>,
+  using KIterator = FirstOf<When<C::kKGrouped, GroupedK<C>>,
                             When<kSumsTaps<C>, TapK<C>>,
                             LinearK<C>>;
 
-  using LoaderA = FirstOf<When<C::kPacked, GatherLoaderA<C>>,
+  using LoaderA = FirstOf<When<C::kPacksTaps, GatherLoaderA<C>>,
                           When<kSumsTaps<C>, Im2colLoaderA<C>>,
-                          When<(C::kWindowAxes > 0), WgradLoaderA<C>>,
+                          When<(C::kSpatialAxes > 0), WgradLoaderA<C>>,
                           TiledLoaderA<C>>;
 
-  using LoaderB = FirstOf<When<C::kDecodes, QuantizedLoaderB<C>>,
+  using LoaderB = FirstOf<When<C::kDequantizes, QuantizedLoaderB<C>>,
                           TiledLoaderB<C>>;
 
   using A = typename LoaderA::Layout;
   using B = typename LoaderB::Layout;
   using MainLoop = FirstOf<When<C::kWarpwise, WarpwiseLoop<C, A, B>>,
                            When<C::kComplex, ComplexLoop<C, A, B>>,
-                           When<C::kSwapped, SwapABLoop<C, A, B>>,
+                           When<C::kSwapAB, SwapABLoop<C, A, B>>,
                            When<C::kPromotes, PromotedLoop<C, A, B>>,
                            StraightLoop<C, A, B>>;
   // clang-format on

@@ -6,12 +6,12 @@
 
 namespace jc::hopper {
 
-// Reads the list at a fixed stride, so it must have no gaps.
-// The host's lists have none, and QueuedScheduler skips those of a ragged product.
+// Reads the list at a fixed stride, so it must have no gaps. The host's lists have none, and DynamicScheduler skips
+// those of a ragged product.
 template <class C>
-struct ListedScheduler : DenseScheduler<C> {
+struct TileListScheduler : DenseScheduler<C> {
   // Each ping-pong consumer goes through all of the block's items, since it must read the steps of those that it skips.
-  JC_INLINE explicit ListedScheduler(const Block<C>& block, unsigned = 0, unsigned = 1) : DenseScheduler<C>(block) {}
+  JC_INLINE explicit TileListScheduler(const Block<C>& block, unsigned = 0, unsigned = 1) : DenseScheduler<C>(block) {}
 
   JC_INLINE WorkTile take() {
     const WorkTile work = at(this->iterator.item);
@@ -22,12 +22,12 @@ struct ListedScheduler : DenseScheduler<C> {
   JC_INLINE int skip_turn(NoStorage&) { return this->iterator.done() ? 0 : take().steps; }
 
   JC_INLINE WorkTile at(unsigned place) const {
-    return {place, this->block.items[place].first, this->block.items[place].steps, -1};
+    return {place, this->block.list[place].first, this->block.list[place].steps, -1};
   }
 
   JC_INLINE Tile tile(const WorkTile& work) const {
-    Tile tile = this->block.items[work.tile].tile;
-    tile.row += this->block.rank_m() * C::kTileM, tile.column += this->block.rank_n() * (C::kTileN / C::kSides);
+    Tile tile = this->block.list[work.tile].tile;
+    tile.row += this->block.rank_m() * C::kTileM, tile.column += this->block.rank_n() * (C::kTileN / C::kHalves);
     return tile;
   }
 };
@@ -67,9 +67,9 @@ struct Queue {
 //
 // The producer of a cluster's first block claims each tile from a global counter, and publishes it to the cluster.
 template <class C>
-struct QueuedScheduler : ListedScheduler<C> {
+struct DynamicScheduler : TileListScheduler<C> {
   using Storage = Queue<C::kStages, Block<C>::kCluster>;
-  using ListedScheduler<C>::ListedScheduler;
+  using TileListScheduler<C>::TileListScheduler;
   unsigned place = this->block.first;  // each cluster's first tile needs no claim
   bool started = false;
   Cursor<Storage::kSlots> cursor;
@@ -80,10 +80,10 @@ struct QueuedScheduler : ListedScheduler<C> {
     if (Producer && block.rank == 0) {
       int steps;
       do {
-        if (started) place = block.stride + atomicAdd(Item::claims(block.items, block.extents), 1);
-        steps = place < block.extents.items ? block.items[place].steps : Item::kEnd, started = true;
-      } while (steps == Item::kUnused);
-      queue.publish(cursor.slot, steps == Item::kEnd ? Storage::kNone : place);
+        if (started) place = block.stride + atomicAdd(ListedTile::claims(block.list, block.extents), 1);
+        steps = place < block.extents.items ? block.list[place].steps : ListedTile::kEnd, started = true;
+      } while (steps == ListedTile::kUnused);
+      queue.publish(cursor.slot, steps == ListedTile::kEnd ? Storage::kNone : place);
     }
     queue.ready[cursor.slot].wait(cursor.phase);
     // Only the lane that releases stages to the first block reads, so only its read must come before the slot's next

@@ -1,5 +1,5 @@
-// The two reductions over K that go through shared memory: sliced-K among the crews of warps of one block, and split-K
-// among the blocks of a cluster. They need no workspace, and add in a fixed order.
+// The two reductions over K that go through shared memory: sliced-K among the warps of one block, and
+// split-K among the blocks of a cluster. They need no workspace, and add in a fixed order.
 #pragma once
 
 #include "backends/hopper/pipeline.cuh"
@@ -22,21 +22,21 @@ JC_INLINE void add_slots(T (&acc)[Blocks][Count], const Vector<T, 4>* slots) {
   }
 }
 
+// A kernel with one K slice and one split has no such reduction, and calls neither of the two that add.
 template <class C>
 struct SharedReduction {
-  static constexpr int kSplits = C::kClusterK;
   // Nothing guards a second use of the sums' memory, so a block that reduces has a single work tile.
-  static constexpr bool kActive = kSplits > 1 || C::kCrews > 1;
+  static constexpr bool kActive = C::kClusterK > 1 || C::kSlicedK > 1;
   // Blocks that have no room beside their stages receive the other blocks' sums in the stages.
-  static constexpr bool kInStages = kSplits > 1 && C::kSplitSumBytes == 0;
+  static constexpr bool kInStages = C::kClusterK > 1 && C::kSplitSumBytes == 0;
 
   static JC_INLINE void init(auto& shared) {
-    if constexpr (kSplits > 1)
+    if constexpr (C::kClusterK > 1)
       for (auto& barrier : shared.summed) barrier.init(1);
   }
 
   // Returns whether the block of this split finishes this warp's rows. The blocks take turns, to share the epilogue.
-  static JC_INLINE bool owns(int warp, int split) { return warp % kSplits == split; }
+  static JC_INLINE bool owns(int warp, int split) { return warp % C::kClusterK == split; }
 
   // Every thread of the cluster calls this once it has finished with the stages, the producer's too. No warp reads them
   // and TMA never fills them afterwards, so the other blocks' sums may overwrite them with no further fence.
@@ -44,22 +44,22 @@ struct SharedReduction {
     if constexpr (kInStages) meet_cluster();
   }
 
-  // Sliced-K: adds the other crews' accumulators to the first crew's. `warp` counts within a crew.
+  // Sliced-K: adds the other K slices' accumulators to those of the first. `warp` counts within its K slice.
   template <class T, int Blocks, int Count>
-  static JC_INLINE void add_crews(T (&acc)[Blocks][Count], auto& shared, int crew, int warp, int lane) {
-    char* scratch = shared.sums + C::kSplitSumBytes;
+  static JC_INLINE void add_k_slices(T (&acc)[Blocks][Count], auto& shared, int k_slice, int warp, int lane) {
     constexpr int kQuads = Blocks * Count / 4;
-    auto* slots = reinterpret_cast<Vector<T, 4>*>(scratch) + warp * (C::kCrews - 1) * kQuads * 32 + lane;
-    if (crew > 0) {
+    char* scratch = shared.sums + C::kSplitSumBytes;
+    auto* slots = reinterpret_cast<Vector<T, 4>*>(scratch) + warp * (C::kSlicedK - 1) * kQuads * 32 + lane;
+    if (k_slice > 0) {
 #pragma unroll
       for (int i = 0; i < 4 * kQuads; i += 4) {
         const T* own = acc[i / Count] + i % Count;
-        slots[((crew - 1) * kQuads + i / 4) * 32] = {own[0], own[1], own[2], own[3]};
+        slots[((k_slice - 1) * kQuads + i / 4) * 32] = {own[0], own[1], own[2], own[3]};
       }
-      asm volatile("bar.arrive %0, %1;" ::"r"(1 + warp), "n"(32 * C::kCrews) : "memory");
+      asm volatile("bar.arrive %0, %1;" ::"r"(1 + warp), "n"(32 * C::kSlicedK) : "memory");
     } else {
-      asm volatile("bar.sync %0, %1;" ::"r"(1 + warp), "n"(32 * C::kCrews) : "memory");
-      add_slots<C::kCrews - 1>(acc, slots);
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + warp), "n"(32 * C::kSlicedK) : "memory");
+      add_slots<C::kSlicedK - 1>(acc, slots);
     }
   }
 
@@ -69,7 +69,7 @@ struct SharedReduction {
   static JC_INLINE void add_blocks(T (&acc)[Blocks][Count], auto& shared, int rank, int warp, int lane) {
     char* scratch = kInStages ? shared.stages[0] : shared.sums;
     FullBarrier& arrived = shared.summed[warp];
-    constexpr int kQuads = Count / 4, kRankStep = C::kClusterM * C::kClusterN;
+    constexpr int kSplits = C::kClusterK, kQuads = Count / 4, kRankStep = C::kClusterM * C::kClusterN;
     const int split = rank / kRankStep, owner = warp % kSplits;
     auto* slots =
         reinterpret_cast<Vector<T, 4>*>(scratch) + warp / kSplits * (kSplits - 1) * Blocks * kQuads * 32 + lane;
@@ -78,8 +78,8 @@ struct SharedReduction {
       const auto at_owner = [&](const void* local) {
         return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank % kRankStep + owner * kRankStep);
       };
-      const uint32_t slot = at_owner(slots + (split - (split > owner)) * Blocks * kQuads * 32),
-                     done = at_owner(&arrived);
+      const uint32_t slot = at_owner(slots + (split - (split > owner)) * Blocks * kQuads * 32);
+      const uint32_t done = at_owner(&arrived);
 #pragma unroll
       for (int quad = 0; quad < Blocks * kQuads; ++quad) {
         const auto word = [&](int i) { return math::bit_cast<uint32_t>(acc[quad / kQuads][quad % kQuads * 4 + i]); };

@@ -31,12 +31,12 @@ def instance(kernel: Kernel) -> Instance:
     width = (kernel.problem.math.promotes and promoted_piece(shape)) or config.tile_n  # This is the width of one wgmma.
     constants = {
         "Warps": shape.warps,
-        "Crews": config.crews,
+        "SlicedK": config.crews,
         "Resident": staging.resident,
         "PieceN": width,
         **dict(zip(("Registers", "ProducerRegisters"), registers(config, shape, plain, gathers))),
         "PingPong": config.schedule == "pingpong",
-        "Swapped": config.schedule == "swapped",
+        "SwapAB": config.schedule == "swapped",
         "Warpwise": shape.warpwise,
         "Complex": kernel.problem.math.is_complex,
         "ClusterM": shape.cluster_rows,
@@ -51,24 +51,23 @@ def instance(kernel: Kernel) -> Instance:
         "Clears": staging.clears,
         "DeferStores": staging.defer_stores,
         "SplitSumBytes": staging.split_sum_bytes,
-        "CrewSumBytes": staging.crew_sum_bytes,
+        "SlicedKBytes": staging.crew_sum_bytes,
         "StagingBytes": staging.staging_bytes,
     }
     types, tail = _ATOMS[kernel.problem.math.name]
     atom = f"MMA_64x{width}x{types}_{'RS' if config.schedule == 'swapped' else 'SS'}{tail}"
     maps = [f"b{part}" for part in range(len(kernel.operand_parts) - 1)]
-    first = ".items[0]" * bool(kernel.members)
+    first = ".items[0]" if kernel.members else ""
     declared, made = scale_factors.addressed(count := len(kernel.factor_parts))
     if kernel.problem.demands.dequant:
-        declared = [f"TensorMap table{index}" for index in range(count)]
-        made = f"{{{', '.join(f'&table{index}' for index in range(count))}}}"
+        declared = [f"TensorMap factors{index}" for index in range(count)]
+        made = f"{{{', '.join(f'&factors{index}' for index in range(count))}}}"
     return Instance(
-        header="backends/hopper/gemm.cuh",
         template="Gemm",
         constants=constants,
         aliases=(
             f"template <Major A, Major B> using Atom = cute::SM90::GMMA::{atom};",
-            *[f"using WarpAtom = cute::SM80_16x8x{types}F32_TN;"] * shape.warpwise,
+            *([f"using WarpAtom = cute::SM80_16x8x{types}F32_TN;"] if shape.warpwise else []),
             "using StoreMatrices = cute::SM90_U32x4_STSM_N;",
         ),
         parameters=["const char* a" if gathers else "TensorMap a", *(f"TensorMap {name}" for name in maps), *declared],

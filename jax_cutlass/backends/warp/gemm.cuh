@@ -19,9 +19,9 @@ struct Gemm {
   using Accumulators = typename Mma::Accumulators;
   static constexpr int kPartsB = C::kPartsB, kPartN = C::kWarpN / kPartsB;  // each warp has columns of every part of B
   static constexpr int kStageBytes = A::kBytes + kPartsB * B::kBytes, kWarpsN = C::kTileN / C::kWarpN;
-  using Source = Either<C::kMembers, PerMember<Matrix, const char, Pitches>, Matrix>;
+  using Source = Either<C::kGrouped, PerMember<Matrix, const char, Pitches>, Matrix>;
   using SourcesB = Source[kPartsB];
-  using Scales = Table[most(C::kTables, 1)];
+  using Scales = ScaleFactors[most(C::kFactorArrays, 1)];
 
   // The producer copies the steps of one work tile from global memory into the stages.
   struct Producer {
@@ -31,17 +31,17 @@ struct Gemm {
     typename P::KIterator at;
 
     template <int... Part>
-    static JC_INLINE Producer of(Source a, const SourcesB& b, const Scales& scales, const Unfolding<C>* unfolding,
+    static JC_INLINE Producer of(Source a, const SourcesB& b, const Scales& scales, const ImplicitGemm<C>* conv,
                                  const Tile& tile, Indices<Part...>) {
-      return {{a.of(tile)}, {B{b[Part].of(tile), scales + Part * (C::kTables / kPartsB)}...}, {unfolding}};
+      return {{a.of(tile)}, {B{b[Part].of(tile), scales + Part * (C::kFactorArrays / kPartsB)}...}, {conv}};
     }
 
     JC_INLINE void start(const Extents& extents, const WorkTile& work, Tile tile) {
       at.start(extents, work, tile);
       a.start(tile.row, extents.m, at.k, tile.outer);
-      constexpr int kSides = C::kSides / kPartsB;
+      constexpr int kHalves = C::kHalves / kPartsB;
 #pragma unroll
-      for (B& part : b) part.start(tile.column * kSides, extents.n * kSides, at.k, tile.outer);
+      for (B& part : b) part.start(tile.column * kHalves, extents.n * kHalves, at.k, tile.outer);
     }
 
     // Starts one of `Shares` shares of a step's copies. Steps beyond the work tile's last read nothing and write zeros.
@@ -85,8 +85,8 @@ struct Gemm {
     JC_INLINE void load(const char* stage, int first, int step, int warp, int lane) {
 #pragma unroll
       for (int i = 0; i < C::kRowBlocks; ++i)
-        M::template load<typename A::Layout, !Mma::kSwapsAB, C::kConjugateA>(stage, warp / kWarpsN * C::kRowBlocks * 16,
-                                                                             i * 16, first, step, lane, a[i]);
+        M::template load<typename A::Layout, !Mma::kSwapAB, C::kConjugateA>(stage, warp / kWarpsN * C::kRowBlocks * 16,
+                                                                            i * 16, first, step, lane, a[i]);
 #pragma unroll
       for (int j = 0; j < C::kWarpN; j += 16)
         Mma::template load_b<B>(stage + A::kBytes + j / kPartN * B::kBytes, warp % kWarpsN * kPartN, j % kPartN, first,
@@ -153,47 +153,47 @@ struct Gemm {
     __syncthreads();
   }
 
-  template <class Function, class... Ports>
-  static JC_INLINE void run(const Extents& extents, const Item* items, const Unfolding<C>* unfolding, Source a,
+  template <class Function, class... Ops>
+  static JC_INLINE void run(const Extents& extents, const ListedTile* list, const ImplicitGemm<C>* conv, Source a,
                             const SourcesB& b, const Scales& scales, Partials<C> partials, const Function& function,
-                            Ports... ports) {
+                            Ops... ops) {
     extern __shared__ __align__(128) char stages[];
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    DirectEpilogue<C, Function, Ports...> epilogue{
-        ports..., function, {extents, stages + warp * kDirectStagingBytes, lane}};
+    DirectEpilogue<C, Function, Ops...> epilogue{
+        ops..., function, {extents, stages + warp * kDirectStagingBytes, lane}};
     // All of the above may overlap the previous kernel, so none of it touches global memory.
     await_predecessor<C::kOverlaps>();
     partials.start_reduction(extents);
 
     // The block has one work item, which under stream-K may reach into a second tile.
-    const Block<C> block{extents, items, unfolding, /*rank=*/0, /*stride=*/0};
+    const Block<C> block{extents, list, conv, /*rank=*/0, /*stride=*/0};
     typename P::Scheduler scheduler{block};
     do {
       WorkTile work = scheduler.take();
       Tile tile;
       Extents bounds = extents;  // where the operands end
-      if constexpr (C::kListed) {
+      if constexpr (C::kHasTileList) {
         // A grouped product has each block's tile in a list. That is long enough for any group sizes, so it has gaps.
-        const Item item = items[blockIdx.x];
-        if (item.steps == Item::kUnused || item.steps == Item::kEnd) return;
-        tile = item.tile, work.first = item.first, work.steps = item.steps;
-        bounds.m = tile.m, bounds.n = tile.n, bounds.k = item.last;
+        const ListedTile listed = list[blockIdx.x];
+        if (listed.steps == ListedTile::kUnused || listed.steps == ListedTile::kEnd) return;
+        tile = listed.tile, work.first = listed.first, work.steps = listed.steps;
+        bounds.m = tile.m, bounds.n = tile.n, bounds.k = listed.last;
       } else {
         tile = scheduler.tile(work);
       }
       const auto own_part = [&](Tile part) {
-        part.row += warp / kWarpsN * C::kRowBlocks * 16, part.column += warp % kWarpsN * Slices<C>::kColumns;
+        part.row += warp / kWarpsN * C::kRowBlocks * 16, part.column += warp % kWarpsN * Subtiles<C>::kColumns;
         return part;
       };
 
       // Run the main loop.
-      Producer producer = Producer::of(a, b, scales, unfolding, tile, indices<kPartsB>());
+      Producer producer = Producer::of(a, b, scales, conv, tile, indices<kPartsB>());
       producer.start(bounds, work, tile);
       Mma mma;
       mma.start(scales, bounds, work, own_part(tile), lane);
       Accumulators sums{};
       consume(bounds, producer, stages, warp, lane, mma, sums);
-      typename Slices<C>::Accumulators acc;
+      typename Subtiles<C>::Accumulators acc;
       Mma::to_subtiles(sums, lane, acc);
 
       // Complete sums go through the epilogue. Those of split-K and stream-K go to the workspace, for a second kernel.
@@ -202,7 +202,7 @@ struct Gemm {
       if (C::kWholeTiles && work.slot < 0) {
         epilogue.begin(tile);
         epilogue.run(acc);
-      } else if constexpr (C::kSplits) {
+      } else if constexpr (C::kSplitK) {
         partials.store(extents, work.slot, tile, lane, acc);
       }
     } while (scheduler.item_continues());

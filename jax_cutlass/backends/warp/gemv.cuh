@@ -12,11 +12,11 @@ namespace jc::warp {
 template <class C>
 struct Gemv {
   using T = typename C::Element;
-  using S = Slices<C>;
+  using S = Subtiles<C>;
   static constexpr int kItems = 16 / C::kItemBytes, kPartsB = C::kPartsB, kPartN = C::kTileN / kPartsB;
-  static constexpr int kTeams = C::kTileN / kItems, kMembers = C::kThreads / kTeams;
+  static constexpr int kTeams = C::kTileN / kItems, kTeamSize = C::kThreads / kTeams;
   static constexpr int kNeighbours = C::kKMajorB ? 8 : 32 / kTeams;  // the members that share a warp
-  static constexpr int kShares = kMembers / kNeighbours, kSquares = 8 / kItems;
+  static constexpr int kShares = kTeamSize / kNeighbours, kSquares = 8 / kItems;
   using MatricesB = Matrix[kPartsB];
   using Sums = float[C::kTileM][kItems];
 
@@ -44,7 +44,7 @@ struct Gemv {
                            bool wanted) {
       if constexpr (C::kBatched) tile.outer[0] += step / extents.steps_per_repeat, step %= extents.steps_per_repeat;
       const int k = wanted ? step * C::kTileK + chunk * kItems : extents.k, depth = extents.k - k;
-      const int width = extents.n * (C::kSides / kPartsB) - tile.column;
+      const int width = extents.n * (C::kHalves / kPartsB) - tile.column;
       const char* from = right.start<C::kBatched>(tile.outer) + (C::kKMajorB ? tile.column : k) * right.pitches.line +
                          int64_t(C::kKMajorB ? k : tile.column) * C::kItemBytes;
 #pragma unroll
@@ -91,43 +91,43 @@ struct Gemv {
     __syncthreads();
   }
 
-  template <class Function, class... Ports>
-  static JC_INLINE void run(const Extents& extents, const void* /* no list */, const void* /* no unfolding */, Matrix a,
-                            const MatricesB& b, Partials<C> partials, const Function& function, Ports... ports) {
+  template <class Function, class... Ops>
+  static JC_INLINE void run(const Extents& extents, const void* /* no list */, const void* /* no convolution */,
+                            Matrix a, const MatricesB& b, Partials<C> partials, const Function& function, Ops... ops) {
     extern __shared__ __align__(16) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     // Neighbouring lanes read neighbouring chunks.
     const int team = (C::kKMajorB ? threadIdx.x / 8 : threadIdx.x) % kTeams;
     const int member = C::kKMajorB ? threadIdx.x / (8 * kTeams) * 8 + threadIdx.x % 8 : threadIdx.x / kTeams;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const WorkTile work = WorkIterator<C::kSplits>{extents, blockIdx.x, 0}.take();
+    const WorkTile work = WorkIterator<C::kSplitK>{extents, blockIdx.x, 0}.take();
     Tile tile = locate<C::kBatched>(extents, work.tile);
-    tile.row *= C::kTileM, tile.column *= C::kTileN / C::kSides;
+    tile.row *= C::kTileM, tile.column *= C::kTileN / C::kHalves;
     Tile own = tile;
-    own.column = tile.column * (C::kSides / kPartsB) + team * kItems % kPartN;
+    own.column = tile.column * (C::kHalves / kPartsB) + team * kItems % kPartN;
     const Matrix right = team * kItems < kPartN ? b[0] : b[kPartsB - 1];
     await_predecessor<C::kOverlaps>();
     partials.start_reduction(extents);
 
     Sums sums{};
 #pragma unroll 1
-    for (int first = member / 8; first < work.steps; first += kSquares * kMembers / 8) {
+    for (int first = member / 8; first < work.steps; first += kSquares * kTeamSize / 8) {
       Square squares[kSquares];
 #pragma unroll
       for (int i = 0; i < kSquares; ++i) {
-        const int step = first + i * kMembers / 8;
+        const int step = first + i * kTeamSize / 8;
         squares[i].request(extents, a, right, own, work.first + step, member % 8, step < work.steps);
       }
 #pragma unroll
       for (const Square& square : squares) square.multiply(sums);
     }
 
-    // The first warps each finish one slice, of which only kTileM rows are this block's.
+    // The first warps each finish one subtile, of which only kTileM rows are this block's.
     const bool finishing = warp < C::kTileN / C::kWarpN;
     Extents rows = extents;
     rows.m = least(extents.m, tile.row + C::kTileM);
     tile.column += warp * 32;
-    DirectEpilogue<C, Function, Ports...> epilogue{ports..., function, {rows, shared.staging[finishing * warp], lane}};
+    DirectEpilogue<C, Function, Ops...> epilogue{ops..., function, {rows, shared.staging[finishing * warp], lane}};
     if (finishing) epilogue.begin(tile);
     add_members(shared, sums, team, member);
     if (!finishing) return;
@@ -137,7 +137,7 @@ struct Gemv {
       const int row = S::row(e, lane), column = S::column(e, lane), kWidth = C::kWarpN / kPartsB;
       acc[0][e] = row < C::kTileM ? shared.totals[row][column / kWidth * kPartN + warp * kWidth + column % kWidth] : 0;
     }
-    if constexpr (C::kSplits)
+    if constexpr (C::kSplitK)
       partials.store(rows, work.slot, tile, lane, acc);
     else
       epilogue.run(acc);

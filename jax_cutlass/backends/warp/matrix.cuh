@@ -8,7 +8,7 @@ namespace jc::warp {
 // The host passes a matrix's strides, in bytes.
 struct Pitches {
   int64_t line, outer[kOuterRank];
-  int64_t offset;  // of a gated product's second side
+  int64_t offset;  // of a gated product's second half
   int64_t size;    // of the buffer
 };
 

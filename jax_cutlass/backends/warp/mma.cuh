@@ -14,11 +14,11 @@ template <class C>
 struct DirectMma {
   using M = typename C::Multiplier;
   using Accumulators = typename M::Sum[C::kRowBlocks][C::kWarpN / 2];
-  static constexpr bool kSwapsAB = false;  // whether B is the instruction's left operand
+  static constexpr bool kSwapAB = false;  // whether B is the instruction's left operand
 
   // The main loop calls start() for each work tile, with the warp's first row and column, and advance() before each
   // step.
-  JC_INLINE void start(const Table*, const Extents&, const WorkTile&, const Tile& origin, int lane) {}
+  JC_INLINE void start(const ScaleFactors*, const Extents&, const WorkTile&, const Tile& origin, int lane) {}
   JC_INLINE void advance() {}
 
   // Loads the warp's fragment number `j` of B, whose 16 columns start `column` after the warp's `origin` in this part.
@@ -34,7 +34,7 @@ struct DirectMma {
   }
 
   // Converts the sums to the type and the order of the epilogue's subtiles.
-  static JC_INLINE void to_subtiles(const Accumulators& sums, int, typename Slices<C>::Accumulators& acc) {
+  static JC_INLINE void to_subtiles(const Accumulators& sums, int, typename Subtiles<C>::Accumulators& acc) {
 #pragma unroll
     for (int i = 0; i < C::kRowBlocks * C::kWarpN / 2; ++i)
       acc[i % C::kRowBlocks][i / C::kRowBlocks] = typename C::Sum(sums[i % C::kRowBlocks][i / C::kRowBlocks]);
@@ -60,19 +60,19 @@ template <class C>
 struct DequantizingMma : DirectMma<C> {
   using Sums = Transposed<C, C::kColumnRun>;
   using Accumulators = typename Sums::Accumulators;
-  static constexpr bool kSwapsAB = true;
+  static constexpr bool kSwapAB = true;
 
-  // The decoder makes two fragments at a time.
+  // The dequantizer makes two fragments at a time.
   template <class Loader>
   static JC_INLINE void load_b(const char* part, int origin, int column, int, int step, int lane, auto& b, int j) {
-    if (j % 2 == 0) Decoder<C>{part, origin + column, lane}.decode(step, false, b[j], b[j + 1]);
+    if (j % 2 == 0) Dequantizer<C>{part, origin + column, lane}.dequantize(step, false, b[j], b[j + 1]);
   }
 
   JC_INLINE void multiply(Accumulators& acc, const auto& a, const auto& b, int i, int j, int) const {
     C::Multiplier::multiply(acc[j / 2] + 8 * i + j % 2 * 4, b, a, j % 2);
   }
 
-  static JC_INLINE void to_subtiles(const Accumulators& sums, int lane, typename Slices<C>::Accumulators& acc) {
+  static JC_INLINE void to_subtiles(const Accumulators& sums, int lane, typename Subtiles<C>::Accumulators& acc) {
 #pragma unroll
     for (int block = 0; block < C::kRowBlocks; ++block) {
       const auto rows = Sums{sums, lane}[block];

@@ -19,14 +19,14 @@ struct Policies {
   using KIterator = FirstOf<When<kSumsTaps<C>, TapK<C>>,
                             LinearK<C>>;
 
-  using LoaderA = FirstOf<When<(C::kWindowAxes > 0), GatherLoader<C>>,
+  using LoaderA = FirstOf<When<(C::kSpatialAxes > 0), GatherLoader<C>>,
                           TiledLoader<C, C::kTileM, C::kKMajorA, C::kAlignmentA>>;
 
-  using LoaderB = FirstOf<When<C::kDecodes, QuantizedLoader<C>>,
+  using LoaderB = FirstOf<When<C::kDequantizes, QuantizedLoader<C>>,
                           When<C::kSkewed, SkewedLoader<C, C::kTileN / C::kPartsB>>,
                           TiledLoader<C, C::kTileN / C::kPartsB, C::kKMajorB, C::kAlignmentB>>;
 
-  using Mma = FirstOf<When<C::kDecodes, DequantizingMma<C>>,
+  using Mma = FirstOf<When<C::kDequantizes, DequantizingMma<C>>,
                       When<C::kPromotes, PromotedMma<C>>,
                       DirectMma<C>>;
   // clang-format on

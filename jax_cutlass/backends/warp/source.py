@@ -39,16 +39,15 @@ def instance(kernel: Kernel) -> Instance:
         constants |= {"Stages": kernel.resources.stages, "Skewed": kernel.resources.skewed}
         constants |= {"TallDoubles": kernel.gpu.architecture.tall_doubles}
     names = ["a", *(f"b{part}" for part in range(len(kernel.operand_parts) - 1))]
-    entries = ".items" * bool(kernel.members)
+    entries = ".items" if kernel.members else ""
     a, *bs = (f"{{{name}{entries}, {name}_pitches{entries}}}" for name in names)
     declared, made = scale_factors.addressed(len(kernel.factor_parts))
     return Instance(
-        header=f"backends/warp/{template.lower()}.cuh",
         template=template,
         constants=constants,
         aliases=[alias],
         parameters=[each for name in names for each in (f"const char* {name}", f"Pitches {name}_pitches")] + declared,
-        operands=f"{a}, {{{', '.join(bs)}}}" + f", {made}" * (template == "Gemm"),
+        operands=f"{a}, {{{', '.join(bs)}}}" + (f", {made}" if template == "Gemm" else ""),
     )
 
 

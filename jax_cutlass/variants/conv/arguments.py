@@ -14,9 +14,9 @@ from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES, Digit, ImplicitGem
 _UNUSED_AXIS = Axis(1, 0, 1, 0, 1, 0, 0, (Phase(1, 0, 0),))
 _UNUSED_DIGIT = Digit(weight=1, limit=1, pitch=0)
 
-# This mirrors Divisor in common/divisor.cuh.
+# This mirrors Divisor in common/implicit_gemm.cuh.
 _DIVISOR = struct(multiplier=UINT, shift=UINT, value=UINT)
-# Unfolding in common/unfolding.cuh is a GEOMETRY followed by either one PHASE or MAX_PHASES of them.
+# ImplicitGemm in common/implicit_gemm.cuh is a GEOMETRY followed by either one PHASE or MAX_PHASES of them.
 _AXIS = struct(positions=_DIVISOR, taps=_DIVISOR, extent=INT, start=INT, stride=INT, dilation=INT, tap_pitch=INT)
 GEOMETRY = struct(
     pitches=(LONG, MAX_AXES),

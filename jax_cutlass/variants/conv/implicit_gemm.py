@@ -30,7 +30,7 @@ from jax_cutlass.variants.conv.axes import Axis, axis_of, period, phase_count
 from jax_cutlass.variants.conv.images import Form, Merge, Packing
 from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution, Window
 
-MAX_AXES = 3  # This is kMaxAxes in common/unfolding.cuh.
+MAX_AXES = 3  # This is kMaxAxes in common/implicit_gemm.cuh.
 IMAGES, LINE = "i", "c"  # These are the image's roles outside and inside those of its axes.
 
 

@@ -107,9 +107,9 @@ class ConvKernel(KernelVariant):
         gemm = implicit_gemm_of(kernel.layout)
         return Declarations(
             suffix=f"_conv{len(gemm.axes)}d",
-            constants={"WindowAxes": len(gemm.axes), "Packed": gemm.packed, "Phased": gemm.phases > 1},
-            parameters=["Unfolding<C> unfolding"],
-            geometry="&unfolding",
+            constants={"SpatialAxes": len(gemm.axes), "PacksTaps": gemm.packed, "Phased": gemm.phases > 1},
+            parameters=["ImplicitGemm<C> conv"],
+            geometry="&conv",
         )
 
     def arguments(self, kernel: Kernel, dense: Arguments) -> Arguments:

@@ -59,7 +59,7 @@ def plan_members(
 
 
 def tile_list(kernel: Kernel) -> np.ndarray:
-    """Returns the work tiles, as Items of common/list.cuh. The longest sums come first, so the last are short."""
+    """Returns the list of common/tile_list.cuh. The longest sums come first, so the last work tiles are short."""
     config, shape = kernel.config, kernel.resources.shape
     size = shape.rows * shape.cluster_rows, shape.columns * shape.cluster_columns
     parts = []

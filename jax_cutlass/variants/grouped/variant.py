@@ -78,8 +78,8 @@ class Grouped(Variant):
         return key.product_words(problem, "grouped", f"mnk={shapes}")
 
     def declarations(self, kernel: Kernel) -> Declarations:
-        constants = {"Listed": True, "Members": True}
-        return Declarations("_members", constants, parameters=["const Item* items"], tile_list="items")
+        constants = {"HasTileList": True, "Grouped": True}
+        return Declarations("_members", constants, parameters=["const ListedTile* list"], tile_list="list")
 
     def arguments(self, kernel: Kernel, dense: Arguments) -> Arguments:
         # Each parameter is an array of the members' own arguments, which the last member's fill up.

@@ -1,4 +1,4 @@
-"""Computes with group sizes in JAX, and reads them as backends/common/groups.cuh does.
+"""Computes with group sizes in JAX, and reads them as backends/common/tile_list.cuh does.
 
 Sizes have their groups on the last axis. If there is one more size than groups, the first is of rows in no group.
 """

@@ -19,13 +19,13 @@ from jax_cutlass.plan.problem import Problem
 from jax_cutlass.runtime.recipe import Launch, Pointer
 from jax_cutlass.variants.ragged.problems import KGrouped, MGrouped
 
-GROUPS = struct(strides=(LONG, len(OUTER) - 1), lead=INT, step=INT)  # This mirrors Groups in common/groups.cuh.
+GROUPS = struct(strides=(LONG, len(OUTER) - 1), lead=INT, step=INT)  # This mirrors Groups in common/tile_list.cuh.
 _LIST, _LIST_THREADS = "_list", 256
-# This kernel runs Lister of common/groups.cuh ahead of the main one.
+# This kernel runs TileListBuilder of common/tile_list.cuh ahead of the main one.
 _LIST_ENTRY = (
     f'extern "C" __global__ __launch_bounds__({_LIST_THREADS}) void {{name}}{_LIST}(',
-    "    const __grid_constant__ Extents extents, const int* sizes, const Groups groups, Item* items) {",
-    "  Lister<C>::run(extents, sizes, groups, items);",
+    "    const __grid_constant__ Extents extents, const int* sizes, const Groups groups, ListedTile* list) {",
+    "  TileListBuilder<C>::run(extents, sizes, groups, list);",
     "}",
 )
 
@@ -90,9 +90,9 @@ class RaggedKernel(KernelVariant):
     def declarations(self, kernel: Kernel) -> Declarations:
         return Declarations(
             suffix="_sums" if self.summed else "_rows",
-            constants={"Listed": True, "RaggedRows": not self.summed, "RaggedSums": self.summed},
-            parameters=["const Item* items"],
-            tile_list="items",
+            constants={"HasTileList": True, "MGrouped": not self.summed, "KGrouped": self.summed},
+            parameters=["const ListedTile* list"],
+            tile_list="list",
             entries=_LIST_ENTRY,
         )
 

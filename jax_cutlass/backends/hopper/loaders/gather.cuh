@@ -14,7 +14,7 @@ struct GatherLoaderA {
   using Layout = typename TiledLoaderA<C>::Layout;
   using Source = const char*;
   static constexpr int kCopyingThreads = 128;
-  static constexpr int kBoxes = C::kTileM / 64, kItems = 16 / C::kItemBytes, kBits = C::kWindowAxes == 1 ? 16 : 8;
+  static constexpr int kBoxes = C::kTileM / 64, kItems = 16 / C::kItemBytes, kBits = C::kSpatialAxes == 1 ? 16 : 8;
 
   // The filter's window for one output pixel.
   struct Window {
@@ -36,45 +36,45 @@ struct GatherLoaderA {
   static JC_INLINE void prefetch(const Source&) {}
   static JC_INLINE int bytes(const Extents&) { return 0; }
 
-  JC_INLINE Window window_of(const char* image, const Unfolding<C>& unfolding, int pixel) const {
-    Pixel<C> corner = unfolding.corner(pixel);
-    const char* first = image + entry + unfolding.distance(corner);
+  JC_INLINE Window window_of(const char* image, const ImplicitGemm<C>& conv, int pixel) const {
+    Pixel<C> corner = conv.corner(pixel);
+    const char* first = image + entry + conv.distance(corner);
     if (pixel >= pixels) corner.along[0] = -kNoChannel;
     return {first, corner};
   }
 
-  JC_INLINE Chunk chunk_of(const Unfolding<C>& unfolding, int term) const {
+  JC_INLINE Chunk chunk_of(const ImplicitGemm<C>& conv, int term) const {
     int item = term;
-    const Pixel<C> offset = unfolding.tap_of(item);
-    unsigned fields = (term < terms ? least(most(unfolding.line - item, 0), kItems) * C::kItemBytes : 0) << 24;
+    const Pixel<C> offset = conv.tap_of(item);
+    unsigned fields = (term < terms ? least(most(conv.line - item, 0), kItems) * C::kItemBytes : 0) << 24;
 #pragma unroll
-    for (int axis = 0; axis < C::kWindowAxes; ++axis) fields |= offset.along[axis] << axis * kBits;
-    return {unfolding.distance(offset) + item * C::kItemBytes, fields};
+    for (int axis = 0; axis < C::kSpatialAxes; ++axis) fields |= offset.along[axis] << axis * kBits;
+    return {conv.distance(offset) + item * C::kItemBytes, fields};
   }
 
   JC_INLINE void start(const Block<C>& block, const char* image, const Tile& tile) {
-    const Unfolding<C>& unfolding = *block.unfolding;
+    const ImplicitGemm<C>& conv = *block.conv;
     const Extents& extents = block.extents;
     pixels = C::kKMajorA ? extents.m : extents.k, terms = C::kKMajorA ? extents.k : extents.m;
-    entry = unfolding.first_image(tile) * unfolding.image_pitch + unfolding.first_channel(tile) * C::kItemBytes;
+    entry = conv.first_image(tile) * conv.image_pitch + conv.first_channel(tile) * C::kItemBytes;
     if constexpr (C::kKMajorA) {
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box)
-        windows[box] = window_of(image, unfolding, tile.row + box * 64 + threadIdx.x % 64);
+        windows[box] = window_of(image, conv, tile.row + box * 64 + threadIdx.x % 64);
     } else {
-      own = chunk_of(unfolding, tile.row + threadIdx.x % 32 * kItems);
+      own = chunk_of(conv, tile.row + threadIdx.x % 32 * kItems);
     }
   }
 
   // Each thread arrives on the full barrier when its copies have landed. They write through the generic proxy, so the
   // consumers issue a proxy fence between that barrier and their wgmma. TMA never writes this part of a stage.
   JC_INLINE void fetch(const Block<C>& block, const char* image, const Tile&, int k, Destination into) {
-    const Unfolding<C>& unfolding = *block.unfolding;
+    const ImplicitGemm<C>& conv = *block.conv;
     const unsigned pixel = threadIdx.x % 64, first = threadIdx.x / 64 * 4;
     if constexpr (C::kKMajorA)
-      own = chunk_of(unfolding, k + threadIdx.x % 8 * kItems);
+      own = chunk_of(conv, k + threadIdx.x % 8 * kItems);
     else
-      windows[0] = window_of(image, unfolding, k + pixel);
+      windows[0] = window_of(image, conv, k + pixel);
 #pragma unroll
     for (int chunk = 0; chunk < 4; ++chunk) {
       char* to = into.to + pixel * 128 + ((first + chunk) ^ pixel % 8) * 16;
@@ -86,9 +86,9 @@ struct GatherLoaderA {
         const Window& window = windows[C::kKMajorA ? box : 0];
         bool inside = true;
 #pragma unroll
-        for (int axis = 0; axis < C::kWindowAxes; ++axis) {
+        for (int axis = 0; axis < C::kSpatialAxes; ++axis) {
           const unsigned position = window.corner.along[axis] + (lent.fields >> axis * kBits & ((1 << kBits) - 1));
-          inside &= position < unsigned(unfolding.axes[axis].extent);
+          inside &= position < unsigned(conv.axes[axis].extent);
         }
         copy_async<16, true>(to + box * 64 * 128, window.first + lent.distance, inside ? lent.fields >> 24 : 0);
       }

@@ -21,9 +21,9 @@ JC_INLINE void load_im2col(const TensorMap& map, int channel, const Pixel<C>& co
       cute::SM90_TMA_LOAD_IM2COL::copy(&map, barrier, to, channel, position...);
   };
   const auto &at = corner.along, &by = offset.along;
-  if constexpr (C::kWindowAxes == 1)
+  if constexpr (C::kSpatialAxes == 1)
     copy(at[0], corner.image, uint16_t(by[0]));
-  else if constexpr (C::kWindowAxes == 2)
+  else if constexpr (C::kSpatialAxes == 2)
     copy(at[0], at[1], corner.image, uint16_t(by[0]), uint16_t(by[1]));
   else
     copy(at[0], at[1], at[2], corner.image, uint16_t(by[0]), uint16_t(by[1]), uint16_t(by[2]));
@@ -38,14 +38,14 @@ struct Im2colLoaderA : TiledLoaderA<C> {
   Taps<C> taps;
 
   JC_INLINE void start(const Block<C>& block, const TensorMap&, const Tile& tile) {
-    const Unfolding<C>& unfolding = *block.unfolding;
-    taps = {&unfolding};
-    corner = unfolding.corner(tile.row + block.rank_n() * (C::kTileM / C::kClusterN));
-    corner.image += unfolding.first_image(tile), channel = unfolding.first_channel(tile);
+    const ImplicitGemm<C>& conv = *block.conv;
+    taps = {&conv};
+    corner = conv.corner(tile.row + block.rank_n() * (C::kTileM / C::kClusterN));
+    corner.image += conv.first_image(tile), channel = conv.first_channel(tile);
   }
 
   JC_INLINE void fetch(const Block<C>& block, const TensorMap& map, const Tile&, int k, Destination into) const {
-    load_im2col(map, k < block.unfolding->line ? channel + k : kNoChannel, corner, taps.offset(),
+    load_im2col(map, k < block.conv->line ? channel + k : kNoChannel, corner, taps.offset(),
                 into.to + block.rank_n() * (TiledLoaderA<C>::Layout::kBytes / C::kClusterN), into.full, into.sharers);
   }
 };
@@ -69,31 +69,31 @@ struct TapK : LinearK<C> {
 template <class C>
 struct WgradLoaderA : TiledLoaderA<C> {
   using A = typename TiledLoaderA<C>::Layout;
-  static constexpr int kBoxes = C::kTileM / A::kWidth, kBits = C::kWindowAxes == 3 ? 8 : 16;
+  static constexpr int kBoxes = C::kTileM / A::kWidth, kBits = C::kSpatialAxes == 3 ? 8 : 16;
   int channels[kBoxes];
   unsigned offsets[kBoxes];  // each tap's offsets share a word, since the producer has few registers
 
   JC_INLINE void start(const Block<C>& block, const TensorMap&, const Tile& tile) {
-    const Unfolding<C>& unfolding = *block.unfolding;
+    const ImplicitGemm<C>& conv = *block.conv;
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       int row = tile.row + box * A::kWidth;
       const bool inside = row < block.extents.m;
-      const Pixel<C> offset = unfolding.tap_of(row);
-      channels[box] = inside ? row + unfolding.first_channel(tile) : kNoChannel, offsets[box] = 0;
+      const Pixel<C> offset = conv.tap_of(row);
+      channels[box] = inside ? row + conv.first_channel(tile) : kNoChannel, offsets[box] = 0;
 #pragma unroll
-      for (int axis = 0; axis < C::kWindowAxes; ++axis) offsets[box] |= offset.along[axis] << axis * kBits;
+      for (int axis = 0; axis < C::kSpatialAxes; ++axis) offsets[box] |= offset.along[axis] << axis * kBits;
     }
   }
 
   JC_INLINE void fetch(const Block<C>& block, const TensorMap& map, const Tile&, int k, Destination into) const {
     const int share = block.rank_n();
-    const Pixel<C> corner = block.unfolding->corner(k + share * (A::kTileK / C::kClusterN));
+    const Pixel<C> corner = block.conv->corner(k + share * (A::kTileK / C::kClusterN));
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       Pixel<C> offset{};
 #pragma unroll
-      for (int axis = 0; axis < C::kWindowAxes; ++axis)
+      for (int axis = 0; axis < C::kSpatialAxes; ++axis)
         offset.along[axis] = offsets[box] >> axis * kBits & ((1 << kBits) - 1);
       load_im2col(map, channels[box], corner, offset,
                   into.to + box * A::kBoxBytes + share * (A::kBoxBytes / C::kClusterN), into.full, into.sharers);

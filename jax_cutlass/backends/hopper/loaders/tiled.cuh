@@ -3,34 +3,27 @@
 #pragma once
 
 #include "backends/common/tile_schedulers.cuh"
+#include "backends/hopper/k_window.cuh"
 #include "backends/hopper/operand.cuh"
-#include "backends/hopper/window.cuh"
 
 namespace jc::hopper {
-
-// A loader's copies of one step land at `to` and arrive on `full`, in each block of the multicast mask `sharers`.
-struct Destination {
-  char* to;
-  FullBarrier& full;
-  uint16_t sharers;
-};
 
 // A K iterator tells both loaders the coordinates of each step of a work tile. This one runs straight along K. Where
 // the sum also covers the first outer coordinate, it runs along K once for each value of that.
 template <class C>
 struct LinearK {
-  static constexpr bool kRepeats = C::kBatched && !C::kListed;
+  static constexpr bool kRepeats = C::kBatched && !C::kHasTileList;
   int steps_per_repeat, k_step;
 
   JC_INLINE void start(const Block<C>&, const WorkTile& work, Tile& tile, auto& loader_a) {
-    k_step = C::kListed ? 0 : work.first;
+    k_step = C::kHasTileList ? 0 : work.first;
     if constexpr (kRepeats) tile.outer[0] += k_step / steps_per_repeat, k_step %= steps_per_repeat;
   }
 
   // Returns the K coordinate of a step of the work tile, whose other coordinates are in `tile`. Steps come in order,
   // with advance() after each.
   JC_INLINE int k(const Block<C>&, const WorkTile& work, int, Tile&) const {
-    return k_step * C::kTileK + (C::kListed ? work.first : 0);
+    return k_step * C::kTileK + (C::kHasTileList ? work.first : 0);
   }
 
   JC_INLINE void advance(Tile& tile, auto& loader_a) {
@@ -40,16 +33,14 @@ struct LinearK {
 
 // The K iterator of a K-grouped product, whose loads must not reach into the next group.
 template <class C>
-struct RaggedK : LinearK<C> {
+struct GroupedK : LinearK<C> {
   int last;  // where the group ends
 
-  JC_INLINE void start(const Block<C>& block, const WorkTile& work, Tile&, auto&) {
-    last = block.items[work.tile].last;
-  }
+  JC_INLINE void start(const Block<C>& block, const WorkTile& work, Tile&, auto&) { last = block.list[work.tile].last; }
 
   JC_INLINE int k(const Block<C>& block, const WorkTile& work, int step, Tile& tile) const {
-    const int first = work.first + step * Window::width(block.extents.k, C::kTileK);
-    const Window window = Window::over(first, last, block.extents.k, C::kTileK);
+    const int first = work.first + step * KWindow::width(block.extents.k, C::kTileK);
+    const KWindow window = KWindow::over(first, last, block.extents.k, C::kTileK);
     tile.outer[0] = window.start;
     return window.k;
   }
@@ -58,7 +49,7 @@ struct RaggedK : LinearK<C> {
 // Each member of a grouped product has tensor maps of its own, of which `first` is the first.
 template <class C>
 JC_INLINE const TensorMap& map_of(const TensorMap& first, const Tile& tile) {
-  return (&first)[C::kMembers ? tile.outer[0] : 0];
+  return (&first)[C::kGrouped ? tile.outer[0] : 0];
 }
 
 template <class C>
@@ -69,7 +60,7 @@ struct TiledLoaderA {
   static constexpr int kCopyingThreads = 0;
   // TMA is slow to fill rows beyond A's with zeros, so a kernel for few rows has a box of only the rows that exist.
   // Whatever a stage holds in the other rows reaches no result.
-  static constexpr bool kTrimsRows = C::kWarpwise && !C::kListed && Block<C>::kSharers == 1;
+  static constexpr bool kTrimsRows = C::kWarpwise && !C::kHasTileList && Block<C>::kSharers == 1;
 
   static JC_INLINE void prefetch(const Source& map) { prefetch_map(map); }
 
@@ -81,8 +72,7 @@ struct TiledLoaderA {
   // The producer calls start() for each work tile, fetch() for each of its steps, and finish() before it exits.
   JC_INLINE void start(const Block<C>&, const Source&, const Tile&) {}
   JC_INLINE void fetch(const Block<C>& block, const Source& map, const Tile& tile, int k, Destination into) const {
-    Layout::template fetch<C::kBatched>(map_of<C>(map, tile), tile.row, k, tile.outer, into.to, into.full,
-                                        block.rank_n(), into.sharers);
+    Layout::template fetch<C::kBatched>(map_of<C>(map, tile), tile.row, k, tile.outer, block.rank_n(), into);
   }
   static JC_INLINE void finish() {}
 };
@@ -92,7 +82,8 @@ template <class C>
 struct TiledLoaderB {
   using Layout = Operand<C::kItemBytes, C::kTileN / C::kPartsB, C::kKMajorB, C::kClusterM>;  // of one part
   using Source = const TensorMap * [C::kPartsB];
-  using Scales = Table[most(C::kTables, 1)];  // any scale factors are read by the main loop, from global memory
+  using Scales =
+      ScaleFactors[most(C::kFactorArrays, 1)];  // any scale factors are read by the main loop, from global memory
   static constexpr bool kPinsSharedAddress = false;
 
   static JC_INLINE void prefetch(const Source& maps, const Scales&) {
@@ -103,9 +94,9 @@ struct TiledLoaderB {
                               Destination into) {
 #pragma unroll
     for (int part = 0; part < C::kPartsB; ++part)
-      Layout::template fetch<C::kBatched>(map_of<C>(*maps[part], tile), tile.column * (C::kSides / C::kPartsB), k,
-                                          tile.outer, into.to + part * Layout::kBytes, into.full, block.rank_m(),
-                                          into.sharers);
+      Layout::template fetch<C::kBatched>(map_of<C>(*maps[part], tile), tile.column * (C::kHalves / C::kPartsB), k,
+                                          tile.outer, block.rank_m(),
+                                          {into.to + part * Layout::kBytes, into.full, into.sharers});
   }
 };
 

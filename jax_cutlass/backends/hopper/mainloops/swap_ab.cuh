@@ -1,5 +1,4 @@
-// The main loops of swap-AB, which computes the transposed product with B passing through registers as the left
-// operand.
+// The main loops of swap-AB, which computes the transposed product. B passes through registers as the left operand.
 #pragma once
 
 #include "backends/common/dequantize.cuh"
@@ -11,8 +10,8 @@
 
 namespace jc::hopper {
 
-// An A of few rows wastes no work, B may have either major although wgmma transposes only 16-bit elements, and B may be
-// dequantized on its way. A warp has all rows, and 32 columns of each gate half.
+// With swap-AB an A of few rows wastes no work, B may have either major although wgmma transposes only 16-bit elements,
+// and B may be dequantized on its way. A warp has all rows, and 32 columns of each gate half.
 template <class C, class A, class B>
 struct SwapABLoop : OverlappedLoop<C> {
   static constexpr int kBlocks = C::kWarpN / 16;
@@ -22,25 +21,25 @@ struct SwapABLoop : OverlappedLoop<C> {
   static JC_INLINE int top(int warp) { return 0; }
   static JC_INLINE int left(int warp) { return warp * 32; }
 
-  static JC_INLINE auto decoder(const char* stage, int strip, int warp, int lane) {
-    return Decoder<C>{stage + A::kBytes + !C::kInterleaved * strip * B::kBytes,
-                      C::kInterleaved ? warp * 64 + strip * 32 : warp * 32, lane};
+  static JC_INLINE auto dequantizer(const char* stage, int strip, int warp, int lane) {
+    return Dequantizer<C>{stage + A::kBytes + !C::kInterleaved * strip * B::kBytes,
+                          C::kInterleaved ? warp * 64 + strip * 32 : warp * 32, lane};
   }
 
   // Half a stage is loaded while the half before it is multiplied.
   JC_INLINE void multiply(const char* stage, Accumulators& acc, bool add, int warp, int lane, auto free) const {
     const int origin = warp * (C::kInterleaved ? 64 : 32);
     const uint64_t a = A::descriptor(cute::cast_smem_ptr_to_uint(stage));
-    Either<C::kDecodes, Decoder<C>, char> decoders[C::kSides];
+    Either<C::kDequantizes, Dequantizer<C>, char> dequantizers[C::kHalves];
 #pragma unroll
     for (int first = 0; first < kQuarters; first += 2) {
       uint32_t b[2 * kBlocks][4];
 #pragma unroll
       for (int i = 0; i < 2 * kBlocks; ++i) {
         const int block = i % kBlocks, step = first + i / kBlocks, strip = block / 2;
-        if constexpr (C::kDecodes) {
-          if (step == 0 && block % 2) decoders[strip] = decoder(stage, strip, warp, lane);
-          if (block % 2) decoders[strip].decode(step, step > 0, b[i - 1], b[i]);
+        if constexpr (C::kDequantizes) {
+          if (step == 0 && block % 2) dequantizers[strip] = dequantizer(stage, strip, warp, lane);
+          if (block % 2) dequantizers[strip].dequantize(step, step > 0, b[i - 1], b[i]);
         } else {
           const int column = C::kInterleaved ? block * 16 : strip * (C::kTileN / 2) + block % 2 * 16;
           load_fragment<Layout, true>(stage + A::kBytes, origin, column, step, lane, b[i]);
@@ -148,7 +147,7 @@ struct WarpwiseLoop : SwapABLoop<C, A, B> {
   static constexpr int kProducerWarps = 1;
   static constexpr bool kRunsItself = true, kBusy = true;
 
-  // Sums this crew's share of the next `steps` stages, since with sliced-K the crews take the stages in turn. The
+  // Sums this K slice's share of the next `steps` stages, which the K slices take in turn. The
   // matrix has `rows` rows from the tile's first on, and eight or fewer need a loop with only half the MMAs.
   JC_INLINE void run(int rows, auto&&... arguments) const { rows > 8 ? sum<2>(arguments...) : sum<1>(arguments...); }
 
@@ -156,7 +155,7 @@ struct WarpwiseLoop : SwapABLoop<C, A, B> {
   JC_INLINE void sum(auto& acc, auto& shared, Cursor<C::kStages>& cursor, int steps, int warp, int lane,
                      auto release) const {
 #pragma unroll 1
-    for (int step = 0; step < steps; step += C::kCrews, cursor.template advance<C::kCrews>()) {
+    for (int step = 0; step < steps; step += C::kSlicedK, cursor.template advance<C::kSlicedK>()) {
       shared.pipeline.wait(cursor);
       multiply<Eights>(shared.stages[cursor.slot], acc, warp, lane);
       // The compiler moves the last MMAs below the release, so nothing else waits for the loads of their operands.
@@ -170,13 +169,13 @@ struct WarpwiseLoop : SwapABLoop<C, A, B> {
   template <int Eights>
   JC_INLINE void multiply(const char* stage, auto& acc, int warp, int lane) const {
 #pragma unroll
-    for (int strip = 0; strip < C::kSides; ++strip) {
-      Decoder<C> decoder = this->decoder(stage, strip, warp, lane);
+    for (int strip = 0; strip < C::kHalves; ++strip) {
+      Dequantizer<C> dequantizer = this->dequantizer(stage, strip, warp, lane);
 #pragma unroll
       for (int step = 0; step < kQuarters; ++step) {
         uint32_t a[4], b[2][4];
         load_fragment<StageLayout<2, 16, true, Swizzle::kTma>, false>(stage, 0, 0, step, lane, a);
-        decoder.decode(step, step > 0, b[0], b[1]);
+        dequantizer.dequantize(step, step > 0, b[0], b[1]);
 #pragma unroll
         for (int i = 0; i < 2 * Eights; ++i) {
           const uint32_t *w = b[i / Eights], *x = a + i % Eights * 2;

@@ -37,7 +37,7 @@ struct OverlappedLoop {
   static constexpr int kProducerWarps = 4;       // a warpgroup must start at a multiple of four warps
   static constexpr bool kRunsItself = false;     // if set, the policy has a run() for all steps in place of multiply()
   static constexpr bool kLeavesInFlight = true;  // whether wgmma is still reading the stage when multiply() returns
-  static constexpr bool kBusy = C::kDecodes && C::kTileM <= 64;  // whether the steps have no time for other work
+  static constexpr bool kBusy = C::kDequantizes && C::kTileM <= 64;  // whether the steps have no time for other work
 
   // Prepares for a work tile. `origin` returns this warp's first row and column.
   JC_INLINE void start(auto& acc, const Extents&, const WorkTile&, auto origin, const auto& scales, int lane) {
@@ -48,7 +48,7 @@ struct OverlappedLoop {
 // The usual main loop. A warp has 16 rows of each block of 64, and all columns.
 template <class C, class A, class B>
 struct StraightLoop : OverlappedLoop<C> {
-  using Accumulators = typename Slices<C>::Accumulators;
+  using Accumulators = typename Subtiles<C>::Accumulators;
 
   // These return the warpgroup's first block of 64 rows, and the warp's first row and column in the tile.
   static JC_INLINE int first_block(int warp) { return C::kPingPong ? 0 : warp / 4 * C::kRowBlocks; }
@@ -89,7 +89,7 @@ struct PromotedLoop : StraightLoop<C, A, B> {
   Promotion<C> promotion;
   float piece[1][C::kPieceN / 2];
 
-  JC_INLINE void start(auto& acc, const Extents& extents, const WorkTile& work, auto origin, const Table* scales,
+  JC_INLINE void start(auto& acc, const Extents& extents, const WorkTile& work, auto origin, const ScaleFactors* scales,
                        int lane) {
     clear(acc), clear(piece);
     promotion.start(scales, extents, work, origin(), lane);

@@ -47,7 +47,7 @@ struct GatherLoader {
     const int k = at.k;
     constexpr int kChunks = Dense::kLines * Dense::kChunks;
     if (kChunks < C::kThreads && threadIdx.x >= kChunks) return;
-    const Unfolding<C>& unfolding = *taps.unfolding;
+    const ImplicitGemm<C>& conv = *taps.conv;
     const unsigned own = Layout::offset(Dense::index_of(threadIdx.x), Dense::k_of(threadIdx.x));
 #pragma unroll
     for (int pass = 0; pass < Dense::kPasses; ++pass) {
@@ -56,15 +56,15 @@ struct GatherLoader {
       const int term = Dense::k_of(threadIdx.x) + on;
       bool inside = row + down < rows && term < remaining;
       int channel = C::kKMajorA ? k + term : row + down;
-      const Pixel<C> corner = unfolding.corner(C::kKMajorA ? row + down : k + term);
-      const Pixel<C> offset = kSumsTaps<C> ? taps.offset() : unfolding.tap_of(channel);
+      const Pixel<C> corner = conv.corner(C::kKMajorA ? row + down : k + term);
+      const Pixel<C> offset = kSumsTaps<C> ? taps.offset() : conv.tap_of(channel);
       // One of the two parts is the same in each step, and the other often in each pass.
-      const char* window = first + unfolding.distance(corner);
-      const char* from = window + (unfolding.distance(offset) + int64_t(channel) * C::kItemBytes);
+      const char* window = first + conv.distance(corner);
+      const char* from = window + (conv.distance(offset) + int64_t(channel) * C::kItemBytes);
 #pragma unroll
-      for (int axis = 0; axis < C::kWindowAxes; ++axis)
-        inside &= unsigned(corner.along[axis] + offset.along[axis]) < unsigned(unfolding.axes[axis].extent);
-      const int items = inside ? least(most(unfolding.line - channel, 0), Dense::kItems) : 0;
+      for (int axis = 0; axis < C::kSpatialAxes; ++axis)
+        inside &= unsigned(corner.along[axis] + offset.along[axis]) < unsigned(conv.axes[axis].extent);
+      const int items = inside ? least(most(conv.line - channel, 0), Dense::kItems) : 0;
       copy_async<16, true>(Layout::at(stage, own, Layout::offset(down, on)), from, items * C::kItemBytes);
     }
   }

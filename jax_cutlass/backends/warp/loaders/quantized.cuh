@@ -9,12 +9,12 @@ namespace jc::warp {
 // Every line starts and ends at a multiple of 16 bytes.
 template <class C>
 struct QuantizedLoader {
-  using E = Encoded<C>;
+  using E = QuantizedLayout<C>;
   static constexpr int kBytes = E::kBytes;
 
   Matrix matrix;
-  const Table* scales;
-  const char *values, *starts[most(E::kTables, 1)];
+  const ScaleFactors* scales;
+  const char *values, *starts[most(E::kArrays, 1)];
   unsigned origin, k;
   int columns;
 
@@ -22,7 +22,7 @@ struct QuantizedLoader {
     origin = first, k = first_k, columns = least(extent - first, E::kColumns);
     values = matrix.start<C::kBatched>(outer);
 #pragma unroll
-    for (int table = 0; table < E::kTables; ++table) starts[table] = scales[table].start<C::kBatched>(outer);
+    for (int array = 0; array < E::kArrays; ++array) starts[array] = scales[array].start<C::kBatched>(outer);
   }
 
   JC_INLINE void advance() { k += C::kTileK; }
@@ -40,12 +40,12 @@ struct QuantizedLoader {
     if (share != Shares - 1) return;
     constexpr int64_t kItemBytes = sizeof(typename E::Item);
 #pragma unroll
-    for (int table = 0; table < E::kTables; ++table) {
-      const int64_t pitch = scales[table].pitches->line;
-      const char* from = starts[table] + (C::kByTerms ? origin : k) / C::kBlock * pitch;
-      copy<typename E::Table>(stage + E::table_at(table), from + (C::kByTerms ? k : origin) * kItemBytes, pitch,
-                              ceil_div(C::kByTerms ? columns : terms, C::kBlock),
-                              (C::kByTerms ? terms : columns) * kItemBytes);
+    for (int array = 0; array < E::kArrays; ++array) {
+      const int64_t pitch = scales[array].pitches->line;
+      const char* from = starts[array] + (C::kByTerms ? origin : k) / C::kScaleBlock * pitch;
+      copy<typename E::FactorLines>(stage + E::factors_at(array), from + (C::kByTerms ? k : origin) * kItemBytes, pitch,
+                                    ceil_div(C::kByTerms ? columns : terms, C::kScaleBlock),
+                                    (C::kByTerms ? terms : columns) * kItemBytes);
     }
   }
 

@@ -12,13 +12,13 @@ namespace jc::warp {
 // also covers the first outer coordinate, it runs along K once for each value of that.
 template <class C>
 struct LinearK {
-  static constexpr bool kRepeats = C::kBatched && !C::kListed;
+  static constexpr bool kRepeats = C::kBatched && !C::kHasTileList;
   Taps<C> taps;  // only a convolution uses these
   int k, steps;  // where the next step starts, and how many are left
 
   // Prepares for a work tile, and moves `tile` to the repeat of K in which that starts.
   JC_INLINE void start(const Extents& extents, const WorkTile& work, Tile& tile) {
-    k = (kRepeats ? work.first % extents.steps_per_repeat : work.first) * (C::kListed ? 1 : C::kTileK);
+    k = (kRepeats ? work.first % extents.steps_per_repeat : work.first) * (C::kHasTileList ? 1 : C::kTileK);
     steps = work.steps;
     if constexpr (kRepeats) tile.outer[0] += work.first / extents.steps_per_repeat;
   }
@@ -45,9 +45,9 @@ struct TiledLoader {
   static constexpr int kPasses = ceil_div(kLines * kChunks, C::kThreads);
 
   Matrix matrix;
-  const Table* scales;  // only a quantized operand has any
-  const char* next;     // the thread's first chunk of the next step
-  int inside;           // how many rows or columns there are from that chunk on
+  const ScaleFactors* scales;  // only a quantized operand has any
+  const char* next;            // the thread's first chunk of the next step
+  int inside;                  // how many rows or columns there are from that chunk on
 
   static constexpr int line(unsigned chunk) { return chunk / kChunks; }
   static constexpr int item(unsigned chunk) { return chunk % kChunks * kItems; }

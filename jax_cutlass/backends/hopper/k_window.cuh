@@ -8,7 +8,7 @@ namespace jc::hopper {
 // The operands' maps have two dimensions along K with the same stride: a window of `width` elements, and where that
 // window starts. What a box has outside the window arrives as zeros. Both operands are shifted alike, so it does not
 // matter where in a stage the elements land. No window leaves the array. This file also compiles for the host.
-struct Window {
+struct KWindow {
   int start, k;  // the box's coordinates
 
   // This equals window_width in backends/hopper/launch.py. It is at most half of K, so one of the two placements below
@@ -16,9 +16,9 @@ struct Window {
   static constexpr int width(int extent, int tile_k) { return least((extent + 1) / 2, tile_k); }
 
   // Returns the box for the elements from `first` on that come before `last`, up to a window's width of them.
-  static JC_INLINE Window over(int first, int last, int extent, int tile_k) {
+  static JC_INLINE KWindow over(int first, int last, int extent, int tile_k) {
     const int most = width(extent, tile_k), terms = least(last - first, most);
-    return first + most <= extent ? Window{first, terms - tile_k} : Window{first + terms - most, most - terms};
+    return first + most <= extent ? KWindow{first, terms - tile_k} : KWindow{first + terms - most, most - terms};
   }
 };
 
