@@ -47,7 +47,7 @@ def port_map(kernel: Kernel, buffer: int, port: Port) -> TensorMap:
 
 
 def window_width(problem: Problem) -> int:
-    """Returns the terms in one window of a K-grouped operand's tensor map, as window.cuh reads it."""
+    """Returns the terms in one window of a K-grouped operand's tensor map, as k_window.cuh reads it."""
     return min((problem.k + 1) // 2, problem.math.tile_k)
 
 
@@ -81,7 +81,7 @@ def _operand_map(kernel: Kernel, part: tuple[int, Placement, int], free: str, ex
 
 
 def _encoded_map(kernel: Kernel, part: tuple[int, Placement, int], columns: int) -> TensorMap:
-    """Returns the tensor map of a quantized B, with the boxes that EncodedOperand in encoded.cuh loads."""
+    """Returns the tensor map of a quantized B, with the boxes that QuantizedLoaderB in quantized.cuh loads."""
     (buffer, placement, offset), tile = part, {"k": kernel.problem.math.tile_k, "n": columns}
     roles = ("k", "n") if kernel.problem.k_major_b else ("n", "k")
     box = min(tile[roles[0]] // placement.packing, 128), tile[roles[1]]

@@ -111,10 +111,9 @@ class Conv(Variant):
         gemm = implicit_gemm_of(kernel.layout)
         return Declarations(
             suffix=f"_conv{len(gemm.axes)}d",
-            constants={"WindowAxes": len(gemm.axes), "Packed": gemm.form.packed, "Phased": gemm.phases > 1},
-            headers=["backends/common/scattered.cuh"] if gemm.digits else [],
-            parameters=["Unfolding<C> unfolding"],
-            geometry="&unfolding",
+            constants={"SpatialAxes": len(gemm.axes), "PacksTaps": gemm.form.packed, "Phased": gemm.phases > 1},
+            parameters=["ImplicitGemm<C> conv"],
+            geometry="&conv",
         )
 
     def arguments(self, kernel: Kernel, dense: Arguments) -> Arguments:

@@ -48,7 +48,7 @@ def plan_members(
 
 
 def tile_list(kernel: Kernel) -> np.ndarray:
-    """Returns the work tiles, as Items of common/list.cuh. The longest sums come first, so the last are short."""
+    """Returns the list of common/tile_list.cuh. The longest sums come first, so the last work tiles are short."""
     config, size = kernel.config, kernel.resources.shape.cluster_tile
     parts = []
     for index, member in sorted(enumerate(kernel.members), key=lambda each: -each[1].problem.k):

@@ -1,14 +1,36 @@
-// The dynamic tile scheduler of a ragged product, which hands the listed tiles to the clusters as those become free.
-//
-// Tiles take unequal times. If they were dealt out in advance, neighbours in the list would drift apart, and each would
-// read their common weights from memory again. A tile's result does not depend on which cluster has it.
+// The tile schedulers of grouped products in a persistent kernel, which read the list of tile_list.cuh.
 #pragma once
 
-#include "backends/common/threads.cuh"
+#include "backends/common/tile_schedulers.cuh"
 #include "backends/hopper/pipeline.cuh"
-#include "backends/hopper/schedulers/listed.cuh"
 
 namespace jc::hopper {
+
+// Reads the list at a fixed stride, so it must have no gaps. The host's lists have none, and DynamicScheduler skips
+// those of a ragged product.
+template <class C>
+struct TileListScheduler : DenseScheduler<C> {
+  // Each ping-pong consumer goes through all of the block's items, since it must read the steps of those that it skips.
+  JC_INLINE explicit TileListScheduler(const Block<C>& block, unsigned = 0, unsigned = 1) : DenseScheduler<C>(block) {}
+
+  JC_INLINE WorkTile take() {
+    const WorkTile work = at(this->iterator.item);
+    this->iterator.item += this->iterator.stride;
+    return work;
+  }
+
+  JC_INLINE int skip_turn(NoStorage&) { return this->iterator.done() ? 0 : take().steps; }
+
+  JC_INLINE WorkTile at(unsigned place) const {
+    return {place, this->block.list[place].first, this->block.list[place].steps, -1};
+  }
+
+  JC_INLINE Tile tile(const WorkTile& work) const {
+    Tile tile = this->block.list[work.tile].tile;
+    tile.row += this->block.rank_m() * C::kTileM, tile.column += this->block.rank_n() * (C::kTileN / C::kHalves);
+    return tile;
+  }
+};
 
 // A ring in shared memory through which each block receives its cluster's tiles. Every tile takes a stage, so the
 // producer is never more than `Stages` tiles ahead of a consumer warp, or one more in ping-pong. A slot is therefore
@@ -38,25 +60,30 @@ struct Queue {
   }
 };
 
+// The dynamic tile scheduler of a ragged product, which hands the listed tiles to the clusters as those become free.
+//
+// Tiles take unequal times. If they were dealt out in advance, neighbours in the list would drift apart, and each would
+// read their common weights from memory again. A tile's result does not depend on which cluster has it.
+//
 // The producer of a cluster's first block claims each tile from a global counter, and publishes it to the cluster.
-template <class C, class Block>
-struct QueuedScheduler : ListedScheduler<C, Block> {
-  using Storage = Queue<C::kStages, Block::kCluster>;
-  using ListedScheduler<C, Block>::ListedScheduler;
+template <class C>
+struct DynamicScheduler : TileListScheduler<C> {
+  using Storage = Queue<C::kStages, Block<C>::kCluster>;
+  using TileListScheduler<C>::TileListScheduler;
   unsigned place = this->block.first;  // each cluster's first tile needs no claim
   bool started = false;
   Cursor<Storage::kSlots> cursor;
 
   template <bool Producer>
   JC_INLINE bool done(Storage& queue) {
-    const Block& block = this->block;
+    const Block<C>& block = this->block;
     if (Producer && block.rank == 0) {
       int steps;
       do {
-        if (started) place = block.stride + atomicAdd(Item::claims(block.items, block.extents), 1);
-        steps = place < block.extents.items ? block.items[place].steps : Item::kEnd, started = true;
-      } while (steps == Item::kUnused);
-      queue.publish(cursor.slot, steps == Item::kEnd ? Storage::kNone : place);
+        if (started) place = block.stride + atomicAdd(ListedTile::claims(block.list, block.extents), 1);
+        steps = place < block.extents.items ? block.list[place].steps : ListedTile::kEnd, started = true;
+      } while (steps == ListedTile::kUnused);
+      queue.publish(cursor.slot, steps == ListedTile::kEnd ? Storage::kNone : place);
     }
     queue.ready[cursor.slot].wait(cursor.phase);
     // Only the lane that releases stages to the first block reads, so only its read must come before the slot's next
