@@ -1,60 +1,48 @@
 """Builds the recipe that launches a kernel. Its arguments are in the order that source.py declares them."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, cast
 
+from jax_cutlass.backends.backend import templates_of
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.ports import SCATTERED, Kind, Port
 from jax_cutlass.backends.source import FINISH
 from jax_cutlass.backends.structs import EXTENTS, STRIDES, pack
 from jax_cutlass.backends.variant import Arguments
 from jax_cutlass.epilogue.codegen import generate
-from jax_cutlass.plan.family import family_of
+from jax_cutlass.plan import ceil_div
 from jax_cutlass.plan.layout import OUTER
-from jax_cutlass.plan.problem import ceil_div
 from jax_cutlass.plan.split_k import finish_teams, slices, slot_shape
 from jax_cutlass.runtime.recipe import Argument, Launch, Pointer, Recipe
-
-if TYPE_CHECKING:
-    from jax_cutlass.backends.templates import TemplateBackend
-
-
-def templates_of(kernel: Kernel) -> "TemplateBackend":
-    return cast("TemplateBackend", family_of(kernel.config))
 
 
 def recipe(kernel: Kernel) -> Recipe:
     """Returns the launches of one call: any of the variant's, the main kernel, and any reduction of partial sums."""
     problem, split, shape = kernel.problem, kernel.split, kernel.resources.shape
-    grid, extents, overlaps = templates_of(kernel).grid(kernel), _extents(kernel), kernel.gpu.architecture.overlaps
+    grid, extents = templates_of(kernel.config).grid(kernel), _extents(kernel)
     dense = Arguments(extents, grid.arguments, list(port_arguments(kernel, kernel.ports)))
     _, operands, ports, before = kernel.fused.variant.arguments(kernel, dense)
     shared: list[Argument] = [generate(kernel.graph).constants]
-    launches = list(before)
     if kernel.finish_ports:
         shared.insert(0, workspace(kernel) if kernel.workspace_bytes else bytes(8))
-    launches.append(
-        Launch(
-            blocks=grid.clusters * shape.cluster,
-            threads=shape.threads,
-            cluster=shape.cluster,
-            shared_bytes=kernel.resources.shared_bytes,
-            persistent=grid.persistent,
-            overlaps=overlaps,
-            arguments=(extents, *operands, *shared, *ports),
-        )
+    main = Launch(
+        blocks=grid.clusters * shape.cluster,
+        threads=shape.threads,
+        cluster=shape.cluster,
+        shared_bytes=kernel.resources.shared_bytes,
+        persistent=grid.persistent,
+        overlaps=kernel.gpu.architecture.overlaps,
+        arguments=(extents, *operands, *shared, *ports),
     )
-    if split.spans:
-        launches.append(
-            Launch(
-                blocks=split.split_tiles * slices(problem, kernel.config),
-                threads=128 * finish_teams(problem, split),
-                overlaps=overlaps,
-                arguments=(extents, *shared, *port_arguments(kernel, kernel.finish_ports)),
-                suffix=FINISH,
-            )
-        )
-    return Recipe(tuple(launches))
+    if not split.spans:
+        return Recipe((*before, main))
+    finish = Launch(
+        blocks=split.split_tiles * slices(problem, kernel.config),
+        threads=128 * finish_teams(problem, split),
+        overlaps=main.overlaps,
+        arguments=(extents, *shared, *port_arguments(kernel, kernel.finish_ports)),
+        suffix=FINISH,
+    )
+    return Recipe((*before, main, finish))
 
 
 def workspace(kernel: Kernel) -> Pointer:
@@ -76,18 +64,17 @@ def _extents(kernel: Kernel) -> bytes:
         EXTENTS,
         **dict(m=problem.m, n=kernel.layout.extent("n"), k=problem.k, k_repeats=problem.k_repeats, batch=batch),
         **dict(tile_rows=rows, tile_columns=columns, tiles=problem.tiles(config), tile_height=height, tile_width=width),
-        **dict(band=band, bands_of_rows=config.raster == "m", steps_per_repeat=per_repeat, steps=steps),
+        **dict(raster_swizzle=band, bands_of_rows=config.raster == "m", steps_per_repeat=per_repeat, steps=steps),
         **dict(vars(split), items=split.items, part_steps=part_steps, longer_parts=longer_parts),
     )
 
 
 def port_arguments(kernel: Kernel, ports: Sequence[Port]) -> Iterator[Argument]:
     """Yields the kernel arguments for the epilogue's loads and stores."""
+    first_output = len(kernel.operand_placements)
     for port in ports:
-        is_input, placement = port.buffer < len(kernel.inputs), port.placement
-        buffer = port.buffer + (
-            len(kernel.operands) if is_input else len(kernel.operand_placements) - len(kernel.inputs)
-        )
+        first = len(kernel.operands) if port.buffer < len(kernel.inputs) else first_output - len(kernel.inputs)
+        buffer, placement = first + port.buffer, port.placement
         if port.addressed:
             in_vectors = port.kind in (Kind.VECTOR_OUTPUT, Kind.CLIPPED_OUTPUT, Kind.SCATTERED_VECTORS)
             alignment = 16 if in_vectors else placement.item_size
@@ -97,4 +84,4 @@ def port_arguments(kernel: Kernel, ports: Sequence[Port]) -> Iterator[Argument]:
         if port.kind in SCATTERED:
             yield kernel.fused.variant.scatter(kernel)
         if port.mapped:
-            yield templates_of(kernel).port_map(kernel, buffer, port)
+            yield templates_of(kernel.config).port_map(kernel, buffer, port)

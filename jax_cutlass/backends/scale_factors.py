@@ -1,7 +1,7 @@
 """Decides how scale factors and zero points lie in memory, and gives a kernel the constants that describe them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -9,19 +9,18 @@ import numpy as np
 
 from jax_cutlass.backends import headers
 from jax_cutlass.backends.structs import FACTOR_PITCHES, pack
-from jax_cutlass.plan.geometry import Geometry
-from jax_cutlass.plan.layout import OUTER, PAIR, TMA_ALIGNMENT, Labels, Layout, Placement
-from jax_cutlass.plan.problem import Problem, ceil_div
+from jax_cutlass.plan import Geometry, Labels, Layout, Placement, Problem, ceil_div
+from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, ending_in
 from jax_cutlass.plan.quantization import BITS, BlockScales, Dequant, ScaleFactors
 from jax_cutlass.runtime.recipe import Argument, Pointer
 
 SCALE_ROWS, SCALE_TERMS = 128, 4  # Blackwell's tensor cores load the scales of so many lines and blocks together.
-# This names the struct of common/codes.cuh for each quantized dtype.
-_CODES = {
-    **{f"{u}int{bits}": f"IntegerCode<Element, {bits}, {str(not u).lower()}>" for u in ("", "u") for bits in (4, 8)},
-    "float4_e2m1fn": "FloatCode<Element, 2, 1, 0>",
-    "float8_e4m3fn": "FloatCode<Element, 4, 3, 1>",
-    "float8_e5m2": "FloatCode<Element, 5, 2, 4>",
+# This names the struct of common/dequantize.cuh for each quantized dtype.
+_FORMATS = {
+    **{f"{u}int{bits}": f"IntegerFormat<Element, {bits}, {str(not u).lower()}>" for u in ("", "u") for bits in (4, 8)},
+    "float4_e2m1fn": "FloatFormat<Element, 2, 1, 0>",
+    "float8_e4m3fn": "FloatFormat<Element, 4, 3, 1>",
+    "float8_e5m2": "FloatFormat<Element, 5, 2, 4>",
 }
 
 
@@ -58,9 +57,8 @@ def place(factors: ScaleFactors, form: Dequant | BlockScales, dtype: str, layout
     else:
         line, inner = (("m", "k"), ("k", "n"))[factors.side]
         blocks, dtype, unit = {"k": form[factors.side], "n": form.columns}, "float32", 4
-    role_of = {label: role for role, labels in layout.groups.items() for label in labels}
-    roles = dict.fromkeys([*(role_of[label] for label, _ in factors.blocks), line])
-    return _arranged(factors, dtype, layout, (*(role for role in roles if role != inner), inner), blocks, line, unit)
+    roles = dict.fromkeys([*layout.roles_of(label for label, _ in factors.blocks), line])
+    return _arranged(factors, dtype, layout, ending_in(roles, inner), blocks, line, unit)
 
 
 def place_microscales(factors: ScaleFactors, block: int, layout: Layout) -> StoredFactors:
@@ -93,40 +91,25 @@ def _arranged(
     return StoredFactors(factors, dtype, placement, {role: layout.groups[role] for role in roles}, blocks, line)
 
 
-def in_parts(
-    scale_factors: Sequence[StoredFactors], first: int, parts: int
-) -> Iterator[tuple[int, StoredFactors, int]]:
-    """Yields the buffer, the factors and the offset in bytes for A, and then for each part of B.
-
-    Their buffers start at `first`.
-    """
-    left, right = ([(first + i, x) for i, x in enumerate(scale_factors) if x.factors.side == side] for side in range(2))
-    yield from ((buffer, stored, 0) for buffer, stored in left)
-    # This is 2 where one weight holds both halves of a gate.
-    repeats = parts // max(1, sum(x.factors == right[0][1].factors for _, x in right))
-    for part in range(repeats):
-        yield from ((buffer, stored, part * stored.placement.pitch(PAIR)) for buffer, stored in right)
-
-
 def address(buffer: int, stored: StoredFactors, offset: int, alignment: int) -> list[Argument]:
-    """Returns the arguments for a Table of table.cuh."""
+    """Returns the arguments for a ScaleFactors of view.cuh."""
     line, *outer = map(stored.placement.pitch, (stored.line, *OUTER))
     pitches = pack(FACTOR_PITCHES, line=line, outer=outer)
     return [Pointer(buffer, stored.placement.size_bytes - offset, alignment, offset), pitches]
 
 
 def addressed(count: int) -> tuple[list[str], str]:
-    """Returns the kernel's parameters for so many arrays of factors, and the expression that makes its Tables."""
-    names = [f"table{index}" for index in range(count)]
-    parameters = [each for name in names for each in (f"const char* {name}", f"TablePitches {name}_pitches")]
+    """Returns the kernel's parameters for so many arrays of factors, and the expression that makes its ScaleFactors."""
+    names = [f"factors{index}" for index in range(count)]
+    parameters = [each for name in names for each in (f"const char* {name}", f"FactorPitches {name}_pitches")]
     return parameters, f"{{{', '.join(f'{{{name}, &{name}_pitches}}' for name in names)}}}"
 
 
 def declarations(problem: Problem, shape: Geometry, count: int) -> tuple[dict[str, int], list[str]]:
-    """Returns the constants and the aliases of decoder.cuh and promotion.cuh, for so many arrays of factors."""
+    """Returns the constants and the aliases of dequantize.cuh and promotion.cuh, for so many arrays of factors."""
     demands, dequant = problem.demands, problem.demands.dequant
     run = 16 // BITS[dequant.values] if dequant and not problem.k_major_b else 1
-    constants = {"Tables": count, "Decodes": bool(dequant), "ColumnRun": run, "Promotes": problem.math.promotes}
+    constants = {"FactorArrays": count, "Dequantizes": bool(dequant), "ColumnRun": run}
     if problem.math.promotes:
         scales, width = demands.block_scales or BlockScales(), shape.warp_columns
         constants["ScaleRun"] = math.gcd(width if demands.interleaved else width // demands.halves, scales.columns)
@@ -137,9 +120,9 @@ def declarations(problem: Problem, shape: Geometry, count: int) -> tuple[dict[st
         constants["RightColumns"] = scales.columns
     if not dequant:
         return constants, []
-    constants |= {"Scaled": dequant.scaled, "Shifted": dequant.shifted, "WideTables": dequant.wide}
-    constants |= {"ByTerms": dequant.by_terms, "Block": dequant.block}
+    constants |= {"HasScales": dequant.scaled, "HasZeroPoints": dequant.shifted, "WideFactors": dequant.wide}
+    constants |= {"ByTerms": dequant.by_terms, "ScaleBlock": dequant.block}
     return constants, [
         f"using Element = {headers.ELEMENTS[problem.math.dtype]};",
-        f"using Code = {_CODES[dequant.values]};",
+        f"using Format = {_FORMATS[dequant.values]};",
     ]

@@ -9,13 +9,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jax_cutlass.backends import key
-from jax_cutlass.backends.fused_product import FusedProduct
-from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.layout import Array, Layout, Placement, fold
-from jax_cutlass.plan.operand import Labels, Operand
-from jax_cutlass.plan.problem import Needs, Problem
+from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
+from jax_cutlass.plan import Config, Gpu, Layout, Needs, Placement, Problem
+from jax_cutlass.plan.layout import Array, fold
+from jax_cutlass.plan.operand import Operand
 from jax_cutlass.runtime.recipe import Argument, Launch
 
 
@@ -25,7 +22,6 @@ class Declarations:
 
     suffix: str = ""  # This ends the kernel's name.
     constants: Mapping[str, int] = field(default_factory=dict)  # These replace the dense values in source.py.
-    headers: Sequence[str] = ()
     parameters: Sequence[str] = ()  # These come ahead of the kernel's parameters for A and B.
     # The template's `run` takes a pointer to a list of work tiles, and one to an image's geometry.
     tile_list: str = "nullptr"
@@ -51,28 +47,24 @@ class KernelVariant:
         """The named operands that follow the left and the right one."""
         return ()
 
-    def fold(
-        self, sizes: Mapping[int, int], fused: FusedProduct, arrays: Sequence[Labels], gpu: Gpu, config: Config | None
-    ) -> Layout:
-        """Gives each label its role. `arrays` are the labels of the operands, the result and the epilogue's arrays."""
-        lhs, rhs, out, *others = arrays
+    def fold(self, sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config | None) -> Layout:
+        """Gives each label its role."""
         graph, math = fused.graph, fused.math
         # Swapping complex operands reorders the two terms of each imaginary part.
-        may_swap = not (fused.invariant and math.is_complex) and len({*math.dtypes}) == 1
-        return fold(sizes, lhs, rhs, out, others, graph.pair, graph.accumulators == 2, may_swap, fused.invariant)
+        may_swap = graph.accumulators == 1 and not (fused.invariant and math.is_complex) and len({*math.dtypes}) == 1
+        return fold(sizes, fused.arrays, graph.pair, may_swap=may_swap, one_sum=fused.invariant, merges=False)
 
     def problem(self, dense: Problem, layout: Layout) -> Problem:
         """Returns the variant's problem and its demands, given the one that the layout makes if it is read as dense."""
         return dense
 
-    def place(
-        self, problem: Problem, layout: Layout, labels: Labels, free: str, needs: Needs | None
-    ) -> tuple[Placement, bool, int]:
+    def place(self, draft: Draft, free: str, needs: Needs | None) -> tuple[Placement, bool, int]:
         """Places A if `free` is "m", and B if it is "n". With no `needs`, the operand stays as it lies if it can.
 
         Returns the placement, whether K is contiguous in it, and the alignment of its lines in bytes.
         """
-        array = Array(labels, problem.math.item_size)
+        layout, labels = draft.operand(free)
+        array = Array(labels, draft.posed.math.item_size)
         placement, k_major = layout.place_operand(array, free, needs or Needs(k_major=False, aligned=False))
         return placement, k_major, layout.alignment(placement, "k" if k_major else free)
 
@@ -80,9 +72,10 @@ class KernelVariant:
         """Adds the placements of the named operands, and any workspace of its own, to a planned kernel."""
         return kernel
 
-    def key_words(self, problem: Problem, layout: Layout, fused: FusedProduct) -> Iterable[str]:
+    def key_words(self, draft: Draft) -> Iterable[str]:
         """Returns the first words of the problem's tuning key. Stored files hold them, so they must never change."""
-        return key.product_words(problem, "gemm" if problem.demands.halves == 1 else None, key.extents(problem))
+        name = "gemm" if draft.graph.accumulators == 1 else None
+        return key.product_words(draft.posed, name, key.extents(draft.posed))
 
     def declarations(self, kernel: Kernel) -> Declarations:
         return Declarations()

@@ -9,11 +9,11 @@ import pytest
 from support import BF16, F16, F32, compiled_kernels, random_config, spec
 
 import jax_cutlass as jc
-from jax_cutlass.backends.hopper import catalog
+from jax_cutlass.backends.hopper.backend import HOPPER_TILES
 from jax_cutlass.plan.arch import ARCHITECTURES
 from jax_cutlass.runtime import compiler
 
-TILES = [(schedule, m, n) for (schedule, m), widths in catalog.HOPPER_TILES.items() for n in widths]
+TILES = [(schedule, m, n) for (schedule, m), widths in HOPPER_TILES.items() for n in widths]
 
 
 def assert_sound(binary):
@@ -149,7 +149,7 @@ def test_matrices_that_threads_move_themselves(config):
     ((source, binary),) = compiled_kernels(
         functools.partial(jc.gemm, config=config), spec(512, 512), *[spec(512, 501)] * 2
     )
-    assert "DirectInput" in source.text and "DirectOutput" in source.text
+    assert "DirectLoad" in source.text and "DirectStore" in source.text
     assert_sound(binary)
 
 

@@ -7,6 +7,9 @@
 #include "backends/common/partials.cuh"
 #include "backends/hopper/epilogue.cuh"
 #include "backends/hopper/policies.cuh"
+#include "backends/hopper/shared_sums.cuh"
+// After the declarations that it needs.
+#include <cutlass/arch/reg_reconfig.h>
 
 namespace jc::hopper {
 
@@ -18,18 +21,17 @@ struct Gemm {
   using LoaderA = typename P::LoaderA;
   using LoaderB = typename P::LoaderB;
   using MainLoop = typename P::MainLoop;
-  using Reduction = typename P::Reduction;
+  using Reduction = SharedReduction<C>;
   using Scales = typename LoaderB::Scales;
-  static constexpr int kWarps = C::kWarps;  // the consumer warps of one crew. Only sliced-K has several crews.
+  static constexpr int kWarps = C::kWarps;  // the consumer warps. Sliced-K has kSlicedK such sets: the K slices.
   static constexpr int kSharers = Block<C>::kSharers;
   static constexpr bool kCopiedByThreads = LoaderA::kCopyingThreads > 0;
-  static constexpr bool kGroupsRows = C::kRaggedRows || C::kMembers;  // whether a tile's rows end with its group's
   static constexpr int kLead = 6;  // the epilogue's inputs are requested this many steps before they are needed
 
   struct Shared {
-    char stages[C::kStages][P::A::kBytes + LoaderB::kParts * P::B::kBytes];
+    char stages[C::kStages][P::A::kBytes + C::kPartsB * P::B::kBytes];
     char staging[kWarps][C::kStagingBytes];                     // each warp's buffers for the epilogue
-    char sums[most(C::kSplitSumBytes + C::kCrewSumBytes, 16)];  // the reduction's partial sums
+    char sums[most(C::kSplitSumBytes + C::kSlicedKBytes, 16)];  // the reduction's partial sums
     Pipeline<C::kStages, C::kPingPong ? 4 : kWarps, kSharers> pipeline;
     FullBarrier loaded[kWarps][most(C::kLoadBuffers, 1)];  // the epilogue's inputs arrive on these
     FullBarrier summed[kWarps];                            // and the other blocks' partial sums on these
@@ -41,7 +43,7 @@ struct Gemm {
   static JC_INLINE void produce(Shared& shared, const Block<C>& block, const typename LoaderA::Source& a,
                                 const typename LoaderB::Source& b, const Scales& scales, bool leads) {
     const uint16_t same_rows = block.same_rows(), same_columns = block.same_columns();
-    const int bytes_a = LoaderA::bytes(block.extents), bytes_b = LoaderB::kParts * P::B::kFetchedBytes;
+    const int bytes_a = LoaderA::bytes(block.extents), bytes_b = C::kPartsB * P::B::kFetchedBytes;
     const int steps_per_repeat = block.extents.steps_per_repeat;
     Cursor<C::kStages> cursor;
     for (Scheduler scheduler{block}; !scheduler.template done<true>(shared.scheduler);) {
@@ -69,16 +71,14 @@ struct Gemm {
     LoaderA::finish();
   }
 
-  // Each consumer warp runs this. `warp` counts within its crew.
-  template <class Epilogue>
-  static JC_INLINE void consume(Shared& shared, const Block<C>& block, int crew, int warp, int lane,
-                                const Scales& scales, const Partials<C>& partials, Epilogue epilogue) {
+  // Each consumer warp runs this. `warp` counts within its K slice.
+  static JC_INLINE void consume(Shared& shared, const Block<C>& block, int k_slice, int warp, int lane,
+                                const Scales& scales, const Partials<C>& partials, auto epilogue) {
     constexpr int kTurns = C::kPingPong ? 2 : 1;
     const int warpgroup = warp / 4;
-    const bool owns = crew == 0 && Reduction::owns(warp, block.split());  // whether it ends with complete sums
-    const typename P::Multiplier multiplier{warp, lane};
+    const bool owns = k_slice == 0 && Reduction::owns(warp, block.split());  // whether it ends with complete sums
     const auto release = [&](int slot) { shared.pipeline.release(slot, lane, block.split() * kSharers); };
-    Cursor<C::kStages> cursor{crew};
+    Cursor<C::kStages> cursor{k_slice};
     Scheduler scheduler(block, warpgroup % kTurns, kTurns);
 
     // The two consumers of a ping-pong kernel take turns at the tensor cores, by named barriers. That also keeps each
@@ -96,18 +96,18 @@ struct Gemm {
       const WorkTile work = block.share(scheduler.take());
       const auto origin = [&] {  // returns this warp's first row and column
         Tile tile = scheduler.tile(work);
-        tile.row += multiplier.top(), tile.column += multiplier.left();
+        tile.row += MainLoop::top(warp), tile.column += MainLoop::left(warp);
         return tile;
       };
       const auto rows = [&] {  // returns how many the matrix or the group has from the tile's first on
         const Tile tile = scheduler.tile(work);
-        return (kGroupsRows ? tile.m : block.extents.m) - tile.row;
+        return Subtiles<C>::row_end(epilogue.warp, tile) - tile.row;
       };
 
       // A warpgroup that has no rows of a group's last tile leaves the tensor cores to the others. It must still
       // release each stage, or the producer would wait for ever.
-      if constexpr (kGroupsRows && !C::kPingPong && !C::kSwapped) {
-        if (shuffle(rows(), 0) <= multiplier.first_block() * 64) {
+      if constexpr (Subtiles<C>::kGroupsRows && !C::kPingPong && !C::kSwapAB) {
+        if (shuffle(rows(), 0) <= MainLoop::first_block(warp) * 64) {
 #pragma unroll 1
           for (int step = 0; step < work.steps; ++step, cursor.advance()) {
             shared.pipeline.wait(cursor);
@@ -123,15 +123,14 @@ struct Gemm {
       const auto begin_epilogue = [&] {
         if (owns && whole) epilogue.begin(origin());
       };
-      typename P::Multiplier::Accumulators acc;
+      typename MainLoop::Accumulators acc;
       MainLoop loop;
-      loop.start(acc, multiplier, block.extents, work, origin, scales);
+      loop.start(acc, block.extents, work, origin, scales, lane);
       if constexpr (MainLoop::kBusy) begin_epilogue();
 
       // Run the main loop.
       if constexpr (MainLoop::kRunsItself) {
-        const int own_rows = rows();
-        loop.run(acc, multiplier, shared, cursor, work.steps - crew, shuffle(own_rows, 0), release);
+        loop.run(shuffle(rows(), 0), acc, shared, cursor, work.steps - k_slice, warp, lane, release);
       } else {
         int previous = 0;
         if constexpr (C::kPingPong) await_turn();
@@ -142,7 +141,7 @@ struct Gemm {
           if constexpr (kCopiedByThreads) cutlass::arch::fence_view_async_shared();
           // Issue its MMAs. A stage may be released only when they have read it, which is during the next step if the
           // main loop leaves them in flight.
-          loop.multiply(acc, multiplier, shared.stages[cursor.slot], step > 0, [&] {
+          loop.multiply(shared.stages[cursor.slot], acc, step > 0, warp, lane, [&] {
             if constexpr (!MainLoop::kLeavesInFlight)
               release(cursor.slot);
             else if (step > 0)
@@ -159,33 +158,33 @@ struct Gemm {
       }
       fence(acc);  // the compiler must not move a read of the accumulators above the wait for wgmma
 
-      // Add the sums of the crews, and then those of the cluster's blocks, where either share the tile's K.
-      Reduction::add_crews(acc, shared, crew, warp, lane);
+      // Add the sums of the K slices, and then those of the cluster's blocks, where either share the tile's K.
+      if constexpr (C::kSlicedK > 1) Reduction::add_k_slices(acc, shared, k_slice, warp, lane);
       Reduction::leave_stages();
-      if (crew > 0) return;
-      Reduction::add_blocks(acc, shared, block.rank, warp, lane);
+      if (k_slice > 0) return;
+      if constexpr (C::kClusterK > 1) Reduction::add_blocks(acc, shared, block.rank, warp, lane);
 
       // Complete sums go through the epilogue. Those of split-K and stream-K go to the workspace, for a second kernel.
       if (owns && whole)
-        epilogue.run(multiplier.in_subtiles(acc));
-      else if constexpr (C::kSplits)
-        partials.store(block.extents, work.slot, origin(), lane, multiplier.in_subtiles(acc));
+        epilogue.run(loop.in_subtiles(acc, lane));
+      else if constexpr (C::kSplitK)
+        partials.store(block.extents, work.slot, origin(), lane, loop.in_subtiles(acc, lane));
       if constexpr (Reduction::kActive) break;  // nothing guards a second use of the reduction's memory
     }
     epilogue.close();  // shared memory must outlive the TMA stores that read it
   }
 
-  template <class Function, class... Ports>
-  static JC_INLINE void run(const Extents& extents, const Item* items, const Unfolding<C>* unfolding,
+  template <class Function, class... Ops>
+  static JC_INLINE void run(const Extents& extents, const ListedTile* list, const ImplicitGemm<C>* conv,
                             const typename LoaderA::Source& a, const typename LoaderB::Source& b, const Scales& scales,
-                            Partials<C> partials, const Function& function, Ports... ports) {
+                            Partials<C> partials, const Function& function, Ops... ops) {
     // Here and in consume(), a shuffle from lane 0 keeps a value in its register, and shows ptxas that it is uniform.
     extern __shared__ __align__(1024) char memory[];
     void* start = LoaderB::kPinsSharedAddress
                       ? __cvta_shared_to_generic(shuffle(cute::cast_smem_ptr_to_uint(memory), 0))
                       : memory;
     Shared& shared = *static_cast<Shared*>(start);
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    const int warp = shuffle(threadIdx.x / 32, 0), lane = threadIdx.x % 32;
 
     // One thread prefetches the tensor maps and initialises the barriers.
     if (threadIdx.x == 0) {
@@ -211,7 +210,7 @@ struct Gemm {
     // registers to the consumers.
     constexpr int kProducerWarps = MainLoop::kProducerWarps;
     constexpr bool kMovesRegisters = kWarps > 4 && C::kResident == 1 && kProducerWarps == 4;
-    const Block<C> block{extents, items, unfolding};
+    const Block<C> block{extents, list, conv};
     if (warp < kProducerWarps) {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
       if constexpr (kCopiedByThreads)
@@ -222,11 +221,11 @@ struct Gemm {
       Reduction::leave_stages();
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<C::kRegisters>();
-      const int crew = C::kCrews > 1 ? (warp - kProducerWarps) / kWarps : 0;
-      const int own = warp - kProducerWarps - crew * kWarps;
+      const int k_slice = C::kSlicedK > 1 ? (warp - kProducerWarps) / kWarps : 0;
+      const int own = warp - kProducerWarps - k_slice * kWarps;
       const Warp context{extents, shared.staging[own], lane};
-      consume(shared, block, crew, own, lane, scales, partials,
-              Epilogue<C, Function, Ports...>{ports..., function, context, shared.loaded[own]});
+      consume(shared, block, k_slice, own, lane, scales, partials,
+              Epilogue<C, Function, Ops...>{ops..., function, context, shared.loaded[own]});
     }
   }
 };

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from jax_cutlass.plan import Math, ceil_div
 from jax_cutlass.plan.layout import TMA_ALIGNMENT, Pad
-from jax_cutlass.plan.maths import Math
-from jax_cutlass.plan.problem import ceil_div
+from jax_cutlass.plan.maths import round_up
 from jax_cutlass.variants.conv.axes import phase_count
 from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution, Window
 
-MAX_PHASES = 64  # This is kMaxPhases in common/unfolding.cuh.
+MAX_PHASES = 64  # This is kMaxPhases in common/implicit_gemm.cuh.
 _COPIED_BYTES_PER_LINE = 25  # XLA moves that many in the time that a kernel takes for a line and 64 columns.
 # Up to so many bytes of a pixel, Hopper's threads are faster than TMA if they fill less than this share of its stages.
 _THIN = {32: 1, 64: 0.6}
@@ -63,7 +63,7 @@ class Form(NamedTuple):
 
     merge: Merge | None
     line: int  # How many items a pixel has for one tap.
-    span: int  # How many it takes up, with padding.
+    span: int  # How many it takes up with padding, among packed terms or the rows of a wgrad.
     packed: bool
 
 
@@ -74,10 +74,8 @@ def form_of(
     unit, taps = TMA_ALIGNMENT // math_.item_size, math.prod(x.extents[FILTER] for x in windows)
 
     def form(merge: Merge | None, packed: bool) -> Form:
-        line = merge.line if merge else channels
-        return Form(
-            merge, line, _rounded(line, math.lcm(unit, merge.width if merge else 1) if packed else math_.tile_k), packed
-        )
+        line, width = (merge.line, merge.width) if merge else (channels, 1)
+        return Form(merge, line, round_up(line, math.lcm(unit, width) if packed else math_.tile_k), packed)
 
     def items(form: Form) -> int:
         return form.span * taps // (form.merge.window.extents[FILTER] if form.merge else 1)
@@ -96,25 +94,19 @@ def _merge(given: Window, channels: int, unit: int) -> Merge | None:
     indices, taps, positions = window.extents
     if (window.dilation, window.image_dilation) != (1, 1) or taps == 1:
         return None
-    width = _rounded(channels, unit // math.gcd(unit, window.stride))
+    width = round_up(channels, unit // math.gcd(unit, window.stride))
     needed = (positions - 1) * window.stride + taps
-    length = _rounded(needed if window.padding else max(needed, indices), unit // math.gcd(unit, width))
-    return Merge(
-        window, window != given, width, Pad(window.labels[IMAGE], window.padding, length - indices - window.padding)
-    )
+    length = round_up(needed if window.padding else max(needed, indices), unit // math.gcd(unit, width))
+    pad = Pad(window.labels[IMAGE], window.padding, length - indices - window.padding)
+    return Merge(window, window != given, width, pad)
 
 
 def _pays(merge: Merge, windows: Sequence[Window], channels: int, columns: int, math_: Math) -> bool:
     """Returns whether the lines that the merge saves are worth more than any copy that it adds."""
     indices, taps, positions = merge.window.extents
     saved: float = (taps * ceil_div(channels, math_.tile_k) - ceil_div(merge.line, math_.tile_k)) * positions
-    saved *= math.prod(
-        x.extents[FILTER] * x.extents[RESULT] / x.image_dilation / x.extents[IMAGE] for x in windows[:-1]
-    )
+    others = windows[:-1]
+    saved *= math.prod(x.extents[FILTER] * x.extents[RESULT] / x.image_dilation / x.extents[IMAGE] for x in others)
     adds_copy = channels * math_.item_size % TMA_ALIGNMENT == 0 and (merge.pad.low or merge.pad.high)
     copied = (indices + merge.pad.grown(indices)) * merge.width * math_.item_size if adds_copy else 0
     return saved * max(1, columns / 64) * _COPIED_BYTES_PER_LINE > copied
-
-
-def _rounded(value: int, unit: int) -> int:
-    return ceil_div(value, unit) * unit

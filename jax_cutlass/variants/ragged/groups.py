@@ -1,4 +1,4 @@
-"""Computes with group sizes in JAX, and reads them as backends/common/groups.cuh does.
+"""Computes with group sizes in JAX, and reads them as backends/common/tile_list.cuh does.
 
 Sizes have their groups on the last axis. If there is one more size than groups, the first is of rows in no group.
 """
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cutlass.plan.layout import Labels
+from jax_cutlass.plan import Labels
 
 BROADCAST = "jax_cutlass_spread"  # The name of the primitive in group_broadcast.py.
 _MAX = 2**31 - 1
@@ -44,9 +44,8 @@ def bounds(sizes: jax.Array, groups: int, rows: Any) -> jax.Array:
 def of_rows(sizes: jax.Array, groups: int, rows: Any) -> jax.Array:
     """Returns each row's group, or `groups` if it has none."""
     edges = bounds(sizes, groups, rows)[..., None, :]
-    passed = (edges <= lax.broadcasted_iota(jnp.int32, (*[1] * (sizes.ndim - 1), rows, 1), sizes.ndim - 1)).sum(
-        -1, jnp.int32
-    )
+    indices = lax.broadcasted_iota(jnp.int32, (*[1] * (sizes.ndim - 1), rows, 1), sizes.ndim - 1)
+    passed = (edges <= indices).sum(-1, jnp.int32)
     return jnp.where(passed == 0, groups, passed - 1)
 
 

@@ -8,8 +8,10 @@ namespace jc::warp {
 // The K iterator of fprop and dgrad, which runs over the channels once for each filter tap.
 template <class C>
 struct TapK : LinearK<C> {
-  JC_INLINE void seek_repeat(const Extents& extents, const WorkTile& work, Tile& tile) {
-    this->taps.start(tile, work.first / extents.steps_per_repeat), tile.outer[0] = this->taps.in_filter();
+  JC_INLINE void start(const Extents& extents, const WorkTile& work, Tile& tile) {
+    this->taps.start(tile, work.first / extents.steps_per_repeat);
+    LinearK<C>::start(extents, work, tile);
+    tile.outer[0] = this->taps.in_filter();
     if (this->taps.empty()) this->steps = 0;
   }
 
@@ -25,7 +27,7 @@ template <class C>
 struct GatherLoader {
   using Dense = TiledLoader<C, C::kTileM, C::kKMajorA, 16>;
   using Layout = typename Dense::Layout;
-  static constexpr int kBytes = Dense::kBytes, kTileK = Dense::kTileK;
+  static constexpr int kBytes = Dense::kBytes;
 
   Matrix matrix;
   const char* first;  // of the batch entry's images
@@ -45,7 +47,7 @@ struct GatherLoader {
     const int k = at.k;
     constexpr int kChunks = Dense::kLines * Dense::kChunks;
     if (kChunks < C::kThreads && threadIdx.x >= kChunks) return;
-    const Unfolding<C>& unfolding = *taps.unfolding;
+    const ImplicitGemm<C>& conv = *taps.conv;
     const unsigned own = Layout::offset(Dense::index_of(threadIdx.x), Dense::k_of(threadIdx.x));
 #pragma unroll
     for (int pass = 0; pass < Dense::kPasses; ++pass) {
@@ -54,16 +56,16 @@ struct GatherLoader {
       const int term = Dense::k_of(threadIdx.x) + on;
       bool inside = row + down < rows && term < remaining;
       int channel = C::kKMajorA ? k + term : row + down;
-      const Pixel<C> corner = unfolding.corner(C::kKMajorA ? row + down : k + term);
-      const Pixel<C> offset = kSumsTaps<C> ? taps.offset() : unfolding.tap_of(channel);
+      const Pixel<C> corner = conv.corner(C::kKMajorA ? row + down : k + term);
+      const Pixel<C> offset = kSumsTaps<C> ? taps.offset() : conv.tap_of(channel);
       // One of the two parts is the same in each step, and the other often in each pass.
-      const char* window = first + unfolding.distance(corner);
-      const char* from = window + (unfolding.distance(offset) + int64_t(channel) * C::kItemBytes);
+      const char* window = first + conv.distance(corner);
+      const char* from = window + (conv.distance(offset) + int64_t(channel) * C::kItemBytes);
 #pragma unroll
-      for (int axis = 0; axis < C::kWindowAxes; ++axis)
-        inside &= unsigned(corner.along[axis] + offset.along[axis]) < unsigned(unfolding.axes[axis].extent);
-      const int items = inside ? least(most(unfolding.line - channel, 0), Dense::kItems) : 0;
-      copy_part_async(Layout::at(stage, own, Layout::offset(down, on)), from, items * C::kItemBytes);
+      for (int axis = 0; axis < C::kSpatialAxes; ++axis)
+        inside &= unsigned(corner.along[axis] + offset.along[axis]) < unsigned(conv.axes[axis].extent);
+      const int items = inside ? least(most(conv.line - channel, 0), Dense::kItems) : 0;
+      copy_async<16, true>(Layout::at(stage, own, Layout::offset(down, on)), from, items * C::kItemBytes);
     }
   }
 };
