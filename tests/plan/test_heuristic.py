@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import lower_for_cuda, spec
+from support import spec
 
 import jax_cutlass as jc
 from jax_cutlass.backends.heuristic import choose
@@ -9,8 +9,6 @@ from jax_cutlass.plan.geometry import geometry
 from jax_cutlass.plan.maths import MATHS
 from jax_cutlass.plan.problem import Demands, Problem
 from jax_cutlass.plan.resources import allocate
-from jax_cutlass.runtime import ffi
-from jax_cutlass.runtime.compiler import Binary
 from jax_cutlass.tuning import discovery
 from jax_cutlass.variants.ragged.problems import MGrouped
 
@@ -71,11 +69,11 @@ def test_a_last_wave_that_is_nearly_empty_is_streamed():
 
 
 @pytest.mark.parametrize("k, n", [(768, 3072), (4096, 4096), (14336, 4096), (1024, 1024)])
-def test_three_hundred_row_counts_need_a_dozen_kernels_at_most(k, n, sm90, monkeypatch):
-    sources = set()
-    monkeypatch.setattr(ffi, "build", lambda source: sources.add(source) or Binary(b"", ""))
-    for m in range(1, 301):
-        lower_for_cuda(lambda a, b: jc.gemm(a, b, implementation="cutlass"), spec(m, k), spec(k, n))
+def test_three_hundred_row_counts_need_a_dozen_kernels_at_most(k, n):
+    def products(rows, b):
+        return [jc.gemm(a, b, implementation="cutlass") for a in rows]
+
+    sources = set(discovery.sources_of(products, [[spec(m, k) for m in range(1, 301)], spec(k, n)], H100))
     assert 1 <= len(sources) <= 12
 
 

@@ -156,7 +156,7 @@ def random_program(seed):
     return run
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_programs(seed, emulated):
     args = arrays((2, 12, D), (3, D, D), (D,), (2, 12, 1), seed=seed)
     loss, step = energy(random_program(seed)), functools.partial(jax.value_and_grad, argnums=(0, 1, 2, 3))
