@@ -16,27 +16,28 @@ app = typer.Typer(help="Show, clear or fill the cache of compiled kernels.", no_
 
 
 @app.command()
-def show(as_json: options.Json = False, as_csv: options.Csv = False) -> None:
+@options.command()
+def show(form: output.Form) -> None:
     """Say where the cache is, and how full."""
-    with output.reporting():
-        form, cache = output.form_of(as_json, as_csv), Cache.default()
-        sizes = [status.st_size for _, status in cache.entries()]
-        row = {"folder": cache.folder, "kernels": len(sizes), "bytes": sum(sizes), "capacity_bytes": cache.capacity}
-        output.show([row], form)
+    cache = Cache.default()
+    sizes = [status.st_size for _, status in cache.entries()]
+    row = {"folder": cache.folder, "kernels": len(sizes), "bytes": sum(sizes), "capacity_bytes": cache.capacity}
+    output.show([row], form)
 
 
 @app.command()
-def clear(as_json: options.Json = False, as_csv: options.Csv = False) -> None:
+@options.command()
+def clear(form: output.Form) -> None:
     """Remove the compiled kernels. A tuning file in the folder stays, as any other file does."""
-    with output.reporting():
-        form, cache = output.form_of(as_json, as_csv), Cache.default()
-        sizes = cache.clear()
-        output.show([{"folder": cache.folder, "removed_kernels": len(sizes), "removed_bytes": sum(sizes)}], form)
+    cache = Cache.default()
+    sizes = cache.clear()
+    output.show([{"folder": cache.folder, "removed_kernels": len(sizes), "removed_bytes": sum(sizes)}], form)
 
 
 @app.command()
-@options.describing_problems()
+@options.command(*options.FIELDS, options.FILE)
 def fill(
+    form: output.Form,
     config: Annotated[str | None, typer.Option(help="As for profile.")] = None,
     arch: options.Arch = None,
     multiprocessors: Annotated[
@@ -45,35 +46,28 @@ def fill(
     model: Annotated[
         str | None, typer.Option("--gpu", help="Its model, for the tuning file's entries to count.")
     ] = None,
-    as_json: options.Json = False,
-    as_csv: options.Csv = False,
     **given: Any,
 ) -> None:
     """Compile the kernels of problems ahead of time, for any GPU. It needs none."""
-    with output.reporting():
-        form, gpu = output.form_of(as_json, as_csv), options.gpu_of(arch)
-        if model and model != gpu.model:  # What the driver says of this machine's GPU does not hold for that one.
-            gpu = replace(gpu, model=model, double_ratio=None)
-        gpu = replace(gpu, multiprocessors=multiprocessors or gpu.multiprocessors)
-        planned: list[tuple[Problem, kernels.Kernel]] = []
-        for problem, selectors in options.problems_of(given | {"config": config}).items():
-            for each in options.selected(problem, selectors, gpu):
-                with problem.settings():
-                    planned += [
-                        (problem, x) for x in discovery.kernels_of(problem.on_kernel(each), problem.arguments, gpu)
-                    ]
-        if not planned:
-            raise ValueError(
-                f"There is no kernel to compile: --config={config!r} matches none, or kernels are disabled"
-            )
-        sources = [kernels.emit(kernel) for _, kernel in planned]
-        compiler.build_all({*sources})
-        cache, nvrtc = Cache.default(), toolchain.load_nvrtc()[1]
-        stored = [cache.get(compiler.cache_key(source, nvrtc)) is not None for source in sources]
-        rows = [
-            vars(problem) | {"arch": f"sm{gpu.capability}", "config": kernel.config, "stored": is_stored}
-            for (problem, kernel), is_stored in zip(planned, stored)
-        ]
-        output.show(rows, form, shared=["arch", *options.OPTIONAL])
-        if not all(stored):
-            raise OSError(f"{cache.folder} did not keep every kernel: make it writable, or raise JAX_CUTLASS_CACHE_MB")
+    gpu = options.gpu_of(arch)
+    if model and model != gpu.model:  # What the driver says of this machine's GPU does not hold for that one.
+        gpu = replace(gpu, model=model, double_ratio=None)
+    gpu = replace(gpu, multiprocessors=multiprocessors or gpu.multiprocessors)
+    planned: list[tuple[Problem, kernels.Kernel]] = []
+    for problem, selectors in options.problems_of(given | {"config": config}).items():
+        for each in options.selected(problem, selectors, gpu):
+            with problem.settings():
+                planned += [(problem, x) for x in discovery.kernels_of(problem.on_kernel(each), problem.arguments, gpu)]
+    if not planned:
+        raise ValueError(f"There is no kernel to compile: --config={config!r} matches none, or kernels are disabled")
+    sources = [kernels.emit(kernel) for _, kernel in planned]
+    compiler.build_all({*sources})
+    cache, nvrtc = Cache.default(), toolchain.load_nvrtc()[1]
+    stored = [cache.get(compiler.cache_key(source, nvrtc)) is not None for source in sources]
+    rows = [
+        vars(problem) | {"arch": f"sm{gpu.capability}", "config": kernel.config, "stored": is_stored}
+        for (problem, kernel), is_stored in zip(planned, stored)
+    ]
+    output.show(rows, form, shared=["arch", *options.OPTIONAL])
+    if not all(stored):
+        raise OSError(f"{cache.folder} did not keep every kernel: make it writable, or raise JAX_CUTLASS_CACHE_MB")

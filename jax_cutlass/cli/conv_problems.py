@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,12 @@ import numpy as np
 from jax import lax
 
 from jax_cutlass.api import conv
-from jax_cutlass.api.configs import configs
-from jax_cutlass.cli import values
 from jax_cutlass.cli.problems import Problem
 from jax_cutlass.plan.config import Config
 from jax_cutlass.tuning import direct
 from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES
 
-_PADDINGS = ("same", "same_lower", "valid")
+PADDINGS = ("same", "same_lower", "valid")
 
 
 @dataclass(frozen=True)
@@ -44,13 +42,6 @@ class Conv(Problem):
     precision: str = "default"
     alpha: int | float | complex = 1
     beta: int | float | complex = 0
-
-    REQUIRED: ClassVar[tuple[str, ...]] = ("input", "channels", "features", "filter")
-    READERS: ClassVar[dict[str, Callable[..., Any]]] = {
-        **dict.fromkeys(("input", "filter", "stride", "dilation"), values.along_axes(least=1)),
-        **dict.fromkeys(("channels", "features"), values.extent),
-        "padding": values.along_axes(least=0, names=_PADDINGS),
-    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,14 +84,11 @@ class Conv(Problem):
     def flops(self) -> float:
         return 2.0 * self._products * (4 if self._is_complex else 1)
 
-    def configs(self, arch: str) -> Sequence[Config]:
-        return configs(arch, self.dtype, precision=self.precision, operation=self.op)
-
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
         x, w, _ = self._arrays
-        options = {"alpha": self.alpha, "beta": self.beta, "precision": self.precision, "config": config}
+        options = {"alpha": self.alpha, "beta": self.beta, **self._kernel_options(config)}
         shape = {"conv_dgrad": {"input_shape": x}, "conv_wgrad": {"filter_shape": w}}.get(self.op, {})
-        return functools.partial(getattr(conv, self.op), implementation="cutlass", **self._geometry, **shape, **options)
+        return functools.partial(getattr(conv, self.op), **self._geometry, **shape, **options)
 
     def in_jax(self, *arrays: Any) -> Any:
         """Computes the problem with `lax`.
@@ -152,7 +140,7 @@ class Conv(Problem):
     def _geometry(self) -> dict[str, Any]:
         """Returns the strides, explicit padding, dilation and groups, as keyword arguments of `conv`."""
         strides = self._counts(self.stride)
-        if self.padding in _PADDINGS:
+        if self.padding in PADDINGS:
             pairs = lax.padtype_to_pads(self._counts(self.input), self._spans, strides, self.padding.upper())
         else:
             pairs = [(count, count) for count in self._counts(self.padding)]

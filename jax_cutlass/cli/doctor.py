@@ -1,14 +1,15 @@
-"""Implements the checks of `jax-cutlass doctor`, one for each thing that compiling and running a kernel needs."""
+"""Implements `jax-cutlass doctor`, with a check for each thing that compiling and running a kernel needs."""
 
 import ctypes
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import metadata
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import typer
 
 from jax_cutlass.api.explain import explain
 from jax_cutlass.api.gemm import gemm
@@ -176,10 +177,16 @@ _CHECKS: dict[str, Callable[[], Finding]] = {
 }
 
 
-def examine() -> Iterator[tuple[str, Finding]]:
-    """Runs every check, and yields its name and its finding. A check that raises is reported as a failure."""
+def doctor() -> None:
+    """Say what was found, and how to fix what was not. Exits with 1 if anything is marked FAIL."""
+    failed = False
     for name, check in _CHECKS.items():
         try:
-            yield name, check()
+            finding = check()
         except Exception as error:  # The library's errors say how to fix them, and the other checks still count.
-            yield name, Finding("FAIL", str(error))
+            finding = Finding("FAIL", str(error))
+        typer.echo(f"{finding.status:<5} {name:<9} {finding.text}")
+        if finding.fix:
+            typer.echo(f"{'':<15} {finding.fix}")
+        failed |= finding.status == "FAIL"
+    raise typer.Exit(int(failed))

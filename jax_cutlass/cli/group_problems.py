@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cutlass.api.configs import configs
 from jax_cutlass.api.grouped_gemm import grouped_gemm
 from jax_cutlass.api.ragged import ragged_dot_general
-from jax_cutlass.cli.dense_problems import Gemm
+from jax_cutlass.cli.problems import Gemm
 from jax_cutlass.plan.config import Config
 from jax_cutlass.tuning import inputs
 from jax_cutlass.variants.grouped.planning import MAX_MEMBERS
+from jax_cutlass.variants.grouped.primitive import pairs
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,7 @@ class Ragged(Gemm):
     sizes: inputs.Pattern = "random"
 
     def __post_init__(self) -> None:
-        for name, only in (("batch", 1), ("alpha", 1), ("beta", 0)):
-            if getattr(self, name) != only:
-                raise ValueError(f"{name}={getattr(self, name)} is not allowed with op={self.op}: use {only}")
+        self._require(batch=1, alpha=1, beta=0)
         if "c" in self.layout:
             raise ValueError(f"layout={self.layout} is not allowed with op={self.op}: use n or t for each operand")
 
@@ -38,18 +36,19 @@ class Ragged(Gemm):
         return f"{super().__str__()}, {self.op} in {self.groups} {self.sizes} groups"
 
     @property
-    def arguments(self) -> list[jax.ShapeDtypeStruct]:
-        a, b = super().arguments
-        return [a, self._array((self.groups, *b.shape), self.dtype), self._array((self.groups,), "int32")]
+    def shapes(self) -> Sequence[tuple[int, ...]]:
+        a, b, result = super().shapes
+        return a, (self.groups, *b), result
 
-    def configs(self, arch: str) -> Sequence[Config]:
-        return configs(arch, self.dtype, precision=self.precision, operation=self.op)
+    @property
+    def arguments(self) -> list[jax.ShapeDtypeStruct]:
+        return [*super().arguments, jax.ShapeDtypeStruct((self.groups,), jnp.int32)]
 
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
-        return functools.partial(ragged_dot_general, **self._options, config=config, implementation="cutlass")
+        return functools.partial(ragged_dot_general, **self._options, **self._kernel_options(config))
 
     def in_jax(self, *arrays: Any) -> Any:
-        return lax.ragged_dot_general(*arrays, **self._options)
+        return lax.ragged_dot_general(*arrays, precision=self.precision, **self._options)
 
     def on_host(self, *arrays: jax.Array) -> np.ndarray:
         a, b = self._flipped(*map(self._widened, arrays[:2]))
@@ -65,8 +64,7 @@ class Ragged(Gemm):
 
     @property
     def _options(self) -> dict[str, Any]:
-        options = {"precision": self.precision, "preferred_element_type": self.result.dtype}
-        return options | {"ragged_dot_dimension_numbers": self._numbers}
+        return {"ragged_dot_dimension_numbers": self._numbers, "preferred_element_type": self.result.dtype}
 
 
 @dataclass(frozen=True)
@@ -76,13 +74,9 @@ class RaggedSum(Ragged):
     layout: str = "tn"
 
     @property
-    def arguments(self) -> list[jax.ShapeDtypeStruct]:
-        a, b, sizes = super().arguments
-        return [a, self._array(b.shape[1:], self.dtype), sizes]
-
-    @property
-    def result(self) -> jax.ShapeDtypeStruct:
-        return self._array((self.groups, self.m, self.n), super().result.dtype.name)
+    def shapes(self) -> Sequence[tuple[int, ...]]:
+        a, (groups, *b), result = super().shapes
+        return a, tuple(b), (groups, *result)
 
     @property
     def typical(self) -> float:
@@ -121,16 +115,14 @@ class Grouped(Ragged):
 
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
         trans_a, trans_b = (flip == "t" for flip in self.layout)
-        options: Any = {"precision": self.precision, "config": config, "implementation": "cutlass"}
-        return lambda *x: grouped_gemm(list(zip(x[::2], x[1::2])), trans_a=trans_a, trans_b=trans_b, **options)
+        options = self._kernel_options(config)
+        return lambda *x: grouped_gemm(pairs(x), trans_a=trans_a, trans_b=trans_b, **options)
 
     def in_jax(self, *arrays: Any) -> Any:
-        return [member.in_jax(*pair) for member, *pair in zip(self._members, arrays[::2], arrays[1::2])]
+        return [member.in_jax(*pair) for member, pair in zip(self._members, pairs(arrays))]
 
     def on_host(self, *arrays: jax.Array) -> np.ndarray:
-        return np.concatenate(
-            [member.on_host(*pair) for member, *pair in zip(self._members, arrays[::2], arrays[1::2])]
-        )
+        return np.concatenate([member.on_host(*pair) for member, pair in zip(self._members, pairs(arrays))])
 
     def sample(self, index: int) -> list[jax.Array]:
         return [x for seed, member in enumerate(self._members, index * self.groups) for x in member.sample(seed)]

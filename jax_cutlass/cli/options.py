@@ -1,6 +1,7 @@
 """Declares the options that several commands share, and expands them into problems and configs."""
 
 import fnmatch
+import functools
 import inspect
 import itertools
 import math
@@ -10,75 +11,57 @@ from typing import Annotated, Any
 
 import typer
 
-from jax_cutlass.cli import kinds, problem_file, values
+from jax_cutlass.cli import kinds, output, problem_file, values
 from jax_cutlass.cli.problems import Problem
 from jax_cutlass.lowering.target import find_gpu
 from jax_cutlass.plan.arch import ARCHITECTURES, NAMES, Gpu
 from jax_cutlass.plan.config import Config
 
 Command = Callable[..., None]
-
-
-def _parameter(name: str, kind: Any, *flags: str, text: str) -> inspect.Parameter:
-    """Returns an optional keyword parameter that Typer shows under "Problems" in the help."""
-    option = typer.Option(*flags, help=text, rich_help_panel="Problems", show_default=False)
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
-    )
-
-
-_FIELDS = (
-    _parameter("m", str, "-m", "--m", text="Rows. Lists and ranges: 1,8 or 512:4096:512 or 16:4096:x2."),
-    _parameter("n", str, "-n", "--n", text="Columns."),
-    _parameter("k", str, "-k", "--k", text="Summed terms."),
-    _parameter("batch", str, "--batch", text="Products in a batch, or images. 1 by default."),
-    _parameter("dtype", str, "--dtype", text="Of the operands, such as bf16,f32,c64. bfloat16 by default."),
-    _parameter(
-        "layout", str, "--layout", text="For A and B: n as it is, t transposed, c also conjugated. nn by default."
-    ),
-    _parameter("precision", str, "--precision", text="default, which allows TF32, or highest."),
-    _parameter("alpha", str, "--alpha", text="Scales the product. 1 by default."),
-    _parameter("beta", str, "--beta", text="Scales a matrix that is added. 0 by default."),
-    _parameter("op", str, "--op", text=f"{', '.join(kinds.KINDS)}. By default the first that fits the options."),
-    _parameter(
-        "groups",
-        str,
-        "--groups",
-        text="Into how many the rows fall, or with ragged_sum the terms: 8 by default. Or a convolution's channels: 1.",
-    ),
-    _parameter("sizes", str, "--sizes", text="Of ragged groups: even, random or skewed. random by default."),
-    _parameter(
-        "weights", str, "--weights", text="Quantizes B, as int4,uint4,fp4,int8,e4m3. A dtype of 8 bits is scaled too."
-    ),
-    _parameter("block", str, "--block", text="How many terms share a scale. All by default."),
-    _parameter("input", str, "--input", text="The spatial extents of a convolution's input, such as 56x56."),
-    _parameter("channels", str, "--channels", text="Of that input."),
-    _parameter("features", str, "--features", text="The channels of the forward result."),
-    _parameter("filter", str, "--filter", text="The window, such as 3 or 3x5."),
-    _parameter("stride", str, "--stride", text="Of the window. 1 by default."),
-    _parameter("padding", str, "--padding", text="same, same_lower, valid, or zeros at both ends. same by default."),
-    _parameter("dilation", str, "--dilation", text="Of the window. 1 by default."),
-)
-_FILE = _parameter("file", Path, "--problems", text="A CSV file whose columns are named as these options.")
-OPTIONAL = tuple(name for name in kinds.READERS if not any(name in each for each in kinds.EXTENTS))
 Arch = Annotated[str | None, typer.Option(help="Such as sm90. By default the GPU's.", show_default=False)]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+_EXTENTS = kinds.required("gemm"), kinds.required("conv")  # A problem must give every field of one of these.
+OPTIONAL = tuple(name for name in kinds.FIELDS if not any(name in each for each in _EXTENTS))
 
 
-def describing_problems(file: bool = True) -> Callable[[Command], Command]:
-    """Returns a decorator that adds the problem options to a command, which receives them in its `**given`.
+def _flag(name: str) -> str:
+    return f"-{name}" if len(name) == 1 else f"--{name}"
 
-    The decorator rewrites the command's signature, since that is where Typer finds options. `file` says whether
-    `--problems` is among them.
+
+def _parameter(name: str, kind: Any, *flags: str, text: str, panel: str | None = "Problems") -> inspect.Parameter:
+    """Returns an optional keyword parameter that Typer shows in that panel of the help."""
+    annotation = Annotated[kind | None, typer.Option(*flags, help=text, rich_help_panel=panel, show_default=False)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+_JSON = _parameter("as_json", bool, "--json", text="Print JSON.", panel=None)
+_CSV = _parameter("as_csv", bool, "--csv", text="Print CSV.", panel=None)
+FILE = _parameter("file", Path, "--problems", text="A CSV file whose columns are named as these options.")
+FIELDS = [
+    _parameter(name, str, *dict.fromkeys((_flag(name), f"--{name}")), text=text)
+    for name, (_, text) in kinds.FIELDS.items()
+]
+
+
+def command(*shared: inspect.Parameter) -> Callable[[Command], Command]:
+    """Returns a decorator that gives a command the options `--json` and `--csv`, and reports its errors.
+
+    The command's first parameter receives the form of the output, and its `**given` receives the `shared` options. The
+    decorator rewrites the signature, since that is where Typer finds options.
     """
 
-    def decorate(command: Any) -> Any:
-        *own, _ = inspect.signature(command).parameters.values()
-        parameters = [*own, *_FIELDS, _FILE] if file else [*own, *_FIELDS]
-        command.__signature__ = inspect.Signature(parameters)
-        command.__annotations__ = {each.name: each.annotation for each in parameters}
-        return command
+    def decorate(function: Command) -> Command:
+        @functools.wraps(function)
+        def run(as_json: bool, as_csv: bool, **given: Any) -> None:
+            with output.reporting():
+                if as_json and as_csv:
+                    raise ValueError("--json and --csv are both given: use one")
+                function("json" if as_json else "csv" if as_csv else "table", **given)
+
+        _, *own = (each for each in inspect.signature(function).parameters.values() if each.kind != each.VAR_KEYWORD)
+        parameters = [*own, _JSON, _CSV, *shared]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
 
     return decorate
 
@@ -133,17 +116,16 @@ def problems_of(given: Mapping[str, Any]) -> dict[Problem, list[str]]:
     The problems are all combinations of the options' values. With `--problems`, each row of the file gives the extents,
     and the options fill the cells that it leaves empty.
     """
-    readers = kinds.READERS | {"config": selector}
-    swept = {
-        name: values.sweep(_flag(name), given[name], readers[name]) for name in readers if given.get(name) is not None
-    }
+    readers = {name: reader for name, (reader, _) in kinds.FIELDS.items()} | {"config": selector}
+    texts = {name: given[name] for name in readers if given.get(name) is not None}
+    swept = {name: values.sweep(_flag(name), text, readers[name]) for name, text in texts.items()}
     rows: list[tuple[str, dict[str, Any]]] = [("", {})]
-    required = kinds.required(swept, swept.get("op", [None])[0])
+    required = kinds.required(swept["op"][0] if "op" in swept else kinds.implied(swept))
     flags = ", ".join(map(_flag, required))
     if given.get("file"):
         if swept.keys() & {*required}:
             raise ValueError(f"--problems gives the extents, and so do {flags}: drop one")
-        rows = problem_file.read(Path(given["file"]), readers, kinds.EXTENTS)
+        rows = problem_file.read(Path(given["file"]), readers, _EXTENTS)
     elif missing := [name for name in required if name not in swept]:
         raise ValueError(f"{_flag(missing[0])} is missing: give {flags}, or a file with --problems")
     sweeps = [(place, swept | {name: [value] for name, value in row.items()}) for place, row in rows]
@@ -158,7 +140,3 @@ def problems_of(given: Mapping[str, Any]) -> dict[Problem, list[str]]:
             except ValueError as error:
                 raise ValueError(f"{place}: {error}".removeprefix(": ")) from None
     return found
-
-
-def _flag(name: str) -> str:
-    return f"-{name}" if len(name) == 1 else f"--{name}"

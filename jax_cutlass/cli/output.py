@@ -23,12 +23,6 @@ Row = Mapping[str, Any]
 Form = Literal["table", "json", "csv"]
 
 
-def form_of(as_json: bool, as_csv: bool) -> Form:
-    if as_json and as_csv:
-        raise ValueError("--json and --csv are both given: use one")
-    return "json" if as_json else "csv" if as_csv else "table"
-
-
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
     """Prints warnings and expected errors without a traceback. Bad input exits with 2, and failed work with 1."""

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from jax_cutlass.cli.dense_problems import Gemm
 from jax_cutlass.cli.output import Row
-from jax_cutlass.cli.problems import Problem
+from jax_cutlass.cli.problems import Gemm, Problem
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.tuning import bench, inputs, timing
 

@@ -1,36 +1,36 @@
-"""Defines the interface through which the commands time and check a problem, whatever its operation is."""
+"""Defines the interface through which the commands time and check any problem, and the dense GEMM that has it."""
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass.cli import values
+from jax_cutlass.api.configs import configs
+from jax_cutlass.api.gemm import gemm
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.maths import DTYPES, FLOAT8
 from jax_cutlass.tuning import inputs
+
+_TRANSPOSES: dict[str, Any] = {"n": False, "t": True, "c": "conj"}
 
 
 class Problem(abc.ABC):
     """A computation of the form `alpha * product + beta * c`, with fixed shapes and dtypes.
 
-    Each subclass is a frozen dataclass whose fields are the commands' options. Its `REQUIRED` names the fields that
-    have no default, and `READERS` maps fields to the functions that parse them.
+    Each subclass is a frozen dataclass whose fields are the commands' options.
     """
 
+    op: Any = "gemm"
     dtype: str
     precision: str
     alpha: int | float | complex
     beta: int | float | complex
-
-    READERS: ClassVar[dict[str, Callable[..., Any]]] = {
-        **{"batch": values.extent, "dtype": values.dtype, "precision": values.precision},
-        **dict.fromkeys(("alpha", "beta"), values.scale),
-    }
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -53,9 +53,9 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def flops(self) -> float: ...
 
-    @abc.abstractmethod
     def configs(self, arch: str) -> Sequence[Config]:
         """Returns the configs of the package's own kernel families that are offered for this problem."""
+        return configs(arch, self.dtype, precision=self.precision, operation=self.op)
 
     def collective_configs(self, arch: str) -> Sequence[Config]:
         """Returns the configs of the collective family that are offered for this problem."""
@@ -76,14 +76,14 @@ class Problem(abc.ABC):
     @property
     def arguments(self) -> list[jax.ShapeDtypeStruct]:
         """Returns the types of the two operands, and of `c` unless `beta` is 0."""
-        operands = [self._array(shape, self.dtype) for shape in self.shapes[:2]]
+        operands = [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes[:2]]
         return [*operands, self.result] if self.beta != 0 else operands
 
     @property
     def result(self) -> jax.ShapeDtypeStruct:
         is_scaled = isinstance(self.alpha, float) or isinstance(self.beta, float)
         dtype = self.dtype if "int" not in self.dtype else "float32" if is_scaled else "int32"
-        return self._array(self.shapes[2], "bfloat16" if dtype in FLOAT8 else dtype)
+        return jax.ShapeDtypeStruct(self.shapes[2], "bfloat16" if dtype in FLOAT8 else dtype)
 
     @property
     def rounding(self) -> float:
@@ -134,9 +134,69 @@ class Problem(abc.ABC):
             sums, c = sums.astype(np.int64).astype(np.int32), tuple(each.astype(self.result.dtype) for each in c)
         return self._scaled(sums, *c).astype(self.result.dtype if self.result.dtype.itemsize >= 4 else np.float32)
 
-    def _array(self, shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+    def _kernel_options(self, config: Config | None) -> dict[str, Any]:
+        """Returns the keyword arguments that every operation takes, with which it must run a kernel."""
+        return {"precision": self.precision, "config": config, "implementation": "cutlass"}
 
     def _scaled(self, sums: Any, c: Any = None) -> Any:
         sums = sums if self.alpha == 1 else self.alpha * sums
         return sums if c is None else sums + (c if self.beta == 1 else self.beta * c)
+
+
+@dataclass(frozen=True)
+class Gemm(Problem):
+    """The problem `alpha * (a @ b) + beta * c`, with `m` rows, `n` columns and `k` summed terms."""
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    dtype: str = "bfloat16"
+    layout: str = "nn"  # Each operand is as it is (n), transposed (t), or conjugated and transposed (c).
+    precision: str = "default"
+    alpha: int | float | complex = 1
+    beta: int | float | complex = 0
+
+    def __str__(self) -> str:
+        batch = f"{self.batch}×" if self.batch > 1 else ""
+        return f"{self.dtype} {self.layout} {batch}{self.m}×{self.k}→{self.n}"
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * self.batch * self.m * self.n * self.k * (4 if self._is_complex else 1)
+
+    @property
+    def shapes(self) -> Sequence[tuple[int, ...]]:
+        shapes = zip(((self.m, self.k), (self.k, self.n), (self.m, self.n)), f"{self.layout}n")
+        batch = (self.batch,) if self.batch > 1 else ()
+        return [batch + (shape if flip == "n" else shape[::-1]) for shape, flip in shapes]
+
+    @property
+    def terms(self) -> int:
+        return self.k
+
+    def collective_configs(self, arch: str) -> Sequence[Config]:
+        return configs(arch, self.dtype, precision=self.precision, family="collective")
+
+    def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
+        trans_a, trans_b = map(_TRANSPOSES.__getitem__, self.layout)
+        options = self._kernel_options(config)
+        return functools.partial(gemm, alpha=self.alpha, beta=self.beta, trans_a=trans_a, trans_b=trans_b, **options)
+
+    def in_jax(self, *arrays: Any) -> Any:
+        (a, b, *c), sums = arrays, jnp.int32 if "int" in self.dtype else self.result.dtype
+        return self._scaled(jnp.matmul(*self._flipped(a, b), precision=self.precision, preferred_element_type=sums), *c)
+
+    def on_host(self, *arrays: jax.Array) -> np.ndarray:
+        a, b, *c = map(self._widened, arrays)
+        return self._narrowed(np.matmul(*self._flipped(a, b)), *c)
+
+    def _require(self, **values: Any) -> None:
+        """Raises unless these fields have these values, which are the only ones that a subclass's operation takes."""
+        for name, only in values.items():
+            if getattr(self, name) != only:
+                raise ValueError(f"{name}={getattr(self, name)} is not allowed with op={self.op}: use {only}")
+
+    def _flipped(self, a: Any, b: Any) -> list[Any]:
+        """Returns the stored operands transposed and conjugated as `layout` says, ready for a plain matmul."""
+        return [x if flip == "n" else x.mT if flip == "t" else x.mT.conj() for x, flip in zip((a, b), self.layout)]

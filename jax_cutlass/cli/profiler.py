@@ -1,6 +1,5 @@
 """Times and verifies the kernels of one problem against a baseline."""
 
-import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,37 +13,24 @@ from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.tuning_file import TuningFileError
 from jax_cutlass.tuning import bench, checking, discovery, timing
 
-
-class Baseline(enum.StrEnum):
-    xla = "xla"
-    cublas = "cublas"
-    cublas_best = "cublas-best"
-    cudnn = "cudnn"
-
-
-class Reference(enum.StrEnum):
-    baseline = "baseline"
-    host = "host"
-    none = "none"
-
+Baseline = Literal["xla", "cublas", "cublas-best", "cudnn"]
+Reference = Literal["baseline", "host", "none"]
 
 _ONLY_CUBLAS = {
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_cudnn_gemm_fusion_level": 0,
     "xla_gpu_gemm_rewrite_size_threshold": 0,
 }
-_OPTIONS: dict[Baseline, dict[str, Any]] = {
-    Baseline.xla: {},
-    Baseline.cublas: _ONLY_CUBLAS | {"xla_gpu_autotune_level": 0},
-    Baseline.cublas_best: _ONLY_CUBLAS | {"xla_gpu_autotune_level": 4},
-    Baseline.cudnn: {},
+# Each baseline but plain XLA has the library that it must call, the prefix of that library's custom-call targets, and
+# the options for XLA's compiler.
+_LIBRARIES: dict[Baseline, tuple[str, str, dict[str, Any]]] = {
+    "cublas": ("cuBLAS", "__cublas$", _ONLY_CUBLAS | {"xla_gpu_autotune_level": 0}),
+    "cublas-best": ("cuBLAS", "__cublas$", _ONLY_CUBLAS | {"xla_gpu_autotune_level": 4}),
+    "cudnn": ("cuDNN", "__cudnn$conv", {}),
 }
-# Each baseline maps to the library that it must call, and the prefix of that library's custom-call targets.
-_LIBRARIES = dict.fromkeys((Baseline.cublas, Baseline.cublas_best), ("cuBLAS", "__cublas$"))
-_LIBRARIES[Baseline.cudnn] = "cuDNN", "__cudnn$conv"
 
 
-@dataclass
+@dataclass(eq=False)
 class Measurement:
     """The verdict and the times of one config on one problem. The profiler fills them in as it goes."""
 
@@ -73,16 +59,15 @@ class Profiler:
         """
         rows = [Measurement(config) for config in configs]
         count = timing.set_count(problem.arguments, problem.result, problem.flops, self.gpu)
+        size = count * timing.size_of(problem.arguments) + (count + 3) * timing.size_of(problem.result)
         with problem.settings():
-            entered = {i: each for i, row in enumerate(rows) if (each := self._contender(problem, row, count))}
+            entered = {row: each for row in rows if (each := self._contender(problem, row, count))}
             try:
-                with bench.alone(
-                    count * timing.size_of(problem.arguments) + (count + 3) * timing.size_of(problem.result)
-                ):
+                with bench.alone(size):
                     if entered:
-                        self._race(problem, rows, entered, count, advance)
+                        self._race(problem, entered, count, advance)
             except Exception as error:
-                for row in (rows[index] for index in entered if rows[index].verdict != "incorrect"):
+                for row in (row for row in entered if row.verdict != "incorrect"):
                     row.verdict = "not supported" if isinstance(error, bench.TooLarge) else "failed"
                     row.note = bench.headline(error)
         return rows
@@ -101,48 +86,37 @@ class Profiler:
         return timing.Contender(function, problem.arguments, count, [kernels.emit(kernel)])
 
     def _race(
-        self,
-        problem: Problem,
-        rows: Sequence[Measurement],
-        entered: dict[int, timing.Contender],
-        count: int,
-        advance: Callable[[float], None],
+        self, problem: Problem, entered: dict[Any, timing.Contender], count: int, advance: Callable[[float], None]
     ) -> None:
-        """Compiles, verifies and times the contenders beside the baseline, and writes the results into `rows`.
+        """Compiles, verifies and times the contenders beside the baseline, on `count` sets of inputs.
 
-        `entered` maps indices of `rows` to their contenders, and `count` is the number of input sets.
+        The keys of `entered` are the measurements into which the results are written. None stands for the baseline.
         """
-        plain = timing.Contender(problem.in_jax, problem.arguments, count, options=_OPTIONS[self.baseline])
-        contenders: dict[int | None, timing.Contender] = {None: plain, **entered}  # type: ignore[dict-item]
+        library, target, options = _LIBRARIES.get(self.baseline, (None, None, None))
+        contenders = {None: timing.Contender(problem.in_jax, problem.arguments, count, options=options), **entered}
         compiled = timing.compile_all(contenders, tick=lambda: advance(0.6 / len(contenders)))
         rig, baseline = timing.Rig([problem.sample(index) for index in range(count)]), compiled[None]
-        programs: dict[int | None, timing.Program] = {}
-        name, note = self._confirm(baseline)
-        reference = jnp.asarray(problem.on_host(*rig.sets[0])) if self.reference == Reference.host else None
-        if isinstance(baseline, timing.Program):
-            programs[None] = baseline
-            if self.reference == Reference.baseline:
+        reference = jnp.asarray(problem.on_host(*rig.sets[0])) if self.reference == "host" else None
+        programs: dict[Measurement | None, timing.Program] = {}
+        if isinstance(baseline, Exception):
+            if bench.is_out_of_memory(baseline):
+                raise baseline
+            name, note = None, f"the baseline failed to compile: {bench.headline(baseline)}"
+        else:
+            programs[None], name, note = baseline, self.baseline, None
+            if library and f'custom_call_target="{target}' not in baseline.compiled.as_text():
+                name, note = "xla", f"XLA does not give this product to {library}"
+            if self.reference == "baseline":
                 reference = problem.joined(rig.result(baseline, rig.sets[0]))
         if problem.overflows:
             reference, note = None, f"results overflow {problem.result.dtype}, so they cannot be compared"
-        for index in entered:
-            rows[index].baseline, rows[index].note = name, note
-            if program := _verified(problem, rows[index], compiled[index], rig, reference):
-                programs[index] = program
+        for row in entered:
+            row.baseline, row.note = name, note
+            if program := _verified(problem, row, compiled[row], rig, reference):
+                programs[row] = program
         times = rig.microseconds(programs, self.rounds)
-        for index in entered:
-            rows[index].microseconds, rows[index].baseline_microseconds = times.get(index), times.get(None)
-
-    def _confirm(self, program: timing.Program | Exception) -> tuple[str | None, str | None]:
-        """Returns the baseline that the compiled program really uses, and a note if it is not the requested one."""
-        if isinstance(program, Exception):
-            if bench.is_out_of_memory(program):
-                raise program
-            return None, f"the baseline failed to compile: {bench.headline(program)}"
-        library, target = _LIBRARIES.get(self.baseline, (None, None))
-        if library and f'custom_call_target="{target}' not in program.compiled.as_text():
-            return Baseline.xla.value, f"XLA does not give this product to {library}"
-        return self.baseline.value, None
+        for row in entered:
+            row.microseconds, row.baseline_microseconds = times.get(row), times.get(None)
 
 
 def _verified(

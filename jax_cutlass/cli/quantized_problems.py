@@ -1,6 +1,5 @@
 """Describes GEMMs with quantized operands as problems for the command line."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from jax_cutlass.api.configs import configs
 from jax_cutlass.api.gemm import gemm
 from jax_cutlass.api.quantization.quantize import prepare, quantize
-from jax_cutlass.cli.dense_problems import Gemm
+from jax_cutlass.cli.problems import Gemm
 from jax_cutlass.epilogue.operations import NARROW_FLOATS
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.maths import FLOAT8
@@ -32,13 +31,11 @@ class Quantized(Gemm):
     block: int | None = None
 
     def __post_init__(self) -> None:
-        for name, only in (("layout", "nn"), ("precision", "default"), ("alpha", 1), ("beta", 0)):
-            if getattr(self, name) != only:
-                raise ValueError(f"{name}={getattr(self, name)} is not allowed with op={self.op}: use {only}")
-        quantized = FLOAT8 if self.weights in FLOAT8 else ("int8",) if self.weights == "int8" else ()
-        allowed = (*NARROW_FLOATS, *quantized)
+        self._require(layout="nn", precision="default", alpha=1, beta=0)
         if self._microscaled:
             return
+        quantized = FLOAT8 if self.weights in FLOAT8 else ("int8",) if self.weights == "int8" else ()
+        allowed = (*NARROW_FLOATS, *quantized)
         if self.dtype not in allowed:
             raise ValueError(
                 f"dtype={self.dtype} is not allowed with weights={self.weights}: use {' or '.join(allowed)}"
@@ -58,7 +55,7 @@ class Quantized(Gemm):
 
     @property
     def result(self) -> jax.ShapeDtypeStruct:
-        return self._array(self.shapes[2], "bfloat16" if self._both else self.dtype)
+        return jax.ShapeDtypeStruct(self.shapes[2], "bfloat16" if self._both else self.dtype)
 
     @property
     def rounding(self) -> float:
@@ -93,14 +90,10 @@ class Quantized(Gemm):
         leading = (1,) if self.batch > 1 else ()
         x = inputs.normal(*self.shapes[0], dtype=dtype, seed=2 * index)
         w = inputs.normal(*self.shapes[1], scale=self.k**-0.5, dtype=dtype, seed=2 * index + 1)
-        if self._microscaled:
-            rounded = functools.partial(quantize, scale_dtype=MICROSCALED[self.dtype].scales)
-            return [
-                rounded(x, self.dtype, block=(*leading, 1, block)),
-                prepare(rounded(w, self.weights, block=(*leading, block, 1))),
-            ]
-        weight = quantize(w, self.weights, block=(*leading, block, block if self._both and self.block else 1))
-        return [quantize(x, self.dtype, block=(*leading, 1, block)) if self._both else x, prepare(weight)]
+        scales = MICROSCALED[self.dtype].scales if self._microscaled else None
+        columns = block if self._both and self.block and not self._microscaled else 1
+        a = quantize(x, self.dtype, block=(*leading, 1, block), scale_dtype=scales) if self._both else x
+        return [a, prepare(quantize(w, self.weights, block=(*leading, block, columns), scale_dtype=scales))]
 
     @property
     def _microscaled(self) -> bool:

@@ -12,40 +12,37 @@ from jax_cutlass.runtime import environment
 from jax_cutlass.tuning import bench, discovery, tuner
 
 
-@options.describing_problems()
+@options.command(*options.FIELDS, options.FILE)
 def tune(
+    form: output.Form,
     target: Annotated[
         Path | None, typer.Option("--output", "-o", help="The tuning file. By default the one that programs read.")
     ] = None,
     budget: Annotated[float | None, typer.Option(min=0, help="Seconds after which no new work begins.")] = None,
     retune: Annotated[bool, typer.Option("--retune", help="Also tune problems that have entries.")] = False,
     collective: Annotated[bool, typer.Option("--collective", help="Also try CUTLASS's own kernels, by nvcc.")] = False,
-    as_json: options.Json = False,
-    as_csv: options.Csv = False,
     **given: Any,
 ) -> None:
     """Find the fastest kernel for each problem, and write it to a tuning file. Exits with 1 if a candidate failed."""
-    with output.reporting():
-        form, problems = output.form_of(as_json, as_csv), options.problems_of(given)
-        gpu, path = bench.require_gpu(), tuner.file_of(target)
-        keys: dict[Problem, str] = {}
+    problems = options.problems_of(given)
+    gpu, path = bench.require_gpu(), tuner.file_of(target)
+    keys: dict[Problem, str] = {}
 
-        def find() -> list[discovery.Task]:
-            tasks = []
-            for problem in problems:
-                with problem.settings():
-                    (task,) = discovery.tasks(Function.of(problem.on_kernel(), problem.arguments), gpu)
-                keys[problem] = task.key
-                tasks.append(task)
-            return tasks
+    def find() -> list[discovery.Task]:
+        tasks = []
+        for problem in problems:
+            with problem.settings():
+                (task,) = discovery.tasks(Function.of(problem.on_kernel(), problem.arguments), gpu)
+            keys[problem] = task.key
+            tasks.append(task)
+        return tasks
 
-        outcomes = {each.problem: each for each in tuner.tune(find, gpu, path, budget, retune, True, collective)}
-        rows = [_row(problem, outcomes[key], gpu.model) for problem, key in keys.items()]
-        shared = ["gpu", *options.OPTIONAL]
-        output.show(rows, form, hidden=["problem", "heuristic_config"], shared=shared)
-        typer.echo(f"The results are in {path}.", err=True)
-        if path != environment.tuning_file():
-            typer.echo("Set JAX_CUTLASS_TUNING_FILE to it for programs to use them.", err=True)
+    outcomes = {each.problem: each for each in tuner.tune(find, gpu, path, budget, retune, True, collective)}
+    rows = [_row(problem, outcomes[key], gpu.model) for problem, key in keys.items()]
+    output.show(rows, form, hidden=["problem", "heuristic_config"], shared=["gpu", *options.OPTIONAL])
+    typer.echo(f"The results are in {path}.", err=True)
+    if path != environment.tuning_file():
+        typer.echo("Set JAX_CUTLASS_TUNING_FILE to it for programs to use them.", err=True)
     found = outcomes.values()
     if any(each.status == "failed" or each.rejected for each in found) or not any(each.path for each in found):
         raise typer.Exit(1)

@@ -111,6 +111,7 @@ def one_of(names: Mapping[str, tuple[str, ...]]) -> Callable[..., str]:
 dtype = one_of({name: _SHORT_DTYPES.get(name, ()) for name in (*DTYPES, "float4_e2m1fn")})
 weights = one_of({name: _SHORT_DTYPES[name] for name in BITS})
 layout = one_of({a + b: () for a in "ntc" for b in "ntc"})
+sizes = one_of({"even": (), "random": (), "skewed": ()})
 precision = one_of({"default": (), "highest": ()})
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from jax_cutlass.cli import options
-from jax_cutlass.cli.dense_problems import Gemm
+from jax_cutlass.cli.problems import Gemm
 
 PLAIN = "m,n,k,dtype,alpha\n16,4096,1024,bf16,0.5\n128,768,50257,float32,\n"
 WANTED = [Gemm(16, 4096, 1024, alpha=0.5), Gemm(128, 768, 50257, dtype="float32")]
