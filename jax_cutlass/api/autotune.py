@@ -11,7 +11,7 @@ import jax
 
 from jax_cutlass.api import arguments
 from jax_cutlass.fusion.functions import Function
-from jax_cutlass.tuning import bench, discovery, tuner
+from jax_cutlass.tuning import bench, discovery, search, tuner
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -20,7 +20,7 @@ class Tuning:
 
     gpu: str
     file: Path
-    operations: tuple[tuner.Outcome, ...]
+    operations: tuple[search.Outcome, ...]
 
     def __repr__(self) -> str:
         head = f"GPU: {self.gpu}. File: {self.file}. Problems: {len(self.operations)}."

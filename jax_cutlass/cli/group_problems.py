@@ -45,10 +45,10 @@ class Ragged(Gemm):
         return [*super().arguments, jax.ShapeDtypeStruct((self.groups,), jnp.int32)]
 
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
-        return functools.partial(ragged_dot_general, **self._options, **self._kernel_options(config))
+        return functools.partial(ragged_dot_general, **self._options | self._kernel_options(config))
 
     def in_jax(self, *arrays: Any) -> Any:
-        return lax.ragged_dot_general(*arrays, precision=self.precision, **self._options)
+        return lax.ragged_dot_general(*arrays, **self._options)
 
     def on_host(self, *arrays: jax.Array) -> np.ndarray:
         a, b = self._flipped(*map(self._widened, arrays[:2]))
@@ -64,7 +64,8 @@ class Ragged(Gemm):
 
     @property
     def _options(self) -> dict[str, Any]:
-        return {"ragged_dot_dimension_numbers": self._numbers, "preferred_element_type": self.result.dtype}
+        options = {"precision": self.precision, "preferred_element_type": self.result.dtype}
+        return options | {"ragged_dot_dimension_numbers": self._numbers}
 
 
 @dataclass(frozen=True)

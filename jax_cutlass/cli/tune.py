@@ -9,7 +9,7 @@ from jax_cutlass.cli import options, output
 from jax_cutlass.cli.problems import Problem
 from jax_cutlass.fusion.functions import Function
 from jax_cutlass.runtime import environment
-from jax_cutlass.tuning import bench, discovery, tuner
+from jax_cutlass.tuning import bench, discovery, search, tuner
 
 
 @options.command(*options.FIELDS, options.FILE)
@@ -48,7 +48,7 @@ def tune(
         raise typer.Exit(1)
 
 
-def _row(problem: Problem, outcome: tuner.Outcome, gpu: str) -> dict[str, Any]:
+def _row(problem: Problem, outcome: search.Outcome, gpu: str) -> dict[str, Any]:
     names = ("status", "path", "config", "microseconds", "heuristic_config", "heuristic_microseconds")
     found = {name: getattr(outcome, name) for name in (*names, "xla_microseconds")}
     note = "; ".join(filter(None, [outcome.reason, *outcome.rejected])) or None

@@ -6,8 +6,8 @@ A heat times many candidates briefly, and a final then times the best few for lo
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,29 +21,49 @@ Candidate = Config | None  # None stands for XLA.
 _HEAT_ROUNDS, _HEAT_BURST_S = 3, 0.004
 _FINAL_ROUNDS = 11
 _LEADERS, _FINALISTS = 2, 4
+OUT_OF_BUDGET = "the budget ran out"
 _MARGIN = 1.01  # A smaller gain is noise, and no reason to leave the heuristic's choice, or a kernel for XLA.
 
 
-@dataclass(frozen=True)
-class Standing:
-    """The state of a search after its heat or its final."""
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """The result of tuning one problem. Times are in microseconds, and None where nothing was timed.
 
-    times: dict[Candidate, float]  # The microseconds of the correct candidates that were timed together.
-    heuristic: Config
-    rejected: dict[Candidate, str]
-    timed: int  # The number of kernels that have been timed so far.
-    final: bool  # Whether the search ended with every candidate having had its turn.
+    Attributes:
+      problem: Its key in the tuning file.
+      status: "tuned"; "partial" if the budget cut its search short; "kept" if it had been tuned before; "skipped"
+        if the budget had run out or it does not fit the GPU; "failed" if no kernel was right or none could be checked.
+      reason: More about the status.
+      path: What "auto" runs from now on, "cutlass" or "xla".
+      config, microseconds: The fastest kernel that was right.
+      heuristic_config, heuristic_microseconds: The kernel that runs without tuning.
+      xla_microseconds: The time of the same operation in plain JAX, unless that does not fit the GPU.
+      rejected: Each candidate that failed or gave wrong values, with the cause.
+    """
 
-    @property
-    def best(self) -> Config | None:
-        """Returns the fastest kernel, or None if none was correct. The heuristic's choice wins a near tie."""
-        times = {each: x / (_MARGIN if each == self.heuristic else 1) for each, x in self.times.items() if each}
-        return min(times, key=times.__getitem__, default=None)
+    problem: str
+    status: Literal["tuned", "partial", "kept", "skipped", "failed"]
+    reason: str | None = None
+    path: Literal["cutlass", "xla"] | None = None
+    config: Config | None = None
+    microseconds: float | None = None
+    heuristic_config: Config | None = None
+    heuristic_microseconds: float | None = None
+    xla_microseconds: float | None = None
+    rejected: tuple[str, ...] = ()
 
-    @property
-    def xla_wins(self) -> bool:
-        """Returns whether XLA is clearly faster than the best kernel, or no kernel was correct."""
-        return self.best is None or self.times.get(None, math.inf) * _MARGIN < self.times[self.best]
+    def __str__(self) -> str:
+        times = (
+            (self.config, self.microseconds),
+            (f"the heuristic's {self.heuristic_config}", self.heuristic_microseconds),
+            ("XLA", self.xla_microseconds),
+        )
+        path = f", runs in {self.path}" if self.path else ""
+        reason = f": {self.reason}" if self.reason else ""
+        lines = [self.status + path + reason]
+        lines += [f"{microseconds:.1f} µs: {name}" for name, microseconds in times if microseconds]
+        lines += [f"rejected: {each}" for each in self.rejected]
+        return "\n".join([self.problem, *(f"   {line}" for line in lines)])
 
 
 class Failed(Exception):
@@ -52,11 +72,11 @@ class Failed(Exception):
 
 def search(
     task: Task, gpu: Gpu, deadline: float, advance: Callable[[float], None], shortlist: Sequence[Config]
-) -> Iterator[Standing]:
-    """Yields the standing after the heat, and again after the final unless the deadline has passed by then.
+) -> Iterator[tuple[Outcome, set[Candidate]]]:
+    """Yields the outcome after the heat, and again after the final unless the deadline has passed by then.
 
-    Before the final, the leaders' neighbouring configs get a heat of their own. `deadline` is a time of
-    `time.monotonic`, and `advance` is called with each share of the work done.
+    Each comes with the candidates that have been rejected. Before the final, the leaders' neighbouring configs get a
+    heat of their own. `deadline` is a time of `time.monotonic`, and `advance` is called with each share of the work.
     """
     count = timing.set_count(task.arguments, task.results, task.flops, gpu)
     size = (count + 1) * timing.size_of(task.arguments) + (count + 8) * timing.size_of(task.results)
@@ -65,7 +85,8 @@ def search(
         field.enter([None, *shortlist], lambda: advance(0.6 / (len(shortlist) + 1)))
         times = field.time(field.programs, _HEAT_ROUNDS, _HEAT_BURST_S)
         advance(0.1)
-        yield Standing(times, shortlist[0], dict(field.rejected), len(_fastest(times)), final=False)
+        if _fastest(times) or field.rejected:  # Otherwise the deadline came before any kernel's turn.
+            yield field.outcome(times, shortlist[0], final=False), {*field.rejected}
         if time.monotonic() > deadline:
             return
         leaders = _fastest(times)[:_FINALISTS]
@@ -74,7 +95,7 @@ def search(
             field.enter(others, lambda: advance(0.15 / len(others)))
             leaders = _fastest(field.time([*leaders, *others], _HEAT_ROUNDS, _HEAT_BURST_S))[:_FINALISTS]
         times = field.time([None, shortlist[0], *leaders], _FINAL_ROUNDS, timing.BURST_S)
-        yield Standing(times, shortlist[0], field.rejected, len({*field.programs} - {None}), final=not field.cut_short)
+        yield field.outcome(times, shortlist[0], final=not field.cut_short), {*field.rejected}
 
 
 def _fastest(times: dict[Candidate, float]) -> list[Config]:
@@ -141,6 +162,28 @@ class _Field:
 
     def time(self, candidates: Iterable[Candidate], rounds: int, burst_s: float) -> dict[Candidate, float]:
         return self.rig.microseconds({x: self.programs[x] for x in candidates if x in self.programs}, rounds, burst_s)
+
+    def outcome(self, times: dict[Candidate, float], heuristic: Config, final: bool) -> Outcome:
+        """Judges the candidates that were timed together. `final` says that every candidate has had its turn.
+
+        The heuristic's choice wins a near tie with another kernel, and a kernel wins one with XLA.
+        """
+        handicapped = {each: x / (_MARGIN if each == heuristic else 1) for each, x in times.items() if each}
+        best = min(handicapped, key=handicapped.__getitem__, default=None)
+        outcome = Outcome(
+            problem=self.task.key,
+            status="tuned" if final else "partial",
+            reason=None if final else OUT_OF_BUDGET,
+            config=best,
+            heuristic_config=heuristic,
+            heuristic_microseconds=times.get(heuristic),
+            xla_microseconds=times.get(None),
+            rejected=tuple(f"{config} {reason}" for config, reason in self.rejected.items()),
+        )
+        if best is None:
+            return replace(outcome, status="failed", reason="no kernel was right", path="xla")
+        xla_wins = self.task.may_use_xla and times.get(None, math.inf) * _MARGIN < times[best]
+        return replace(outcome, path="xla" if xla_wins else "cutlass", microseconds=times[best])
 
     def _admit(self, candidate: Candidate, program: timing.Program | Exception) -> str | None:
         """Adds the program to `programs` if it runs and is correct, and otherwise returns the reason why not."""

@@ -81,30 +81,27 @@ def compile_all(
         return True
 
     nvrtc, xla = compiler.threads(), compiler.threads()
-    found: dict[K, Program | Exception] = {}
+    found: dict[K, Any] = {}
     try:
         building = {nvrtc.submit(build, contender): name for name, contender in contenders.items()}
-        compiling: dict[Future[Any], tuple[K, Any]] = {}
+        compiling: dict[K, Future[Program]] = {}
         for built in as_completed(building):
             name = building[built]
             try:
                 if built.result():
-                    lowered = _lower(contenders[name])
-                    options = dict(contenders[name].options or {})
-                    compiling[xla.submit(lowered.compile, options)] = name, lowered.out_info[0]
+                    compiling[name] = xla.submit(_compile, _lower(contenders[name]), contenders[name].options)
             except Exception as error:
                 found[name] = error
             tick()
-        for compiled in as_completed(compiling):
-            name, results = compiling[compiled]
-            try:
-                found[name] = Program(compiled.result(), results)
-            except Exception as error:
-                found[name] = error
+        found |= {name: program.exception() or program.result() for name, program in compiling.items()}
     finally:
         for pool in (nvrtc, xla):
             pool.shutdown(cancel_futures=True)
     return {name: found[name] for name in contenders if name in found}
+
+
+def _compile(lowered: Any, options: Mapping[str, Any] | None) -> Program:
+    return Program(lowered.compile(dict(options or {})), lowered.out_info[0])
 
 
 def _lower(contender: Contender) -> Any:

@@ -5,9 +5,8 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import jax
 
@@ -16,48 +15,8 @@ from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime import environment, nvcc
 from jax_cutlass.tuning import bench, progress, search
+from jax_cutlass.tuning.search import Outcome
 from jax_cutlass.tuning.task import Task
-
-
-@dataclass(frozen=True, kw_only=True)
-class Outcome:
-    """The result of tuning one problem. Times are in microseconds, and None where nothing was timed.
-
-    Attributes:
-      problem: Its key in the tuning file.
-      status: "tuned"; "partial" if the budget cut its search short; "kept" if it had been tuned before; "skipped"
-        if the budget had run out or it does not fit the GPU; "failed" if no kernel was right or none could be checked.
-      reason: More about the status.
-      path: What "auto" runs from now on, "cutlass" or "xla".
-      config, microseconds: The fastest kernel that was right.
-      heuristic_config, heuristic_microseconds: The kernel that runs without tuning.
-      xla_microseconds: The time of the same operation in plain JAX, unless that does not fit the GPU.
-      rejected: Each candidate that failed or gave wrong values, with the cause.
-    """
-
-    problem: str
-    status: Literal["tuned", "partial", "kept", "skipped", "failed"]
-    reason: str | None = None
-    path: Literal["cutlass", "xla"] | None = None
-    config: Config | None = None
-    microseconds: float | None = None
-    heuristic_config: Config | None = None
-    heuristic_microseconds: float | None = None
-    xla_microseconds: float | None = None
-    rejected: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        times = (
-            (self.config, self.microseconds),
-            (f"the heuristic's {self.heuristic_config}", self.heuristic_microseconds),
-            ("XLA", self.xla_microseconds),
-        )
-        path = f", runs in {self.path}" if self.path else ""
-        reason = f": {self.reason}" if self.reason else ""
-        lines = [self.status + path + reason]
-        lines += [f"{microseconds:.1f} µs: {name}" for name, microseconds in times if microseconds]
-        lines += [f"rejected: {each}" for each in self.rejected]
-        return "\n".join([self.problem, *(f"   {line}" for line in lines)])
 
 
 def file_of(given: str | os.PathLike[str] | None) -> Path:
@@ -120,8 +79,8 @@ def _kept(entry: tuning_file.Entry) -> Outcome:
 def _tune(
     task: Task, gpu: Gpu, file: Path, deadline: float, advance: Callable[[float], None], collective: bool
 ) -> Outcome:
-    """Searches one problem, and stores each standing as it comes. A partial search never replaces a complete one."""
-    outcome = Outcome(problem=task.key, status="skipped", reason="the budget ran out")
+    """Searches one problem, and stores each outcome as it comes. A partial search never replaces a complete one."""
+    outcome = Outcome(problem=task.key, status="skipped", reason=search.OUT_OF_BUDGET)
     if time.monotonic() > deadline:
         return outcome
     # A search without the collective family would overwrite its winner with something slower.
@@ -130,11 +89,9 @@ def _tune(
     shortlist = task.shortlist(collective)
     candidates = {config for config in shortlist if config.collective}
     try:
-        for standing in search.search(task, gpu, deadline, advance, shortlist):
-            if standing.timed or standing.rejected:
-                outcome = _outcome(task, standing)
-            if outcome.path and not (outcome.status == "partial" and _earlier(task, file)):
-                searched = collective and not (candidates and candidates <= standing.rejected.keys())
+        for outcome, rejected in search.search(task, gpu, deadline, advance, shortlist):
+            if not (outcome.status == "partial" and _earlier(task, file)):
+                searched = collective and not (candidates and candidates <= rejected)
                 tuning_file.store(file, [replace(_entry(outcome, gpu), collective=searched)])
     except bench.TooLarge as error:
         outcome = replace(outcome, reason=str(error))
@@ -142,25 +99,6 @@ def _tune(
         outcome = replace(outcome, status="failed", reason=str(error))
     for rejection in outcome.rejected:
         warnings.warn(f'A candidate for "{task.key}" is skipped: {rejection}', stacklevel=1)
-    return outcome
-
-
-def _outcome(task: Task, standing: search.Standing) -> Outcome:
-    best, times = standing.best, standing.times
-    outcome = Outcome(
-        problem=task.key,
-        status="tuned" if standing.final else "partial",
-        reason=None if standing.final else "the budget ran out",
-        path="xla" if standing.xla_wins and task.may_use_xla else "cutlass",
-        config=best,
-        microseconds=times[best] if best else None,
-        heuristic_config=standing.heuristic,
-        heuristic_microseconds=times.get(standing.heuristic),
-        xla_microseconds=times.get(None),
-        rejected=tuple(f"{config} {reason}" for config, reason in standing.rejected.items()),
-    )
-    if best is None:
-        return replace(outcome, status="failed", reason="no kernel was right", path="xla")
     return outcome
 
 
