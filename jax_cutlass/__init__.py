@@ -18,9 +18,8 @@ from jax_cutlass.api.gemm import gemm
 from jax_cutlass.api.grouped_gemm import grouped_gemm
 from jax_cutlass.api.mlp import mlp
 from jax_cutlass.api.quantization.cast import cast
-from jax_cutlass.api.quantization.quantize import prepare, quantize
+from jax_cutlass.api.quantization.quantize import prepare, quantize, quantize_weights
 from jax_cutlass.api.quantization.quantized import PreparedArray, QuantizedArray
-from jax_cutlass.api.quantization.weights import quantize_weights
 from jax_cutlass.api.ragged import ragged_dot, ragged_dot_general
 from jax_cutlass.plan.config import Config
 

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
-from jax_cutlass.api.activations import Activation
-from jax_cutlass.api.gemm import Implementation
+from jax_cutlass.api.arguments import Activation, Implementation
 from jax_cutlass.api.quantization.quantized import PreparedArray
 from jax_cutlass.plan.config import Config
 
@@ -28,11 +27,6 @@ def _run(module: Any, function: Callable[[], jax.Array]) -> jax.Array:
     return nn_layers.on_kernels(module, lambda _: function())
 
 
-def _activated(module: Any, stock: Any, *args: Any, **kwargs: Any) -> jax.Array:
-    body = inspect.unwrap(stock.__call__)  # Linen has wrapped this call already
-    return _run(module, lambda: nn_layers.activated(body(module, *args, **kwargs), module.activation))
-
-
 class _TakesQuantized:
     def param(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         """Linen would hold a prepared weight's leaves to the shape of the plain one."""
@@ -40,7 +34,25 @@ class _TakesQuantized:
         return held if isinstance(held, PreparedArray) else linen.Module.param(self, name, *args, **kwargs)
 
 
-class Dense(_TakesQuantized, linen.Dense):
+class _Fused(linen.Module):
+    """Adds the library's fields to the layer of Flax's that follows it among a class's bases, and fuses its call."""
+
+    activation: Activation | None = None
+    implementation: Implementation = "auto"
+    config: Config | str | None = None
+
+    @linen.compact
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        stock: Any = super()
+        body = inspect.unwrap(stock.__call__.__func__)  # Linen has wrapped this call already.
+        return _run(self, lambda: nn_layers.activated(body(self, *args, **kwargs), self.activation))
+
+
+class _Dense(_TakesQuantized, _Fused):
+    fp8: bool = False
+
+
+class Dense(_Dense, linen.Dense):
     """`flax.linen.Dense` with its bias and an `activation` in one kernel.
 
     `activation`, `implementation` and `config` are as for `gemm`. With `fp8=True` the product and both of its gradients
@@ -51,17 +63,8 @@ class Dense(_TakesQuantized, linen.Dense):
     (4, 32)
     """
 
-    activation: Activation | None = None
-    implementation: Implementation = "auto"
-    config: Config | str | None = None
-    fp8: bool = False
 
-    @linen.compact
-    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-        return _activated(self, linen.Dense, *args, **kwargs)
-
-
-class DenseGeneral(_TakesQuantized, linen.DenseGeneral):
+class DenseGeneral(_Dense, linen.DenseGeneral):
     """`flax.linen.DenseGeneral`, for attention's projections, with the added fields of `Dense`.
 
     >>> layer, x = DenseGeneral((2, 16), dtype=jnp.bfloat16), jnp.ones((4, 8))
@@ -69,17 +72,8 @@ class DenseGeneral(_TakesQuantized, linen.DenseGeneral):
     (4, 2, 16)
     """
 
-    activation: Activation | None = None
-    implementation: Implementation = "auto"
-    config: Config | str | None = None
-    fp8: bool = False
 
-    @linen.compact
-    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-        return _activated(self, linen.DenseGeneral, *args, **kwargs)
-
-
-class Conv(linen.Conv):
+class Conv(_Fused, linen.Conv):
     """`flax.linen.Conv`, with the added fields of `Dense` other than `fp8`.
 
     >>> layer, x = Conv(32, (3, 3), strides=2, activation="silu"), jnp.ones((4, 6, 6, 8))
@@ -87,30 +81,14 @@ class Conv(linen.Conv):
     (4, 3, 3, 32)
     """
 
-    activation: Activation | None = None
-    implementation: Implementation = "auto"
-    config: Config | str | None = None
 
-    @linen.compact
-    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-        return _activated(self, linen.Conv, *args, **kwargs)
-
-
-class ConvTranspose(linen.ConvTranspose):
+class ConvTranspose(_Fused, linen.ConvTranspose):
     """`flax.linen.ConvTranspose`, with the added fields of `Conv`.
 
     >>> layer, x = ConvTranspose(32, (3, 3), strides=2, activation="silu"), jnp.ones((4, 6, 6, 8))
     >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
     (4, 12, 12, 32)
     """
-
-    activation: Activation | None = None
-    implementation: Implementation = "auto"
-    config: Config | str | None = None
-
-    @linen.compact
-    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-        return _activated(self, linen.ConvTranspose, *args, **kwargs)
 
 
 class MLP(linen.Module):

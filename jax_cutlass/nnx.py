@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_cutlass.api import arguments
-from jax_cutlass.api.activations import Activation
-from jax_cutlass.api.gemm import Implementation
+from jax_cutlass.api.arguments import Activation, Implementation
 from jax_cutlass.plan.config import Config
 
 __all__ = ["MLP", "Conv", "ConvTranspose", "Linear", "LinearGeneral", "MoE"]

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,23 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass.plan.config import Config
-from jax_cutlass.primitives.product import padded
+from jax_cutlass.primitives.product import Choice, padded
 from jax_cutlass.runtime import environment
 
-IMPLEMENTATIONS = ("auto", "cutlass", "xla")
+Implementation = Literal["auto", "cutlass", "xla"]
+Activation = str | Callable[..., Any]
 PRODUCT = "the product's shape"
+ACTIVATIONS: dict[str, Callable[..., Any]] = {
+    "identity": lambda x: x,
+    "relu": jax.nn.relu,
+    "leaky_relu": jax.nn.leaky_relu,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+    "hard_swish": jax.nn.hard_swish,
+}
 
 
 def array(name: str, value: Any) -> jax.Array:
@@ -30,6 +42,14 @@ def array(name: str, value: Any) -> jax.Array:
         raise TypeError(f"{name}={shortened(value)} must be an array of numbers") from error
     if not (jnp.issubdtype(result.dtype, jnp.number) or result.dtype == np.bool_):
         raise TypeError(f"{name} has dtype {result.dtype}, and must be an array of numbers")
+    return result
+
+
+def reals(name: str, value: Any) -> jax.Array:
+    """Returns the value as an array that is not complex, or raises."""
+    result = array(name, value)
+    if jnp.issubdtype(result.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} has dtype {result.dtype}, and must hold real numbers")
     return result
 
 
@@ -69,6 +89,16 @@ def function(name: str, value: Any, *parameters: str) -> Callable[..., Any]:
     return value
 
 
+def activation(value: Any) -> Callable[..., Any]:
+    """Returns the function for an `activation` argument, which is a name or already a function."""
+    if callable(value):
+        return value
+    if isinstance(value, str) and value in ACTIVATIONS:
+        return ACTIVATIONS[value]
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"activation={value!r} is not allowed: use a function, or one of {', '.join(map(repr, ACTIVATIONS))}")
+
+
 def takes(function: Callable[..., Any], count: int) -> bool:
     """Returns whether the function can be called with that many arrays, as far as its signature tells."""
     if isinstance(function, jnp.ufunc):
@@ -95,6 +125,10 @@ def dtype(name: str, value: Any, canonical: bool = True) -> np.dtype:
     if result is None or not (jnp.issubdtype(result, jnp.number) or result == np.bool_):
         raise TypeError(f"{name}={shortened(value)} is not a numeric dtype, such as jnp.float32")
     return result
+
+
+def preferred_dtype(value: Any) -> np.dtype | None:
+    return None if value is None else dtype("preferred_element_type", value)
 
 
 def precision(value: Any) -> Any:
@@ -134,17 +168,20 @@ def sharding(name: str, value: Any, rank: int) -> NamedSharding | None:
     return padded(NamedSharding(mesh, spec), rank)
 
 
-def kernel_choice(implementation: Any, config: Any) -> tuple[str, Config | None]:
-    """Returns the checked implementation and config. A config implies "cutlass", and JAX_CUTLASS_DISABLE "xla"."""
-    choice("implementation", implementation, IMPLEMENTATIONS)
+def kernel_choice(implementation: Any, config: Any, **others: Any) -> Choice:
+    """Returns the checked implementation and config, with any other fields of `Choice`.
+
+    A config implies "cutlass", and JAX_CUTLASS_DISABLE implies "xla".
+    """
+    choice("implementation", implementation, get_args(Implementation))
     if not isinstance(config, Config | str | None):
         raise TypeError(f"config={shortened(config)} is not allowed: use a Config, its name, or None")
     if implementation == "xla" and config is not None:
         raise ValueError(f'config={str(config)!r} names a kernel, and implementation="xla" runs none: drop one')
     config = Config.parse(config) if isinstance(config, str) else config
     if environment.disabled():
-        return "xla", None
-    return "cutlass" if config else implementation, config
+        return Choice("xla", **others)
+    return Choice("cutlass" if config else implementation, config, **others)
 
 
 def shortened(value: Any) -> str:

@@ -1,7 +1,8 @@
 """Convolutions with channels last, and their two gradients."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +11,20 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.api import arguments, conv_geometry
-from jax_cutlass.api.activations import Activation
-from jax_cutlass.api.conv_geometry import FILTER_FORM, IMAGE_FORM, Geometry, Padding, Steps
+from jax_cutlass.api.arguments import Activation, Implementation
+from jax_cutlass.api.conv_geometry import Geometry, Padding, Steps
 from jax_cutlass.api.epilogue_arguments import Terms, function_of, scale
-from jax_cutlass.api.gemm import Implementation
 from jax_cutlass.api.quantization.quantize import takes_quantized
 from jax_cutlass.api.results import Preference
 from jax_cutlass.lowering.meshes.shards import axes_of
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.layout import Labels
-from jax_cutlass.primitives.product import Product, product
+from jax_cutlass.primitives.product import Product
+from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES
 from jax_cutlass.variants.conv.variant import Conv
 from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT
+
+_IMAGE_FORM, _FILTER_FORM = "[batch, *space, channels]", "[*window, channels, features]"
 
 
 @takes_quantized
@@ -63,10 +66,11 @@ def conv(
 
     The other arguments, and the dtypes, are as for `gemm`.
     """
-    x, w = _operands(("x", x, IMAGE_FORM), ("w", w, FILTER_FORM))
+    x = _operand("x", x, _IMAGE_FORM)
+    w = _operand("w", w, _FILTER_FORM, x.ndim)
     geometry = conv_geometry.geometry(x.shape, w.shape, strides, padding, dilation, conv_geometry.group_count(groups))
-    options = _Options(c, alpha, beta, bias, activation, epilogue, precision, preferred_element_type, out_sharding)
-    return _convolved({"x": x, "w": w}, geometry, (IMAGE, FILTER, RESULT), options, implementation, config)
+    options = c, alpha, beta, bias, activation, epilogue, precision, preferred_element_type, out_sharding
+    return _convolved({"x": x, "w": w}, geometry, (IMAGE, FILTER, RESULT), *options, config, implementation)
 
 
 def conv_dgrad(
@@ -99,14 +103,15 @@ def conv_dgrad(
     `input_shape` is that of `x`, or its spatial extents. The geometry is the forward convolution's, and the other
     arguments apply to this result as they do in `conv`.
     """
-    dy, w = _operands(("dy", dy, IMAGE_FORM), ("w", w, FILTER_FORM))
+    dy = _operand("dy", dy, _IMAGE_FORM)
+    w = _operand("w", w, _FILTER_FORM, dy.ndim)
     groups = conv_geometry.group_count(groups)
     shape = conv_geometry.completed(
         "input_shape", input_shape, (dy.shape[0], *[None] * (w.ndim - 2), w.shape[-2] * groups)
     )
     geometry = conv_geometry.geometry(shape, w.shape, strides, padding, dilation, groups)
-    options = _Options(c, alpha, beta, bias, activation, epilogue, precision, preferred_element_type, out_sharding)
-    return _convolved({"dy": dy, "w": w}, geometry, (RESULT, FILTER, IMAGE), options, implementation, config)
+    options = c, alpha, beta, bias, activation, epilogue, precision, preferred_element_type, out_sharding
+    return _convolved({"dy": dy, "w": w}, geometry, (RESULT, FILTER, IMAGE), *options, config, implementation)
 
 
 def conv_wgrad(
@@ -139,47 +144,41 @@ def conv_wgrad(
     `filter_shape` is that of `w`, or its window's extents. The geometry is the forward convolution's, and the other
     arguments apply to this result as they do in `conv`.
     """
-    x, dy = _operands(("x", x, IMAGE_FORM), ("dy", dy, IMAGE_FORM))
+    x = _operand("x", x, _IMAGE_FORM)
+    dy = _operand("dy", dy, _IMAGE_FORM, x.ndim)
     groups = conv_geometry.group_count(groups)
     shape = conv_geometry.completed(
         "filter_shape", filter_shape, (*[None] * (x.ndim - 2), x.shape[-1] // groups, dy.shape[-1])
     )
     geometry = conv_geometry.geometry(x.shape, shape, strides, padding, dilation, groups)
-    options = _Options(c, alpha, beta, bias, activation, epilogue, precision, preferred_element_type, out_sharding)
-    return _convolved({"x": x, "dy": dy}, geometry, (IMAGE, RESULT, FILTER), options, implementation, config)
+    options = c, alpha, beta, bias, activation, epilogue, precision, preferred_element_type, out_sharding
+    return _convolved({"x": x, "dy": dy}, geometry, (IMAGE, RESULT, FILTER), *options, config, implementation)
 
 
-class _Options(NamedTuple):
-    """The arguments that `conv` and its two gradients share, before they are checked."""
-
-    c: Any
-    alpha: Any
-    beta: Any
-    bias: Any
-    activation: Any
-    epilogue: Any
-    precision: Any
-    preferred_element_type: Any
-    out_sharding: Any
-
-
-def _operands(*given: tuple[str, Any, str]) -> list[jax.Array]:
-    """Checks operands given as (name, value, expected form), and returns them as arrays of one rank."""
-    arrays: list[jax.Array] = []
-    for name, value, form in given:
-        array = arguments.array(name, value)
-        conv_geometry.check_rank(name, array.shape, form, arrays[0].ndim if arrays else None)
-        arrays.append(array)
-    return arrays
+def _operand(name: str, value: Any, form: str, rank: int | None = None) -> jax.Array:
+    """Returns the value as an array with an allowed count of spatial axes. `rank` is the other operand's, if known."""
+    array = arguments.array(name, value)
+    if not 3 <= array.ndim <= MAX_AXES + 2 or rank not in (None, array.ndim):
+        axes = f"1 to {MAX_AXES}" if rank is None else rank - 2
+        raise ValueError(f"{name} has shape {array.shape}, and must be {form} with {axes} spatial axes")
+    return array
 
 
 def _convolved(
     operands: Mapping[str, jax.Array],
     geometry: Geometry,
     parts: tuple[int, int, int],
-    options: _Options,
-    implementation: Any,
+    c: Any,
+    alpha: Any,
+    beta: Any,
+    bias: Any,
+    activation: Any,
+    epilogue: Any,
+    precision: Any,
+    preferred_element_type: Any,
+    out_sharding: Any,
     config: Any,
+    implementation: Any,
 ) -> Any:
     """Computes a convolution's fprop, dgrad or wgrad with its epilogue.
 
@@ -193,22 +192,18 @@ def _convolved(
             f"dy has shape {operands['dy'].shape}, and must have that of the forward result, which for the input "
             f"{image} and the filter {filter} is {result}"
         )
-    alpha, beta = scale("alpha", options.alpha, lhs), scale("beta", options.beta, lhs)
+    alpha, beta = scale("alpha", alpha, lhs), scale("beta", beta, lhs)
     c, bias = (
         None if value is None else arguments.broadcastable(name, value, shape, "the result's shape")
-        for name, value in (("c", options.c), ("bias", options.bias))
+        for name, value in (("c", c), ("bias", bias))
     )
-    function = function_of(options.activation, options.epilogue, c, gated=False)
-    terms = Terms(operands, alpha, beta, c, [bias], function, Preference.of(options.preferred_element_type))
+    function = function_of(activation, epilogue, c, gated=False)
+    terms = Terms(operands, alpha, beta, c, [bias], function, Preference.of(preferred_element_type))
     labels = [geometry.labels[part] for part in parts]
-    sharding = arguments.sharding("out_sharding", options.out_sharding, len(shape)) or _inherited((lhs, rhs), labels)
-    spec = Product(
-        *(labels[0], labels[1], labels[2], terms.dtype, arguments.precision(options.precision), *choice),
-        sharding=sharding,
-        variant=Conv(geometry.convolution.permuted(*parts)),
-    )
-    lhs, rhs = (jnp.asarray(x, terms.operand_dtype) for x in (lhs, rhs))
-    return terms.apply(spec, lambda spec: [product(lhs, rhs, spec)])
+    sharding = arguments.sharding("out_sharding", out_sharding, len(shape)) or _inherited((lhs, rhs), labels)
+    spec = Product(labels[0], labels[1], labels[2], terms.dtype, arguments.precision(precision), **vars(choice))
+    spec = replace(spec, sharding=sharding, variant=Conv(geometry.convolution.permuted(*parts)))
+    return terms.apply(spec, *(jnp.asarray(x, terms.operand_dtype) for x in (lhs, rhs)))
 
 
 def _inherited(operands: Sequence[jax.Array], labels: Sequence[Labels]) -> NamedSharding | None:

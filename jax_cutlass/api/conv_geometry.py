@@ -11,14 +11,12 @@ from jax.export import is_symbolic_dim
 from jax_cutlass.api.arguments import shortened
 from jax_cutlass.plan.layout import Labels
 from jax_cutlass.variants.conv import from_lax
-from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES
 from jax_cutlass.variants.conv.windows import Convolution, Window
 
 Shape = tuple[Any, ...]
 Steps = int | Sequence[int]
 Padding = str | int | Sequence[int | tuple[int, int]]
 _PADDINGS = ("SAME", "SAME_LOWER", "VALID")
-IMAGE_FORM, FILTER_FORM = "[batch, *space, channels]", "[*window, channels, features]"
 
 
 @dataclass(frozen=True)
@@ -28,13 +26,6 @@ class Geometry:
     shapes: tuple[Shape, Shape, Shape]  # These are the shapes of the image, the filter and the result.
     labels: Sequence[Labels]
     convolution: Convolution
-
-
-def check_rank(name: str, shape: Shape, form: str, rank: int | None = None) -> None:
-    """Raises unless the shape has an allowed count of spatial axes. `rank` is the other operand's, if known."""
-    if not 3 <= len(shape) <= MAX_AXES + 2 or rank not in (None, len(shape)):
-        axes = f"1 to {MAX_AXES}" if rank is None else rank - 2
-        raise ValueError(f"{name} has shape {shape}, and must be {form} with {axes} spatial axes")
 
 
 def group_count(value: Any) -> int:

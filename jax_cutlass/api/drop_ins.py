@@ -10,14 +10,14 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.api import arguments
-from jax_cutlass.api.gemm import Implementation
+from jax_cutlass.api.arguments import Implementation
 from jax_cutlass.api.quantization.quantize import takes_quantized
 from jax_cutlass.api.results import Preference, finish
 from jax_cutlass.fusion.dots import NAMES, with_products
 from jax_cutlass.ir.program import Program, Step, trace
 from jax_cutlass.plan.config import Config
 from jax_cutlass.primitives import dtypes
-from jax_cutlass.primitives.product import Choice, product_p
+from jax_cutlass.primitives.product import product_p
 from jax_cutlass.primitives.region import region
 
 
@@ -137,7 +137,7 @@ def conv_transpose(
 
 def _on_kernels(plain: Callable[[], jax.Array], epilogue: Any, config: Any, implementation: Any) -> Any:
     """Traces `plain`, replaces its dots by products, and runs it with the epilogue fused into the last of them."""
-    choice = Choice(*arguments.kernel_choice(implementation, config))
+    choice = arguments.kernel_choice(implementation, config)
     if epilogue is not None:
         arguments.function("epilogue", epilogue, "acc")
     program, arrays = trace(lambda: [plain()], [])

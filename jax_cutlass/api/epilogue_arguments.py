@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
-from jax_cutlass.api import activations, arguments
+from jax_cutlass.api import arguments, gating
 from jax_cutlass.api.results import Preference, finish
-from jax_cutlass.api.scaling import is_constant, scale_and_add
 from jax_cutlass.primitives import dtypes
-from jax_cutlass.primitives.product import Product
+from jax_cutlass.primitives.product import Product, product
 from jax_cutlass.primitives.region import region
 
 
@@ -27,6 +27,7 @@ class Terms:
     biases: Sequence[jax.Array | None]  # There is one for each product.
     function: Callable[..., Any] | None
     preference: Preference
+    split: gating.Split | None = None
 
     def __post_init__(self) -> None:
         named = {"the product": self.operand_dtype, "alpha": self.alpha, "beta": self.beta, "c": self.c}
@@ -43,35 +44,35 @@ class Terms:
             return self.preference.shared
         return dtypes.default_output(self.operand_dtype, dtypes.is_inexact(self.alpha) or dtypes.is_inexact(self.beta))
 
-    def apply(
-        self,
-        spec: Product,
-        multiply: Callable[[Product], list[jax.Array]],
-        halves: Callable[[list[jax.Array]], list[jax.Array]] = list,
-        plain: bool = True,
-    ) -> Any:
-        """Computes the products and their epilogue, as a region unless there is nothing to fuse.
+    def apply(self, spec: Product, lhs: jax.Array, *weights: jax.Array, conj: Sequence[bool] = (False, False)) -> Any:
+        """Multiplies by each weight and applies the epilogue, as a region unless there is nothing to fuse.
 
-        `multiply` returns the products for a spec. `plain` is false if it does other work too, which then needs a
-        region. `halves` turns the sums into the arguments of the epilogue function, such as the two gate halves.
+        `conj` says whether the left operand and the weights are conjugated first.
         """
         dtype, operand_dtype, c = self.dtype, self.operand_dtype, None if is_constant(self.beta, 0) else self.c
-        unasked = self.preference == Preference() and dtype == operand_dtype and self.function is None
-        weak = unasked and all(jax.typeof(x).weak_type for x in self.operands.values())
-        added = any(each is not None for each in (c, *self.biases, self.function, self.preference.each))
-        same_kind = dtypes.is_inexact(dtype) == dtypes.is_inexact(operand_dtype) and dtype.itemsize > 1
-        if plain and not added and is_constant(self.alpha, 1) and (same_kind or dtype == operand_dtype):
-            results = multiply(spec)[0]
-            return dtypes.weakened(results) if weak else results
 
         def fused(*addend: jax.Array) -> Any:
-            totals = multiply(accumulating(spec, operand_dtype, self.preference))
+            summing = accumulating(spec, operand_dtype, self.preference)
+            pairs = ([jnp.conj(x) if flag else x for x, flag in zip((lhs, w), conj)] for w in weights)
+            totals = [product(a, b, summing) for a, b in pairs]
             totals = [scale_and_add(total, self.alpha, self.beta, *addend) for total in totals]
             totals = [scale_and_add(total, 1, 1, each) for total, each in zip(totals, self.biases)]
-            return finish(self.function or (lambda total: total), halves(totals), dtype, self.preference)
+            return finish(self.function, gating.halves(totals, self.split), dtype, self.preference)
 
-        results = region(fused, []) if c is None else region(fused, [c], reuse=[0])
+        added = any(each is not None for each in (c, *self.biases, self.function, self.preference.each))
+        conjugated = operand_dtype.kind == "c" and any(conj)
+        if added or conjugated or not is_constant(self.alpha, 1) or not is_direct(operand_dtype, dtype):
+            results = region(fused, []) if c is None else region(fused, [c], reuse=[0])
+        else:
+            results = product(lhs, weights[0], spec)
+        unasked = self.preference == Preference() and dtype == operand_dtype and self.function is None
+        weak = unasked and all(jax.typeof(x).weak_type for x in self.operands.values())
         return dtypes.weakened(results) if weak else results
+
+
+def is_direct(operands: np.dtype, result: np.dtype) -> bool:
+    """Returns whether a product can give the result's dtype itself. Integers are summed as such whatever that is."""
+    return result == operands or (dtypes.is_inexact(result) == dtypes.is_inexact(operands) and result.itemsize > 1)
 
 
 def accumulating(spec: Product, operands: np.dtype, preference: Preference) -> Product:
@@ -104,5 +105,42 @@ def function_of(activation: Any, epilogue: Any, c: Any, gated: bool) -> Callable
     last = None if epilogue is None else arguments.function("epilogue", epilogue, "acc")
     if activation is None:
         return last
-    first = arguments.function("activation", activations.resolve(activation), "acc")
+    first = arguments.function("activation", arguments.activation(activation), "acc")
     return first if last is None else lambda total: last(first(total))
+
+
+def is_constant(scalar: Any, number: int) -> bool:
+    """Returns whether the scalar is a plain number, not a JAX array, and equals `number`."""
+    return not isinstance(scalar, jax.Array) and scalar == number
+
+
+def scale_and_add(total: jax.Array, alpha: Any, beta: Any, c: jax.Array | None = None) -> jax.Array:
+    """Returns `alpha * total + beta * c`, with no multiplication by a constant 1."""
+    if not is_constant(alpha, 1):
+        total, alpha = dtypes.widened(total, alpha)
+        total = total * alpha
+    if c is None:
+        return total
+    total, c = dtypes.widened(total, c)
+    c = jnp.expand_dims(c, range(total.ndim - c.ndim))
+    if is_constant(beta, 1):
+        return total + c
+    total, scale = dtypes.widened(total, beta)
+    c = c.astype(total.dtype)
+    return total + (_scale_unless_zero(scale, c) if isinstance(beta, jax.Array) else scale * c)
+
+
+@jax.custom_jvp
+def _scale_unless_zero(beta: jax.Array, c: jax.Array) -> jax.Array:
+    """Returns `beta * c`, or 0 where beta is 0, even if `c` holds a NaN."""
+    return jnp.where(beta == 0, 0, beta * c)
+
+
+def _scale_unless_zero_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Differentiates as the plain product does. The derivative of `where` with respect to beta would be 0 at 0."""
+    (beta, c), (beta_dot, c_dot) = primals, tangents
+    terms = [x * dot for x, dot in ((c, beta_dot), (beta, c_dot)) if not isinstance(dot, SymbolicZero)]
+    return _scale_unless_zero(beta, c), sum(terms[1:], terms[0])
+
+
+_scale_unless_zero.defjvp(_scale_unless_zero_jvp, symbolic_zeros=True)

@@ -4,12 +4,11 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, get_args
 
 from jax_cutlass.api import arguments
-from jax_cutlass.api.gemm import Implementation
+from jax_cutlass.api.arguments import Implementation
 from jax_cutlass.fusion import modules
-from jax_cutlass.primitives.product import Choice
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,10 +36,10 @@ def fuse(fn: Callable[P, T], *, implementation: Implementation = "auto") -> Call
         raise TypeError(f"fn={arguments.shortened(fn)} is not callable: pass a function or a module")
     if "flax.linen" in sys.modules and isinstance(fn, sys.modules["flax.linen"].Module):
         raise TypeError(f"fn is the Linen module {type(fn).__name__}, whose variables would be lost: pass its apply")
-    arguments.choice("implementation", implementation, arguments.IMPLEMENTATIONS)
+    arguments.choice("implementation", implementation, get_args(Implementation))
 
     def fused(*args: P.args, **kwargs: P.kwargs) -> T:
-        choice = Choice(*arguments.kernel_choice(implementation, None), loose=True, for_gain=True)
+        choice = arguments.kernel_choice(implementation, None, loose=True, for_gain=True)
         return modules.call(fn, args, kwargs, choice)
 
     return functools.wraps(fn, updated=())(fused) if inspect.isfunction(fn) else fused

@@ -1,12 +1,14 @@
 """Handles the forms that the weights and the bias of a gated product can take."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import jax
-from jax.sharding import NamedSharding
 
-from jax_cutlass.api import arguments, shapes
+from jax_cutlass.api import arguments
+from jax_cutlass.primitives.gate_halves import unstack
+from jax_cutlass.primitives.product import Product
 
 Split = Literal["halves", "interleaved"]
 
@@ -53,32 +55,33 @@ def check_columns(name: str, weight: jax.Array, transposed: bool, split: Split) 
         )
 
 
-def side_axis(split: Split) -> int:
-    """Returns the axis of a product that indexes its gate halves, counted from the end."""
-    return -2 if split == "halves" else -1
-
-
 def divided(array: jax.Array, split: Split, axis: int = -1) -> jax.Array:
     """Reshapes the axis of the columns into two, one of which indexes the gate halves. No element moves."""
     if not array.ndim:
         return array
     axis %= array.ndim
     extents = (2, array.shape[axis] // 2) if array.shape[axis] != 1 else (1, 1)
-    return array.reshape(
-        *array.shape[:axis], *(extents if split == "halves" else extents[::-1]), *array.shape[axis + 1 :]
-    )
+    return array.reshape(*array.shape[:axis], *_in_order(*extents, split), *array.shape[axis + 1 :])
 
 
-def divided_labels(matmul: shapes.Matmul, split: Split) -> shapes.Matmul:
-    """Returns the axis labels of the product whose right operand has been reshaped by `divided`."""
-    columns, half = matmul.out[-1], max(*matmul.out, *filter(None, matmul.lhs)) + 1
-    both = (half, columns) if split == "halves" else (columns, half)
-    axis = matmul.rhs.index(columns)
-    return replace(matmul, rhs=(*matmul.rhs[:axis], *both, *matmul.rhs[axis + 1 :]), out=matmul.out[:-1] + both)
+def divided_spec(spec: Product, split: Split) -> Product:
+    """Returns the spec of the product whose right operand has been reshaped by `divided`.
+
+    Its result is reshaped likewise. The gate halves stay together in a shard.
+    """
+    columns, half = spec.out[-1], max(*spec.out, *spec.lhs) + 1
+    both, axis = _in_order(half, columns, split), spec.rhs.index(columns)
+    if sharding := spec.sharding:
+        *leading, last = sharding.spec
+        sharding = sharding.update(spec=sharding.spec.update(partitions=(*leading, *_in_order(None, last, split))))
+    return replace(spec, rhs=spec.rhs[:axis] + both + spec.rhs[axis + 1 :], out=spec.out[:-1] + both, sharding=sharding)
 
 
-def divided_sharding(sharding: NamedSharding, split: Split) -> NamedSharding:
-    """Returns the sharding of a result whose columns are reshaped by `divided`. The gate halves stay together."""
-    *leading, columns = sharding.spec
-    last = (None, columns) if split == "halves" else (columns, None)
-    return sharding.update(spec=sharding.spec.update(partitions=(*leading, *last)))
+def halves(totals: list[jax.Array], split: Split | None) -> Sequence[jax.Array]:
+    """Returns the arguments of the epilogue: the sums of each product, or the gate halves of one that was divided."""
+    return totals if split is None else unstack(totals[0], totals[0].ndim - (2 if split == "halves" else 1))
+
+
+def _in_order(half: Any, columns: Any, split: Split) -> tuple[Any, Any]:
+    """Orders what belongs to the axis of the gate halves and what belongs to that of their columns."""
+    return (half, columns) if split == "halves" else (columns, half)

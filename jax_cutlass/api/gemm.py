@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.api import arguments, gating, shapes
-from jax_cutlass.api.activations import Activation
+from jax_cutlass.api.arguments import Activation, Implementation
 from jax_cutlass.api.epilogue_arguments import Terms, function_of, scale
 from jax_cutlass.api.gating import Split
 from jax_cutlass.api.quantization.quantize import Operand, takes_quantized
@@ -19,11 +17,9 @@ from jax_cutlass.api.results import Preference
 from jax_cutlass.fusion import lower  # noqa: F401  (lowering has rules)
 from jax_cutlass.ir.views import labels_of
 from jax_cutlass.plan.config import Config
-from jax_cutlass.primitives.gate_halves import unstack
-from jax_cutlass.primitives.product import Product, product, vary_alike
+from jax_cutlass.primitives.product import Product, vary_alike
 
 Transpose = bool | Literal["conj"]
-Implementation = Literal["auto", "cutlass", "xla"]
 
 
 @takes_quantized
@@ -82,7 +78,7 @@ def gemm(
       implementation: "auto" runs a kernel unless there is none or XLA is known to be faster. "cutlass" runs
         a kernel or raises when the function is lowered. "xla" runs plain JAX. Derivatives inherit it.
     """
-    implementation_, config = arguments.kernel_choice(implementation, config)
+    choice = arguments.kernel_choice(implementation, config)
     for name, transpose in (("trans_a", trans_a), ("trans_b", trans_b)):
         arguments.choice(name, transpose, (False, True, "conj"))
     a, weights = arguments.array("a", a), gating.weights("b", b, split)
@@ -92,30 +88,17 @@ def gemm(
     c = None if c is None else arguments.broadcastable("c", c, matmul.shape)
     biases = gating.biases("bias", bias, len(weights), matmul.shape)
     operands = {"a": a, **{"b" if len(weights) == 1 else f"b[{i}]": w for i, w in enumerate(weights)}}
-    terms = Terms(operands, alpha, beta, c, biases, function, Preference.of(preferred_element_type))
+    terms = Terms(operands, alpha, beta, c, biases, function, Preference.of(preferred_element_type), split)
 
     sharding = arguments.sharding("out_sharding", out_sharding, len(matmul.shape))
+    labels = labels_of(matmul.lhs), labels_of(matmul.rhs), matmul.out
+    spec = Product(*labels, terms.dtype, arguments.precision(precision), sharding=sharding, **vars(choice))
     if split is not None:
         gating.check_columns("b", weights[0], bool(trans_b), split)
-        weights = [gating.divided(weights[0], split, axis=-2 if trans_b else -1)]
+        spec, weights = gating.divided_spec(spec, split), [gating.divided(weights[0], split, -2 if trans_b else -1)]
         terms = replace(terms, biases=[None if each is None else gating.divided(each, split) for each in biases])
-        matmul = gating.divided_labels(matmul, split)
-        sharding = sharding and gating.divided_sharding(sharding, split)
-    a, *weights = vary_alike(
+    arrays = vary_alike(
         shapes.squeezed(a, matmul.lhs).astype(terms.operand_dtype),
         *(shapes.squeezed(weight, matmul.rhs).astype(terms.operand_dtype) for weight in weights),
     )
-    labels = labels_of(matmul.lhs), labels_of(matmul.rhs), matmul.out
-    spec = Product(*labels, terms.dtype, arguments.precision(precision), implementation_, config, sharding=sharding)
-
-    def multiply(spec: Product) -> list[jax.Array]:
-        return [product(_conjugated(a, trans_a), _conjugated(weight, trans_b), spec) for weight in weights]
-
-    def halves(totals: list[jax.Array]) -> list[jax.Array]:
-        return totals if split is None else list(unstack(totals[0], totals[0].ndim + gating.side_axis(split)))
-
-    return terms.apply(spec, multiply, halves, plain=not (a.dtype.kind == "c" and "conj" in (trans_a, trans_b)))
-
-
-def _conjugated(array: jax.Array, transpose: Transpose) -> jax.Array:
-    return jnp.conj(array) if transpose == "conj" else array
+    return terms.apply(spec, *arrays, conj=(trans_a == "conj", trans_b == "conj"))

@@ -8,7 +8,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.api import arguments
-from jax_cutlass.api.gemm import Implementation
+from jax_cutlass.api.arguments import Implementation
+from jax_cutlass.api.epilogue_arguments import is_direct
 from jax_cutlass.fusion import lower  # noqa: F401  (lowering has rules)
 from jax_cutlass.plan.config import Config
 from jax_cutlass.primitives import dtypes
@@ -43,9 +44,7 @@ def grouped_gemm(
     choice, level = arguments.kernel_choice(implementation, config), arguments.precision(precision)
     lhs = (TERMS, ROWS) if arguments.choice("trans_a", trans_a, (False, True)) else (ROWS, TERMS)
     rhs = (COLUMNS, TERMS) if arguments.choice("trans_b", trans_b, (False, True)) else (TERMS, COLUMNS)
-    asked = (
-        None if preferred_element_type is None else arguments.dtype("preferred_element_type", preferred_element_type)
-    )
+    asked = arguments.preferred_dtype(preferred_element_type)
     if not isinstance(pairs, list | tuple):
         raise TypeError(f"pairs={arguments.shortened(pairs)} is not allowed: use a list of pairs of matrices")
     products = []
@@ -61,10 +60,8 @@ def grouped_gemm(
         shared = dtypes.multiplied(asked, **{f"{name}[0]": a, f"{name}[1]": b})
         dtype = dtypes.default_output(shared, float_scale=False) if asked is None else asked
         dtypes.check_real(dtype, [(name, shared)])
-        # As in `gemm`, integers are summed as such whatever the result is.
-        same_kind = dtypes.is_inexact(dtype) == dtypes.is_inexact(shared) and dtype.itemsize > 1
-        summed = dtype if same_kind or dtype == shared else dtypes.accumulator(shared, dtype)
-        spec = Product(lhs, rhs, (ROWS, COLUMNS), summed, level, *choice)
+        summed = dtype if is_direct(shared, dtype) else dtypes.accumulator(shared, dtype)
+        spec = Product(lhs, rhs, (ROWS, COLUMNS), summed, level, **vars(choice))
         products.append(((a.astype(shared), b.astype(shared), spec), dtype))
     return [x.astype(dtype) for x, (_, dtype) in zip(grouped([each for each, _ in products]), products)]
 

@@ -8,10 +8,10 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cutlass.api import activations, arguments, gating, shapes
-from jax_cutlass.api.activations import Activation
+from jax_cutlass.api import arguments, gating, shapes
+from jax_cutlass.api.arguments import Activation, Implementation
 from jax_cutlass.api.gating import Split
-from jax_cutlass.api.gemm import Implementation, gemm
+from jax_cutlass.api.gemm import gemm
 from jax_cutlass.api.quantization.quantize import Operand, takes_quantized
 from jax_cutlass.plan.config import Config
 from jax_cutlass.primitives.region import region
@@ -59,7 +59,7 @@ def mlp(
     hidden = _check_shapes(x, weights[0], w_out, split)
     gating.biases("bias_in", bias_in, len(weights), hidden)
     gating.biases("bias_out", bias_out, 1, (*hidden[:-1], w_out.shape[-1]))
-    function = _hidden_function(activations.resolve(activation), gated=len(weights) == 2 or split is not None)
+    function = _hidden_function(arguments.activation(activation), gated=len(weights) == 2 or split is not None)
     options: dict[str, Any] = {"precision": precision, "config": config, "implementation": implementation}
 
     def layer() -> Any:

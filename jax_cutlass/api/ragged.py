@@ -1,7 +1,6 @@
 """Defines `ragged_dot` and `ragged_dot_general`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,16 +9,13 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.api import arguments, gating
-from jax_cutlass.api.activations import Activation
-from jax_cutlass.api.epilogue_arguments import accumulating, function_of
+from jax_cutlass.api.arguments import Activation, Implementation
+from jax_cutlass.api.epilogue_arguments import accumulating, function_of, scale_and_add
 from jax_cutlass.api.gating import Split
-from jax_cutlass.api.gemm import Implementation
 from jax_cutlass.api.quantization.quantize import Operand, takes_quantized
 from jax_cutlass.api.results import Preference, finish
-from jax_cutlass.api.scaling import scale_and_add
 from jax_cutlass.plan.config import Config
 from jax_cutlass.primitives import dtypes
-from jax_cutlass.primitives.gate_halves import unstack
 from jax_cutlass.primitives.product import Choice, Product, product, vary_alike
 from jax_cutlass.primitives.region import region
 from jax_cutlass.variants.ragged import groups
@@ -70,10 +66,8 @@ def ragged_dot(
     if lhs.shape[1] != weights[0].shape[1]:
         raise ValueError(f"lhs has shape {lhs.shape} and rhs has shape {weights[0].shape}: k must be the same in both")
     function = function_of(activation, epilogue, None, gated=len(weights) == 2 or split is not None)
-    choice, preference = Choice(*arguments.kernel_choice(implementation, config)), Preference.of(preferred_element_type)
-    spec, sizes = _described(
-        lhs, weights, group_sizes, _BASIC, precision, preference, group_offset, out_sharding, choice
-    )
+    choice, preference = arguments.kernel_choice(implementation, config), Preference.of(preferred_element_type)
+    spec, sizes = _spec_of(lhs, weights, group_sizes, _BASIC, precision, preference, group_offset, out_sharding, choice)
 
     count, _, columns = weights[0].shape
     biases = gating.biases("bias", bias, len(weights), (count, columns), "[groups, n], which is")
@@ -81,11 +75,8 @@ def ragged_dot(
     dtypes.check_real(spec.dtype, (("bias", each) for each in biases))
     if split is not None:
         gating.check_columns("rhs", weights[0], False, split)
-        weights = [gating.divided(weights[0], split)]
+        spec, weights = gating.divided_spec(spec, split), [gating.divided(weights[0], split)]
         biases = [None if each is None else gating.divided(each, split) for each in biases]
-        both = (spec.rhs[-1] + 1, spec.rhs[-1])[:: 1 if split == "halves" else -1]
-        sharding = spec.sharding and gating.divided_sharding(spec.sharding, split)
-        spec = replace(spec, rhs=spec.rhs[:-1] + both, out=spec.out[:-1] + both, sharding=sharding)
     return _multiplied(lhs, weights, sizes, spec, preference, function, biases, split)
 
 
@@ -121,14 +112,14 @@ def ragged_dot_general(
         )
     lhs, weights = arguments.array("lhs", lhs), gating.weights("rhs", rhs, None)
     function = function_of(None, epilogue, None, gated=len(weights) == 2)
-    choice, preference = Choice(*arguments.kernel_choice(implementation, config)), Preference.of(preferred_element_type)
-    spec, sizes = _described(
+    choice, preference = arguments.kernel_choice(implementation, config), Preference.of(preferred_element_type)
+    spec, sizes = _spec_of(
         lhs, weights, group_sizes, numbers, precision, preference, group_offset, out_sharding, choice
     )
     return _multiplied(lhs, weights, sizes, spec, preference, function, [None] * len(weights), None)
 
 
-def _described(
+def _spec_of(
     lhs: jax.Array,
     weights: Sequence[jax.Array],
     group_sizes: Any,
@@ -140,11 +131,8 @@ def _described(
     choice: Choice,
 ) -> tuple[Product, list[jax.Array]]:
     """Checks the arguments, and returns the product's spec and the group sizes that it takes as operands, if any."""
-    sizes, rhs, level = (
-        groups.as_int32(_integers("group_sizes", group_sizes)),
-        weights[0],
-        arguments.precision(precision),
-    )
+    sizes, rhs = groups.as_int32(_integers("group_sizes", group_sizes)), weights[0]
+    level = arguments.precision(precision)
     held = [axis for axis in numbers.rhs_group_dimensions if 0 <= axis < rhs.ndim]
     count = rhs.shape[held[0]] if held else sizes.shape[-1] if sizes.ndim else 0
     if not sizes.ndim or (count != sizes.shape[-1] and offset is None) or (numbers is _BASIC and sizes.ndim > 1):
@@ -159,7 +147,11 @@ def _described(
     dtype = result.dtype if preference.shared is None else preference.shared
     dtypes.check_real(dtype, [("the product", result.dtype)])
     sharding = arguments.sharding("out_sharding", sharding, result.ndim)
-    params = {"ragged_dot_dimension_numbers": numbers, "precision": level, "out_sharding": sharding}
+    params = {
+        "ragged_dot_dimension_numbers": numbers,
+        "precision": level,
+        "out_sharding": sharding,
+    }
     spec = spec_of_ragged_dot(operands, dtype, params, choice)
     if isinstance(spec.variant, Ragged) and offset is not None:
         offset, rows = _integers("group_offset", offset).astype(jnp.int32), lhs.shape[spec.variant.axis]
@@ -210,8 +202,6 @@ def _multiplied(
         totals = [product(lhs, weight, spec, *sizes) for weight in weights]
         rows = (None if x is None else group_broadcast(x, sizes[0], totals[0], spec.implementation) for x in biases)
         totals = [scale_and_add(total, 1, 1, each) for total, each in zip(totals, rows)]
-        if split is not None:
-            totals = list(unstack(totals[0], totals[0].ndim + gating.side_axis(split)))
-        return finish(function or (lambda total: total), totals, dtype, preference)
+        return finish(function, gating.halves(totals, split), dtype, preference)
 
     return region(fused, [])

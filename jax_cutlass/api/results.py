@@ -23,22 +23,22 @@ class Preference:
     @classmethod
     def of(cls, value: Any) -> "Preference":
         if not isinstance(value, tuple | list | dict):
-            return cls(shared=None if value is None else arguments.dtype("preferred_element_type", value))
+            return cls(shared=arguments.preferred_dtype(value))
         entries = jax.tree.leaves(value, is_leaf=lambda entry: entry is None)
-        return cls(each=tuple(cls.of(entry).shared for entry in entries))
+        return cls(each=tuple(map(arguments.preferred_dtype, entries)))
 
 
 def finish(
-    epilogue: Callable[..., Any], accumulators: Sequence[jax.Array], dtype: np.dtype, preference: Preference
+    epilogue: Callable[..., Any] | None, accumulators: Sequence[jax.Array], dtype: np.dtype, preference: Preference
 ) -> Any:
-    """Calls the epilogue on the accumulators, and returns its results in their final dtypes.
+    """Calls the epilogue, if any, on the accumulators, and returns its results in their final dtypes.
 
     A result that is left in the accumulators' dtype gets `dtype`, unless it is a reduction.
     """
     structures = []
 
     def flat(*args: jax.Array) -> list[jax.Array]:
-        returned = epilogue(*args)
+        returned = args[0] if epilogue is None else epilogue(*args)
         leaves, structure = jax.tree.flatten(returned)
         if not leaves:
             raise TypeError(f"epilogue returned {returned!r}, and must return an array, or a pytree of arrays")

@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 
-from jax_cutlass.api import activations, arguments
-from jax_cutlass.api.activations import Activation
+from jax_cutlass.api import arguments
+from jax_cutlass.api.arguments import Activation
 from jax_cutlass.api.quantization.quantized import QuantizedArray
 from jax_cutlass.fusion import modules
-from jax_cutlass.primitives.product import Choice
 
 if importlib.util.find_spec("flax") is None:
     raise ImportError('the layers of jax_cutlass need Flax: install the extra "flax", or run pip install flax')
@@ -30,21 +29,18 @@ def check(activation: Activation | None, implementation: Any, config: Any, fp8: 
     arguments.choice("fp8", fp8, (False, True))
     arguments.kernel_choice(implementation, config)
     if activation is not None:
-        arguments.function("activation", activations.resolve(activation), "x")
+        arguments.function("activation", arguments.activation(activation), "x")
 
 
 def on_kernels(layer: Any, function: Callable[[Any], jax.Array]) -> jax.Array:
     """Returns `function(layer)`, with its products fused onto kernels as the layer's own options ask."""
-    choice = Choice(
-        *arguments.kernel_choice(layer.implementation, layer.config),
-        loose=True,
-        quantizer=through_fp8 if getattr(layer, "fp8", False) else None,
-    )
+    quantizer = through_fp8 if getattr(layer, "fp8", False) else None
+    choice = arguments.kernel_choice(layer.implementation, layer.config, loose=True, quantizer=quantizer)
     return modules.call(function, [layer], {}, choice)
 
 
 def activated(x: jax.Array, activation: Activation | None) -> jax.Array:
-    return x if activation is None else activations.resolve(activation)(x)
+    return x if activation is None else arguments.activation(activation)(x)
 
 
 def layer_names(names: Any, gated: bool) -> tuple[str, ...]:

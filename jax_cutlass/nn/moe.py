@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cutlass.api import activations, arguments
+from jax_cutlass.api import arguments
 from jax_cutlass.api.gemm import gemm
 from jax_cutlass.api.ragged import ragged_dot
 from jax_cutlass.primitives.region import region
@@ -24,7 +24,7 @@ ROUTER_INIT = jax.nn.initializers.lecun_normal()
 def check(layer: Any) -> None:
     """Validates the layer's options, and raises an error that names the first bad one."""
     arguments.kernel_choice(layer.implementation, layer.config)
-    arguments.function("activation", activations.resolve(layer.activation), "x")
+    arguments.function("activation", arguments.activation(layer.activation), "x")
     if not isinstance(layer.num_experts, int | np.integer) or layer.num_experts < 1:
         raise ValueError(f"num_experts={layer.num_experts!r} is not allowed: use an int of 1 or more")
     if not isinstance(layer.top_k, int | np.integer) or not 1 <= layer.top_k <= layer.num_experts:
@@ -120,7 +120,7 @@ def _through_experts(
     The routing weights in `shares` scale the hidden values, so that no derivative needs the second GEMM's result.
     """
     gate, up, down = weights
-    activation = activations.resolve(layer.activation)
+    activation = arguments.activation(layer.activation)
     options = {"precision": layer.precision, "config": layer.config, "implementation": layer.implementation}
     options["group_offset"] = first
 

@@ -21,7 +21,7 @@ from support import (
 )
 
 import jax_cutlass as jc
-from jax_cutlass.api.activations import NAMED
+from jax_cutlass.api.arguments import ACTIVATIONS as NAMED
 
 pytestmark = pytest.mark.usefixtures("on_kernels")
 gemm, mlp = (functools.partial(function, implementation="cutlass") for function in (jc.gemm, jc.mlp))

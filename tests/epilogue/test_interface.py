@@ -22,7 +22,7 @@ from support import (
 )
 
 import jax_cutlass as jc
-from jax_cutlass.api.activations import NAMED
+from jax_cutlass.api.arguments import ACTIVATIONS as NAMED
 
 X, W, V = spec(512, 256), spec(256, 1024), spec(1024)
 

@@ -1,7 +1,7 @@
 """Conversions with a chosen rounding. They work on bits, so a kernel's epilogue and every back end give the same."""
 
 import functools
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from jax_cutlass.api import arguments
 from jax_cutlass.plan.maths import FLOAT8
 
 Rounding = Literal["nearest", "toward_zero", "up", "down", "half_away"]
-_ROUNDINGS = ("nearest", "toward_zero", "up", "down", "half_away")
 _FLOATS = ("float4_e2m1fn", *FLOAT8, "float16", "bfloat16", "float32")
 _INTEGERS = tuple(f"{sign}int{bits}" for bits in (4, 8, 16, 32) for sign in ("", "u"))
 
@@ -35,12 +34,10 @@ def cast(x: ArrayLike, dtype: DTypeLike, *, rounding: Rounding = "nearest", satu
         wrap around, and floats overflow as IEEE 754 says. float8_e4m3fn has NaN in place of infinities, and
         float4_e2m1fn always saturates. NaN stays NaN, or becomes 0 in a dtype that has none.
     """
-    array, target = arguments.array("x", x), arguments.dtype("dtype", dtype, canonical=False)
+    array, target = arguments.reals("x", x), arguments.dtype("dtype", dtype, canonical=False)
     if target.name not in _FLOATS + _INTEGERS:
         raise TypeError(f"dtype={target.name} is not allowed: use one of {', '.join(_FLOATS + _INTEGERS)}")
-    if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        raise TypeError(f"x has dtype {array.dtype}, and must hold real numbers")
-    arguments.choice("rounding", rounding, _ROUNDINGS)
+    arguments.choice("rounding", rounding, get_args(Rounding))
     return _compiled(array, target, rounding, arguments.choice("saturate", saturate, (True, False)))
 
 

@@ -59,15 +59,13 @@ def table_shape(block: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
 
 def _table(name: str, value: Any, block: Sequence[int], shape: Sequence[int]) -> jax.Array:
     """Checks the scales or the zero points against the blocks, and returns them with the rank of the values."""
-    array, wanted = arguments.array(name, value), table_shape(block, shape)
+    array, wanted = arguments.reals(name, value), table_shape(block, shape)
     squeezed = tuple(extent for extent in wanted if extent != 1)
     if array.shape not in (wanted, squeezed) and not array.size == 1 == np.prod(wanted):
         raise ValueError(
             f"{name} has shape {array.shape}, and values of shape {tuple(shape)} with block={tuple(block)} need "
             + " or ".join(map(str, dict.fromkeys((wanted, squeezed))))
         )
-    if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        raise TypeError(f"{name} has dtype {array.dtype}, and must hold real numbers")
     return array.reshape(wanted)
 
 
@@ -265,9 +263,7 @@ class QuantizedArray(Quantized):
                 raise ValueError(f"zero_points is given, and values of {values.dtype} take none: only integers do")
             zero_points = _table("zero_points", zero_points, self.block, values.shape)
         if tensor_scale is not None:
-            tensor_scale = arguments.array("tensor_scale", tensor_scale)
-            if jnp.issubdtype(tensor_scale.dtype, jnp.complexfloating):
-                raise TypeError(f"tensor_scale has dtype {tensor_scale.dtype}, and must hold real numbers")
+            tensor_scale = arguments.reals("tensor_scale", tensor_scale)
             allowed = [values.shape[:axes] for axes in range(max(1, values.ndim - 1))]
             if tensor_scale.shape not in allowed:
                 raise ValueError(
