@@ -20,12 +20,19 @@ def normal(*shape: int, scale: float = 1.0, dtype: Any = jnp.bfloat16, seed: int
     return _normal(next(_seeds) if seed is None else seed, scale, shape, jnp.dtype(dtype))
 
 
-def signs(shape: Sequence[int], dtype: Any, seed: int, unit: float, density: float) -> jax.Array:
+@jax.jit(static_argnums=(0, 1))
+def signs(shape: tuple[int, ...], dtype: Any, seed: int, unit: float, density: float) -> jax.Array:
     """Returns an array in which a share `density` of the elements is ±`unit`, and the others are 0.
 
     Integers always have a unit of 1, and unsigned ones have no negative elements.
     """
-    return _signs(seed, unit, density, tuple(shape), jnp.dtype(dtype))
+    is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
+    bits = (jax.random.bits(_key(seed), (1 + is_complex, *shape), jnp.uint32) >> 1).astype(jnp.int32)
+    sign = 1 if jnp.issubdtype(dtype, jnp.unsignedinteger) else bits % 2 * 2 - 1
+    units = jnp.where(bits >> 15 < density * 2**16, sign, 0)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return units[0].astype(dtype)
+    return ((units[0] + 1j * units[1] if is_complex else units[0]) * unit).astype(dtype)
 
 
 def moderate(shape: Sequence[int], dtype: Any, seed: int) -> jax.Array:
@@ -82,14 +89,3 @@ def _normal(seed: int, scale: float, shape: tuple[int, ...], dtype: Any) -> jax.
         return (jax.random.normal(_key(seed), shape, wide) * scale).astype(dtype)
     bits = jax.random.bits(_key(seed), shape, jnp.uint32)
     return bits % 2 == 1 if dtype == jnp.bool_ else bits.astype(dtype)
-
-
-@jax.jit(static_argnums=(3, 4))
-def _signs(seed: int, unit: float, density: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
-    bits = (jax.random.bits(_key(seed), (1 + is_complex, *shape), jnp.uint32) >> 1).astype(jnp.int32)
-    sign = 1 if jnp.issubdtype(dtype, jnp.unsignedinteger) else bits % 2 * 2 - 1
-    units = jnp.where(bits >> 15 < density * 2**16, sign, 0)
-    if not jnp.issubdtype(dtype, jnp.inexact):
-        return units[0].astype(dtype)
-    return ((units[0] + 1j * units[1] if is_complex else units[0]) * unit).astype(dtype)
