@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -110,30 +109,34 @@ def _spec_of_value(value: Any) -> PartitionSpec:
     return PartitionSpec(*(tuple(sdy.AxisRefAttr(axis).name for axis in each) or None for each in axes))
 
 
+def _intercept(owner: Any, name: str, call: Callable[..., Any]) -> None:
+    """Routes the calls of one of JAX's functions, if it exists, through `call(plain, *args, **kwargs)`."""
+    if plain := getattr(owner, name, None):
+        setattr(owner, name, functools.wraps(plain)(lambda *args, **kwargs: call(plain, *args, **kwargs)))
+
+
 def intercept_lowering(call: Callable[..., Any]) -> None:
     """Routes the lowering of each whole program through `call(lower, jaxpr, others)`.
 
     `lower` takes the closed jaxpr, or an equivalent one. `others` are the leaves of JAX's other arguments, among which
     are the program's shardings and mesh. JAX tells a lowering rule of nothing but its own equation.
     """
-    if plain := getattr(_pxla, "lower_sharding_computation", None):
 
-        @functools.wraps(plain)
-        def intercepted(jaxpr: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return call(lambda each: plain(each, *args, **kwargs), jaxpr, jax.tree.leaves([args, kwargs]))
+    def intercepted(plain: Any, jaxpr: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call(lambda each: plain(each, *args, **kwargs), jaxpr, jax.tree.leaves([args, kwargs]))
 
-        _pxla.lower_sharding_computation = intercepted
+    _intercept(_pxla, "lower_sharding_computation", intercepted)
 
 
-def shard_map_arguments() -> list[tuple[Any, Any]]:
-    """Returns the `in_specs` and the arguments of each `shard_map` whose body is running."""
-    found, frame = [], inspect.currentframe()
-    while frame is not None:
-        is_call = frame.f_code.co_name == "wrapped" and frame.f_globals.get("__name__") == "jax._src.shard_map"
-        if is_call and {"in_specs", "args"} <= frame.f_locals.keys():
-            found.append((frame.f_locals["in_specs"], frame.f_locals["args"]))
-        frame = frame.f_back
-    return found
+def check_shard_maps(check: Callable[[Any, Any, Mapping[int, tuple[Any, Any]]], None]) -> None:
+    """Has each `shard_map` call `check` with its mesh, its arguments' tree, and each array with its spec by index."""
+
+    def intercepted(plain: Any, /, *args: Any) -> None:
+        plain(*args)
+        _, mesh, tree, _, indices, specs, arrays = args
+        check(mesh, tree, dict(zip(indices, zip(arrays, specs))))
+
+    _intercept(sys.modules.get("jax._src.shard_map"), "_check_specs_vs_args", intercepted)
 
 
 def is_differentiating() -> bool:
@@ -164,17 +167,7 @@ def intercept_custom_calls(call: Callable[..., Any]) -> None:
 
     `plain` is JAX's own `__call__`. JAX has no other place at which a rule can be seen before it is put into a jaxpr.
     """
-
-    def intercepted(plain: Any) -> Any:
-        @functools.wraps(plain)
-        def method(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return call(plain, function, *args, **kwargs)
-
-        return method
-
     with _INTERCEPTING:
-        if call not in _interceptors:
-            _interceptors.add(call)
-            kind: Any
-            for kind in (jax.custom_jvp, jax.custom_vjp):
-                kind.__call__ = intercepted(kind.__call__)
+        for kind in () if call in _interceptors else (jax.custom_jvp, jax.custom_vjp):
+            _intercept(kind, "__call__", call)
+        _interceptors.add(call)

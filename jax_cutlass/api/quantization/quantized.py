@@ -1,7 +1,7 @@
 """The types of quantized arrays."""
 
-import contextlib
 import json
+import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.api import arguments
@@ -192,11 +191,6 @@ class Quantized:
                 f"{self._arrays[1].shape}, which do not match. Its values are transposed, so one spec cannot divide "
                 "both: give them a spec each, or pass the QuantizedArray"
             )
-        if self._form.transposed and jax.sharding.get_abstract_mesh().manual_axes and _shares_a_dividing_spec():
-            raise ValueError(
-                "shard_map has one spec for all of a PreparedArray. Its values are transposed, so one spec cannot "
-                "divide both them and its scales: give them a spec each, or pass the QuantizedArray"
-            )
         for size, whole, extent in zip(self.block[::-1], self._form.uneven[::-1], self.shape[::-1]):
             if whole not in (0, extent):
                 raise ValueError(
@@ -363,25 +357,26 @@ class PreparedArray(Quantized, suffix="_prepared_1"):
         return self
 
 
-def _shares_a_dividing_spec() -> bool:
-    """Returns whether an enclosing `shard_map` divides both axes of a transposed weight by one spec for all its leaves.
+def _check_specs(mesh: Any, tree: Any, arrays: Mapping[int, tuple[Any, Any]], start: int = 0) -> None:
+    """Raises if a `shard_map` divides a transposed weight's values and scales by one spec, unnoticed by their shapes.
 
-    Over two mesh axes of one size the shards' shapes match, although the values and scales are of different blocks.
+    That happens where both axes are cut into equally many parts. The tree's first leaf has the index `start`.
     """
-    sizes, found = jax.sharding.get_abstract_mesh().shape, []
+    node = tree.node_data()
+    if node and node[0] is PreparedArray and node[1].transposed and start in arrays and start + 1 in arrays:
+        (values, spec), (_, other) = arrays[start], arrays[start + 1]
+        parts = [math.prod(mesh.shape[x] for x in jax.tree.leaves(axes)) for axes in tuple(spec)[values.ndim - 2 :]]
+        if spec == other and len(parts) == 2 and parts[0] == parts[1] > 1:
+            raise ValueError(
+                "shard_map has one spec for all of a PreparedArray. Its values are transposed, so one spec cannot "
+                "divide both them and its scales: give them a spec each, or pass the QuantizedArray"
+            )
+    for child in tree.children():
+        _check_specs(mesh, child, arrays, start)
+        start += child.num_leaves
 
-    def is_divided(axes: Any) -> bool:
-        return any(sizes.get(name, 1) > 1 for name in jax.tree.leaves(axes))
 
-    def visit(spec: Any, tree: Any) -> None:
-        for x in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, PreparedArray)):
-            if isinstance(x, PreparedArray) and x._form.transposed and isinstance(spec, PartitionSpec):
-                found.append(sum(map(is_divided, tuple(spec)[x.ndim - 2 :])) == 2)
-
-    for specs, args in jax_internals.shard_map_arguments():
-        with contextlib.suppress(ValueError):  # JAX accepts a few forms of specs that are no prefix of the arguments.
-            jax.tree.map(visit, specs, args, is_leaf=lambda x: x is None or isinstance(x, PartitionSpec))
-    return any(found)
+jax_internals.check_shard_maps(_check_specs)
 
 
 def _is_native(values: Any, scales: np.dtype, block: Sequence[int]) -> bool:
