@@ -17,7 +17,7 @@ from jax_cutlass.fusion.dots import with_kernel_dtypes, without_conjugates, with
 from jax_cutlass.fusion.stages import Stage, divide
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value, enclose
-from jax_cutlass.lowering import accuracy, dispatch
+from jax_cutlass.lowering import dispatch, outdated_entries
 from jax_cutlass.lowering.dispatch import Decision
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.lowering.meshes.sharding import kernel_p
@@ -139,7 +139,7 @@ class _Planner:
         except kernels.TooLarge:
             far_over = len(graph.inputs) + len(graph.outputs) > 2 * MAX_PORTS or work(graph) > 2 * MAX_WORK
             raise _Overflow(1 / 2 if far_over else 7 / 8) from None
-        accuracy.warn_if_tuned_in_tf32(spec, kernel)
+        outdated_entries.warn(spec, kernel)
         extras = [products[weight].inputs[2 + spec.variant.operands.index(x)] for x, weight in fused.extras]
         params = {
             "call": Call(kernel, replace(spec, out=graph.labels), traced),

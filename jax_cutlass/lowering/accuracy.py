@@ -3,13 +3,12 @@
 A kernel in TF32 would be a thousand times less accurate than plain JAX there.
 """
 
-import warnings
 from collections.abc import Mapping
 
 from jax import lax
 
 from jax_cutlass.backends import kernels
-from jax_cutlass.plan import maths, tuning_file
+from jax_cutlass.plan import maths
 from jax_cutlass.plan.arch import Architecture
 from jax_cutlass.plan.problem import Demands
 from jax_cutlass.plan.resources import allocate
@@ -53,17 +52,3 @@ def why_less_accurate(spec: Product, kernel: kernels.Kernel) -> str | None:
     if all(output.coarse for output in kernel.graph.outputs) or not avoids_tensor_cores(spec, kernel.layout.sizes):
         return None
     return "XLA sums so thin a product of 8-bit floats exactly, and a wide result would show the tensor cores' error"
-
-
-def warn_if_tuned_in_tf32(spec: Product, kernel: kernels.Kernel) -> None:
-    """Warns if a tuning file has a TF32 entry for a product that now runs at full precision.
-
-    The precision is part of a tuning key, so such an entry is not found.
-    """
-    if kernel.tuned or spec.config or not is_raised(spec, kernel.problem.math):
-        return
-    dtype = kernel.problem.math.dtype
-    key = kernel.key.replace(f" {dtype} ", f" {dtype}/tf32 ", 1)
-    for file, _ in tuning_file.find(kernel.gpu.model, key):
-        message = f'The entry for "{key}" in the tuning file {file} is skipped: it needs full precision. Tune it again.'
-        warnings.warn(message, stacklevel=1)

@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 from jax_cutlass.runtime import environment
 
 VERSION = 1
+FUSION = 2  # This goes up when `fuse` gives the products of an unchanged program other epilogues.
 _LOCK_TIMEOUT_S = 60
 _NUMBER = (int, float, type(None))
 # The types of each field, and the same in words.
@@ -48,6 +49,7 @@ class Entry:
     partial: bool = False  # Whether the search was cut short.
     failed: bool = False  # Whether no kernel was right.
     collective: bool = False  # Whether the collective family was searched too.
+    fusion: int | None = None  # The value of FUSION when it was tuned.
 
     @property
     def rank(self) -> tuple[bool, float]:

@@ -107,4 +107,6 @@ def _entry(outcome: Outcome, gpu: Gpu) -> tuning_file.Entry:
     ours, xla = (each and round(each, 2) for each in (outcome.microseconds, outcome.xla_microseconds))
     name = outcome.config.name if outcome.config else None
     flags = {"partial": outcome.status != "tuned", "failed": outcome.status == "failed"}
-    return tuning_file.Entry(gpu.model, outcome.problem, outcome.path, name, ours, xla, **flags)
+    return tuning_file.Entry(
+        gpu.model, outcome.problem, outcome.path, name, ours, xla, **flags, fusion=tuning_file.FUSION
+    )

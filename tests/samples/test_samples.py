@@ -4,6 +4,7 @@ import functools
 import lzma
 import pickle
 import re
+import warnings
 from pathlib import Path
 
 import jax
@@ -20,6 +21,7 @@ from jax_cutlass.lowering import target
 from jax_cutlass.plan import tuning_file
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.runtime import libraries, nvcc
+from jax_cutlass.tuning import discovery
 
 FOLDER = Path(__file__).parent
 
@@ -105,3 +107,17 @@ def test_the_source_of_a_collective_call():
     text = (FOLDER / "collective-call-1.txt").read_text()
     ((name, source),) = libraries.sources_in(text)
     assert f"@{name}\n" in text and "JC_EXPORT" in source.text and any("90a" in flag for flag in source.flags)
+
+
+def test_an_entry_with_an_earlier_epilogue_asks_to_be_tuned_again(tmp_path, monkeypatch):
+    text = (FOLDER / "tuning-1.json").read_text()
+    monkeypatch.setenv("JAX_CUTLASS_TUNING_FILE", str(file := tmp_path / "tuning.json"))
+    monkeypatch.setattr(tuning_file, "_adopted", [])
+    layer, gpu = jc.fuse(lambda x, w: jax.numpy.tanh(x @ w)), Gpu(90, 132, cases.GPU)
+    args = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((1024, 256), (256, 384))]
+    file.write_text(text)
+    with pytest.warns(UserWarning, match="m=1024 n=384 k=256.* another epilogue. Tune it again"):
+        discovery.kernels_of(layer, args, gpu)
+    file.write_text(text.replace('"path"', f'"fusion": {tuning_file.FUSION}, "path"'))
+    with warnings.catch_warnings(action="error"):
+        discovery.kernels_of(layer, args, gpu)

@@ -11,7 +11,7 @@ from jax_cutlass.backends import kernels, launch
 from jax_cutlass.epilogue.graph import Graph, Node, Output
 from jax_cutlass.epilogue.simplify import simplify
 from jax_cutlass.ir.program import Program, Step
-from jax_cutlass.lowering import accuracy, dispatch
+from jax_cutlass.lowering import dispatch, outdated_entries
 from jax_cutlass.lowering.dispatch import Decision
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.lowering.target import Target
@@ -90,5 +90,5 @@ def _call(products: Sequence[Step], target: Target) -> GroupedCall:
     )
     shapes = [(sizes[ROWS], sizes[COLUMNS], sizes[TERMS]) for sizes in map(dispatch.sizes_of, products)]
     kernel = plan_members(shapes, fused, target.gpu, spec.config)
-    accuracy.warn_if_tuned_in_tf32(spec, kernel)
+    outdated_entries.warn(spec, kernel)
     return GroupedCall(kernel, replace(spec, sharding=None, variant=Grouped()), graph)
