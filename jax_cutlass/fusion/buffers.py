@@ -8,7 +8,10 @@ from jax.extend import core
 
 LOOPS = ("scan", "while")
 STATIC_READS, WRITES = ("slice", "split"), ("dynamic_update_slice", "scatter")
-_MAY_VANISH = ("add", "add_any", "sub", "mul", "div", "pow", "max", "min", "clamp", "select_n", "concatenate")
+_MAY_VANISH = (
+    *("add", "add_any", "sub", "mul", "div", "pow", "max", "min", "clamp", "select_n", "complex", "concatenate"),
+    *("and", "or", "xor", "shift_left", "shift_right_logical", "shift_right_arithmetic", *WRITES),
+)
 
 
 class Buffers:

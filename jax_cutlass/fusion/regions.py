@@ -35,8 +35,11 @@ def with_regions(program: Program) -> Program:
     program = with_products(program, lambda step: scope.choice_of(step.origin))
     fused = {step for step in program.steps if scope.choice_of(step.origin)}
     products = {step for step in fused if step.primitive is product_p and may_have_kernel(step)}
-    chooser = _Chooser(program, fused)
-    steps, staged = stages.divide(program, products - twin_products(program), chooser.elementwise)
+    chooser, twins = _Chooser(program, fused), twin_products(step for step in program.steps if step in fused)
+    steps, staged = stages.divide(program, products - twins, chooser.elementwise)
+    # A provisional region's derivative computes its epilogue again. In a loop it starts from a saved product.
+    again = (step for step in steps if step in chooser.elementwise and scope.is_provisional(step.origin))
+    chooser.repeatable.update(value for step in again for value in step.outputs)
     for stage in staged:
         steps += chooser.rewrite(stage)
     program = _trimmed(replace(program, steps=steps))
@@ -88,8 +91,7 @@ class _Chooser:
         after = list(self._after(stage, results, again.own))
         known, beyond = set(results), {self.positions[step] for step in steps[done:]}
         for step in after:
-            small = all(value in known or self.is_small(value, products[0]) for value in step.inputs)
-            if small and self.positions[step] in beyond:
+            if self.positions[step] in beyond and all(x in known or self.is_small(x, products[0]) for x in step.inputs):
                 known.update(step.outputs)
         self.repeatable |= known - self.written
         return [region, *after]

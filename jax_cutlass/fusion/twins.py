@@ -5,15 +5,13 @@ with epilogues of their own would round in different places. So they get none, a
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
-import numpy as np
-
-from jax_cutlass.ir.program import IDENTITIES, Program, Step, Value, has_effects
+from jax_cutlass.ir.program import IDENTITIES, Step, Value, has_effects
 from jax_cutlass.primitives.product import product_p
 
 
-def twin_products(program: Program) -> set[Step]:
+def twin_products(steps: Iterable[Step]) -> set[Step]:
     """Returns the products whose values another one has too. Their derivatives may differ."""
     numbers: dict[Hashable, int] = {}  # Equal values have one number.
     of_values: dict[Value, int] = {}
@@ -21,11 +19,10 @@ def twin_products(program: Program) -> set[Step]:
 
     def number(value: Value) -> int:
         if value not in of_values:
-            key = value if value.constant is None else (value.aval, np.asarray(value.constant).tobytes())
-            of_values[value] = numbers.setdefault(key, len(numbers))
+            of_values[value] = numbers.setdefault(value.key(), len(numbers))
         return of_values[value]
 
-    for step in program.steps:
+    for step in steps:
         operands = tuple(map(number, step.inputs))
         if step.name in IDENTITIES:
             of_values[step.outputs[0]] = operands[0]

@@ -20,6 +20,8 @@ from jax_cutlass.ir.program import equations
 
 # These can update any operand, by steps that the jaxpr does not show.
 _OPAQUE = ("new_ref", "mutable_array", "swap", "addupdate", "run_state", "call_exported")
+# XLA sees through a pair of these that gives an array back, such as a concatenation and a slice.
+_REARRANGING = ("concatenate", "stack", "unstack", "pad", "broadcast_in_dim", "tile", "dynamic_slice")
 
 
 def untouched_sites(jaxpr: core.Jaxpr) -> set[Site]:
@@ -36,9 +38,12 @@ def untouched_sites(jaxpr: core.Jaxpr) -> set[Site]:
         elif name in _OPAQUE:
             targets += equation.invars
         elif name in LOOPS:  # Once a loop is unrolled, a step's results are the next one's operands.
-            for operand, result in itertools.product(equation.invars, equation.outvars):
-                if operand.aval == result.aval:
-                    buffers.merge(operand, result)
+            results = {result.aval: result for result in equation.outvars}
+            for atom in (*equation.invars, *equation.outvars):
+                buffers.merge(atom, results.get(atom.aval, atom))
+        elif name in _REARRANGING:
+            for source, result in itertools.product(equation.invars, equation.outvars):
+                buffers.merge(source if getattr(source.aval, "ndim", 0) else result, result)
     updated, inserted = set(map(buffers.of, targets)), set(map(buffers.of, updates))
 
     def needs_barrier(call: core.JaxprEqn) -> bool:

@@ -30,6 +30,14 @@ class Value:
     aval: Any
     constant: Any = None
 
+    def key(self) -> Hashable:
+        """Returns the value itself, or a key that is equal for equal constants. Those on a device are not read."""
+        if self.constant is None:
+            return self
+        return self.aval, id(self.constant) if isinstance(self.constant, jax.Array) else np.asarray(
+            self.constant
+        ).tobytes()
+
 
 @dataclass(eq=False)
 class Step:
@@ -159,26 +167,22 @@ class Program:
         for step in self.steps:
             step = replace(step, inputs=[renamed.get(value, value) for value in step.inputs])
             if own := kind(step):
-                operands = (
-                    x if x.constant is None else (x.aval, np.asarray(x.constant).tobytes()) for x in step.inputs
-                )
-                first = seen.setdefault((own, step.operation(), *operands), step)
+                first = seen.setdefault((own, step.operation(), *map(Value.key, step.inputs)), step)
                 renamed.update(zip(step.outputs, first.outputs))
             steps.append(step)
         return Program(self.inputs, steps, [renamed.get(value, value) for value in self.outputs]).pruned()
 
     def signature(self) -> Hashable:
-        """Returns a key that is equal for programs that were traced separately and have the same steps."""
+        """Returns a key that is equal for programs that were traced separately and have the same steps and options."""
         numbers: dict[Value, int] = {}
 
         def describe(value: Value) -> Hashable:
-            constant = None if value.constant is None else np.asarray(value.constant).tobytes()
-            return numbers.setdefault(value, len(numbers)), value.aval, constant
+            return (numbers.setdefault(value, len(numbers)), value.aval) if value.constant is None else value.key()
 
         inputs = tuple(map(describe, self.inputs))
         steps = tuple(
-            (step.primitive, tuple(step.params.items()), *map(describe, (*step.inputs, *step.outputs)))
-            for step in self.steps
+            (x.primitive, tuple(x.params.items()), x.origin and x.origin.ctx, *map(describe, (*x.inputs, *x.outputs)))
+            for x in self.steps
         )
         return inputs, steps, tuple(map(describe, self.outputs))
 

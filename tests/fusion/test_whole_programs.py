@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import ad_checkpoint, lax, nn
+from jax.experimental.xla_metadata import set_xla_metadata
 from support import F32, lower_for_cuda, plan_of, spec
 
 import jax_cutlass as jc
@@ -148,3 +149,39 @@ def test_the_work_is_linear_in_the_program(model):
     calls(2)  # This fills the caches.
     small, medium, large = map(calls, (8, 16, 32))
     assert large - medium < 2.1 * (medium - small)
+
+
+@pytest.mark.parametrize(
+    "call", [jax.jit, lambda f: lambda x, w: lax.scan(lambda x, _: (f(x, w), None), x, length=2)[0]]
+)
+def test_the_derivative_is_computed_in_the_kernel_from_a_product_that_a_call_saved(call):
+    layer = call(jc.fuse(lambda x, w: nn.gelu(x @ w) @ -w))
+    found = epilogues(jax.grad(lambda x, w: jnp.sin(layer(x, w)).sum(), 1), X, W)
+    assert sum("quick_falling" in kernel for kernel in found) == 2
+
+
+def test_equal_layers_keep_their_own_metadata():
+    layer = jc.fuse(lambda x, w: jnp.tanh(x @ w))
+
+    def model(x, w):
+        for tag in ("first", "second"):
+            with set_xla_metadata(tag=tag):
+                x = layer(x, w)
+        return layer(x, w)
+
+    lines = [line for line in jax.jit(model).lower(X, W).as_text().splitlines() if "stablehlo.tanh" in line]
+    assert [re.findall(r'tag = "(\w+)', line) for line in lines] == [["first"], ["second"], []]
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["beside", "inside"])
+def test_keys_and_tokens_may_lie_around_a_product(whole):
+    key, x = jax.random.key(0), jnp.ones((8, 8))
+    dropout = jax.checkpoint(jax.jit(lambda h: h * jax.random.bernoulli(key, 0.5, h.shape)))
+
+    def model(layer, x):
+        h, token = lax.optimization_barrier((layer(x), lax.create_token()))
+        return lax.optimization_barrier((dropout(h), lax.after_all(token, lax.create_token())))[0]
+
+    layer = lambda x: nn.relu(x @ x)
+    fused = jc.fuse(functools.partial(model, layer)) if whole else functools.partial(model, jc.fuse(layer))
+    assert (jax.jit(fused)(x) == jax.jit(functools.partial(model, layer))(x)).all()
