@@ -1,6 +1,6 @@
 """Says what runs for each operation of a function, and why."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -8,15 +8,14 @@ from typing import Any, Literal
 import jax
 
 from jax_cutlass.backends import kernels
-from jax_cutlass.backends.collective.planning import padded_shape
+from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.fusion.functions import Function
-from jax_cutlass.ir.program import Step, Value
+from jax_cutlass.ir.program import Step
 from jax_cutlass.lowering import dispatch
 from jax_cutlass.lowering.dispatch import Decision
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.lowering.target import find_target
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.operand import LEFT
 from jax_cutlass.runtime.compiler import build
 
 
@@ -111,12 +110,11 @@ def _unfused(decision: Decision, kernel: kernels.Kernel) -> Iterator[str]:
 
 def _description(decision: Decision) -> str:
     """Returns the heading of an operation, which shows its operand and result types."""
-    step = decision.call or decision.declined
-    if step and step.params["call"].kernel.members:
-        return "; ".join(map(dispatch.describe, decision.products))
-    if decision.call is None:
-        return dispatch.describe(decision.products[0])
-    return dispatch.describe(decision.products[0], decision.call.outputs, gated=len(decision.products) == 2)
+    products, step = decision.products, decision.call or decision.declined
+    heading = dispatch.describe(products[0])
+    if decision.call:
+        heading = dispatch.describe(products[0], decision.call.outputs, gated=len(products) == 2)
+    return step.params["call"].spec.variant.heading(heading, map(dispatch.describe, products)) if step else heading
 
 
 def _name(step: Step) -> str:
@@ -134,80 +132,22 @@ def _name(step: Step) -> str:
 
 def _copies(call: Step, kernel: kernels.Kernel) -> Iterator[str]:
     """Yields a remark for each array that XLA pads, rearranges or converts for the kernel."""
-    for index, member in enumerate(kernel.members):
-        yield from _copies_of([*call.inputs[2 * index : 2 * index + 2], call.outputs[index]], member)
-    if kernel.config.family == "collective":
-        yield from _collective_copies(kernel.summing or kernel)
-    elif not kernel.members:
-        values = [*call.inputs, *call.outputs]
-        if _dequantizes_left(kernel):
-            del values[min(call.params["call"].extras)]
-            yield "the left operand is dequantized, since only collective kernels read two block-scaled operands"
-        yield from _copies_of(values, kernel)
+    yield from kernel.fused.variant.copied_buffers(kernel, [dispatch.type_of(x) for x in (*call.inputs, *call.outputs)])
     for side in call.params["call"].spec.widened:
         yield f"the {side} operand is converted to {kernel.problem.math.dtype}, since the operands' dtypes differ"
     yield from call.params["call"].spec.dequantized
     yield from kernel.fused.variant.copies(kernel)
 
 
-def _dequantizes_left(kernel: kernels.Kernel) -> bool:
-    """Returns whether XLA applies the left operand's scale factors, since the kernel does not take them."""
-    has_scales = any(x.side == LEFT for x in kernel.fused.scale_factors)
-    return has_scales and all(x.factors.side != LEFT for x in kernel.scale_factors)
-
-
-def _collective_copies(kernel: kernels.Kernel) -> Iterator[str]:
-    names = ["the left operand", "the right operand", *["an input"] * len(kernel.inputs), "the result"]
-    for name, placement in zip(names, (*kernel.operands, *(x.placement for x in (*kernel.inputs, *kernel.outputs)))):
-        if placement.rearranged:
-            yield f"{name} is rearranged to {list(placement.shape)}, since the kernel does not take its layout"
-        if (shape := padded_shape(kernel, placement)) != placement.shape:
-            yield f"{name} is padded to {list(shape)}, since CUTLASS takes only extents that its alignment divides"
-    if kernel.scale_factors:
-        yield "the scales are reordered into the tiles that the tensor cores read"
-
-
-def _copies_of(values: Sequence[Value], kernel: kernels.Kernel) -> Iterator[str]:
-    names = ["the left operand", *["the right operand"] * (len(kernel.operands) - 1)]
-    scale_factors = dict(enumerate(kernel.scale_factors, len(names) + len(kernel.inputs)))
-    names += ["an input"] * (len(kernel.operand_placements) - len(names)) + ["a result"] * len(kernel.outputs)
-    placements = [*kernel.operand_placements, *(buffer.placement for buffer in kernel.outputs)]
-    for index, (name, value, placement) in enumerate(zip(names, values, placements, strict=True)):
-        if stored := scale_factors.get(index):
-            if placement.copied or stored.dtype != stored.factors.dtype:
-                factors = f"the table of {stored.factors.name.replace('_', ' ')} {dispatch.type_of(value)}"
-                yield f"{factors} is written as {stored.dtype}{list(placement.shape)}, which is how the kernel reads it"
-        elif placement.copied:
-            size = f"{list(placement.shape)} ({placement.size_bytes} bytes)"
-            how, why = "rearranged", "strides cannot express its axes"
-            needs = kernel.problem.needs(kernel.config)[bool(index) != kernel.layout.swapped]
-            if own := kernel.fused.variant.why_copied(kernel, index, placement):
-                how, why = own
-            elif not placement.rearranged:
-                how, why = "padded", "the kernel copies rows that start at multiples of 16 bytes"
-            elif index < len(kernel.operands) and needs.k_major:
-                why = f"the kernel reads {kernel.problem.math.dtype} only with the summed axis contiguous"
-            yield f"{name} {dispatch.type_of(value)} is {how} to {size}, since {why}"
-
-
 def _details(call: Any, kernel: kernels.Kernel, compile: bool) -> Iterator[str]:
     """Yields the remarks about a kernel's plan. With `compile`, it also builds the kernel and reports its size."""
-    problem, resources = kernel.problem, kernel.resources
-    extents = kernel.fused.variant.describe_extents(kernel)
-    about = "about " * (kernel.config.family == "collective")  # CUTLASS decides the exact size.
-    yield f"{extents}, {resources.stages} stages, {about}{resources.shared_bytes // 1024} KiB of shared memory"
-    if about:
-        yield f"built by nvcc as {kernels.emit(kernel).name}"
+    backend, extents = backend_of(kernel.config), kernel.fused.variant.describe_extents(kernel)
+    yield f"{extents}, {kernel.resources.stages} stages, {backend.describe_shared_memory(kernel)}"
+    yield from backend.details(kernel)
     if kernel.tuned and kernel.tuned.entry.config and not call.params["mesh"]:
         yield f"tuned, as {kernel.tuned.file} says"
-    if problem.math.dtype in ("float32", "complex64"):
-        is_tf32 = problem.math.unit == "tf32" and kernel.config.schedule != "gemv"
-        yield "multiplies in TF32" if is_tf32 else "multiplies at full precision"
-    if problem.math.unit == "fp8" and kernel.config.collective not in ("sm100", "sm120"):  # Those need no promotion.
-        scaled = ", each times its blocks' scales" if kernel.scale_factors else ""
-        yield (
-            f"promotes short sums to float32{scaled}" if problem.math.promotes else "accumulates fast, in about 14 bits"
-        )
+    if precision := backend.describe_precision(kernel):
+        yield precision
     yield from kernel.fused.variant.details(kernel)
     if hint := _hint(call.params["call"]):
         yield hint
@@ -230,4 +170,4 @@ def _hint(call: Call) -> str | None:
     """Returns advice on getting CUTLASS's native kernels, if the call would gain from them."""
     if call.outmatched:
         return f"a shard whose extents are all 512 or more runs in XLA until it is tuned. {dispatch.NATIVE}"
-    return dispatch.NATIVE if _dequantizes_left(call.kernel) and not call.kernel.tuned else None
+    return dispatch.NATIVE if call.kernel.dequantizes_left and not call.kernel.tuned else None

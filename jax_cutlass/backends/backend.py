@@ -20,7 +20,6 @@ class Backend(KernelFamily):
 
     uses_tma = False  # Whether the package's recipe describes the kernel's arrays by TMA's tensor maps.
     matches_cublas = False  # Whether its large products are known to be about as fast as those of cuBLAS.
-    reads_microscales = False  # Whether the tensor cores can apply the block scale factors of both operands.
     suits_gradients = False  # Whether a gradient product inherits the config that its forward product was given.
 
     def check_tools(self) -> None:
@@ -54,6 +53,29 @@ class Backend(KernelFamily):
 
     def counts(self, kernel: Kernel) -> Iterable[tuple[str, int, int]]:
         """Returns the name, the value and the limit of each count that the kernel holds in 32 bits."""
+        return ()
+
+    # What `explain` says of a kernel.
+
+    @abstractmethod
+    def copies(self, kernel: Kernel, types: Sequence[str]) -> Iterable[str]:
+        """Returns a remark for each array that XLA copies, given the types of the call's operands and results."""
+
+    def describe_shared_memory(self, kernel: Kernel) -> str:
+        return f"{kernel.resources.shared_bytes // 1024} KiB of shared memory"
+
+    def describe_precision(self, kernel: Kernel) -> str | None:
+        """Returns how precisely the kernel multiplies and sums, if its dtype leaves a choice."""
+        math = kernel.problem.math
+        if math.dtype in ("float32", "complex64"):
+            return "multiplies in TF32" if math.unit == "tf32" else "multiplies at full precision"
+        if math.promotes:
+            scaled = ", each times its blocks' scales" if kernel.scale_factors else ""
+            return f"promotes short sums to float32{scaled}"
+        return "accumulates fast, in about 14 bits" if math.unit == "fp8" else None
+
+    def details(self, kernel: Kernel) -> Iterable[str]:
+        """Returns the remarks that only this family's kernels need."""
         return ()
 
 

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from jax_cutlass.backends import cost
-from jax_cutlass.backends.backend import templates_of
+from jax_cutlass.backends.backend import backend_of, templates_of
 from jax_cutlass.backends.splits import varied
 from jax_cutlass.backends.templates import backends_on, tiles
 from jax_cutlass.plan import Config, Gpu, Problem, Resources, order
@@ -44,7 +44,7 @@ def is_invariant(problem: Problem, config: Config, gpu: Gpu) -> bool:
     One family must then run every count of rows, with tiles that all add a row's terms in the same order.
     """
     backend = next(each for each in backends_on(gpu.architecture) if each.runs_any_rows(problem))
-    return config.family == backend.name and not config.divides_k and backend.sums_in_order(config, problem.demands)
+    return backend_of(config) is backend and not config.divides_k and backend.sums_in_order(config, problem.demands)
 
 
 def ranked(problem: Problem, gpu: Gpu) -> list[tuple[float, Config]]:

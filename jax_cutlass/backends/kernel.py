@@ -137,6 +137,12 @@ class Kernel(Draft):
         return [(buffer, x, 0) for buffer, x in left] + of_b
 
     @property
+    def dequantizes_left(self) -> bool:
+        """Whether XLA applies the left operand's scale factors, since the kernel does not take them."""
+        has_scales = any(x.side == LEFT for x in self.fused.scale_factors)
+        return has_scales and all(x.factors.side != LEFT for x in self.scale_factors)
+
+    @property
     def workspace_bytes(self) -> int:
         """The bytes for a list of work tiles or for partial sums. A collective kernel's library has its own answer."""
         return self.list_bytes or workspace_bytes(self.problem, self.config, self.split)

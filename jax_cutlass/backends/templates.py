@@ -158,6 +158,21 @@ class TemplateBackend(Backend):
         yield "tiles and parts of tiles", kernel.split.items * kernel.resources.shape.cluster, MAX_BLOCKS
         yield "slices of partial sums", kernel.split.split_tiles * slices(kernel.problem, kernel.config), MAX_BLOCKS
 
+    def copies(self, kernel: Kernel, types: Sequence[str]) -> Iterator[str]:
+        names = ["the left operand", *["the right operand"] * (len(kernel.operands) - 1)]
+        scale_factors = dict(enumerate(kernel.scale_factors, len(names) + len(kernel.inputs)))
+        names += ["an input"] * (len(kernel.operand_placements) - len(names)) + ["a result"] * len(kernel.outputs)
+        placements = [*kernel.operand_placements, *(buffer.placement for buffer in kernel.outputs)]
+        for index, (name, given, placement) in enumerate(zip(names, types, placements, strict=True)):
+            shape = list(placement.shape)
+            if stored := scale_factors.get(index):
+                if placement.copied or stored.dtype != stored.factors.dtype:
+                    factors = f"the table of {stored.factors.name.replace('_', ' ')} {given}"
+                    yield f"{factors} is written as {stored.dtype}{shape}, which is how the kernel reads it"
+            elif placement.copied:
+                how, why = kernel.fused.variant.why_copied(kernel, index, placement)
+                yield f"{name} {given} is {how} to {shape} ({placement.size_bytes} bytes), since {why}"
+
 
 def backends_on(architecture: Architecture) -> list[TemplateBackend]:
     """Returns the package's own families that the architecture runs, the fastest first."""

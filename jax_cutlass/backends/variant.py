@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jax_cutlass.backends import key
+from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.plan import Config, Gpu, Layout, Needs, Placement, Problem
 from jax_cutlass.plan.layout import Array, fold
@@ -96,6 +97,10 @@ class KernelVariant:
         """Returns the name, the value and the limit of each further count that the kernel holds in 32 bits."""
         return ()
 
+    def heading(self, fused: str, products: Iterable[str]) -> str:
+        """Returns the kernel's heading in `explain`, given its products' types as one operation and one by one."""
+        return fused
+
     def describe_extents(self, kernel: Kernel) -> str:
         """Returns the kernel's extents as `explain` shows them."""
         problem = kernel.problem
@@ -105,10 +110,19 @@ class KernelVariant:
         """Returns what else `explain` says of the kernel."""
         return ()
 
+    def copied_buffers(self, kernel: Kernel, types: Sequence[str]) -> Iterable[str]:
+        """Returns a remark for each buffer that XLA copies, given the types of the call's operands and results."""
+        return backend_of(kernel.config).copies(kernel, types)
+
     def copies(self, kernel: Kernel) -> Iterable[str]:
         """Returns what `explain` says of the copies that XLA makes for the kernel and that no placement shows."""
         return ()
 
-    def why_copied(self, kernel: Kernel, buffer: int, placement: Placement) -> tuple[str, str] | None:
-        """Returns what XLA does to a buffer that it copies and why, if the variant is the cause."""
-        return None
+    def why_copied(self, kernel: Kernel, buffer: int, placement: Placement) -> tuple[str, str]:
+        """Returns what XLA does to a buffer that it copies for one of the package's own kernels, and why."""
+        if not placement.rearranged:
+            return "padded", "the kernel copies rows that start at multiples of 16 bytes"
+        needs = kernel.problem.needs(kernel.config)[bool(buffer) != kernel.layout.swapped]
+        if buffer < len(kernel.operands) and needs.k_major:
+            return "rearranged", f"the kernel reads {kernel.problem.math.dtype} only with the summed axis contiguous"
+        return "rearranged", "strides cannot express its axes"

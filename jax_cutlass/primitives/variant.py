@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 # Given a label, this returns where one device's part of it starts, and its extent. It starts at the int 0 if undivided.
 Share = Callable[[int], tuple[Any, int]]
+# Given a count of rows and one of groups, this returns a size for each group, and how many rows come ahead of them all.
+DrawSizes = Callable[[int, int], tuple[jax.Array, int]]
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,10 @@ class Variant(KernelVariant):
     def lean_reference(self, operands: Sequence[jax.Array], spec: Product) -> jax.Array:
         """Computes the same in little memory, however slowly. The tuner checks kernels against this."""
         return references.reference(*operands, spec=spec)
+
+    def with_group_sizes(self, arrays: list[jax.Array], sizes: Mapping[int, int], draw: DrawSizes) -> list[jax.Array]:
+        """Returns the tuner's random arrays for a call with these extents, with any group sizes among them drawn."""
+        return arrays
 
     def as_lax(self, spec: Product) -> tuple[core.Primitive, dict[str, Any]]:
         """Returns the primitive of JAX, and its parameters, as which a checkpoint policy sees the product."""

@@ -23,7 +23,6 @@ from jax_cutlass.tuning import inputs
 from jax_cutlass.tuning.checking import gap
 from jax_cutlass.variants.grouped.call import GroupedCall
 from jax_cutlass.variants.grouped.primitive import pairs
-from jax_cutlass.variants.ragged.variant import Ragged
 
 _SPREAD = 32  # A probe's sums spread over about this many units, so that even 16 bits show one wrong term.
 
@@ -114,13 +113,12 @@ class ProductTask:
         return [(x, jnp.where(slack > gap(x, jnp.zeros_like(x)), jnp.inf, slack)) for x, slack in zip(results, slacks)]
 
     def _with_sizes(self, arrays: list[jax.Array], pattern: inputs.Pattern) -> list[jax.Array]:
-        """Replaces the last array by group sizes of that pattern, if the product is ragged."""
-        if not isinstance(ragged := self._call.spec.variant, Ragged):
-            return arrays
-        groups, rows = self._call.shape((ragged.group, ragged.axis))
-        sizes = inputs.group_sizes(rows, groups, pattern)
-        sizes = jnp.pad(sizes, (arrays[-1].shape[-1] - groups, 0), constant_values=pattern == "awkward")
-        return [*arrays[:-1], jnp.broadcast_to(sizes, arrays[-1].shape)]
+        """Gives any group sizes among the arrays that pattern. An awkward one starts with a row in no group."""
+
+        def draw(rows: int, groups: int) -> tuple[jax.Array, int]:
+            return inputs.group_sizes(rows, groups, pattern), int(pattern == "awkward")
+
+        return self._call.spec.variant.with_group_sizes(arrays, self._call.kernel.layout.sizes, draw)
 
     def _rounding(self, output: Output) -> float:
         """Returns the relative error that this output may have on a probe, which is 0 if it must be exact."""

@@ -1,6 +1,7 @@
 """Assembles the back end of the collective family, whose kernels are CUTLASS's own device-level GEMMs."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from jax_cutlass.backends.backend import Backend
@@ -16,7 +17,7 @@ class Collective(Backend):
 
     name = "collective"
     # A config of this family is also how users ask for a GPU's native instructions, so gradients keep it.
-    reads_microscales = suits_gradients = True
+    suits_gradients = True
 
     defaults = staticmethod(limits.defaults)
     check = staticmethod(limits.check)
@@ -26,6 +27,7 @@ class Collective(Backend):
     plan = staticmethod(planning.plan)
     geometry = staticmethod(resources.geometry_of)
     allocate = staticmethod(resources.allocate)
+    copies = staticmethod(launch.copies)
     launch = staticmethod(launch.launch)
 
     def check_tools(self) -> None:
@@ -37,3 +39,13 @@ class Collective(Backend):
 
     def emit(self, kernel: Kernel) -> Source:
         return source.emit(kernel.summing or kernel)
+
+    def describe_shared_memory(self, kernel: Kernel) -> str:
+        return f"about {super().describe_shared_memory(kernel)}"  # CUTLASS decides the exact size.
+
+    def describe_precision(self, kernel: Kernel) -> str | None:
+        sums_in_full = kernel.problem.math.unit == "fp8" and kernel.config.collective in ("sm100", "sm120")
+        return None if sums_in_full else super().describe_precision(kernel)  # Blackwell's sums need no promotion.
+
+    def details(self, kernel: Kernel) -> Iterator[str]:
+        yield f"built by nvcc as {self.emit(kernel).name}"

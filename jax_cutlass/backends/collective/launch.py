@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import jax
@@ -38,6 +38,19 @@ def launch(
         results.append(jax.ShapeDtypeStruct((size,), jnp.uint8))
     written, *_ = libraries.launch(source, problem, operands, results, aliases, steady)
     return [lax.slice(written, [0] * written.ndim, result.placement.shape)]
+
+
+def copies(kernel: Kernel, types: Sequence[str]) -> Iterator[str]:
+    """Yields a remark for each array that XLA rearranges or pads for the library."""
+    kernel = kernel.summing or kernel
+    names = ["the left operand", "the right operand", *["an input"] * len(kernel.inputs), "the result"]
+    for name, placement in zip(names, (*kernel.operands, *(x.placement for x in (*kernel.inputs, *kernel.outputs)))):
+        if placement.rearranged:
+            yield f"{name} is rearranged to {list(placement.shape)}, since the kernel does not take its layout"
+        if (shape := padded_shape(kernel, placement)) != placement.shape:
+            yield f"{name} is padded to {list(shape)}, since CUTLASS takes only extents that its alignment divides"
+    if kernel.scale_factors:
+        yield "the scales are reordered into the tiles that the tensor cores read"
 
 
 def problem_of(kernel: Kernel) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jax_cutlass.backends import splits
+from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.templates import TemplateBackend
 from jax_cutlass.backends.warp import cost, launch, limits, source
 from jax_cutlass.backends.warp.resources import allocate, geometry_of, has_skewed_weight, is_skewed, with_skew
@@ -94,6 +95,11 @@ class Warp(TemplateBackend):
 
     def sums_in_order(self, config: Config, demands: Demands) -> bool:
         return config.schedule != "gemv"
+
+    def describe_precision(self, kernel: Kernel) -> str | None:
+        if kernel.config.schedule == "gemv" and kernel.problem.math.unit == "tf32":  # It uses no tensor cores.
+            return "multiplies at full precision"
+        return super().describe_precision(kernel)
 
 
 def _suits(whole: Problem, tile: Config) -> bool:

@@ -135,12 +135,12 @@ class Conv(Variant):
         extents, phases = super().describe_extents(kernel), kernel.layout.phases
         return f"{extents}, with {phases} phases in place of inserted zeros" if phases > 1 else extents
 
-    def why_copied(self, kernel: Kernel, buffer: int, placement: Placement) -> tuple[str, str] | None:
+    def why_copied(self, kernel: Kernel, buffer: int, placement: Placement) -> tuple[str, str]:
         if placement.pads:
             return "padded", "the kernel reads several pixels as one line, or cannot skip the zeros between them"
         if placement is implicit_gemm_of(kernel.layout).image and placement.rearranged:
             return "rearranged", "the kernel reads an image with its channels last, and most groups one after another"
-        return None
+        return super().why_copied(kernel, buffer, placement)
 
     # The reference, JAX's rules, dispatch and shards.
 

@@ -5,7 +5,7 @@ Each member is planned as a product of its own, with labels for extents of 1 too
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -88,6 +88,14 @@ class Grouped(Variant):
         *operands, results, strides = (b"".join(x) if isinstance(x[0], bytes) else Several(x) for x in columns)
         items = Pointer(2 * count, kernel.split.items * ITEM.itemsize, 4)
         return dense._replace(operands=[items, *operands], ports=[results, strides])
+
+    def heading(self, fused: str, products: Iterable[str]) -> str:
+        return "; ".join(products)
+
+    def copied_buffers(self, kernel: Kernel, types: Sequence[str]) -> Iterator[str]:
+        results = types[2 * len(kernel.members) :]
+        for member, *own in zip(kernel.members, types[::2], types[1::2], results):
+            yield from super().copied_buffers(member, own)
 
     def describe_extents(self, kernel: Kernel) -> str:
         return f"{len(kernel.members)} products in one launch"

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from jax_cutlass.backends import scale_factors, storage
-from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.variant import Declarations
 from jax_cutlass.plan import Config, Gpu, Labels, Layout, Needs, Placement, Problem
@@ -122,8 +121,15 @@ class Quantized(Variant):
         found, dequant = super().declarations(kernel), kernel.problem.demands.dequant
         return replace(found, suffix=f"_{dequant.values}{found.suffix}") if dequant else found
 
+    def copied_buffers(self, kernel: Kernel, types: Sequence[str]) -> Iterator[str]:
+        if kernel.dequantizes_left:
+            yield "the left operand is dequantized, since only collective kernels read two block-scaled operands"
+            scales = len(kernel.operands) + len(kernel.inputs)
+            types = [*types[:scales], *types[scales + 1 :]]
+        yield from super().copied_buffers(kernel, types)
+
     def details(self, kernel: Kernel) -> Iterator[str]:
-        if self.left and backend_of(kernel.config).reads_microscales:
+        if self.left and not kernel.dequantizes_left:
             yield f"the tensor cores multiply {self.left} with the scales of its blocks"
         elif dequant := kernel.problem.demands.dequant:
             kinds = {"scales": dequant.scaled, "zero points": dequant.shifted}
@@ -169,7 +175,7 @@ class Quantized(Variant):
     def stored(self, kernel: Kernel, arrays: Sequence[jax.Array], labels: Sequence[Labels]) -> list[jax.Array]:
         arrays, labels, sizes = list(arrays), list(labels), kernel.layout.sizes
         first = len(kernel.operands) + len(kernel.inputs)
-        if self.left and not backend_of(kernel.config).reads_microscales:
+        if kernel.dequantizes_left:
             scales, _ = (self.scale_factors[0], arrays.pop(first)), labels.pop(first)
             arrays[0] = factor_arrays.applied(arrays[0], labels[0], [scales], jnp.dtype(jnp.bfloat16))
         forms = dict(enumerate(kernel.scale_factors, first))

@@ -24,7 +24,7 @@ from jax_cutlass.plan.layout import NEW_PAIR, OUTER, PAIR, RUNS, SIZES, Array, r
 from jax_cutlass.plan.limits import MAX_BLOCKS
 from jax_cutlass.plan.operand import NEITHER, Operand
 from jax_cutlass.primitives.product import Product
-from jax_cutlass.primitives.variant import Share, Variant
+from jax_cutlass.primitives.variant import DrawSizes, Share, Variant
 from jax_cutlass.runtime.recipe import Launch, Pointer
 from jax_cutlass.variants.ragged import groups, reference
 from jax_cutlass.variants.ragged.problems import KGrouped, MGrouped
@@ -139,11 +139,11 @@ class Ragged(Variant):
         if self.regroups(kernel):
             yield "the operands are sorted by group, since the ragged sum runs over several axes"
 
-    def why_copied(self, kernel: Kernel, buffer: int, placement: Placement) -> tuple[str, str] | None:
+    def why_copied(self, kernel: Kernel, buffer: int, placement: Placement) -> tuple[str, str]:
         is_ragged = buffer == 0 or (self.summed and buffer < len(kernel.operands))
         if is_ragged and placement.rearranged and placement.item_size > 1:
             return "rearranged", "the kernel reads it only with the ragged axis outside the others"
-        return None
+        return super().why_copied(kernel, buffer, placement)
 
     # The reference, JAX's rules, dispatch and shards.
 
@@ -164,6 +164,11 @@ class Ragged(Variant):
     def lean_reference(self, operands: Sequence[jax.Array], spec: Product) -> jax.Array:
         lhs, rhs, sizes = operands
         return reference.group_by_group(lhs, rhs, sizes, spec, self)
+
+    def with_group_sizes(self, arrays: list[jax.Array], sizes: Mapping[int, int], draw: DrawSizes) -> list[jax.Array]:
+        own, ungrouped = draw(sizes[self.axis], sizes[self.group])
+        own = jnp.pad(own, (arrays[-1].shape[-1] - len(own), 0), constant_values=ungrouped)
+        return [*arrays[:-1], jnp.broadcast_to(own, arrays[-1].shape)]
 
     def gradient_order(self, side: int) -> tuple[int, int, int]:
         # The array that has the groups never becomes the left operand.
