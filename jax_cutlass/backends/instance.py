@@ -1,43 +1,37 @@
 """Defines what a family tells source.py and launch.py about its part of a kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax_cutlass.runtime.recipe import Argument
 
 
 @dataclass(frozen=True)
 class Instance:
-    """A family's part of a kernel's source: the template to instantiate, with its constants and parameters."""
+    """A family's part of a kernel's source: the template to instantiate, with its constants and types."""
 
     # This is also the name of its header, in lower case. Its `run` takes the extents, a tile list, a geometry,
-    # `operands`, a workspace, a function and ports.
+    # the operands, a workspace, a function and ports.
     template: str
     constants: Mapping[str, int | bool]  # The constants of the template's argument `C`.
     aliases: Sequence[str]  # The declarations of types in `C`.
-    parameters: Sequence[str]  # The kernel's parameters for A and B.
-    operands: str
     flags: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Grid:
-    """A family's part of a launch: the size of its grid, and the arguments for its operands."""
+class Binding(NamedTuple):
+    """Some of a kernel's parameters, and the arguments of the template's `run` that are made of them.
 
-    clusters: int
-    persistent: bool
-    arguments: Sequence[Argument]  # The arguments for `Instance.parameters`.
+    The source takes the declarations and the recipe takes the values, so the two cannot differ in order.
+    """
 
-
-def capacity(members: int) -> int:
-    """Returns the length of the arrays that a grouped product's parameters are. Like counts share a kernel."""
-    return max(4, 1 << (members - 1).bit_length())
+    arguments: str  # This is C++.
+    parameters: Mapping[str, Argument]  # Each declaration has its value for this launch.
 
 
-def several(parameter: str, members: int) -> str:
-    """Returns the parameter's declaration as an array for this many members, or as it is if there are none."""
-    kind, name = parameter.rsplit(" ", 1)
-    return f"Several<{kind}, {capacity(members)}> {name}" if members else parameter
+def braced(items: Iterable[str]) -> str:
+    """Returns the C++ initializer that has these items."""
+    return f"{{{', '.join(items)}}}"
 
 
 def declared(name: str, constants: Mapping[str, int], aliases: Sequence[str]) -> list[str]:

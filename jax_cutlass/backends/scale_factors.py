@@ -1,13 +1,14 @@
 """Decides how scale factors and zero points lie in memory, and gives a kernel the constants that describe them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 
 from jax_cutlass.backends import headers
+from jax_cutlass.backends.instance import Binding, braced
 from jax_cutlass.backends.structs import FACTOR_PITCHES, pack
 from jax_cutlass.plan import Geometry, Labels, Layout, Placement, Problem, ceil_div
 from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, ending_in
@@ -91,18 +92,14 @@ def _arranged(
     return StoredFactors(factors, dtype, placement, {role: layout.groups[role] for role in roles}, blocks, line)
 
 
-def address(buffer: int, stored: StoredFactors, offset: int, alignment: int) -> list[Argument]:
-    """Returns the arguments for a ScaleFactors of view.cuh."""
-    line, *outer = map(stored.placement.pitch, (stored.line, *OUTER))
-    pitches = pack(FACTOR_PITCHES, line=line, outer=outer)
-    return [Pointer(buffer, stored.placement.size_bytes - offset, alignment, offset), pitches]
-
-
-def addressed(count: int) -> tuple[list[str], str]:
-    """Returns the kernel's parameters for so many arrays of factors, and the expression that makes its ScaleFactors."""
-    names = [f"factors{index}" for index in range(count)]
-    parameters = [each for name in names for each in (f"const char* {name}", f"FactorPitches {name}_pitches")]
-    return parameters, f"{{{', '.join(f'{{{name}, &{name}_pitches}}' for name in names)}}}"
+def addressed(parts: Sequence[tuple[int, StoredFactors, int]], alignment: int) -> Binding:
+    """Binds a ScaleFactors of view.cuh for each of a kernel's `factor_parts`."""
+    parameters: dict[str, Argument] = {}
+    for index, (buffer, stored, offset) in enumerate(parts):
+        size, (line, *outer) = stored.placement.size_bytes, map(stored.placement.pitch, (stored.line, *OUTER))
+        parameters[f"const char* factors{index}"] = Pointer(buffer, size - offset, alignment, offset)
+        parameters[f"FactorPitches factors{index}_pitches"] = pack(FACTOR_PITCHES, line=line, outer=outer)
+    return Binding(braced(f"{{factors{index}, &factors{index}_pitches}}" for index in range(len(parts))), parameters)
 
 
 def declarations(problem: Problem, shape: Geometry, count: int) -> tuple[dict[str, int], list[str]]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jax_cutlass.backends import launch, source
 from jax_cutlass.backends.backend import Backend
-from jax_cutlass.backends.instance import Grid, Instance
+from jax_cutlass.backends.instance import Binding, Instance
 from jax_cutlass.backends.kernel import Draft, Kernel
 from jax_cutlass.backends.ports import Parts, Port, connect
 from jax_cutlass.plan import Architecture, Config, Demands, Geometry, Gpu, Math, Problem, Resources
@@ -72,11 +72,15 @@ class TemplateBackend(Backend):
 
     @abstractmethod
     def instance(self, kernel: Kernel) -> Instance:
-        """Returns the family's part of the source: its template, constants and parameters."""
+        """Returns the family's part of the source: its template and constants."""
 
     @abstractmethod
-    def grid(self, kernel: Kernel) -> Grid:
-        """Returns the family's part of the recipe: its grid, and the arguments for those parameters."""
+    def operands(self, kernel: Kernel) -> Binding:
+        """Returns the kernel's parameters for A, B and their scale factors."""
+
+    def grid(self, kernel: Kernel) -> tuple[int, bool]:
+        """Returns the count of clusters to launch, and whether they are persistent."""
+        return kernel.split.items, False
 
     def parts(self, config: Config, shape: Geometry, halves: int) -> Parts:
         """Returns how much of a tile one partial result of a reduction in the epilogue covers."""

@@ -4,12 +4,12 @@ Every method has the dense product's behaviour, so a variant overrides only what
 completes the protocol, and the folders of variants/ implement it.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from jax_cutlass.backends import key
 from jax_cutlass.backends.backend import backend_of
+from jax_cutlass.backends.instance import Binding
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.plan import Config, Gpu, Layout, Needs, Placement, Problem
 from jax_cutlass.plan.layout import Array, fold
@@ -18,25 +18,15 @@ from jax_cutlass.runtime.recipe import Argument, Launch
 
 
 @dataclass(frozen=True)
-class Declarations:
-    """What a variant adds to a kernel's source."""
+class Additions:
+    """What a variant adds to a kernel's source and to its recipe."""
 
     suffix: str = ""  # This ends the kernel's name.
     constants: Mapping[str, int] = field(default_factory=dict)  # These replace the dense values in source.py.
-    parameters: Sequence[str] = ()  # These come ahead of the kernel's parameters for A and B.
     # The template's `run` takes a pointer to a list of work tiles, and one to an image's geometry.
-    tile_list: str = "nullptr"
-    geometry: str = "nullptr"
+    pointers: Binding = Binding("nullptr, nullptr", {})  # noqa: RUF009
     entries: Sequence[str] = ()  # The lines of any further kernels. `{name}` stands for the main kernel's name.
-
-
-class Arguments(NamedTuple):
-    """The parts of a kernel's recipe that a variant may change."""
-
-    extents: bytes
-    operands: Sequence[Argument]  # The arguments for `Declarations.parameters`, and then those for A and B.
-    ports: Sequence[Argument]
-    before: Sequence[Launch] = ()  # These launches precede the main one.
+    launches: Sequence[Launch] = ()  # The launches of those, which precede the main one.
 
 
 @dataclass(frozen=True)
@@ -78,12 +68,12 @@ class KernelVariant:
         name = "gemm" if draft.graph.accumulators == 1 else None
         return key.product_words(draft.posed, name, key.extents(draft.posed))
 
-    def declarations(self, kernel: Kernel) -> Declarations:
-        return Declarations()
+    def additions(self, kernel: Kernel) -> Additions:
+        return Additions()
 
-    def arguments(self, kernel: Kernel, dense: Arguments) -> Arguments:
-        """Returns the arguments for the parameters that `declarations` adds, together with the dense ones."""
-        return dense
+    def bound(self, kernel: Kernel, bind: Callable[[Kernel], Binding]) -> Binding:
+        """Returns the parameters for some of the kernel's arrays, which `bind` gives for a single product."""
+        return bind(kernel)
 
     def tma_argument_of_a(self, kernel: Kernel, buffer: int) -> Argument | None:
         """Returns the argument by which a kernel that uses TMA reads A, or None if a tiled tensor map will do."""

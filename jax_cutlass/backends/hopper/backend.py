@@ -42,6 +42,7 @@ class Hopper(TemplateBackend):
     geometry = staticmethod(geometry_of)
     allocate = staticmethod(allocate)
     instance = staticmethod(source.instance)
+    operands = staticmethod(launch.operands)
     grid = staticmethod(launch.grid)
     port_map = staticmethod(launch.port_map)
     can_gather = staticmethod(can_gather)

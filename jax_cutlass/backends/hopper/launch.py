@@ -3,38 +3,48 @@
 from dataclasses import replace
 
 from jax_cutlass.backends import scale_factors
-from jax_cutlass.backends.instance import Grid
+from jax_cutlass.backends.instance import Binding, braced
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.ports import Port
 from jax_cutlass.backends.scale_factors import StoredFactors
 from jax_cutlass.plan import Layout, Placement, Problem, ceil_div
 from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT
 from jax_cutlass.plan.quantization import Dequant
-from jax_cutlass.runtime.recipe import TensorMap
+from jax_cutlass.runtime.recipe import Pointer, TensorMap
 
 
-def grid(kernel: Kernel) -> Grid:
+def operands(kernel: Kernel) -> Binding:
     problem, shape = kernel.problem, kernel.resources.shape
     a, *bs = kernel.operand_parts
-    if own := kernel.fused.variant.tma_argument_of_a(kernel, buffer=a[0]):
-        maps = [own]
-    else:
+    if not (of_a := kernel.fused.variant.tma_argument_of_a(kernel, buffer=a[0])):
         # This is kTrimsRows: the box leaves out rows that the problem lacks.
         trims = shape.warpwise and not problem.demands.group_mode and shape.cluster == kernel.config.cluster_k
         rows = min(shape.rows, problem.m) if trims else shape.rows
-        maps = [_operand_map(kernel, a, "m", rows, sharers=shape.cluster_columns)]
-    columns = shape.columns // len(bs)
+        of_a = _operand_map(kernel, a, "m", rows, sharers=shape.cluster_columns)
+    columns, entry = shape.columns // len(bs), ".items[0]" if kernel.members else ""
     if dequant := problem.demands.dequant:
-        maps += [_encoded_map(kernel, b, columns) for b in bs]
-        maps += [_factor_map(kernel, dequant, each, columns) for each in kernel.factor_parts]
+        of_b = _named("b", [_encoded_map(kernel, b, columns) for b in bs], entry)
+        factors = _named("factors", [_factor_map(kernel, dequant, x, columns) for x in kernel.factor_parts], entry)
     else:
-        maps += [_operand_map(kernel, b, "n", columns, sharers=shape.cluster_rows) for b in bs]
-        maps += [argument for each in kernel.factor_parts for argument in scale_factors.address(*each, alignment=4)]
+        of_b = _named("b", [_operand_map(kernel, b, "n", columns, sharers=shape.cluster_rows) for b in bs], entry)
+        factors = scale_factors.addressed(kernel.factor_parts, alignment=4)
+    declaration = "const char* a" if isinstance(of_a, Pointer) else "TensorMap a"
+    parameters = {declaration: of_a, **of_b.parameters, **factors.parameters}
+    return Binding(f"a{entry}, {of_b.arguments}, {factors.arguments}", parameters)
+
+
+def _named(stem: str, maps: list[TensorMap], entry: str) -> Binding:
+    """Binds an array of pointers to these tensor maps, whose names are numbered."""
+    parameters = {f"TensorMap {stem}{index}": each for index, each in enumerate(maps)}
+    return Binding(braced(f"&{stem}{index}{entry}" for index in range(len(maps))), parameters)
+
+
+def grid(kernel: Kernel) -> tuple[int, bool]:
     if kernel.config.cluster_k > 1 or kernel.config.crews > 1:
-        return Grid(kernel.split.items, False, maps)
+        return kernel.split.items, False
     blocks = kernel.gpu.multiprocessors * kernel.resources.resident
-    most = kernel.resources.wave(kernel.gpu) if kernel.finish_ports else blocks // shape.cluster
-    return Grid(min(kernel.split.items, max(1, most)), True, maps)
+    most = kernel.resources.wave(kernel.gpu) if kernel.finish_ports else blocks // kernel.resources.shape.cluster
+    return min(kernel.split.items, max(1, most)), True
 
 
 def port_map(kernel: Kernel, buffer: int, port: Port) -> TensorMap:

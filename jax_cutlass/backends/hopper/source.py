@@ -1,6 +1,5 @@
 """Generates the constants that instantiate gemm.cuh."""
 
-from jax_cutlass.backends import scale_factors
 from jax_cutlass.backends.hopper.resources import promoted_piece, registers
 from jax_cutlass.backends.instance import Instance
 from jax_cutlass.backends.kernel import Kernel
@@ -56,12 +55,6 @@ def instance(kernel: Kernel) -> Instance:
     }
     types, tail = _ATOMS[kernel.problem.math.name]
     atom = f"MMA_64x{width}x{types}_{'RS' if config.schedule == 'swapped' else 'SS'}{tail}"
-    maps = [f"b{part}" for part in range(len(kernel.operand_parts) - 1)]
-    first = ".items[0]" if kernel.members else ""
-    declared, made = scale_factors.addressed(count := len(kernel.factor_parts))
-    if kernel.problem.demands.dequant:
-        declared = [f"TensorMap factors{index}" for index in range(count)]
-        made = f"{{{', '.join(f'&factors{index}' for index in range(count))}}}"
     return Instance(
         template="Gemm",
         constants=constants,
@@ -70,7 +63,5 @@ def instance(kernel: Kernel) -> Instance:
             *([f"using WarpAtom = cute::SM80_16x8x{types}F32_TN;"] if shape.warpwise else []),
             "using StoreMatrices = cute::SM90_U32x4_STSM_N;",
         ),
-        parameters=["const char* a" if gathers else "TensorMap a", *(f"TensorMap {name}" for name in maps), *declared],
-        operands=f"a{first}, {{{', '.join(f'&{name}{first}' for name in maps)}}}, {made}",
         flags=() if width in _COMMON_WIDTHS else ("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",),
     )

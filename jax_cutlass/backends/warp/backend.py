@@ -50,7 +50,7 @@ class Warp(TemplateBackend):
     geometry = staticmethod(geometry_of)
     allocate = staticmethod(allocate)
     instance = staticmethod(source.instance)
-    grid = staticmethod(launch.grid)
+    operands = staticmethod(launch.operands)
     refine = staticmethod(with_skew)
 
     def defaults(self, config: Config) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Generates the constants that instantiate gemm.cuh or gemv.cuh."""
 
-from jax_cutlass.backends import headers, scale_factors
+from jax_cutlass.backends import headers
 from jax_cutlass.backends.instance import Instance
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.plan.maths import FLOAT8, MATHS
@@ -33,22 +33,10 @@ def instance(kernel: Kernel) -> Instance:
         "AlignmentB": _alignment(kernel, problem.alignment_b),
     }
     if kernel.config.schedule == "gemv":
-        template, alias = "Gemv", f"using Element = {headers.ELEMENTS[problem.math.dtype]};"
-    else:
-        template, alias = "Gemm", f"using Multiplier = {_MULTIPLIERS[problem.math.name]};"
-        constants |= {"Stages": kernel.resources.stages, "Skewed": kernel.resources.skewed}
-        constants |= {"TallDoubles": kernel.gpu.architecture.tall_doubles}
-    names = ["a", *(f"b{part}" for part in range(len(kernel.operand_parts) - 1))]
-    entries = ".items" if kernel.members else ""
-    a, *bs = (f"{{{name}{entries}, {name}_pitches{entries}}}" for name in names)
-    declared, made = scale_factors.addressed(len(kernel.factor_parts))
-    return Instance(
-        template=template,
-        constants=constants,
-        aliases=[alias],
-        parameters=[each for name in names for each in (f"const char* {name}", f"Pitches {name}_pitches")] + declared,
-        operands=f"{a}, {{{', '.join(bs)}}}" + (f", {made}" if template == "Gemm" else ""),
-    )
+        return Instance("Gemv", constants, [f"using Element = {headers.ELEMENTS[problem.math.dtype]};"])
+    constants |= {"Stages": kernel.resources.stages, "Skewed": kernel.resources.skewed}
+    constants |= {"TallDoubles": kernel.gpu.architecture.tall_doubles}
+    return Instance("Gemm", constants, [f"using Multiplier = {_MULTIPLIERS[problem.math.name]};"])
 
 
 def _alignment(kernel: Kernel, alignment: int) -> int:

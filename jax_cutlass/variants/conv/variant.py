@@ -13,8 +13,9 @@ from jax.extend.core import primitives
 
 from jax_cutlass.backends import key
 from jax_cutlass.backends.backend import backend_of
+from jax_cutlass.backends.instance import Binding
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
-from jax_cutlass.backends.variant import Arguments, Declarations
+from jax_cutlass.backends.variant import Additions
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.ir.program import Step, Value
 from jax_cutlass.lowering import accuracy
@@ -107,17 +108,11 @@ class Conv(Variant):
         if filter[-1:] and filter[-1] not in result and {*filter} & {*result}:
             yield "layout=t"
 
-    def declarations(self, kernel: Kernel) -> Declarations:
+    def additions(self, kernel: Kernel) -> Additions:
         gemm = implicit_gemm_of(kernel.layout)
-        return Declarations(
-            suffix=f"_conv{len(gemm.axes)}d",
-            constants={"SpatialAxes": len(gemm.axes), "PacksTaps": gemm.form.packed, "Phased": gemm.phases > 1},
-            parameters=["ImplicitGemm<C> conv"],
-            geometry="&conv",
-        )
-
-    def arguments(self, kernel: Kernel, dense: Arguments) -> Arguments:
-        return dense._replace(operands=[arguments.geometry(implicit_gemm_of(kernel.layout)), *dense.operands])
+        constants = {"SpatialAxes": len(gemm.axes), "PacksTaps": gemm.form.packed, "Phased": gemm.phases > 1}
+        pointers = Binding("nullptr, &conv", {"ImplicitGemm<C> conv": arguments.geometry(gemm)})
+        return Additions(f"_conv{len(gemm.axes)}d", constants, pointers)
 
     def tma_argument_of_a(self, kernel: Kernel, buffer: int) -> Argument | None:
         return arguments.tma_argument(kernel, implicit_gemm_of(kernel.layout), buffer)

@@ -5,16 +5,15 @@ Each member is planned as a product of its own, with labels for extents of 1 too
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from jax_cutlass.backends import key, launch
-from jax_cutlass.backends.backend import templates_of
-from jax_cutlass.backends.instance import capacity
+from jax_cutlass.backends import key
+from jax_cutlass.backends.instance import Binding
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.structs import ITEM
-from jax_cutlass.backends.variant import Arguments, Declarations
+from jax_cutlass.backends.variant import Additions
 from jax_cutlass.plan import Config, Gpu, Layout, Needs, Placement, Problem, ceil_div
 from jax_cutlass.plan.geometry import geometry
 from jax_cutlass.primitives.product import Product
@@ -72,22 +71,24 @@ class Grouped(Variant):
         shapes = key.counted(Counter(cast(Members, draft.posed).members), lambda shape: "x".join(map(str, shape)))
         return key.product_words(draft.posed, "grouped", f"mnk={shapes}")
 
-    def declarations(self, kernel: Kernel) -> Declarations:
-        constants = {"HasTileList": True, "Grouped": True}
-        return Declarations("_members", constants, parameters=["const ListedTile* list"], tile_list="list")
+    def additions(self, kernel: Kernel) -> Additions:
+        items = Pointer(2 * len(kernel.members), kernel.split.items * ITEM.itemsize, 4)
+        pointers = Binding("list, nullptr", {"const ListedTile* list": items})
+        return Additions("_members", {"HasTileList": True, "Grouped": True}, pointers)
 
-    def arguments(self, kernel: Kernel, dense: Arguments) -> Arguments:
-        # Each parameter is an array of the members' own arguments, which the last member's fill up.
+    def bound(self, kernel: Kernel, bind: Callable[[Kernel], Binding]) -> Binding:
+        # Each parameter is an array of the members' own values, which the last member's fill up.
         count, own = len(kernel.members), []
         for index, member in enumerate(kernel.members):
             buffers = (2 * index, 2 * index + 1, 2 * count + 1 + index)
-            grid = templates_of(member.config).grid(member)
-            arguments: Any = (*grid.arguments, *launch.port_arguments(member, member.ports))
-            own.append([x if isinstance(x, bytes) else replace(x, buffer=buffers[x.buffer]) for x in arguments])
-        columns: Any = zip(*own, *own[-1:] * (capacity(count) - count))
-        *operands, results, strides = (b"".join(x) if isinstance(x[0], bytes) else Several(x) for x in columns)
-        items = Pointer(2 * count, kernel.split.items * ITEM.itemsize, 4)
-        return dense._replace(operands=[items, *operands], ports=[results, strides])
+            values: Any = bind(member).parameters.values()
+            own.append([x if isinstance(x, bytes) else replace(x, buffer=buffers[x.buffer]) for x in values])
+        length = max(4, 1 << (count - 1).bit_length())  # Like counts share a kernel.
+        columns: Any = zip(*own, *own[-1:] * (length - count))
+        arrays = (b"".join(x) if isinstance(x[0], bytes) else Several(x) for x in columns)
+        arguments, single = bind(kernel)
+        declarations = (f"Several<{kind}, {length}> {name}" for kind, name in (x.rsplit(" ", 1) for x in single))
+        return Binding(arguments, dict(zip(declarations, arrays)))
 
     def heading(self, fused: str, products: Iterable[str]) -> str:
         return "; ".join(products)

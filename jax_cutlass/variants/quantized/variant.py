@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_cutlass.backends import scale_factors, storage
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
-from jax_cutlass.backends.variant import Declarations
+from jax_cutlass.backends.variant import Additions
 from jax_cutlass.plan import Config, Gpu, Labels, Layout, Needs, Placement, Problem
 from jax_cutlass.plan.layout import TMA_ALIGNMENT, Array, ending_in, fold
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
@@ -117,8 +117,8 @@ class Quantized(Variant):
         if demands.left_values:
             yield f"left={demands.left_values}"
 
-    def declarations(self, kernel: Kernel) -> Declarations:
-        found, dequant = super().declarations(kernel), kernel.problem.demands.dequant
+    def additions(self, kernel: Kernel) -> Additions:
+        found, dequant = super().additions(kernel), kernel.problem.demands.dequant
         return replace(found, suffix=f"_{dequant.values}{found.suffix}") if dequant else found
 
     def copied_buffers(self, kernel: Kernel, types: Sequence[str]) -> Iterator[str]:

@@ -12,9 +12,10 @@ from jax import lax
 from jax_cutlass.backends import key, launch, storage
 from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.hopper.launch import window_width
+from jax_cutlass.backends.instance import Binding
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.structs import INT, ITEM, LONG, pack, struct
-from jax_cutlass.backends.variant import Arguments, Declarations
+from jax_cutlass.backends.variant import Additions
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Step, Value
@@ -99,28 +100,22 @@ class Ragged(Variant):
         name = "ragged_sum" if self.summed else "ragged"
         return key.product_words(draft.posed, name, f"{key.extents(draft.posed)} groups={draft.posed.groups}")
 
-    def declarations(self, kernel: Kernel) -> Declarations:
-        return Declarations(
-            suffix="_sums" if self.summed else "_rows",
-            constants={"HasTileList": True, "MGrouped": not self.summed, "KGrouped": self.summed},
-            parameters=["const ListedTile* list"],
-            tile_list="list",
-            entries=_LIST_ENTRY,
-        )
-
-    def arguments(self, kernel: Kernel, dense: Arguments) -> Arguments:
+    def additions(self, kernel: Kernel) -> Additions:
         problem, (sizes,), runs = kernel.problem, kernel.others, kernel.layout.extent(SIZES)
         items, by_windows = launch.workspace(kernel), self.summed and backend_of(kernel.config).uses_tma
         step = window_width(problem) if by_windows else problem.math.tile_k
         groups = pack(GROUPS, strides=list(map(sizes.stride, OUTER[1:])), lead=runs - problem.groups, step=step)
+        on_device = Pointer(len(kernel.operand_placements) - 1, sizes.size_bytes, 4)
         lister = Launch(
             blocks=problem.batch * (problem.groups if self.summed else runs + 1),
             threads=_LIST_THREADS,
             overlaps=kernel.gpu.architecture.overlaps,
-            arguments=(dense.extents, Pointer(len(kernel.operand_placements) - 1, sizes.size_bytes, 4), groups, items),
+            arguments=(launch.extents(kernel), on_device, groups, items),
             suffix=_LIST,
         )
-        return dense._replace(operands=[items, *dense.operands], before=[lister])
+        pointers = Binding("list, nullptr", {"const ListedTile* list": items})
+        constants = {"HasTileList": True, "MGrouped": not self.summed, "KGrouped": self.summed}
+        return Additions("_sums" if self.summed else "_rows", constants, pointers, _LIST_ENTRY, [lister])
 
     def counts(self, kernel: Kernel) -> Iterator[tuple[str, int, int]]:
         yield "groups in all its batch entries", kernel.problem.batch * (kernel.problem.groups + 2), MAX_BLOCKS
