@@ -1,8 +1,7 @@
 """Generates the source that instantiates a family's templates. It holds no extents, so shapes share cubins."""
 
-from typing import TYPE_CHECKING
-
 from jax_cutlass.backends import headers, launch, scale_factors
+from jax_cutlass.backends.backend import templates_of
 from jax_cutlass.backends.instance import Binding, declared
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.epilogue.codegen import generate
@@ -10,12 +9,10 @@ from jax_cutlass.epilogue.operations import VALUE_TYPES
 from jax_cutlass.plan.split_k import finish_ahead_bytes, max_finish_teams
 from jax_cutlass.runtime.compiler import Source
 
-if TYPE_CHECKING:
-    from jax_cutlass.backends.templates import TemplateBackend
 
-
-def emit(backend: "TemplateBackend", kernel: Kernel) -> Source:
+def emit(kernel: Kernel) -> Source:
     config, problem, shape = kernel.config, kernel.problem, kernel.resources.shape
+    backend = templates_of(config)
     instance, halves = backend.instance(kernel), problem.demands.halves
     majors = "".join("k" if k_major else axis for k_major, axis in zip((problem.k_major_a, problem.k_major_b), "mn"))
     additions = kernel.fused.variant.additions(kernel)

@@ -40,7 +40,7 @@ class TemplateBackend(Backend):
     arch_suffix = ""  # This is "a" if the kernels use instructions that only one architecture has.
     has_clusters = False  # Whether a config's name states its cluster.
 
-    emit = source.emit
+    emit = staticmethod(source.emit)
 
     @abstractmethod
     def tile_fields(self, architecture: Architecture, math: Math) -> Iterator[dict[str, Any]]:

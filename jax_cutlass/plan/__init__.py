@@ -1,4 +1,9 @@
-"""Plans kernels with pure functions of frozen values, which need no GPU and no tracing."""
+"""Plans kernels with pure functions of frozen values, which need no GPU and no tracing.
+
+The protocols of the families and the variants are written in the terms that are imported here.
+"""
+
+# ruff: noqa: F401
 
 from jax_cutlass.plan.arch import Architecture, Gpu
 from jax_cutlass.plan.config import Config
@@ -9,21 +14,3 @@ from jax_cutlass.plan.operand import Labels
 from jax_cutlass.plan.problem import Demands, Needs, Problem
 from jax_cutlass.plan.resources import Resources
 from jax_cutlass.plan.split_k import Split
-
-# The protocols of the families and the variants are written in these terms.
-__all__ = [
-    "Architecture",
-    "Config",
-    "Demands",
-    "Geometry",
-    "Gpu",
-    "Labels",
-    "Layout",
-    "Math",
-    "Needs",
-    "Placement",
-    "Problem",
-    "Resources",
-    "Split",
-    "ceil_div",
-]

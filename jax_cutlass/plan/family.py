@@ -9,12 +9,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jax_cutlass.plan.arch import Architecture
-    from jax_cutlass.plan.config import Config
-    from jax_cutlass.plan.geometry import Geometry
-    from jax_cutlass.plan.maths import Math
-    from jax_cutlass.plan.problem import Demands, Needs, Problem
-    from jax_cutlass.plan.resources import Resources
+    from jax_cutlass.plan import Architecture, Config, Demands, Geometry, Math, Needs, Problem, Resources
 
 # The schedules of the package's own families. A config whose field `collective` is set is one of CUTLASS's instead.
 SCHEDULES = {"hopper": ("cooperative", "pingpong", "swapped"), "warp": ("multistage", "gemv")}

@@ -98,8 +98,6 @@ class Problem:
     invariant: bool = False  # Whether a row's bits must not depend on the other extents.
     groups: int = 1  # How many groups share the rows or the terms. `m` or `k` counts those of all together.
 
-    rates = "hopper"  # The field of the cost model's Rates that was fitted to such problems.
-
     def tile_grid(self, config: Config) -> tuple[int, int]:
         """Returns the rows and the columns of one batch entry, counted in clusters' tiles."""
         height, width = geometry(config).cluster_tile

@@ -12,14 +12,12 @@ from jax_cutlass.plan.problem import Demands
 
 # The share of an H100's multiprocessors that clusters of each size can fill.
 _FILL = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 5: 110 / 132, 6: 102 / 132, 7: 105 / 132, 8: 120 / 132}
-_BARRIER_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class Staging:
-    """How a warp-specialised block divides its shared memory between the pipeline and the epilogue."""
+    """How a warp-specialised block uses the shared memory beside its pipeline's stages."""
 
-    stages: int
     box_n: int  # How many columns the epilogue moves at a time.
     load_buffers: int
     load_buffer_bytes: int
@@ -27,21 +25,14 @@ class Staging:
     store_buffer_bytes: int
     defer_stores: bool
     clears: bool  # Whether the accumulators are set to 0 first, which lends their registers to the epilogue.
-    stage_bytes: int
-    warps: int  # The warps that multiply, each of which has staging memory of its own.
-    resident: int  # How many blocks share a multiprocessor.
     split_sum_bytes: int  # This is 0 if a cluster adds its split-K sums in its stages.
     crew_sum_bytes: int
 
     @property
     def staging_bytes(self) -> int:
+        """The staging memory of each warp that multiplies."""
         used = self.load_buffers * self.load_buffer_bytes + self.store_buffers * self.store_buffer_bytes
         return max(used, 1024)  # C++ has no empty arrays.
-
-    @property
-    def shared_bytes(self) -> int:
-        sums = self.split_sum_bytes + self.crew_sum_bytes
-        return self.stages * self.stage_bytes + self.warps * self.staging_bytes + sums + _BARRIER_BYTES
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,6 @@ def shortlist(problem: Problem, gpu: Gpu) -> list[Config]:
 
 def _cost(problem: Problem, config: Config, gpu: Gpu) -> float:
     """Returns a rough cost: the waves of tiles, times a tile's products and loads."""
-    blocks, (rows, columns) = tile_blocks(config), resources.clusters(problem, config)
-    waves = rows * columns * problem.batch * config.cluster_m * config.cluster_n / gpu.multiprocessors
+    waves = problem.tiles(config) * config.cluster_m * config.cluster_n / gpu.multiprocessors
     waves = waves + 0.25 if config.stream_k else -(-waves // 1)
-    return waves * (config.tile_m * config.tile_n + 32 * (config.tile_m + config.tile_n)) / blocks
+    return waves * (config.tile_m * config.tile_n + 32 * (config.tile_m + config.tile_n)) / tile_blocks(config)

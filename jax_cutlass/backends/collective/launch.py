@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 
 from jax_cutlass.backends.collective.planning import BATCH, padded_shape, transposes
-from jax_cutlass.backends.collective.resources import clusters
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.scale_factors import SCALE_ROWS, SCALE_TERMS, StoredFactors, swizzled_shape
 from jax_cutlass.backends.structs import INT, LONG, UINT, pack, struct
@@ -59,7 +58,7 @@ def problem_of(kernel: Kernel) -> bytes:
     if transposes(config, problem):
         problem = replace(problem, m=problem.n, n=problem.m)
     # CUTLASS would fill both counts up to a multiple of the band with tiles that lie outside.
-    swizzle = math.gcd(config.band, *clusters(problem, config))
+    swizzle = math.gcd(config.band, *problem.tile_grid(config))
     head = {name: getattr(problem, name) for name in ("m", "n", "k", "batch")}
     head |= {"multiprocessors": kernel.gpu.multiprocessors, "swizzle": swizzle, "along_m": config.raster == "n"}
     matrices = []

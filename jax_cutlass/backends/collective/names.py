@@ -1,7 +1,7 @@
 """Names kernels as CUTLASS's profiler does. A config's name lacks the dtypes and layouts, which a problem gives."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax_cutlass.plan import Config
 
@@ -31,35 +31,22 @@ _BUILDER = re.compile(
 )
 
 
-class Operands(NamedTuple):
-    """The facts about its operands that a kernel's name states and its config's name does not."""
-
-    dtypes: str = ""
-    layouts: str = ""
-    scaled: bool = False
-    fast: bool = False
-
-
-def name_of(config: Config, operands: Operands = Operands()) -> str:  # noqa: B008
+def name_of(config: Config, dtypes: str = "", layouts: str = "", scaled: bool = False, fast: bool = False) -> str:
+    """Returns the config's name, or that of its kernel if the facts about the operands are given."""
     tile, scheduler = f"{config.tile_m}x{config.tile_n}", config.stream_k and "stream_k"
-    parts: tuple[Any, ...]
+    parts: list[Any]
     if config.collective == "sm80":
         unusual = (config.warp_m, config.warp_n) != usual_warp(config.tile_m, config.tile_n)
-        parts = (
-            *("cutlass_tensorop_gemm", operands.dtypes, tile, f"{config.tile_k}x{config.stages}"),
-            *(unusual and f"w{config.warp_m}x{config.warp_n}", operands.layouts[:2], f"align{config.alignment}"),
-            scheduler,
-        )
+        parts = ["cutlass_tensorop_gemm", dtypes, tile, f"{config.tile_k}x{config.stages}"]
+        parts += [unusual and f"w{config.warp_m}x{config.warp_n}", layouts[:2], f"align{config.alignment}", scheduler]
     else:
         order = f"{config.raster}{config.band}"
-        parts = (
-            *(f"cutlass3x_{config.collective}_{'bs' * operands.scaled}tensorop_gemm", operands.dtypes),
-            *(f"{tile}x{config.tile_k}_{config.cluster_m}x{config.cluster_n}x1_{config.stages or 0}", operands.layouts),
-            *(f"align{config.alignment}", scheduler, SCHEDULES[str(config.collective)][config.schedule]),
-            *(operands.fast and "fp8_fastaccum", f"epi_{config.epilogue_schedule}"),
-            not operands.dtypes and order != "m8" and order,  # The order is only an argument of a kernel.
-        )
-    return "_".join(part for part in parts if part and isinstance(part, str))
+        parts = [f"cutlass3x_{config.collective}", "bstensorop_gemm" if scaled else "tensorop_gemm", dtypes]
+        parts += [f"{tile}x{config.tile_k}_{config.cluster_m}x{config.cluster_n}x1_{config.stages or 0}", layouts]
+        parts += [f"align{config.alignment}", scheduler, SCHEDULES[str(config.collective)][config.schedule]]
+        parts += [fast and "fp8_fastaccum", f"epi_{config.epilogue_schedule}"]
+        parts += [not dtypes and order != "m8" and order]  # The order is only an argument of a kernel.
+    return "_".join(filter(None, parts))
 
 
 def usual_warp(tile_m: int, tile_n: int) -> tuple[int, int]:

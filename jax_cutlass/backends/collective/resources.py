@@ -51,8 +51,8 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
 
 
 def geometry_of(config: Config, halves: int) -> Geometry:
-    """Returns a geometry in which only the tile, the threads and the cluster mean anything."""
-    cluster, rows, columns = (config.cluster_m, config.cluster_n), config.tile_m, config.tile_n
+    """Returns a geometry in which only a block's part of the tile, the threads and the cluster mean anything."""
+    cluster, rows, columns = (config.cluster_m, config.cluster_n), config.tile_m // tile_blocks(config), config.tile_n
     return Geometry(rows, columns, 0, 0, 0, 0, threads(config), *cluster, cluster[0] * cluster[1])
 
 
@@ -72,8 +72,7 @@ def why_too_large(config: Config, problem: Problem) -> str | None:
 
     Some kernels have a block for each tile.
     """
-    rows, columns = clusters(problem, config)
-    tiles = rows * columns * config.cluster_m * config.cluster_n * problem.batch
+    tiles = problem.tiles(config) * config.cluster_m * config.cluster_n
     counts = {"tiles": tiles}
     if config.stream_k:
         counts["steps of all tiles together"] = tiles * ceil_div(problem.k, config.tile_k or 1)
@@ -86,15 +85,9 @@ def why_too_large(config: Config, problem: Problem) -> str | None:
         return None
     if problem.batch > _MAX_GRID:
         return f"takes a batch of {_MAX_GRID} at most, and this one is {problem.batch}: use another family"
-    if (count := max(rows, columns)) > (most := _MAX_GRID // max(config.cluster_m, config.cluster_n)):
+    if (count := max(problem.tile_grid(config))) > (most := _MAX_GRID // max(config.cluster_m, config.cluster_n)):
         return f"takes {most} clusters of tiles along an axis at most, and here are {count}: use another family"
     return None
-
-
-def clusters(problem: Problem, config: Config) -> tuple[int, int]:
-    """Returns the counts of clusters along the rows and along the columns."""
-    height = config.tile_m * config.cluster_m // tile_blocks(config)
-    return ceil_div(problem.m, height), ceil_div(problem.n, config.tile_n * config.cluster_n)
 
 
 def why_not_problem(config: Config, math: Math, demands: Demands, architecture: Architecture) -> str | None:

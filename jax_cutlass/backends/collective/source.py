@@ -44,12 +44,10 @@ def emit(kernel: Kernel) -> Source:
         inputs.append(f"Input<Varies::{_VARIES[by_row, by_column]}, {_ELEMENTS[buffer.dtype][0]}, {index}>")
         matrix = index if by_row and by_column else matrix
     result, source = kernel.outputs[0], kernel.inputs[matrix - 2] if matrix else None
-    (a, b), (c, d) = (
-        [_element(kinds.dtypes[side], kinds.block) for side in (first, 1 - first)],
-        (_ELEMENTS[source.dtype if source else "void"], _ELEMENTS[result.dtype]),
-    )
+    a, b = (_element(kinds.dtypes[side], kinds.block) for side in (first, 1 - first))
+    c, d = _ELEMENTS[source.dtype if source else "void"], _ELEMENTS[result.dtype]
     fast = problem.math.unit == "fp8" and not problem.math.promotes and config.collective in ("sm80", "sm90")
-    name = names.name_of(config, names.Operands(f"{a[1]}_{b[1]}_f32_{c[1]}_{d[1]}", layouts, bool(kinds.block), fast))
+    name = names.name_of(config, f"{a[1]}_{b[1]}_f32_{c[1]}_{d[1]}", layouts, bool(kinds.block), fast)
     constants = {
         **{"TileM": config.tile_m, "TileN": config.tile_n, "TileK": config.tile_k or 0},
         **({"WarpM": config.warp_m, "WarpN": config.warp_n} if config.warp_m and config.warp_n else {}),

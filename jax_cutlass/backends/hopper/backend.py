@@ -82,7 +82,12 @@ class Hopper(TemplateBackend):
                     yield splits.varied(tile, "cluster_k", parts)
 
     def cost_model(self, problem: Problem) -> tuple[Callable[..., tuple[float, float]], str]:
-        return (dequantization_cost.bounds, "dequant") if problem.demands.dequant else (cost.bounds, problem.rates)
+        demands = problem.demands
+        if demands.dequant:
+            return dequantization_cost.bounds, "dequant"
+        if demands.im2col:
+            return cost.bounds, "wgrad" if demands.im2col.is_wgrad else "fprop"
+        return cost.bounds, demands.group_mode if demands.group_mode in ("m_grouped", "k_grouped") else "hopper"
 
     def runs_any_rows(self, problem: Problem) -> bool:
         im2col = problem.demands.im2col

@@ -1,6 +1,5 @@
 """Divides a Hopper block's shared memory and registers between the pipeline and the epilogue."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from jax_cutlass.plan.resources import Staging
 
 _QUARTER_REGISTERS = 512  # A quarter of a multiprocessor has this many for each lane, which its warps share.
 _ENOUGH_STAGES, _FEW_STAGES = 8, 4
+_BARRIER_BYTES = 1024
 # A sliced-K block keeps about this many bytes of a quantized weight in flight. With more, memory serves the blocks less
 # evenly.
 _BYTES_IN_FLIGHT = 72 * 1024
@@ -88,14 +88,7 @@ def _stage_counts(config: Config, shape: Geometry, resident: int) -> Sequence[in
     return range(max(_ENOUGH_STAGES, fewest), fewest - 1, -1)
 
 
-@functools.lru_cache(maxsize=4096)
-def _staging(config: Config, demands: Demands, promotes: bool) -> Staging | None:
-    """Returns the most blocks that fit, with the deepest pipeline and then the best staging, or None if none fits."""
-    counts = range(_most_resident(config, _shape(config, demands), demands), 0, -1)
-    return next(filter(None, (_staging_for(config, demands, promotes, count) for count in counts)), None)
-
-
-def _staging_for(config: Config, demands: Demands, promotes: bool, resident: int) -> Staging | None:
+def _divided(config: Config, demands: Demands, promotes: bool, resident: int) -> Resources | None:
     """Returns the best division of shared memory for `resident` blocks on a multiprocessor, or None if none fits."""
     shape = _shape(config, demands)
     budget = (ARCHITECTURES[HOPPER].shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES
@@ -110,14 +103,12 @@ def _staging_for(config: Config, demands: Demands, promotes: bool, resident: int
     clears = demands.work > 2 and (demands.halves == 1 or len(demands.stores) == 1)
     # A swizzled row has 128 bytes at most.
     can_widen = shape.warp_columns // demands.halves % 64 == 0 and max(demands.loads + demands.stores, default=2) <= 2
-
     split_sums = dict.fromkeys((split_sum_bytes(config, shape), 0))
 
-    def fit(width: int, buffers: tuple[tuple[int, int], ...]) -> Staging | None:
+    def fit(width: int, buffers: tuple[tuple[int, int], ...]) -> Resources | None:
         for stages in _stage_counts(config, shape, resident):
             for sums, (load_buffers, store_buffers) in itertools.product(split_sums, buffers):
-                resources = Staging(
-                    stages=stages,
+                staging = Staging(
                     box_n=width,
                     load_buffers=load_buffers,
                     load_buffer_bytes=sum(box_bytes(width, size) for size in demands.loads),
@@ -125,14 +116,12 @@ def _staging_for(config: Config, demands: Demands, promotes: bool, resident: int
                     store_buffer_bytes=sum(box_bytes(width, size) for size in demands.stores),
                     defer_stores=defer,
                     clears=clears,
-                    stage_bytes=shape.stage_bytes,
-                    warps=shape.warps,
-                    resident=resident,
                     split_sum_bytes=sums,
                     crew_sum_bytes=(config.crews - 1) * shape.warps * 32 * shape.accumulators * 4,
                 )
-                if resources.shared_bytes <= budget and stages >= min_stages(config, shape):
-                    return resources
+                others = shape.warps * staging.staging_bytes + sums + staging.crew_sum_bytes + _BARRIER_BYTES
+                if (shared := stages * shape.stage_bytes + others) <= budget and stages >= min_stages(config, shape):
+                    return Resources(shape, stages, shared, spare, resident, staging)
         return None
 
     # Each pair is a count of load buffers and one of store buffers, and the best comes first.
@@ -175,16 +164,17 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
     shape = _shape(config, demands)
     if config.schedule == "swapped" and shape.accumulators > 128:
         return f"has tile_n={config.tile_n}, and a gated product leaves it registers for 64: use that or less"
-    staging = _staging(config, demands, math.promotes)
-    if staging is None and (needed := min_stages(config, shape)) > (config.stages or needed):
+    # The most blocks that fit are best, and then the deepest pipeline.
+    for resident in range(_most_resident(config, shape, demands), 0, -1):
+        if resources := _divided(config, demands, math.promotes, resident):
+            spare = spare_registers(config, demands, math.promotes) - shape.accumulators * math.is_complex
+            return replace(resources, spare_registers=spare)
+    if (needed := min_stages(config, shape)) > (config.stages or needed):
         return f"sums the parts of K in the shared memory of {needed} stages: use more stages or fewer splits"
-    if staging is None:
-        return (
-            f"leaves too little of the {architecture.shared_bytes // 1024} KiB of shared memory for an epilogue with "
-            f"{len(demands.loads)} matrices in and {len(demands.stores)} out: use a smaller tile or fewer stages"
-        )
-    spare = spare_registers(config, demands, math.promotes) - shape.accumulators * math.is_complex
-    return Resources(shape, staging.stages, staging.shared_bytes, spare, staging.resident, staging)
+    return (
+        f"leaves too little of the {architecture.shared_bytes // 1024} KiB of shared memory for an epilogue with "
+        f"{len(demands.loads)} matrices in and {len(demands.stores)} out: use a smaller tile or fewer stages"
+    )
 
 
 def can_gather(config: Config, math: Math) -> bool:

@@ -31,7 +31,7 @@ def instance(kernel: Kernel) -> Instance:
     constants = {
         "Warps": shape.warps,
         "SlicedK": config.crews,
-        "Resident": staging.resident,
+        "Resident": kernel.resources.resident,
         "PieceN": width,
         **dict(zip(("Registers", "ProducerRegisters"), registers(config, shape, plain, gathers))),
         "PingPong": config.schedule == "pingpong",
@@ -41,7 +41,7 @@ def instance(kernel: Kernel) -> Instance:
         "ClusterM": shape.cluster_rows,
         "ClusterN": shape.cluster_columns,
         "ClusterK": config.cluster_k,
-        "Stages": staging.stages,
+        "Stages": kernel.resources.stages,
         "BoxN": staging.box_n,
         "LoadBuffers": staging.load_buffers,
         "LoadBufferBytes": staging.load_buffer_bytes,

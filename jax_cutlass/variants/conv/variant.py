@@ -43,11 +43,9 @@ _NARROW, _FEW_MULTIPLICATIONS = 8, 2**26
 
 @dataclass(frozen=True)
 class ConvProblem(Problem):
-    """A convolution's fprop or dgrad, as the choice of a config sees it."""
+    """A convolution's fprop, dgrad or wgrad, as the choice of a config sees it."""
 
     image: int = 0  # The count of items that one batch entry's A is read from.
-
-    rates = "fprop"
 
     @property
     def items_of_a(self) -> int:
@@ -55,12 +53,6 @@ class ConvProblem(Problem):
 
     def needs(self, config: Config) -> tuple[Needs, Needs]:
         return Needs(k_major=False, aligned=False), super().needs(config)[1]  # `lay_out` has placed the image.
-
-
-class WgradProblem(ConvProblem):
-    """A convolution's wgrad, as the choice of a config sees it."""
-
-    rates = "wgrad"
 
 
 @dataclass(frozen=True)
@@ -80,9 +72,8 @@ class Conv(Variant):
 
     def problem(self, dense: Problem, layout: Layout) -> Problem:
         gemm = implicit_gemm_of(layout)
-        kind = WgradProblem if self.convolution.is_wgrad else ConvProblem
         image = ceil_div(math.prod(gemm.image.shape), dense.batch)
-        return kind.like(dense, **gemm.extents, demands=replace(dense.demands, im2col=gemm.im2col), image=image)
+        return ConvProblem.like(dense, **gemm.extents, demands=replace(dense.demands, im2col=gemm.im2col), image=image)
 
     def place(self, draft: Draft, free: str, needs: Needs | None) -> tuple[Placement, bool, int]:
         if free == "m":

@@ -14,8 +14,6 @@ _SIZES = (1.07, 0.8, 0.45, 1.7)  # These multiples of the groups' mean size stan
 class MGrouped(Problem):
     """An M-grouped problem: the rows fall into groups, and each group has a B of its own."""
 
-    rates = "m_grouped"
-
     def tiles(self, config: Config) -> int:
         # Each group may end with a partial tile. The rows in no group, before and after, make two more groups.
         (height, _), (_, columns) = geometry(config).cluster_tile, self.tile_grid(config)
@@ -44,8 +42,6 @@ class MGrouped(Problem):
 @dataclass(frozen=True)
 class KGrouped(Problem):
     """A K-grouped problem: the terms fall into groups, and each group has a result of its own."""
-
-    rates = "k_grouped"
 
     def tiles(self, config: Config) -> int:
         return super().tiles(config) * self.groups
