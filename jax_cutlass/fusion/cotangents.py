@@ -18,7 +18,7 @@ from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value, conversion, emit
 from jax_cutlass.plan.layout import Labels
 from jax_cutlass.primitives.hoisting import scalar_factor
-from jax_cutlass.primitives.product import Product, product_p, vary_alike
+from jax_cutlass.primitives.product import Product, rewrite_products, vary_alike, with_spec
 from jax_cutlass.variants.ragged import groups
 
 _FLOAT16, _FLOAT32 = np.dtype("float16"), np.dtype("float32")
@@ -29,22 +29,15 @@ _TOP_EXPONENT = 14  # A line's largest entry lands in [2^14, 2^15), so rounding 
 
 def in_float16(program: Program) -> Program:
     """Returns the program with two float16 operands for each product whose spec has `scales_cotangent`."""
-    makers, steps = program.makers(), list[Step]()
-    for step in program.steps:
-        if step.primitive is product_p and step.params["spec"].scales_cotangent:
-            _rewrite(step, makers, steps)
-        else:
-            steps.append(step)
-    return replace(program, steps=steps)
+    return rewrite_products(program, functools.partial(_rewrite, program.makers()))
 
 
-def _rewrite(step: Step, makers: Mapping[Value, Step], steps: list[Step]) -> None:
-    """Appends the steps that compute the product from two float16 operands, scaling its cotangent where needed."""
-    spec: Product = replace(step.params["spec"], scales_cotangent=False)
-    dtypes = [value.aval.dtype for value in step.inputs[:2]]
-    if {*dtypes} != {_FLOAT16, _FLOAT32}:  # A derivative of the gradient can have other operands.
-        steps.append(replace(step, params={"spec": spec}))
-        return
+def _rewrite(makers: Mapping[Value, Step], step: Step, spec: Product, steps: list[Step]) -> Step:
+    """Computes the product from two float16 operands, and scales its cotangent where needed."""
+    step, dtypes = with_spec(step, scales_cotangent=False), [value.aval.dtype for value in step.inputs[:2]]
+    # A derivative of the gradient can have other operands.
+    if not spec.scales_cotangent or {*dtypes} != {_FLOAT16, _FLOAT32}:
+        return step
     side, inputs, (result,) = dtypes.index(_FLOAT32), list(step.inputs), step.outputs
     cotangent = inputs[side]
 
@@ -54,10 +47,9 @@ def _rewrite(step: Step, makers: Mapping[Value, Step], steps: list[Step]) -> Non
 
     if _is_exact(cotangent, makers):
         inputs[side] = rounded(cotangent)
-        steps.append(replace(step, params={"spec": spec}, inputs=inputs))
-        return
+        return replace(step, inputs=inputs)
     sums = Value(result.aval.update(dtype=_FLOAT32))
-    multiply = replace(step, params={"spec": replace(spec, dtype=_FLOAT32)}, inputs=inputs, outputs=[sums])
+    multiply = replace(with_spec(step, dtype=_FLOAT32), inputs=inputs, outputs=[sums])
     scaling, source = scalar_factor(cotangent, makers) or (None, None)
     if scaling and source and _is_exact(source, makers):
         inputs[side], scaled = rounded(source), Value(sums.aval)
@@ -68,7 +60,7 @@ def _rewrite(step: Step, makers: Mapping[Value, Step], steps: list[Step]) -> Non
         inputs[side], factors = emit(normalized, [cotangent], step, steps)
         steps.append(multiply)
         (scaled,) = emit(lambda *arrays: [jnp.multiply(*vary_alike(*arrays))], [sums, factors], step, steps)
-    steps.append(conversion(scaled, result))
+    return conversion(scaled, result)
 
 
 def _is_exact(value: Value, makers: Mapping[Value, Step]) -> bool:

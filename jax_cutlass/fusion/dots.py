@@ -5,14 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from jax.extend.core import primitives
 
 from jax_cutlass.fusion import cotangents
 from jax_cutlass.ir.program import DOTS, Program, Step, Value
-from jax_cutlass.primitives.product import Choice, product_p, spec_of_dot
+from jax_cutlass.primitives.product import Choice, Product, product_p, rewrite_products, spec_of_dot, with_spec
 from jax_cutlass.variants.conv import from_lax
-from jax_cutlass.variants.ragged import from_lax as ragged
-from jax_cutlass.variants.ragged.from_lax import spec_of_ragged_dot
+from jax_cutlass.variants.ragged.from_lax import spec_of_ragged_dot, with_common_dtypes
 
 _PARAMS = {"dimension_numbers", "ragged_dot_dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
 
@@ -20,7 +18,23 @@ _PARAMS = {"dimension_numbers", "ragged_dot_dimension_numbers", "precision", "pr
 def with_products(program: Program, choice_of: Callable[[Step], Choice | None]) -> Program:
     """Replaces the dots and convolutions that have a choice by products, where a product can express them."""
     steps = [_converted(step, choice) if (choice := choice_of(step)) else step for step in program.steps]
-    return without_transposes(replace(program, steps=steps), choice_of)
+    makers = program.makers()
+    steps = [_in_place(step, makers) if step.primitive is product_p and choice_of(step) else step for step in steps]
+    return replace(program, steps=steps).pruned()
+
+
+def with_kernel_operands(program: Program) -> Program:
+    """Gives the products operands in the dtypes that kernels take, and folds in what kernels do as they read them.
+
+    That includes conjugations, so the result can no longer be differentiated.
+    """
+    program = with_common_dtypes(cotangents.in_float16(program))
+    makers = program.makers()
+
+    def folded(step: Step, spec: Product, steps: list[Step]) -> Step:
+        return _in_place(_without_conjugates(_in_place(step, makers), makers), makers)
+
+    return rewrite_products(program, folded).pruned()
 
 
 def refusal(operands: Sequence[Any], result: Any, params: Mapping[str, Any]) -> str | None:
@@ -49,51 +63,29 @@ def _converted(step: Step, choice: Choice) -> Step:
         spec = from_lax.spec_of_convolution(operands, result, step.params, choice)
     else:
         spec = (spec_of_dot if len(operands) == 2 else spec_of_ragged_dot)(operands, result.dtype, step.params, choice)
-    return replace(
-        step, primitive=product_p, params={"spec": spec}, inputs=step.inputs[: 2 + len(spec.variant.operands)]
-    )
+    return Step(product_p, {"spec": spec}, step.inputs[: 2 + len(spec.variant.operands)], step.outputs, step.origin)
 
 
-def without_transposes(program: Program, is_chosen: Callable[[Step], object] = lambda _: True) -> Program:
-    """Folds transposes of operands, and reversals of filters, into the chosen products, which read them in place."""
-    makers = program.makers()
-    transposes = {step.outputs[0]: step for step in program.steps if step.primitive is primitives.transpose_p}
-
-    def folded(step: Step) -> Step:
-        return _folded(from_lax.without_reversal(_folded(step, transposes), makers), transposes)
-
-    steps = [folded(step) if step.primitive is product_p and is_chosen(step) else step for step in program.steps]
-    return replace(program, steps=steps).pruned()
+def _in_place(step: Step, makers: Mapping[Value, Step]) -> Step:
+    """Folds transposes of the operands, and a reversal of a filter, into the product, which reads them in place."""
+    return _without_transposes(from_lax.without_reversal(_without_transposes(step, makers), makers), makers)
 
 
-def _folded(step: Step, transposes: Mapping[Value, Step]) -> Step:
+def _without_transposes(step: Step, makers: Mapping[Value, Step]) -> Step:
     """Returns the product with the transposes that make its operands folded into its axis labels."""
     spec = step.params["spec"]
     operands, labels = list(step.inputs), [spec.lhs, spec.rhs]
     for side in range(2):
-        while transpose := transposes.get(operands[side]):
-            operands[side] = transpose.inputs[0]
-            labels[side] = tuple(label for _, label in sorted(zip(transpose.params["permutation"], labels[side])))
-    return replace(step, params={"spec": replace(spec, lhs=labels[0], rhs=labels[1])}, inputs=operands)
+        while (maker := makers.get(operands[side])) and maker.name == "transpose":
+            operands[side] = maker.inputs[0]
+            labels[side] = tuple(label for _, label in sorted(zip(maker.params["permutation"], labels[side])))
+    return replace(with_spec(step, lhs=labels[0], rhs=labels[1]), inputs=operands)
 
 
-def without_conjugates(program: Program) -> Program:
-    """Folds conjugations of operands into the products. The result can no longer be differentiated."""
-    sources = {
-        x.outputs[0]: x.inputs[0] for x in program.steps if x.name == "conj" and x.inputs[0].aval.dtype.kind == "c"
-    }
-
-    def folded(step: Step) -> Step:
-        spec = step.params["spec"]
-        conjugates = tuple(done != (x in sources) for x, done in zip(step.inputs, spec.conjugates))
-        return replace(
-            step, params={"spec": replace(spec, conjugates=conjugates)}, inputs=[sources.get(x, x) for x in step.inputs]
-        )
-
-    steps = [folded(step) if step.primitive is product_p else step for step in program.steps]
-    return without_transposes(replace(program, steps=steps))
-
-
-def with_kernel_dtypes(program: Program) -> Program:
-    """Converts operands to the dtypes that kernels take. The gradients of float16 products get float16 cotangents."""
-    return ragged.with_common_dtypes(cotangents.in_float16(program))
+def _without_conjugates(step: Step, makers: Mapping[Value, Step]) -> Step:
+    """Returns the product with the conjugations that make its operands folded into its spec."""
+    operands, conjugates = list(step.inputs), list(step.params["spec"].conjugates)
+    for side in range(2):
+        if (maker := makers.get(operands[side])) and maker.name == "conj" and maker.inputs[0].aval.dtype.kind == "c":
+            operands[side], conjugates[side] = maker.inputs[0], not conjugates[side]
+    return replace(with_spec(step, conjugates=tuple(conjugates)), inputs=operands)

@@ -13,7 +13,7 @@ from jax_cutlass.epilogue.build import build
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.simplify import simplify, work
 from jax_cutlass.fusion.absorbing import is_free, upstream
-from jax_cutlass.fusion.dots import with_kernel_dtypes, without_conjugates, without_transposes
+from jax_cutlass.fusion.dots import with_kernel_operands
 from jax_cutlass.fusion.stages import Stage, divide
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value, enclose
@@ -43,7 +43,7 @@ def partition(program: Program, target: Target, reuse: Collection[int] = ()) -> 
     in `reuse`.
     """
     program, grouped = grouped_call.planned(program.undifferentiable(), target)
-    program = without_conjugates(without_transposes(with_kernel_dtypes(program))).merged(operations.is_elementwise)
+    program = with_kernel_operands(program).merged(operations.is_elementwise)
     program = quantized_rewrite.on_values(quantized_rewrite.with_quantizers(program), target)
     program = to_gemm.prepared(program) if target.gpu else program
     fallbacks = {step: dispatch.fallback_reason(step, target) for step in program.steps if step.primitive is product_p}

@@ -4,7 +4,7 @@ By then a loss and its derivative lie side by side. So they get the same kernels
 function was fused.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,28 +31,21 @@ def regrouped(closed: Any) -> Any:
 
     def regroup(program: Program) -> Program:
         # Merging undoes the copies that a derivative made in order to compute an epilogue again.
-        program = with_regions(_dissolved(program).merged(_context_if_pure))
+        program = with_regions(program.substituted(_dissolved).merged(_context_if_pure))
         return replace(program, steps=[_finished(step, distinct) for step in program.steps])
 
     return Rewriter(regroup).rewrite(live if closed.jaxpr is closed else closed.replace(jaxpr=live))
 
 
-def _dissolved(program: Program) -> Program:
-    """Returns the program with its provisional regions inlined, and without the steps that only steer derivatives."""
-    steps: list[Step] = []
-    renamed: dict[Value, Value] = {}
-    for step in program.steps:
-        assert step.origin
-        inputs, inner = [renamed.get(value, value) for value in step.inputs], list[Step]()
-        if step.primitive is region_p and scope.is_provisional(step.origin):
-            renamed.update(zip(step.outputs, inline(step.params["program"], inputs, inner)))
-            names = step.origin.source_info.name_stack
-            steps += [replace(each, origin=scope.renamed(each.origin or step.origin, names)) for each in inner]
-        elif step.name in IDENTITIES and scope.choice_of(step.origin):
-            renamed.update(zip(step.outputs, inputs))
-        else:
-            steps.append(replace(step, inputs=inputs))
-    return Program(program.inputs, steps, [renamed.get(value, value) for value in program.outputs])
+def _dissolved(step: Step, steps: list[Step]) -> Sequence[Value] | None:
+    """Inlines a provisional region, or drops a step that only steers derivatives. Returns what replaces its results."""
+    assert step.origin
+    if step.primitive is region_p and scope.is_provisional(step.origin):
+        inner: list[Step] = []
+        results, names = inline(step.params["program"], step.inputs, inner), step.origin.source_info.name_stack
+        steps += [replace(each, origin=scope.renamed(each.origin or step.origin, names)) for each in inner]
+        return results
+    return step.inputs if step.name in IDENTITIES and scope.choice_of(step.origin) else None
 
 
 def _context_if_pure(step: Step) -> Hashable:

@@ -132,40 +132,47 @@ class Program:
         """Maps each computed value to the step that computes it."""
         return {value: step for step in self.steps for value in step.outputs}
 
+    def substituted(self, substitute: Callable[[Step, list[Step]], Sequence[Value] | None]) -> "Program":
+        """Returns the program with `substitute(step, steps)` in place of each step's results. None keeps the step.
+
+        The function sees the step with its inputs already substituted, and appends any steps that it needs to `steps`.
+        """
+        steps: list[Step] = []
+        renamed: dict[Value, Value] = {}
+        for step in self.steps:
+            step = replace(step, inputs=[renamed.get(value, value) for value in step.inputs])
+            if (results := substitute(step, steps)) is None:
+                steps.append(step)
+            else:
+                renamed.update(zip(step.outputs, results))
+        return Program(self.inputs, steps, [renamed.get(value, value) for value in self.outputs])
+
     def undifferentiable(self) -> "Program":
         """Returns an equivalent program in which each function with a custom derivative is replaced by its body.
 
         An iota becomes a broadcast vector, which a kernel can read in place of a matrix.
         """
-        steps: list[Step] = []
-        renamed: dict[Value, Value] = {}
-        for step in self.steps:
-            inputs = [renamed.get(value, value) for value in step.inputs]
-            if step.name in DERIVATIVE_CALLS:
-                outputs = _flatten(_body(step.params), inputs, steps, _PLAIN_CALLS + DERIVATIVE_CALLS)
-                renamed.update(zip(step.outputs, outputs))
-            elif step.name == "iota" and len(step.params["shape"]) > 1 and step.params["sharding"] is None:
+
+        def expanded(step: Step, steps: list[Step]) -> list[Value] | None:
+            if step.name == "iota" and len(step.params["shape"]) > 1 and step.params["sharding"] is None:
                 with scopes.keeping_dtypes([step.outputs[0].aval]):
-                    (renamed[step.outputs[0]],) = _flatten(_broadcast_iota(**step.params), [], steps, ())
-            else:
-                steps.append(replace(step, inputs=inputs))
-        return Program(self.inputs, steps, [renamed.get(value, value) for value in self.outputs]).pruned()
+                    return _flatten(_broadcast_iota(**step.params), [], steps, ())
+            if step.name in DERIVATIVE_CALLS:
+                return _flatten(_body(step.params), step.inputs, steps, _PLAIN_CALLS + DERIVATIVE_CALLS)
+            return None
+
+        return self.substituted(expanded).pruned()
 
     def merged(self, kind: Callable[[Step], Hashable]) -> "Program":
         """Returns the program with common subexpressions eliminated among steps of one `kind`, unless that is false."""
-        steps: list[Step] = []
-        renamed: dict[Value, Value] = {}
         seen: dict[Hashable, Step] = {}
-        for step in self.steps:
-            step = replace(step, inputs=[renamed.get(value, value) for value in step.inputs])
-            if own := kind(step):
-                operands = (
-                    x if x.constant is None else (x.aval, np.asarray(x.constant).tobytes()) for x in step.inputs
-                )
-                first = seen.setdefault((own, step.operation(), *operands), step)
-                renamed.update(zip(step.outputs, first.outputs))
-            steps.append(step)
-        return Program(self.inputs, steps, [renamed.get(value, value) for value in self.outputs]).pruned()
+
+        def earlier(step: Step, _: list[Step]) -> Sequence[Value] | None:
+            operands = (x if x.constant is None else (x.aval, np.asarray(x.constant).tobytes()) for x in step.inputs)
+            first = seen.setdefault((own, step.operation(), *operands), step) if (own := kind(step)) else step
+            return None if first is step else first.outputs
+
+        return self.substituted(earlier).pruned()
 
     def signature(self) -> Hashable:
         """Returns a key that is equal for programs that were traced separately and have the same steps."""

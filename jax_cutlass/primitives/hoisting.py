@@ -11,32 +11,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cutlass.ir.program import Program, Step, Value, conversion
-from jax_cutlass.primitives.product import product_p
+from jax_cutlass.primitives.product import Product, product_p, rewrite_products
 
 
 def hoist_scales(program: Program) -> Program:
     """Returns the program with scalar factors moved from the products' rounded operands to their float32 results."""
     makers = program.makers()
     rounded: dict[Value, Value] = {}
-    steps: list[Step] = []
-    for step in program.steps:
-        found = _scaled_operand(step, makers) if step.primitive is product_p else None
-        if found is None:
-            steps.append(step)
-            continue
+
+    def hoisted(step: Step, spec: Product, steps: list[Step]) -> Step:
+        if not (found := _scaled_operand(step, makers)):
+            return step
         operand, scaling, source = found
         if source not in rounded:
             rounded[source] = Value(operand.aval)
             steps.append(conversion(source, rounded[source]))
-        (result,), spec = step.outputs, step.params["spec"]
-        total, scaled = (Value(result.aval.update(dtype=source.aval.dtype)) for _ in range(2))
+        total, scaled = (Value(step.outputs[0].aval.update(dtype=source.aval.dtype)) for _ in range(2))
         spec = replace(spec, dtype=source.aval.dtype, narrow_dtype=operand.aval.dtype)
-        steps += [
-            Step(product_p, {"spec": spec}, [rounded[source] if x is operand else x for x in step.inputs], [total]),
-            replace(scaling, inputs=[total if x is source else x for x in scaling.inputs], outputs=[scaled]),
-            conversion(scaled, result),
-        ]
-    return replace(program, steps=steps).pruned()
+        inputs = [rounded[source] if x is operand else x for x in step.inputs]
+        steps.append(Step(product_p, {"spec": spec}, inputs, [total]))
+        steps.append(replace(scaling, inputs=[total if x is source else x for x in scaling.inputs], outputs=[scaled]))
+        return conversion(scaled, step.outputs[0])
+
+    return rewrite_products(program, hoisted).pruned()
 
 
 def _scaled_operand(product: Step, makers: dict[Value, Step]) -> tuple[Value, Step, Value] | None:

@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass.backends.backend import backend_of
+from jax_cutlass.ir.program import Program, Step
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.layout import Labels
 from jax_cutlass.plan.maths import DTYPES
@@ -106,6 +107,22 @@ product_p = core.Primitive("jax_cutlass_product")
 def product(lhs: jax.Array, rhs: jax.Array, spec: Product, *others: jax.Array) -> jax.Array:
     """Binds the primitive. `others` are the named operands of the spec's variant."""
     return product_p.bind(*vary_alike(lhs, rhs, *others), spec=spec)
+
+
+def with_spec(step: Step, **changes: Any) -> Step:
+    """Returns the product's step with these fields of its spec changed."""
+    return replace(step, params={"spec": replace(step.params["spec"], **changes)})
+
+
+def rewrite_products(program: Program, rewrite: Callable[[Step, Product, list[Step]], Step]) -> Program:
+    """Returns the program with `rewrite(step, spec, steps)` in place of each product's step.
+
+    The rewrite appends to `steps` whatever must run before the step that it returns.
+    """
+    steps: list[Step] = []
+    for step in program.steps:
+        steps.append(rewrite(step, step.params["spec"], steps) if step.primitive is product_p else step)
+    return replace(program, steps=steps)
 
 
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from jax_cutlass.ir.program import Program, Step, emit
 from jax_cutlass.lowering import accuracy
 from jax_cutlass.plan import Labels, ceil_div
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
-from jax_cutlass.primitives.product import Product, product_p
+from jax_cutlass.primitives.product import Product, product_p, rewrite_products, with_spec
 from jax_cutlass.primitives.variant import DENSE
 from jax_cutlass.runtime import environment
 from jax_cutlass.variants.conv.axes import MAX_TMA_STRIDE
@@ -34,23 +34,21 @@ def prepared(program: Program) -> Program:
     """Returns the program with each convolution in the form that is fastest on a GPU."""
     # XLA may round a convolution's sums to 16 bits unless a wider result depends on them.
     results = [x for x in program.outputs if hasattr(x.aval, "dtype") and x.aval.dtype.itemsize > 2]
-    exact, steps = set(program.returning(results).steps), list[Step]()
-    for step in program.steps:
-        if step.primitive is not product_p or not isinstance(step.params["spec"].variant, Conv):
-            steps.append(step)
-        elif function := _replacement(step):
-            emit(lambda *x, function=function: [function(*x)], step.inputs, step, steps)
-            steps[-1] = replace(steps[-1], outputs=step.outputs)
-        else:
-            rounds = step.params["spec"].implementation != "xla" and step not in exact
-            steps.append(replace(step, params={"spec": replace(step.params["spec"], rounds=rounds)}))
-    return replace(program, steps=steps)
+    exact = set(program.returning(results).steps)
+
+    def rewrite(step: Step, spec: Product, steps: list[Step]) -> Step:
+        if not isinstance(spec.variant, Conv):
+            return step
+        if function := _replacement(step, spec, spec.variant.convolution):
+            emit(lambda *operands: [function(*operands)], step.inputs, step, steps)
+            return replace(steps.pop(), outputs=step.outputs)
+        return with_spec(step, rounds=spec.implementation != "xla" and step not in exact)
+
+    return rewrite_products(program, rewrite)
 
 
-def _replacement(step: Step) -> Callable[..., jax.Array] | None:
+def _replacement(step: Step, spec: Product, convolution: Convolution) -> Callable[..., jax.Array] | None:
     """Returns a function that computes the convolution faster by a plain product, or None if there is none."""
-    spec: Product = step.params["spec"]
-    convolution = cast(Conv, spec.variant).convolution
     shapes = (x for value in (*step.inputs, *step.outputs) for x in value.aval.shape)
     sizes = dict(zip(spec.lhs + spec.rhs + spec.out, shapes))
     if convolution.grouping or spec.implementation == "xla" or environment.disabled():

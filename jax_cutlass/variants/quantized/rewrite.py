@@ -21,7 +21,7 @@ from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.plan.operand import LEFT, RIGHT
 from jax_cutlass.plan.quantization import BLOCK_UNIT, MICROSCALED, ScaleFactors
 from jax_cutlass.primitives import precisions
-from jax_cutlass.primitives.product import Product, Quantizer, product, product_p, vary_alike
+from jax_cutlass.primitives.product import Product, Quantizer, product, rewrite_products, vary_alike, with_spec
 from jax_cutlass.primitives.variant import DENSE
 from jax_cutlass.variants.conv.variant import Conv
 from jax_cutlass.variants.quantized.dequantize import dequantize_p, repeat_blocks
@@ -36,22 +36,23 @@ _MAX_INT8_TERMS = 2**17 - 1  # A sum of this many cannot overflow int32.
 
 def with_quantizers(program: Program) -> Program:
     """Quantizes the operands of the products that ask for it, with one scale for all the terms of a sum."""
+    makers = program.makers()
 
     def rounded(quantizer: Quantizer, block: tuple[int, ...], array: jax.Array) -> list[jax.Array]:
         return [quantizer(array, block)]
 
-    makers, steps = program.makers(), list[Step]()
-    for step in program.steps:
-        spec = step.params["spec"] if step.primitive is product_p else None
-        if spec and spec.quantizer:
-            inputs = list(step.inputs)
-            for side, (value, labels) in enumerate(zip(inputs, (spec.lhs, spec.rhs))):
-                if jnp.issubdtype(value.aval.dtype, jnp.floating) and not trail(value, makers):
-                    block = tuple(1 if label in spec.out else -1 for label in labels)
-                    (inputs[side],) = emit(functools.partial(rounded, spec.quantizer, block), [value], step, steps)
-            step = replace(step, params={"spec": replace(spec, quantizer=None)}, inputs=inputs)
-        steps.append(step)
-    return program if steps == list(program.steps) else _merged(replace(program, steps=steps))
+    def quantized(step: Step, spec: Product, steps: list[Step]) -> Step:
+        if not spec.quantizer:
+            return step
+        inputs = list(step.inputs)
+        for side, (value, labels) in enumerate(zip(inputs, (spec.lhs, spec.rhs))):
+            if jnp.issubdtype(value.aval.dtype, jnp.floating) and not trail(value, makers):
+                block = tuple(1 if label in spec.out else -1 for label in labels)
+                (inputs[side],) = emit(functools.partial(rounded, spec.quantizer, block), [value], step, steps)
+        return replace(with_spec(step, quantizer=None), inputs=inputs)
+
+    rewritten = rewrite_products(program, quantized)
+    return program if rewritten.steps == list(program.steps) else _merged(rewritten)
 
 
 def on_values(program: Program, target: Target) -> Program:
@@ -59,30 +60,24 @@ def on_values(program: Program, target: Target) -> Program:
     if not (target.gpu and any(step.primitive is dequantize_p for step in program.steps)):
         return program
     program = _with_narrow_cotangents(program)
-    makers, steps = program.makers(), list[Step]()
-    for step in program.steps:
-        quantized = step.primitive is product_p and any(trail(value, makers) for value in step.inputs[:2])
-        if quantized and dispatch.fallback_reason(_on_any_path(step), target) is None:
-            _rewrite(step, makers, target, steps)
-        else:
-            steps.append(step)
-    return _merged(replace(program, steps=steps))
+    return _merged(rewrite_products(program, functools.partial(_rewrite, program.makers(), target)))
 
 
 def _with_narrow_cotangents(program: Program) -> Program:
     """Rounds the cotangent for a bfloat16 activation's gradient, so that XLA need not dequantize the weight."""
-    makers, wide, steps = program.makers(), _read_wide(program), list[Step]()
-    for step in program.steps:
-        spec = step.params["spec"] if step.primitive is product_p else None
-        if spec and spec.derived and spec.implementation != "xla" and not precisions.is_full(spec.precision):
-            cotangent, weight, *others = step.inputs
-            is_plain = cotangent.aval.dtype == jnp.float32 and not trail(cotangent, makers)
-            if is_plain and trail(weight, makers) and not isinstance(spec.variant, Conv) and step not in wide:
-                narrow = Value(cotangent.aval.update(dtype=jnp.dtype(jnp.bfloat16)))
-                steps.append(conversion(cotangent, narrow))
-                step = replace(step, inputs=[narrow, weight, *others])
-        steps.append(step)
-    return replace(program, steps=steps)
+    makers, wide = program.makers(), _read_wide(program)
+
+    def narrowed(step: Step, spec: Product, steps: list[Step]) -> Step:
+        cotangent, weight, *others = step.inputs
+        may_round = spec.derived and spec.implementation != "xla" and not precisions.is_full(spec.precision)
+        is_plain = may_round and cotangent.aval.dtype == jnp.float32 and not trail(cotangent, makers)
+        if not (is_plain and trail(weight, makers)) or isinstance(spec.variant, Conv) or step in wide:
+            return step
+        narrow = Value(cotangent.aval.update(dtype=jnp.dtype(jnp.bfloat16)))
+        steps.append(conversion(cotangent, narrow))
+        return replace(step, inputs=[narrow, weight, *others])
+
+    return rewrite_products(program, narrowed)
 
 
 def _read_wide(program: Program) -> set[Step]:
@@ -124,11 +119,12 @@ def _in_loop(spec: Product, match: Match, side: int) -> tuple[ScaleFactors, ...]
     return tuple(x for x in given if x.name == "zero_points" or not summed.isdisjoint(dict(x.blocks)))
 
 
-def _rewrite(step: Step, makers: Mapping[Value, Step], target: Target, steps: list[Step]) -> None:
-    """Appends the product of the quantized values, or else the original step with the reason why there is none."""
-    spec: Product = step.params["spec"]
+def _rewrite(makers: Mapping[Value, Step], target: Target, step: Step, spec: Product, steps: list[Step]) -> Step:
+    """Computes a product from its quantized values, or else returns its own step with the reason why not."""
+    trails = [trail(value, makers) for value in step.inputs[:2]]
+    if not any(trails) or dispatch.fallback_reason(_on_any_path(step), target):
+        return step
     sizes, inputs = dispatch.sizes_of(step), list(step.inputs)
-    trails = [trail(value, makers) for value in inputs[:2]]
     matches = [Match.of(found, labels, sizes) if found else None for found, labels in zip(trails, (spec.lhs, spec.rhs))]
     if not trails[1] and spec.variant.commutes:
         spec, inputs, matches, trails = spec.permuted(1, 0, 2), inputs[::-1], matches[::-1], trails[::-1]
@@ -153,8 +149,7 @@ def _rewrite(step: Step, makers: Mapping[Value, Step], target: Target, steps: li
             f'implementation="cutlass" needs a kernel for {dispatch.describe(step)} that reads a quantized operand, '
             f'but {plan}. With implementation="auto" and no config, XLA dequantizes such an operand first.'
         )
-    dequantized = (f"a quantized operand is dequantized, since {plan}",)
-    steps.append(replace(step, params={"spec": replace(step.params["spec"], dequantized=dequantized)}))
+    return with_spec(step, dequantized=(f"a quantized operand is dequantized, since {plan}",))
 
 
 def _roles(spec: Product, sizes: Mapping[int, int]) -> tuple[Labels, Labels]:
@@ -216,8 +211,8 @@ def _of_weights(spec: Product, left: Value, right: Match, makers: Mapping[Value,
     return _Plan(spec, left, right)
 
 
-def _emit(step: Step, plan: _Plan, sizes: Sequence[Value], steps: list[Step]) -> None:
-    """Appends the planned product, followed by the scale factors that are the same for all its terms."""
+def _emit(step: Step, plan: _Plan, sizes: Sequence[Value], steps: list[Step]) -> Step:
+    """Appends the planned product, and the scale factors that all its terms share. Returns the step that rounds."""
     result = step.outputs[0]
     sharding = result.aval.sharding if any(result.aval.sharding.spec) else plan.spec.sharding
     spec, operands = replace(plan.spec, sharding=sharding), (plan.left, plan.right)
@@ -238,7 +233,7 @@ def _emit(step: Step, plan: _Plan, sizes: Sequence[Value], steps: list[Step]) ->
         return [sums]
 
     (sums,) = emit(scaled_sums, inputs, step, steps)
-    steps.append(conversion(sums, result))
+    return conversion(sums, result)
 
 
 def _like_sums(scales: jax.Array, blocks: Blocks, sums: jax.Array, spec: Product, *sizes: jax.Array) -> jax.Array:

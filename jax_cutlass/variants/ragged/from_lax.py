@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_cutlass.ir.program import Program, Step, emit
 from jax_cutlass.plan.layout import RUNS
-from jax_cutlass.primitives.product import Choice, Product, padded, product_p, spec_of_dot
+from jax_cutlass.primitives.product import Choice, Product, padded, rewrite_products, spec_of_dot, with_spec
 from jax_cutlass.variants.ragged import groups
 from jax_cutlass.variants.ragged.variant import Ragged
 
@@ -43,12 +43,12 @@ def with_common_dtypes(program: Program) -> Program:
             lhs, rhs = lhs.astype(dtypes[0]), rhs.astype(dtypes[1])
         return [lhs, rhs, groups.as_int32(sizes)]
 
-    steps: list[Step] = []
-    for step in program.steps:
-        if step.primitive is product_p and isinstance(variant := step.params["spec"].variant, Ragged):
-            inputs = [*emit(functools.partial(converted, variant), step.inputs[:3], step, steps), *step.inputs[3:]]
-            sides = zip(("left", "right"), step.inputs, inputs)
-            widened = tuple(side for side, old, new in sides if old.aval.dtype != new.aval.dtype)
-            step = replace(step, params={"spec": replace(step.params["spec"], widened=widened)}, inputs=inputs)
-        steps.append(step)
-    return replace(program, steps=steps)
+    def rewrite(step: Step, spec: Product, steps: list[Step]) -> Step:
+        if not isinstance(spec.variant, Ragged):
+            return step
+        inputs = [*emit(functools.partial(converted, spec.variant), step.inputs[:3], step, steps), *step.inputs[3:]]
+        sides = zip(("left", "right"), step.inputs, inputs)
+        widened = tuple(side for side, old, new in sides if old.aval.dtype != new.aval.dtype)
+        return replace(with_spec(step, widened=widened), inputs=inputs)
+
+    return rewrite_products(program, rewrite)
