@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+from jax.extend import core
 
 from jax_cutlass.ir.program import Program
-from jax_cutlass.primitives.product import Product, product_p
+from jax_cutlass.primitives.product import product_p
 from jax_cutlass.primitives.region import region_p
 from jax_cutlass.variants.grouped.primitive import grouped_p
 
@@ -21,32 +22,23 @@ class _EagerCall:
     bind: Callable[..., Any] = field(compare=False)
 
 
-@functools.lru_cache(maxsize=1024)
-def _compiled(call: _EagerCall) -> Callable[..., Any]:
-    def gemm(*args: Any) -> Any:
-        return call.bind(*args)
-
-    return jax.jit(gemm)
+@functools.partial(jax.jit, static_argnums=0)
+def gemm(call: _EagerCall, *args: Any) -> Any:
+    """Makes the call in compiled code, where alone a kernel can run. Profiles show this function's name."""
+    return call.bind(*args)
 
 
-def _run_eagerly(call: _EagerCall, args: Sequence[Any]) -> Any:
-    with jax.disable_jit(False):  # A kernel can only run in compiled code.
-        return _compiled(call)(*args)
+def _run(primitive: core.Primitive, signature: Hashable, args: Sequence[Any], **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return gemm(_EagerCall((primitive, signature), functools.partial(primitive.bind, **params)), *args)
 
 
-@product_p.def_impl
-def _run_product(*args: Any, spec: Product) -> Any:
-    return _run_eagerly(_EagerCall(spec, functools.partial(product_p.bind, spec=spec)), args)
-
-
-@grouped_p.def_impl
-def _run_grouped(*args: Any, spec: Product) -> Any:
-    return _run_eagerly(_EagerCall((grouped_p, spec), functools.partial(grouped_p.bind, spec=spec)), args)
+product_p.def_impl(lambda *args, spec: _run(product_p, spec, args, spec=spec))
+grouped_p.def_impl(lambda *args, spec: _run(grouped_p, spec, args, spec=spec))
 
 
 @region_p.def_impl
 def _run_region(*args: Any, program: Program, reuse: tuple[int, ...]) -> Any:
     # The caller still holds the arrays, so overwriting one would only make XLA copy it first.
     program = program.undifferentiable()
-    bind = functools.partial(region_p.bind, program=program, reuse=())
-    return _run_eagerly(_EagerCall(program.signature(), bind), args)
+    return _run(region_p, program.signature(), args, program=program, reuse=())

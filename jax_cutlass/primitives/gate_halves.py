@@ -9,19 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jax_cutlass.epilogue.operations import STACK, UNSTACK
 from jax_cutlass.primitives import rules
-
-stack_p, unstack_p = core.Primitive(STACK), core.Primitive(UNSTACK)
-unstack_p.multiple_results = True
-
-
-def unstack(both: jax.Array, axis: int) -> Sequence[jax.Array]:
-    """Returns the two gate halves, which are the entries of an axis of extent 2."""
-    return unstack_p.bind(both, axis=axis)
 
 
 def _stack(*halves: jax.Array, axis: int) -> jax.Array:
@@ -30,6 +21,15 @@ def _stack(*halves: jax.Array, axis: int) -> jax.Array:
 
 def _unstack(both: jax.Array, *, axis: int) -> list[jax.Array]:
     return [lax.index_in_dim(both, half, axis, keepdims=False) for half in range(2)]
+
+
+stack_p = rules.composite(STACK, _stack)
+unstack_p = rules.composite(UNSTACK, _unstack, multiple_results=True)
+
+
+def unstack(both: jax.Array, axis: int) -> Sequence[jax.Array]:
+    """Returns the two gate halves, which are the entries of an axis of extent 2."""
+    return unstack_p.bind(both, axis=axis)
 
 
 def _batch_stack(halves: Any, axes: Any, *, axis: int) -> tuple[jax.Array, int]:
@@ -48,19 +48,7 @@ def _transpose_unstack(cotangents: Any, both: Any, *, axis: int) -> list[jax.Arr
     return [stack_p.bind(*map(ad.instantiate_zeros, cotangents), axis=axis)]
 
 
-def _define(primitive: core.Primitive, function: Any, transpose: Any, batch: Any) -> None:
-    """Registers a linear primitive that `function` implements, with its transpose and batching rules."""
-
-    @primitive.def_abstract_eval
-    def abstract_eval(*avals: Any, axis: int) -> Any:
-        results = jax.make_jaxpr(lambda *args: function(*args, axis=axis))(*avals).out_avals
-        return results if primitive.multiple_results else results[0]
-
-    primitive.def_impl(function)
-    mlir.register_lowering(primitive, mlir.lower_fun(function, primitive.multiple_results))
-    ad.deflinear2(primitive, transpose)
-    batching.primitive_batchers[primitive] = batch
-
-
-_define(stack_p, _stack, _transpose_stack, _batch_stack)
-_define(unstack_p, _unstack, _transpose_unstack, _batch_unstack)
+ad.deflinear2(stack_p, _transpose_stack)
+ad.deflinear2(unstack_p, _transpose_unstack)
+batching.primitive_batchers[stack_p] = _batch_stack
+batching.primitive_batchers[unstack_p] = _batch_unstack

@@ -1,5 +1,6 @@
 """Holds the helpers that the primitives' transformation rules share."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.interpreters import partial_eval
+from jax.interpreters import mlir, partial_eval
+
+
+def composite(name: str, function: Callable[..., Any], multiple_results: bool = False) -> core.Primitive:
+    """Returns a primitive that is typed, run and lowered as the plain JAX function, which gets its parameters too."""
+    primitive = core.Primitive(name)
+    primitive.multiple_results = multiple_results
+
+    @primitive.def_abstract_eval
+    def abstract_eval(*avals: Any, **params: Any) -> Any:
+        results = jax.make_jaxpr(functools.partial(function, **params))(*avals).out_avals
+        return results if multiple_results else results[0]
+
+    primitive.def_impl(function)
+    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results))
+    return primitive
 
 
 def leading(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:

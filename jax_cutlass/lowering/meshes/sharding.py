@@ -5,22 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.lowering.meshes.partitioner import on_auto_axes
 from jax_cutlass.lowering.meshes.shards import Axes, Division, axes_of
 from jax_cutlass.plan.layout import Labels
-
-kernel_p = core.Primitive("jax_cutlass_kernel")
-kernel_p.multiple_results = True
-
-
-@kernel_p.def_abstract_eval
-def _abstract_eval(*avals: Any, results: Sequence[Any], **_: Any) -> Sequence[Any]:
-    return results
+from jax_cutlass.primitives import rules
 
 
 def _run(*operands: jax.Array, call: Call, mesh: AbstractMesh | None, results: Sequence[Any]) -> list[jax.Array]:
@@ -60,4 +51,5 @@ def _on_explicit_axes(
     return [placed(array, result.shape, result.sharding.spec) for array, result in zip(written, results)]
 
 
-mlir.register_lowering(kernel_p, mlir.lower_fun(_run, multiple_results=True))
+kernel_p = rules.composite("jax_cutlass_kernel", _run, multiple_results=True)
+kernel_p.def_abstract_eval(lambda *_, call, mesh, results: results)  # Tracing the call would compile its kernel.

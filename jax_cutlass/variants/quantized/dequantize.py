@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jax_cutlass.primitives import rules
 
@@ -32,9 +31,6 @@ class Encoding:
     def named(self, operands: Sequence[Any]) -> dict[str, Any]:
         """Returns the primitive's operands by name."""
         return dict(zip(("values", "scales", *["zero_points"] * self.shifted, "factor"), operands))
-
-
-dequantize_p = core.Primitive("jax_cutlass_dequantize")
 
 
 def repeat_blocks(factors: jax.Array, block: Sequence[int], shape: Sequence[int]) -> jax.Array:
@@ -72,14 +68,7 @@ def dequantized(*operands: jax.Array, encoding: Encoding) -> jax.Array:
     return compute(values, *operands[1:])
 
 
-@dequantize_p.def_abstract_eval
-def _abstract_eval(*avals: Any, encoding: Encoding) -> Any:
-    return jax.make_jaxpr(lambda *arrays: dequantized(*arrays, encoding=encoding))(*avals).out_avals[0]
-
-
-def _jvp(primals: Any, tangents: Any, *, encoding: Encoding) -> tuple[jax.Array, ad.Zero]:
-    result = dequantize_p.bind(*primals, encoding=encoding)
-    return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+dequantize_p = rules.composite("jax_cutlass_dequantize", dequantized)
 
 
 def _batch(operands: Any, axes: Any, *, encoding: Encoding) -> tuple[jax.Array, int]:
@@ -89,6 +78,5 @@ def _batch(operands: Any, axes: Any, *, encoding: Encoding) -> tuple[jax.Array, 
 
 
 dequantize_p.def_impl(jax.jit(dequantized, static_argnames="encoding"))
-mlir.register_lowering(dequantize_p, mlir.lower_fun(dequantized, multiple_results=False))
-ad.primitive_jvps[dequantize_p] = _jvp
+ad.defjvp(dequantize_p)  # No operand gives the result a tangent.
 batching.primitive_batchers[dequantize_p] = _batch

@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 from jax.sharding import PartitionSpec
 
 from jax_cutlass.plan.layout import RUNS
@@ -20,7 +19,7 @@ from jax_cutlass.variants.ragged import groups
 from jax_cutlass.variants.ragged.variant import Ragged
 
 # The values have the sizes' leading axes, then the groups, and then any others. Rows in no group get 0.
-group_broadcast_p = core.Primitive(groups.BROADCAST)
+group_broadcast_p = rules.composite(groups.BROADCAST, groups.broadcast)
 
 
 def group_broadcast(values: jax.Array, sizes: jax.Array, like: jax.Array, implementation: str) -> jax.Array:
@@ -30,15 +29,6 @@ def group_broadcast(values: jax.Array, sizes: jax.Array, like: jax.Array, implem
     return group_broadcast_p.bind(
         *vary_alike(values, sizes), rows=like.shape[0], divided=divided, implementation=implementation
     )
-
-
-@group_broadcast_p.def_abstract_eval
-def _abstract_eval(*avals: Any, **params: Any) -> Any:
-    return jax.make_jaxpr(lambda *arrays: groups.broadcast(*arrays, **params))(*avals).out_avals[0]
-
-
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
-    return group_broadcast_p.bind(*primals, **params), group_broadcast_p.bind(tangents[0], primals[1], **params)
 
 
 def _transpose(cotangent: Any, values: Any, sizes: jax.Array, *, implementation: str, **_: Any) -> list[Any]:
@@ -67,8 +57,6 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
     return group_broadcast_p.bind(*rules.leading(operands, axes), **params), 0
 
 
-group_broadcast_p.def_impl(groups.broadcast)
-mlir.register_lowering(group_broadcast_p, mlir.lower_fun(groups.broadcast, multiple_results=False))
-ad.primitive_jvps[group_broadcast_p] = _jvp
+ad.defjvp(group_broadcast_p, lambda tangent, _, sizes, **params: group_broadcast_p.bind(tangent, sizes, **params))
 ad.primitive_transposes[group_broadcast_p] = _transpose
 batching.primitive_batchers[group_broadcast_p] = _batch
