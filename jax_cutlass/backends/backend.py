@@ -26,6 +26,10 @@ class Backend(KernelFamily):
     def check_tools(self) -> None:
         """Raises a ToolchainError if the family needs a compiler beyond NVRTC, and that is missing."""
 
+    def loads_library(self, demands: Demands) -> bool:
+        """Returns whether the family may run such a problem from a library, which is loaded as the call is lowered."""
+        return False
+
     def can_gather(self, config: Config, math: Math) -> bool:
         """Returns whether the kernel's threads can gather the lines of A from separate addresses."""
         return False

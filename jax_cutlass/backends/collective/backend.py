@@ -6,7 +6,7 @@ from dataclasses import replace
 from jax_cutlass.backends.backend import Backend
 from jax_cutlass.backends.collective import catalog, launch, limits, names, planning, resources, source
 from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.plan import Config, Problem
+from jax_cutlass.plan import Config, Demands, Problem
 from jax_cutlass.runtime import nvcc
 from jax_cutlass.runtime.compiler import Source
 
@@ -30,6 +30,9 @@ class Collective(Backend):
 
     def check_tools(self) -> None:
         nvcc.find()
+
+    def loads_library(self, demands: Demands) -> bool:
+        return not (demands.group_mode or demands.im2col)
 
     def neighbours(self, problem: Problem, config: Config) -> list[Config]:
         orders = () if config.collective == "sm80" else itertools.product(("m", "n"), (1, 4, 8))

@@ -24,6 +24,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jax_cutlass.backends import kernels
+from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.ir import scopes
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.lowering.meshes.shards import Division, axes_of
@@ -126,42 +127,25 @@ def _sharding_rule(call: Call) -> Any:
 def _digest(work: _Work) -> str:
     """Returns a digest of everything that decides the code on the shards.
 
-    A shard's collective kernel is loaded while XLA partitions the program, which a hit in the persistent cache skips.
-    So a call whose shards could get one has a digest that no other process has.
+    A shard's library is loaded while XLA partitions the program, which a hit in the persistent cache skips. So a call
+    whose shards could need one has a digest that no other process has.
     """
-    call = work.call
-    tuned = [
-        [x for x in tuning_file.read(path).values() if x.gpu == call.kernel.gpu.model] for path in tuning_file.in_use()
-    ]
-    names = [entry.config for entries in tuned for entry in entries if entry.config]
-    is_dense = not (call.kernel.problem.demands.group_mode or call.kernel.problem.demands.im2col)
-    is_named = any(config and config.collective for config in (call.kernel.config, call.spec.config))
-    may_load = is_named or (is_dense and any(map(_is_collective, names)))
-    toolkit = compiler.cache_key(kernels.emit(call.kernel), toolchain.expected_nvrtc())
-    parts = (
-        call.spec,
-        call.traced,
-        call.kernel.fused.invariant,
-        call.aliases,
-        call.kernel.layout,
-        call.kernel.gpu,
-        work.mesh,
-        work.platforms,
-        tuned,
-        _PROCESS if may_load else None,
-    )
-    return hashlib.sha256(f"{_package_digest()} {toolkit} {parts!r}".encode()).hexdigest()
+    call, kernel = work.call, work.call.kernel
+    tuned = [[x for x in tuning_file.read(path).values() if x.gpu == kernel.gpu.model] for path in tuning_file.in_use()]
+    configs = [kernel.config, *(_config_named(x.config) for entries in tuned for x in entries if x.config)]
+    may_load = any(backend_of(config).loads_library(kernel.problem.demands) for config in configs if config)
+    toolkit = compiler.cache_key(kernels.emit(kernel), toolchain.expected_nvrtc())
+    planned = call.spec, call.traced, call.aliases, kernel.fused.invariant, kernel.layout
+    surroundings = kernel.gpu, work.mesh, work.platforms, tuned, _PROCESS if may_load else None
+    return hashlib.sha256(f"{_package_digest()} {toolkit} {planned!r} {surroundings!r}".encode()).hexdigest()
 
 
 @functools.cache
-def _is_collective(name: str) -> bool:
-    """Returns whether a config name is of the collective family.
-
-    A tuning file may hold a name that this release cannot read, which no shard will get.
-    """
+def _config_named(name: str) -> Config | None:
+    """Returns the config of a name from a tuning file, or None if this release cannot read it, so no shard gets it."""
     with contextlib.suppress(ValueError):
-        return bool(Config.parse(name).collective)
-    return False
+        return Config.parse(name)
+    return None
 
 
 @functools.cache
