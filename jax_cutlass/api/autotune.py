@@ -56,7 +56,7 @@ def autotune(
       collective: Also try CUTLASS's own kernels, for problems that were tuned without them too. They need nvcc, and
         about a minute each to compile. On Blackwell only they use its own matrix instructions.
     """
-    function = Function.of(fn, args)
+    function = Function(fn, args)
     if any(isinstance(array, jax.core.Tracer) for array in function.arrays.values()):
         raise TypeError("args holds a traced array: call autotune outside jit, grad and vmap, on the whole function")
     if budget is not None and (isinstance(budget, bool) or not isinstance(budget, Real) or not budget >= 0):

@@ -76,9 +76,9 @@ def explain(fn: Callable[..., Any], *args: Any, arch: str | None = None, compile
         on which the arguments or their mesh are placed, or else that of the default GPU.
       compile: Also compile each kernel, which needs no GPU, and report its size and its spills.
     """
-    traced = Function.of(fn, args).trace()
-    target = find_target(traced.placement(), arch)
-    operations = tuple(_operation(decision, compile) for decision in traced.decisions(target))
+    function = Function(fn, args)
+    target = find_target(function.placement(), arch)
+    operations = tuple(_operation(decision, compile) for decision in function.decisions(target))
     return Explanation(target=str(target.gpu or "no GPU"), operations=operations)
 
 

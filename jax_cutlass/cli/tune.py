@@ -32,7 +32,7 @@ def tune(
         tasks = []
         for problem in problems:
             with problem.settings():
-                (task,) = discovery.tasks(Function.of(problem.on_kernel(), problem.arguments), gpu)
+                (task,) = discovery.tasks(Function(problem.on_kernel(), problem.arguments), gpu)
             keys[problem] = task.key
             tasks.append(task)
         return tasks

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,68 +13,51 @@ from jax_cutlass.fusion.decisions import decisions, plan
 from jax_cutlass.fusion.regroup import regrouped
 from jax_cutlass.lowering.dispatch import Decision
 from jax_cutlass.lowering.target import Placement, Target, named_places
-from jax_cutlass.plan.arch import Gpu
 
 
-@dataclass(frozen=True)
 class Function:
     """A user's function with its static arguments bound, so that it takes and returns only arrays."""
 
-    call: Callable[[dict[int, Any]], list[Any]]
-    arrays: dict[int, Any]  # This is the argument of `call`: the arrays, by their positions among the leaves.
-
-    @classmethod
-    def of(cls, fn: Callable[..., Any], args: Sequence[Any]) -> "Function":
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
         if not callable(fn):
             raise TypeError(f"fn={fn!r} is not callable: pass the function, and then its arguments")
-        leaves, tree = jax.tree.flatten(tuple(args))
-        arrays = {
-            i: leaf
-            for i, leaf in enumerate(leaves)
-            if hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
-        }
+        self._fn, (self._leaves, self._tree) = fn, jax.tree.flatten(tuple(args))
+        # This is the argument of `call`: the arrays, by their positions among the leaves.
+        self.arrays = {i: leaf for i, leaf in enumerate(self._leaves) if _is_array(leaf)}
 
-        def call(traced: dict[int, Any]) -> list[Any]:
-            given = jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)])
-            result = fn(*given)
-            # Updates to NNX arguments are results too.
-            return [leaf for leaf in jax.tree.leaves([result, given]) if isinstance(leaf, jax.Array)]
+    def call(self, arrays: dict[int, Any]) -> list[Any]:
+        """Calls the function on other arrays. Returns its results, and its arguments, since NNX's may be updated."""
+        given = jax.tree.unflatten(self._tree, [arrays.get(i, leaf) for i, leaf in enumerate(self._leaves)])
+        return [leaf for leaf in jax.tree.leaves([self._fn(*given), given]) if isinstance(leaf, jax.Array)]
 
-        return cls(call, arrays)
+    @functools.cached_property
+    def _jaxpr(self) -> core.Jaxpr:
+        """The traced function, with the regions that lowering would form."""
+        return regrouped(jax.make_jaxpr(self.call)(self.arrays)).jaxpr
 
-    def trace(self) -> "Traced":
-        """Traces the function, and forms the regions that lowering would."""
-        jaxpr = regrouped(jax.make_jaxpr(self.call)(self.arrays)).jaxpr
-        return Traced(jaxpr, [*map(_committed_sharding, self.arrays.values()), *named_places(jaxpr)])
-
-    def decisions(self, gpu: Gpu | None) -> list[Decision]:
-        return self.trace().decisions(Target(gpu))
-
-
-@dataclass(frozen=True)
-class Traced:
-    """The jaxpr of a user's function, with the shardings that say where it would run."""
-
-    jaxpr: core.Jaxpr
-    # These are the shardings of its arguments and those inside it. An entry is some other value where there is no
-    # sharding.
-    shardings: list[Any]
+    def _shardings(self) -> list[Any]:
+        """Returns the shardings of the arguments and those inside the function, among other values."""
+        return [*map(_committed_sharding, self.arrays.values()), *named_places(self._jaxpr)]
 
     def placement(self) -> Placement:
         """Returns where `jit` would run the function."""
-        places = [*self.shardings, jax.sharding.get_abstract_mesh()]
+        places = [*self._shardings(), jax.sharding.get_abstract_mesh()]
         with contextlib.suppress(ValueError):  # JAX tells the concrete mesh only outside of a trace.
             places.append(jax.sharding.get_mesh())
         return Placement.of(places).or_default()
 
     def decisions(self, target: Target) -> list[Decision]:
         """Returns what lowering for the target's GPU would make of each product."""
-        several = [each for each in self.shardings if isinstance(each, jax.sharding.Sharding) and each.num_devices > 1]
+        several = [x for x in self._shardings() if isinstance(x, jax.sharding.Sharding) and x.num_devices > 1]
         meshes = [each.mesh.abstract_mesh for each in several if isinstance(each, jax.sharding.NamedSharding)]
         meshes += [mesh for mesh in [jax.sharding.get_abstract_mesh()] if mesh.size > 1]
         shards = max([1, *(each.num_devices for each in several), *(mesh.size for mesh in meshes)])
         target = replace(target, shards=shards, mesh=meshes[0] if meshes else None)
-        return list(decisions(self.jaxpr, target, functools.cache(plan)))
+        return list(decisions(self._jaxpr, target, functools.cache(plan)))
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 
 def _committed_sharding(array: Any) -> Any:

@@ -9,6 +9,7 @@ from jax_cutlass.backends import kernels
 from jax_cutlass.fusion.functions import Function
 from jax_cutlass.lowering import kernel_call
 from jax_cutlass.lowering.meshes import partitioner
+from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.runtime.compiler import Source
 from jax_cutlass.tuning.products import task_of
@@ -20,7 +21,7 @@ def tasks(function: Function, gpu: Gpu) -> list[Task]:
 
     Problems that are left to XLA because it is expected to be faster are included.
     """
-    steps = [step for decision in function.decisions(gpu) if (step := decision.call or decision.declined)]
+    steps = [step for decision in function.decisions(Target(gpu)) if (step := decision.call or decision.declined)]
     calls = [step.params["call"] for step in steps if step.params["mesh"] is None]
     if len(calls) < len(steps):  # Some products are sharded, and only lowering tells their shards' shapes.
         with kernel_call.watching() as seen:
@@ -32,7 +33,7 @@ def tasks(function: Function, gpu: Gpu) -> list[Task]:
 
 def kernels_of(fn: Callable[..., Any], args: Sequence[Any], gpu: Gpu) -> list[kernels.Kernel]:
     """Returns the kernels that `fn(*args)` would run on one device, without compiling them."""
-    return [each.call.params["call"].kernel for each in Function.of(fn, args).decisions(gpu) if each.call]
+    return [each.call.params["call"].kernel for each in Function(fn, args).decisions(Target(gpu)) if each.call]
 
 
 def sources_of(fn: Callable[..., Any], args: Sequence[Any], gpu: Gpu) -> list[Source]:

@@ -130,7 +130,7 @@ def test_without_the_whole_program_unlike_gpus_run_xla(devices, monkeypatch):
 
 
 def test_autotune_measures_on_the_gpu_of_the_arguments(devices):
-    with bench.where_placed(Function.of(square, [on(devices[3])])):
+    with bench.where_placed(Function(square, [on(devices[3])])):
         assert bench.require_gpu() == A100
 
 

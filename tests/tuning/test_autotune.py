@@ -32,7 +32,7 @@ def tune(function, *args, **options):
 
 
 def shortlist(function, *args):
-    return discovery.tasks(Function.of(function, args), target.find_gpu())[0].shortlist()
+    return discovery.tasks(Function(function, args), target.find_gpu())[0].shortlist()
 
 
 def two_products(a, b):
