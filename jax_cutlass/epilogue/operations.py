@@ -127,11 +127,9 @@ def refusal(step: Step) -> str | None:
     """Returns the reason why a kernel cannot run this step element by element, or None if it can."""
     if step.name not in OPERATIONS:
         return "it is not an elementwise operation that kernels have"
-    if reason := dtype_refusal(step):
+    if reason := dtype_refusal(step) or _complex_refusal(step):
         return reason
     dtypes = [value.aval.dtype for value in (*step.inputs, *step.outputs)]
-    if reason := _complex_refusal(step):
-        return reason
     if step.name == "select_n" and (len(step.inputs) != 3 or dtypes[0].name != "bool"):
         return "kernels select only between two values, by a bool"
     if step.name == "bitcast_convert_type":

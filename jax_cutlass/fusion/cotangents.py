@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jax_cutlass.ir import views
-from jax_cutlass.ir.program import Program, Step, Value, conversion, emit
+from jax_cutlass.ir.program import Program, Step, Value, cast, conversion, emit
 from jax_cutlass.plan.layout import Labels
 from jax_cutlass.primitives.hoisting import scalar_factor
 from jax_cutlass.primitives.product import Product, rewrite_products, vary_alike, with_spec
@@ -40,19 +40,14 @@ def _rewrite(makers: Mapping[Value, Step], step: Step, spec: Product, steps: lis
         return step
     side, inputs, (result,) = dtypes.index(_FLOAT32), list(step.inputs), step.outputs
     cotangent = inputs[side]
-
-    def rounded(value: Value) -> Value:
-        steps.append(conversion(value, Value(value.aval.update(dtype=_FLOAT16, weak_type=False))))
-        return steps[-1].outputs[0]
-
     if _is_exact(cotangent, makers):
-        inputs[side] = rounded(cotangent)
+        inputs[side] = cast(cotangent, _FLOAT16, steps)
         return replace(step, inputs=inputs)
     sums = Value(result.aval.update(dtype=_FLOAT32))
     multiply = replace(with_spec(step, dtype=_FLOAT32), inputs=inputs, outputs=[sums])
     scaling, source = scalar_factor(cotangent, makers) or (None, None)
     if scaling and source and _is_exact(source, makers):
-        inputs[side], scaled = rounded(source), Value(sums.aval)
+        inputs[side], scaled = cast(source, _FLOAT16, steps), Value(sums.aval)
         operands = [sums if value is source else value for value in scaling.inputs]
         steps += [multiply, replace(scaling, inputs=operands, outputs=[scaled])]
     else:

@@ -22,15 +22,18 @@ class _EagerCall:
     bind: Callable[..., Any] = field(compare=False)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def gemm(call: _EagerCall, *args: Any) -> Any:
-    """Makes the call in compiled code, where alone a kernel can run. Profiles show this function's name."""
-    return call.bind(*args)
+# JAX would keep every trace of a single jitted function, so each call has its own, which this cache can drop.
+@functools.lru_cache(maxsize=1024)
+def _compiled(call: _EagerCall) -> Callable[..., Any]:
+    def gemm(*args: Any) -> Any:
+        return call.bind(*args)
+
+    return jax.jit(gemm)
 
 
 def _run(primitive: core.Primitive, signature: Hashable, args: Sequence[Any], **params: Any) -> Any:
-    with jax.disable_jit(False):
-        return gemm(_EagerCall((primitive, signature), functools.partial(primitive.bind, **params)), *args)
+    with jax.disable_jit(False):  # A kernel can only run in compiled code.
+        return _compiled(_EagerCall((primitive, signature), functools.partial(primitive.bind, **params)))(*args)
 
 
 product_p.def_impl(lambda *args, spec: _run(product_p, spec, args, spec=spec))

@@ -25,9 +25,9 @@ class Function:
         # This is the argument of `call`: the arrays, by their positions among the leaves.
         self.arrays = {i: leaf for i, leaf in enumerate(self._leaves) if _is_array(leaf)}
 
-    def call(self, arrays: dict[int, Any]) -> list[Any]:
+    def call(self, traced: dict[int, Any]) -> list[Any]:
         """Calls the function on other arrays. Returns its results, and its arguments, since NNX's may be updated."""
-        given = jax.tree.unflatten(self._tree, [arrays.get(i, leaf) for i, leaf in enumerate(self._leaves)])
+        given = jax.tree.unflatten(self._tree, [traced.get(i, leaf) for i, leaf in enumerate(self._leaves)])
         return [leaf for leaf in jax.tree.leaves([self._fn(*given), given]) if isinstance(leaf, jax.Array)]
 
     @functools.cached_property

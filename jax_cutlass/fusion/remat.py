@@ -27,12 +27,7 @@ def _ask(policy: Policy, step: Step) -> Any:
     if primitive in (product_p, grouped_p):
         spec, inputs = params["spec"], inputs[:2]
         primitive, params = spec.variant.as_lax(spec)
-        params = {
-            **params,
-            "precision": spec.precision,
-            "preferred_element_type": spec.dtype,
-            "out_sharding": spec.sharding,
-        }
+        params = dict(params, precision=spec.precision, preferred_element_type=spec.dtype, out_sharding=spec.sharding)
     answer = policy(primitive, *(value.aval for value in inputs), **params)
     return answer is not ad_checkpoint.Recompute and answer
 

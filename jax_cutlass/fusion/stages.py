@@ -15,7 +15,7 @@ from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.fusion.pairing import gates
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import DERIVATIVE_CALLS, Order, Program, Step, Value, has_effects
-from jax_cutlass.lowering.dispatch import why_unreduced
+from jax_cutlass.lowering.dispatch import sizes_of
 from jax_cutlass.primitives.product import Product, product_p
 
 _FULL = (
@@ -39,7 +39,7 @@ class Stage:
         sums, own = [step.outputs[0] for step in self.products], set(self.values())
         spec: Product = self.products[0].params["spec"]
         columns = tuple(label for label in spec.rhs if label not in spec.lhs) if spec.variant.can_gate else ()
-        unreduced = functools.partial(why_unreduced, self.products[0])
+        unreduced = functools.partial(spec.variant.why_unreduced, spec, sizes_of(self.products[0]))
         epilogue = Epilogue(sums, views.label(sums[0], spec.out), columns, unreduced)
         for step in self.steps:
             held = [value in epilogue.axes for value in step.inputs if value in own]

@@ -76,13 +76,11 @@ def _call(plain: Callable[..., Any], custom: Any, /, *args: Any, **kwargs: Any) 
     # Plain `grad` runs the first rule during the call, before a loop can assign its closure variables again.
     setattr(custom, names[0], _with_cells(rules[0], cells))
     positional = _positional(custom.fun, args, kwargs) if may_hold_tracers else None
-    if positional is None or not (
-        held := _tracers_read(custom, positional, _forward_mode if is_jvp else _reverse_mode)
-    ):
+    transform = _forward_mode if is_jvp else _reverse_mode
+    if positional is None or not (held := _tracers_read(custom, positional, transform)):
         return plain(custom, *args, **kwargs)
-    return plain(
-        _converted_jvp(custom, held, positional) if is_jvp else _converted_vjp(custom, held), *positional, held
-    )
+    converted = _converted_jvp(custom, held, positional) if is_jvp else _converted_vjp(custom, held)
+    return plain(converted, *positional, held)
 
 
 def _copy(custom: Any) -> Any:

@@ -238,6 +238,12 @@ def conversion(source: Value, result: Value) -> Step:
     return Step(primitives.convert_element_type_p, params, [source], [result])
 
 
+def cast(source: Value, dtype: Any, steps: list[Step]) -> Value:
+    """Appends a step that casts the value to the dtype. Returns its result."""
+    steps.append(conversion(source, Value(source.aval.update(dtype=np.dtype(dtype), weak_type=False))))
+    return steps[-1].outputs[0]
+
+
 def trace(function: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Program, list[Any]]:
     """Returns the function as a program, and the arrays that it closed over, which are the program's first inputs."""
     closed = closures.make_jaxpr(function, avals)

@@ -5,14 +5,12 @@ from dataclasses import dataclass, field
 
 from jax.sharding import AbstractMesh
 
-from jax_cutlass.backends import kernels
 from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.ir.program import Step, Value
 from jax_cutlass.lowering import accuracy
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan import arch, maths
-from jax_cutlass.plan.layout import Labels
 from jax_cutlass.primitives import precisions
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.runtime import environment, jax_internals
@@ -107,14 +105,11 @@ def _is_empty(step: Step) -> bool:
 
 def why_too_large(step: Step, call: Call) -> str | None:
     """Returns which limit the planned kernel exceeds, or None. Raises if it exceeds one and a kernel was demanded."""
-    return _unless_demanded(step, _why_overflows(call.kernel))
-
-
-def _why_overflows(kernel: kernels.Kernel) -> str | None:
-    """Returns which of the kernel's 32-bit counts is over its limit, if any is. docs/limits.md states them."""
-    counts = *kernel.fused.variant.counts(kernel), *backend_of(kernel.config).counts(kernel)
-    over = ((name, count, limit) for name, count, limit in counts if count > limit)
-    return next((f"it has {count} {name}, which is over the limit of {limit}" for name, count, limit in over), None)
+    kernel = call.kernel  # It holds these counts in 32 bits, and docs/limits.md states them.
+    for name, count, limit in (*kernel.fused.variant.counts(kernel), *backend_of(kernel.config).counts(kernel)):
+        if count > limit:
+            return _unless_demanded(step, f"it has {count} {name}, which is over the limit of {limit}")
+    return None
 
 
 def _unless_demanded(step: Step, reason: str | None) -> str | None:
@@ -152,12 +147,6 @@ def _unsupported(step: Step, target: Target) -> str | None:
         return "it has an unreduced or a reduced sharding"
     sharded = any(axis for value in values for axis in value.aval.sharding.spec)
     return _why_whole(step, target) if sharded else None
-
-
-def why_unreduced(step: Step, labels: Labels) -> str | None:
-    """Returns why the product's kernel cannot reduce its epilogue's values over these labels, if it cannot."""
-    spec: Product = step.params["spec"]
-    return spec.variant.why_unreduced(spec, sizes_of(step), labels)
 
 
 def mesh_of(step: Step, target: Target) -> AbstractMesh | None:

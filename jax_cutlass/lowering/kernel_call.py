@@ -66,11 +66,6 @@ class Call:
         ]
 
     @property
-    def whole_labels(self) -> set[int | None]:
-        """The labels that no mesh may divide."""
-        return {self.traced.pair, *self.spec.variant.whole_labels()}
-
-    @property
     def may_use_xla(self) -> bool:
         """Whether XLA may run the call where it is faster: the implementation is "auto", without batch invariance."""
         return self.spec.implementation == "auto" and not self.kernel.problem.invariant

@@ -10,7 +10,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass.ir.program import Program, Step, Value, conversion
+from jax_cutlass.ir.program import Program, Step, Value, cast, conversion
 from jax_cutlass.primitives.product import Product, product_p, rewrite_products
 
 
@@ -24,8 +24,7 @@ def hoist_scales(program: Program) -> Program:
             return step
         operand, scaling, source = found
         if source not in rounded:
-            rounded[source] = Value(operand.aval)
-            steps.append(conversion(source, rounded[source]))
+            rounded[source] = cast(source, operand.aval.dtype, steps)
         total, scaled = (Value(step.outputs[0].aval.update(dtype=source.aval.dtype)) for _ in range(2))
         spec = replace(spec, dtype=source.aval.dtype, narrow_dtype=operand.aval.dtype)
         inputs = [rounded[source] if x is operand else x for x in step.inputs]

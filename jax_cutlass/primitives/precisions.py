@@ -21,8 +21,6 @@ _ALGORITHMS: dict[str, tuple[Any, ...]] = {
     "float64": (_Preset.F64_F64_F64, _spelled_out("float64", "float64")),
 }
 
-_FAST = _Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM
-
 
 def refusal(dtype: str, precision: Any) -> str | None:
     """Returns why no kernel follows this precision, or None. Only algorithms are refused, never a `lax.Precision`."""
@@ -46,4 +44,4 @@ def is_float8(precision: Any) -> bool:
 
 def is_fast(precision: Any) -> bool:
     """Returns whether sums of 8-bit floats may stay in the tensor cores' short accumulators."""
-    return precision is _FAST
+    return precision is _Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM

@@ -16,6 +16,8 @@ from jax_cutlass.primitives import dtypes, precisions
 if TYPE_CHECKING:
     from jax_cutlass.primitives.product import Product
 
+Dot = Callable[..., jax.Array]
+
 
 def dimension_numbers(spec: "Product") -> Any:
     """Returns the `dimension_numbers` with which `lax.dot_general` computes the product."""
@@ -29,23 +31,15 @@ def dimension_numbers(spec: "Product") -> Any:
 def reference(*operands: jax.Array, spec: "Product") -> jax.Array:
     """Computes a product of any variant with JAX's own operations, whatever options the caller has set."""
     with scopes.as_traced([*operands, spec]):
-        return _reference(*operands, spec=spec)
+        (lhs, rhs, *others), spec = spec.variant.dequantized(operands, spec)
+        if lhs.dtype == rhs.dtype != spec.dtype and lhs.dtype in (jnp.int4, jnp.uint4):  # XLA fails to widen these.
+            lhs, rhs = lhs.astype(jnp.int8), rhs.astype(jnp.int8)
+        if precisions.is_float8(spec.precision):  # XLA promotes sums by default, and not every platform takes these.
+            spec = replace(spec, precision=None)
+        return spec.variant.reference([lhs, rhs, *others], spec)
 
 
-def _reference(*operands: jax.Array, spec: "Product") -> jax.Array:
-    (lhs, rhs, *others), spec = spec.variant.dequantized(operands, spec)
-    if lhs.dtype == rhs.dtype != spec.dtype and lhs.dtype in (jnp.int4, jnp.uint4):  # XLA fails to widen these itself.
-        lhs, rhs = lhs.astype(jnp.int8), rhs.astype(jnp.int8)
-    if precisions.is_float8(spec.precision):  # XLA promotes sums by default, and not every platform takes these.
-        spec = replace(spec, precision=None)
-    return spec.variant.reference([lhs, rhs, *others], spec)
-
-
-def dot_general(lhs: jax.Array, rhs: jax.Array, spec: "Product") -> jax.Array:
-    return by_dot(lax.dot_general, lhs, rhs, spec)
-
-
-def by_dot(dot: Callable[..., jax.Array], lhs: jax.Array, rhs: jax.Array, spec: "Product") -> jax.Array:
+def dot_general(lhs: jax.Array, rhs: jax.Array, spec: "Product", dot: Dot = lax.dot_general) -> jax.Array:
     """Computes the product by a function like `lax.dot_general`, whose result has its groups and batch axes first."""
     leading = [label for label in spec.out if (label in spec.lhs) == (label in spec.rhs)]
     order = leading + [label for label in spec.lhs + spec.rhs if label in spec.out and label not in leading]

@@ -6,6 +6,7 @@ and batched forms fuse just as the original does, and custom derivatives inside 
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -164,13 +165,11 @@ def _eliminate(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
     if all(used):  # Equal regions keep sharing their program.
         return [True] * len(equation.invars), equation
     old, reuse = equation.params["program"], equation.params["reuse"]
-    new = old.returning([value for value, wanted in zip(old.outputs, used) if wanted])
+    new = old.returning(list(compress(old.outputs, used)))
     kept = [value in new.inputs for value in old.inputs]
-    return kept, equation.replace(
-        invars=[atom for atom, wanted in zip(equation.invars, kept) if wanted],
-        outvars=[var for var, wanted in zip(equation.outvars, used) if wanted],
-        params={"program": new, "reuse": tuple(sum(kept[:index]) for index in reuse if kept[index])},
-    )
+    params = {"program": new, "reuse": tuple(sum(kept[:index]) for index in reuse if kept[index])}
+    inputs, outputs = list(compress(equation.invars, kept)), list(compress(equation.outvars, used))
+    return kept, equation.replace(invars=inputs, outvars=outputs, params=params)
 
 
 ad.primitive_jvps[region_p] = _jvp

@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_cutlass.epilogue import operations
 from jax_cutlass.ir import views
-from jax_cutlass.ir.program import Program, Step, Value, conversion
+from jax_cutlass.ir.program import Program, Step, Value, cast, conversion
 from jax_cutlass.primitives.product import product_p
 
 _AFFINE = ("add", "add_any", "sub", "mul", "neg")
@@ -91,8 +91,7 @@ class Saving:
         if narrow is not None and narrow != np.float16 and value not in self._precise:
             value = self._past_affine_steps(value)
             if value.aval.dtype.itemsize > narrow.itemsize:
-                self.saved.append(Value(value.aval.update(dtype=narrow)))
-                self.rounding.append(conversion(value, self.saved[-1]))
+                self.saved.append(cast(value, narrow, self.rounding))
                 self._restoring.append(conversion(self.saved[-1], value))
                 return self.saved[-1]
         self.saved.append(value)

@@ -48,14 +48,11 @@ class Division:
             label: names for label, names in lhs.items() if label not in call.spec.out and rhs.get(label) == names
         }
         results = sorted(results, key=len, reverse=True)
+        undivided = {call.traced.pair, *call.spec.variant.whole_labels()}
 
         def divides(label: int, names: Iterable[Any]) -> bool:
             extent, rest = divmod(call.shape((label,))[0], math.prod(mesh.shape[x] for x in names))
-            return (
-                label not in call.whole_labels
-                and rest == 0
-                and call.spec.variant.can_divide(call.kernel, label, extent)
-            )
+            return label not in undivided and rest == 0 and call.spec.variant.can_divide(call.kernel, label, extent)
 
         chosen: dict[int, tuple[Any, ...]] = {}
         for wanted in (agreed, *results, lhs, rhs):
@@ -104,10 +101,8 @@ class Division:
             after = functools.partial(self._share, {label: self._names([label]) for label in call.spec.out})
             results = call.finish(call.traced, sums, variant.on_shard(call.kernel, operands, after))
         else:
-            extents = self._extents | {
-                x: size for each in zip(call.operand_labels, own) for x, size in zip(each[0], each[1].shape)
-            }
-            results = call.resized(extents).run(own)
+            extents = {x: n for labels, array in zip(call.operand_labels, own) for x, n in zip(labels, array.shape)}
+            results = call.resized(self._extents | extents).run(own)
         for index, output in enumerate(call.traced.outputs):
             if output.reduction and (names := self._names(x for x in call.spec.out if x not in output.labels)):
                 results[index] = _COLLECTIVES[REDUCTIONS[output.reduction]](results[index], names)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cutlass.epilogue.operations import NARROW_FLOATS
-from jax_cutlass.ir.program import Program, Step, Value, conversion, emit, has_effects
+from jax_cutlass.ir.program import Program, Step, Value, cast, conversion, emit, has_effects
 from jax_cutlass.lowering import dispatch
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan import Labels
@@ -73,9 +73,7 @@ def _with_narrow_cotangents(program: Program) -> Program:
         is_plain = may_round and cotangent.aval.dtype == jnp.float32 and not trail(cotangent, makers)
         if not (is_plain and trail(weight, makers)) or isinstance(spec.variant, Conv) or step in wide:
             return step
-        narrow = Value(cotangent.aval.update(dtype=jnp.dtype(jnp.bfloat16)))
-        steps.append(conversion(cotangent, narrow))
-        return replace(step, inputs=[narrow, weight, *others])
+        return replace(step, inputs=[cast(cotangent, jnp.bfloat16, steps), weight, *others])
 
     return rewrite_products(program, narrowed)
 

@@ -10,7 +10,7 @@ from jax import lax
 
 from jax_cutlass.plan import Labels
 from jax_cutlass.primitives.product import Product
-from jax_cutlass.primitives.references import by_dot, dot_general
+from jax_cutlass.primitives.references import dot_general
 from jax_cutlass.variants.ragged import groups
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def reference(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, r
         numbers = lax.RaggedDotDimensionNumbers(numbers, [spec.lhs.index(ragged.axis)], held)
         return lax.ragged_dot_general(lhs, rhs, sizes, numbers, *options)
 
-    return by_dot(dot, lhs, rhs, spec)
+    return dot_general(lhs, rhs, spec, dot)
 
 
 def _is_plain(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, spec: Product, ragged: "Ragged") -> bool:
