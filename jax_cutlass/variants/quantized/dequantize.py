@@ -71,6 +71,11 @@ def dequantized(*operands: jax.Array, encoding: Encoding) -> jax.Array:
 dequantize_p = rules.composite("jax_cutlass_dequantize", dequantized)
 
 
+def _jvp(primals: Any, tangents: Any, *, encoding: Encoding) -> tuple[jax.Array, ad.Zero]:
+    result = dequantize_p.bind(*primals, encoding=encoding)
+    return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+
+
 def _batch(operands: Any, axes: Any, *, encoding: Encoding) -> tuple[jax.Array, int]:
     values = rules.leading(operands, axes)[0]
     scale_factors = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands[1:], axes[1:])]
@@ -78,5 +83,5 @@ def _batch(operands: Any, axes: Any, *, encoding: Encoding) -> tuple[jax.Array, 
 
 
 dequantize_p.def_impl(jax.jit(dequantized, static_argnames="encoding"))
-ad.defjvp(dequantize_p)  # No operand gives the result a tangent.
+ad.primitive_jvps[dequantize_p] = _jvp
 batching.primitive_batchers[dequantize_p] = _batch

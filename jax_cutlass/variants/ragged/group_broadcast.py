@@ -57,6 +57,6 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
     return group_broadcast_p.bind(*rules.leading(operands, axes), **params), 0
 
 
-ad.defjvp(group_broadcast_p, lambda tangent, _, sizes, **params: group_broadcast_p.bind(tangent, sizes, **params))
+ad.defjvp(group_broadcast_p, lambda tangent, _, sizes, **params: group_broadcast_p.bind(tangent, sizes, **params), None)
 ad.primitive_transposes[group_broadcast_p] = _transpose
 batching.primitive_batchers[group_broadcast_p] = _batch

@@ -33,6 +33,6 @@ def _batch(operands: Any, axes: Any) -> tuple[jax.Array, int]:
 
 
 permute_p.def_abstract_eval(lambda rows, *_: rows)
-ad.defjvp(permute_p, lambda tangent, _, *orders: permute_p.bind(tangent, *orders))
+ad.defjvp(permute_p, lambda tangent, _, *orders: permute_p.bind(tangent, *orders), None, None)
 ad.primitive_transposes[permute_p] = _transpose
 batching.primitive_batchers[permute_p] = _batch
