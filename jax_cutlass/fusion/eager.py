@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+from jax.extend import core
 
 from jax_cutlass.ir.program import Program
-from jax_cutlass.primitives.product import Product, product_p
+from jax_cutlass.primitives.product import product_p
 from jax_cutlass.primitives.region import region_p
 from jax_cutlass.variants.grouped.primitive import grouped_p
 
@@ -21,6 +22,7 @@ class _EagerCall:
     bind: Callable[..., Any] = field(compare=False)
 
 
+# JAX would keep every trace of a single jitted function, so each call has its own, which this cache can drop.
 @functools.lru_cache(maxsize=1024)
 def _compiled(call: _EagerCall) -> Callable[..., Any]:
     def gemm(*args: Any) -> Any:
@@ -29,24 +31,17 @@ def _compiled(call: _EagerCall) -> Callable[..., Any]:
     return jax.jit(gemm)
 
 
-def _run_eagerly(call: _EagerCall, args: Sequence[Any]) -> Any:
+def _run(primitive: core.Primitive, signature: Hashable, args: Sequence[Any], **params: Any) -> Any:
     with jax.disable_jit(False):  # A kernel can only run in compiled code.
-        return _compiled(call)(*args)
+        return _compiled(_EagerCall((primitive, signature), functools.partial(primitive.bind, **params)))(*args)
 
 
-@product_p.def_impl
-def _run_product(*args: Any, spec: Product) -> Any:
-    return _run_eagerly(_EagerCall(spec, functools.partial(product_p.bind, spec=spec)), args)
-
-
-@grouped_p.def_impl
-def _run_grouped(*args: Any, spec: Product) -> Any:
-    return _run_eagerly(_EagerCall((grouped_p, spec), functools.partial(grouped_p.bind, spec=spec)), args)
+product_p.def_impl(lambda *args, spec: _run(product_p, spec, args, spec=spec))
+grouped_p.def_impl(lambda *args, spec: _run(grouped_p, spec, args, spec=spec))
 
 
 @region_p.def_impl
 def _run_region(*args: Any, program: Program, reuse: tuple[int, ...]) -> Any:
     # The caller still holds the arrays, so overwriting one would only make XLA copy it first.
     program = program.undifferentiable()
-    bind = functools.partial(region_p.bind, program=program, reuse=())
-    return _run_eagerly(_EagerCall(program.signature(), bind), args)
+    return _run(region_p, program.signature(), args, program=program, reuse=())
