@@ -12,6 +12,8 @@ from shards import mesh_of
 from support import F32, assert_close, normal, on_cpu, wide
 from windows import Case
 
+import jax_cutlass as jc
+
 rng = np.random.default_rng(0)
 CASE = Case((8, 8, 6, 64), (3, 3, 64, 32), (2, 1))
 ARGS = normal(rng, *CASE.x), normal(rng, *CASE.w, scale=0.04), normal(rng, 32)
@@ -82,6 +84,15 @@ def test_xla_computes_groups_shard_by_shard(kind, groups, specs, launched):
         found = jax.jit(step(lambda x, w, _: case.ours("conv")(x, w)))(*map(jax.device_put, args, specs), 0.0)
     assert_close(found, on_cpu(step(lambda x, w, _: case.in_lax(x, w)), *args, F32(0)), 1e-5)
     assert not launched
+
+
+def test_groups_that_are_too_large_for_a_kernel_are_still_divided(launched):
+    mesh = mesh_of(AxisType.Auto)
+    x = jax.ShapeDtypeStruct((4, 2**24, 16), F32, sharding=jax.NamedSharding(mesh, P("data")))
+    w = jax.ShapeDtypeStruct((3, 8, 2**24), F32, sharding=jax.NamedSharding(mesh, P()))
+    conv = lambda x, w: jc.conv_general_dilated(x, w, (1,), "SAME", None, None, ("NWC", "WIO", "NWC"), 2)
+    with jax.set_mesh(mesh):
+        assert "jax_cutlass_partitioned" in jax.jit(conv).lower(x, w).as_text()
 
 
 def test_inside_shard_map(launched):

@@ -134,7 +134,8 @@ def _digest(work: _Work) -> str:
     tuned = [[x for x in tuning_file.read(path).values() if x.gpu == kernel.gpu.model] for path in tuning_file.in_use()]
     configs = [kernel.config, *(_config_named(x.config) for entries in tuned for x in entries if x.config)]
     may_load = any(backend_of(config).loads_library(kernel.problem.demands) for config in configs if config)
-    toolkit = compiler.cache_key(kernels.emit(kernel), toolchain.expected_nvrtc())
+    in_xla = call.spec.implementation == "xla"  # Then its kernel is never built, and may be over the limits.
+    toolkit = None if in_xla else compiler.cache_key(kernels.emit(kernel), toolchain.expected_nvrtc())
     planned = call.spec, call.traced, call.aliases, kernel.fused.invariant, kernel.layout
     surroundings = kernel.gpu, work.mesh, work.platforms, tuned, _PROCESS if may_load else None
     return hashlib.sha256(f"{_package_digest()} {toolkit} {planned!r} {surroundings!r}".encode()).hexdigest()
