@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jax_cutlass.backends import launch, source
 from jax_cutlass.backends.backend import Backend
-from jax_cutlass.backends.instance import Grid, Instance
+from jax_cutlass.backends.instance import Binding, Instance
 from jax_cutlass.backends.kernel import Draft, Kernel
 from jax_cutlass.backends.ports import Parts, Port, connect
 from jax_cutlass.plan import Architecture, Config, Demands, Geometry, Gpu, Math, Problem, Resources
@@ -40,7 +40,7 @@ class TemplateBackend(Backend):
     arch_suffix = ""  # This is "a" if the kernels use instructions that only one architecture has.
     has_clusters = False  # Whether a config's name states its cluster.
 
-    emit = source.emit
+    emit = staticmethod(source.emit)
 
     @abstractmethod
     def tile_fields(self, architecture: Architecture, math: Math) -> Iterator[dict[str, Any]]:
@@ -72,11 +72,15 @@ class TemplateBackend(Backend):
 
     @abstractmethod
     def instance(self, kernel: Kernel) -> Instance:
-        """Returns the family's part of the source: its template, constants and parameters."""
+        """Returns the family's part of the source: its template and constants."""
 
     @abstractmethod
-    def grid(self, kernel: Kernel) -> Grid:
-        """Returns the family's part of the recipe: its grid, and the arguments for those parameters."""
+    def operands(self, kernel: Kernel) -> Binding:
+        """Returns the kernel's parameters for A, B and their scale factors."""
+
+    def grid(self, kernel: Kernel) -> tuple[int, bool]:
+        """Returns the count of clusters to launch, and whether they are persistent."""
+        return kernel.split.items, False
 
     def parts(self, config: Config, shape: Geometry, halves: int) -> Parts:
         """Returns how much of a tile one partial result of a reduction in the epilogue covers."""
@@ -157,6 +161,21 @@ class TemplateBackend(Backend):
     def counts(self, kernel: Kernel) -> Iterator[tuple[str, int, int]]:
         yield "tiles and parts of tiles", kernel.split.items * kernel.resources.shape.cluster, MAX_BLOCKS
         yield "slices of partial sums", kernel.split.split_tiles * slices(kernel.problem, kernel.config), MAX_BLOCKS
+
+    def copies(self, kernel: Kernel, types: Sequence[str]) -> Iterator[str]:
+        names = ["the left operand", *["the right operand"] * (len(kernel.operands) - 1)]
+        scale_factors = dict(enumerate(kernel.scale_factors, len(names) + len(kernel.inputs)))
+        names += ["an input"] * (len(kernel.operand_placements) - len(names)) + ["a result"] * len(kernel.outputs)
+        placements = [*kernel.operand_placements, *(buffer.placement for buffer in kernel.outputs)]
+        for index, (name, given, placement) in enumerate(zip(names, types, placements, strict=True)):
+            shape = list(placement.shape)
+            if stored := scale_factors.get(index):
+                if placement.copied or stored.dtype != stored.factors.dtype:
+                    factors = f"the table of {stored.factors.name.replace('_', ' ')} {given}"
+                    yield f"{factors} is written as {stored.dtype}{shape}, which is how the kernel reads it"
+            elif placement.copied:
+                how, why = kernel.fused.variant.why_copied(kernel, index, placement)
+                yield f"{name} {given} is {how} to {shape} ({placement.size_bytes} bytes), since {why}"
 
 
 def backends_on(architecture: Architecture) -> list[TemplateBackend]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import jax
@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 
 from jax_cutlass.backends.collective.planning import BATCH, padded_shape, transposes
-from jax_cutlass.backends.collective.resources import clusters
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.scale_factors import SCALE_ROWS, SCALE_TERMS, StoredFactors, swizzled_shape
 from jax_cutlass.backends.structs import INT, LONG, UINT, pack, struct
@@ -40,13 +39,26 @@ def launch(
     return [lax.slice(written, [0] * written.ndim, result.placement.shape)]
 
 
+def copies(kernel: Kernel, types: Sequence[str]) -> Iterator[str]:
+    """Yields a remark for each array that XLA rearranges or pads for the library."""
+    kernel = kernel.summing or kernel
+    names = ["the left operand", "the right operand", *["an input"] * len(kernel.inputs), "the result"]
+    for name, placement in zip(names, (*kernel.operands, *(x.placement for x in (*kernel.inputs, *kernel.outputs)))):
+        if placement.rearranged:
+            yield f"{name} is rearranged to {list(placement.shape)}, since the kernel does not take its layout"
+        if (shape := padded_shape(kernel, placement)) != placement.shape:
+            yield f"{name} is padded to {list(shape)}, since CUTLASS takes only extents that its alignment divides"
+    if kernel.scale_factors:
+        yield "the scales are reordered into the tiles that the tensor cores read"
+
+
 def problem_of(kernel: Kernel) -> bytes:
     """Returns the bytes of the handler's Problem, with a checksum in its head."""
     config, problem = kernel.config, kernel.problem
     if transposes(config, problem):
         problem = replace(problem, m=problem.n, n=problem.m)
     # CUTLASS would fill both counts up to a multiple of the band with tiles that lie outside.
-    swizzle = math.gcd(config.band, *clusters(problem, config))
+    swizzle = math.gcd(config.band, *problem.tile_grid(config))
     head = {name: getattr(problem, name) for name in ("m", "n", "k", "batch")}
     head |= {"multiprocessors": kernel.gpu.multiprocessors, "swizzle": swizzle, "along_m": config.raster == "n"}
     matrices = []

@@ -13,8 +13,9 @@ from jax.extend.core import primitives
 
 from jax_cutlass.backends import key
 from jax_cutlass.backends.backend import backend_of
+from jax_cutlass.backends.instance import Binding
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
-from jax_cutlass.backends.variant import Arguments, Declarations
+from jax_cutlass.backends.variant import Additions
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.ir.program import Step, Value
 from jax_cutlass.lowering import accuracy
@@ -42,11 +43,9 @@ _NARROW, _FEW_MULTIPLICATIONS = 8, 2**26
 
 @dataclass(frozen=True)
 class ConvProblem(Problem):
-    """A convolution's fprop or dgrad, as the choice of a config sees it."""
+    """A convolution's fprop, dgrad or wgrad, as the choice of a config sees it."""
 
     image: int = 0  # The count of items that one batch entry's A is read from.
-
-    rates = "fprop"
 
     @property
     def items_of_a(self) -> int:
@@ -54,12 +53,6 @@ class ConvProblem(Problem):
 
     def needs(self, config: Config) -> tuple[Needs, Needs]:
         return Needs(k_major=False, aligned=False), super().needs(config)[1]  # `lay_out` has placed the image.
-
-
-class WgradProblem(ConvProblem):
-    """A convolution's wgrad, as the choice of a config sees it."""
-
-    rates = "wgrad"
 
 
 @dataclass(frozen=True)
@@ -79,9 +72,8 @@ class Conv(Variant):
 
     def problem(self, dense: Problem, layout: Layout) -> Problem:
         gemm = implicit_gemm_of(layout)
-        kind = WgradProblem if self.convolution.is_wgrad else ConvProblem
         image = ceil_div(math.prod(gemm.image.shape), dense.batch)
-        return kind.like(dense, **gemm.extents, demands=replace(dense.demands, im2col=gemm.im2col), image=image)
+        return ConvProblem.like(dense, **gemm.extents, demands=replace(dense.demands, im2col=gemm.im2col), image=image)
 
     def place(self, draft: Draft, free: str, needs: Needs | None) -> tuple[Placement, bool, int]:
         if free == "m":
@@ -107,17 +99,11 @@ class Conv(Variant):
         if filter[-1:] and filter[-1] not in result and {*filter} & {*result}:
             yield "layout=t"
 
-    def declarations(self, kernel: Kernel) -> Declarations:
+    def additions(self, kernel: Kernel) -> Additions:
         gemm = implicit_gemm_of(kernel.layout)
-        return Declarations(
-            suffix=f"_conv{len(gemm.axes)}d",
-            constants={"SpatialAxes": len(gemm.axes), "PacksTaps": gemm.form.packed, "Phased": gemm.phases > 1},
-            parameters=["ImplicitGemm<C> conv"],
-            geometry="&conv",
-        )
-
-    def arguments(self, kernel: Kernel, dense: Arguments) -> Arguments:
-        return dense._replace(operands=[arguments.geometry(implicit_gemm_of(kernel.layout)), *dense.operands])
+        constants = {"SpatialAxes": len(gemm.axes), "PacksTaps": gemm.form.packed, "Phased": gemm.phases > 1}
+        pointers = Binding("nullptr, &conv", {"ImplicitGemm<C> conv": arguments.geometry(gemm)})
+        return Additions(f"_conv{len(gemm.axes)}d", constants, pointers)
 
     def tma_argument_of_a(self, kernel: Kernel, buffer: int) -> Argument | None:
         return arguments.tma_argument(kernel, implicit_gemm_of(kernel.layout), buffer)
@@ -135,12 +121,12 @@ class Conv(Variant):
         extents, phases = super().describe_extents(kernel), kernel.layout.phases
         return f"{extents}, with {phases} phases in place of inserted zeros" if phases > 1 else extents
 
-    def why_copied(self, kernel: Kernel, buffer: int, placement: Placement) -> tuple[str, str] | None:
+    def why_copied(self, kernel: Kernel, buffer: int, placement: Placement) -> tuple[str, str]:
         if placement.pads:
             return "padded", "the kernel reads several pixels as one line, or cannot skip the zeros between them"
         if placement is implicit_gemm_of(kernel.layout).image and placement.rearranged:
             return "rearranged", "the kernel reads an image with its channels last, and most groups one after another"
-        return None
+        return super().why_copied(kernel, buffer, placement)
 
     # The reference, JAX's rules, dispatch and shards.
 
