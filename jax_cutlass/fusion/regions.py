@@ -37,9 +37,7 @@ def with_regions(program: Program) -> Program:
     products = {step for step in fused if step.primitive is product_p and may_have_kernel(step)}
     chooser, twins = _Chooser(program, fused), twin_products(step for step in program.steps if step in fused)
     steps, staged = stages.divide(program, products - twins, chooser.elementwise)
-    # A provisional region's derivative computes its epilogue again. In a loop it starts from a saved product.
-    again = (step for step in steps if step in chooser.elementwise and scope.is_provisional(step.origin))
-    chooser.repeatable.update(value for step in again for value in step.outputs)
+    chooser.repeatable.update(x for step in steps if chooser.is_recomputed(step) for x in step.outputs)
     for stage in staged:
         steps += chooser.rewrite(stage)
     program = _trimmed(replace(program, steps=steps))
@@ -71,7 +69,7 @@ class _Chooser:
         products, (steps, reductions) = epilogue.products, self._affordable(epilogue)
         waist, done = self._waist(products, steps)
         inside, later = {*steps, *reductions}, dict.fromkeys(x for step in steps[done:] for x in step.outputs)
-        narrow = (x for x in later if _bytes([x]) <= _bytes(products[:1]) or x in self.returned)
+        narrow = (x for x in later if _bytes([x]) <= _bytes(products[:1]) or self._is_stored_wide(x))
         extra = [value for value in narrow if self._must_be_written(value, inside)]
         read = [x for x in (*waist, *later) if x not in extra and not inside.issuperset(self.consumers[x])]
         if _bytes(read) < _bytes(waist):  # What is read, such as a mask, is smaller than the waist.
@@ -138,6 +136,14 @@ class _Chooser:
             value = self.makers[value].inputs[0]
         return value
 
+    def is_recomputed(self, step: Step) -> bool:
+        """Returns whether a provisional region's derivative runs the step to get its epilogue's values again.
+
+        In a loop or a call, those steps start from a saved product, which no kernel of this program has written.
+        """
+        is_own = step in self.elementwise and scope.is_provisional(step.origin)
+        return is_own and not all(self.is_small(value, step.outputs[0]) for value in step.inputs)
+
     def _is_free(self, step: Step) -> bool:
         return step in self.elementwise and is_free(step)
 
@@ -170,6 +176,11 @@ class _Chooser:
 
     def _uses(self, value: Value) -> int:
         return len(self.consumers[value]) + (value in self.returned)
+
+    def _is_stored_wide(self, value: Value) -> bool:
+        """Returns whether the value is in memory at any width. XLA can fuse only a widening cast into a product."""
+        is_operand = any(step.primitive is product_p for step in self.consumers[value])
+        return value in self.returned or (is_operand and self.source(value) is value)
 
     def _must_be_written(self, value: Value, inside: Collection[Step]) -> bool:
         """Returns whether the value, or a view of it, is returned or is read by a step that XLA cannot fuse it into."""

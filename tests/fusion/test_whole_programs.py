@@ -175,13 +175,26 @@ def test_equal_layers_keep_their_own_metadata():
 
 @pytest.mark.parametrize("whole", [False, True], ids=["beside", "inside"])
 def test_keys_and_tokens_may_lie_around_a_product(whole):
-    key, x = jax.random.key(0), jnp.ones((8, 8))
+    key, layer = jax.random.key(0), lambda x, w: nn.relu(x @ w)
     dropout = jax.checkpoint(jax.jit(lambda h: h * jax.random.bernoulli(key, 0.5, h.shape)))
 
-    def model(layer, x):
-        h, token = lax.optimization_barrier((layer(x), lax.create_token()))
-        return lax.optimization_barrier((dropout(h), lax.after_all(token, lax.create_token())))[0]
+    def model(layer, x, w):
+        token, h = lax.cond(
+            x[0, 0] > 0, lambda *both: both, lambda token, h: (token, -h), lax.create_token(), layer(x, w)
+        )
+        return lax.cond(True, lambda _, h: h, lambda _, h: -h, lax.after_all(token, token), dropout(h))
 
-    layer = lambda x: nn.relu(x @ x)
     fused = jc.fuse(functools.partial(model, layer)) if whole else functools.partial(model, jc.fuse(layer))
-    assert (jax.jit(fused)(x) == jax.jit(functools.partial(model, layer))(x)).all()
+    assert list(epilogues(fused, X, W)) == [("bfloat16[4096,1024]", "max")]
+
+
+@pytest.mark.parametrize("outside", [False, True], ids=["fuse_of_grad", "grad_of_fuse"])
+@pytest.mark.parametrize("dtype", [None, F32])
+def test_layers_with_dropout_or_wide_sums_keep_the_derivative_in_the_kernel(dtype, outside):
+    def layer(x, w):
+        h = nn.gelu(jnp.dot(x, w, preferred_element_type=dtype)).astype(x.dtype)
+        return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.9, h.shape), h / 0.9, 0) @ -w
+
+    loss = lambda x, ws: jnp.sin(functools.reduce(layer, ws, x)).sum()
+    found = epilogues(jax.grad(jc.fuse(loss), 1) if outside else jc.fuse(jax.grad(loss, 1)), X, [W, W])
+    assert sum(count for kernel, count in found.items() if {"quick_falling", "tanh"} & {*kernel}) == 4
