@@ -179,10 +179,9 @@ def test_keys_and_tokens_may_lie_around_a_product(whole):
     dropout = jax.checkpoint(jax.jit(lambda h: h * jax.random.bernoulli(key, 0.5, h.shape)))
 
     def model(layer, x, w):
-        token, h = lax.cond(
-            x[0, 0] > 0, lambda *both: both, lambda token, h: (token, -h), lax.create_token(), layer(x, w)
-        )
-        return lax.cond(True, lambda _, h: h, lambda _, h: -h, lax.after_all(token, token), dropout(h))
+        send = jax.ffi.ffi_call("send", (jax.typeof(token := lax.create_token()), X))
+        token, h = send(token, layer(x, w))
+        return send(lax.after_all(token, token), dropout(h))[1]
 
     fused = jc.fuse(functools.partial(model, layer)) if whole else functools.partial(model, jc.fuse(layer))
     assert list(epilogues(fused, X, W)) == [("bfloat16[4096,1024]", "max")]
