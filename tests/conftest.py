@@ -1,7 +1,10 @@
+import gc
 import os
 import shutil
 import tempfile
 from importlib import metadata
+
+gc.set_threshold(100_000)  # Tracing makes many objects, and collecting them as often as Python does is slow.
 
 # Before JAX starts. Test processes share a GPU, and some tests need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -30,6 +33,7 @@ from jax_cutlass.lowering.target import attached_gpu
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--thorough", action="store_true", help="also run the long tests that CI runs without a GPU")
     parser.addoption("--blackwell", action="store_true", help="also run the Blackwell builds, which fail without nvcc")
     parser.addoption("--require-xla", action="store_true", help="fail tests/xla where it would be skipped")
 
@@ -38,6 +42,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="runs only with --slow"))
+        if item.get_closest_marker("thorough") and not (
+            item.get_closest_marker("gpu") or config.getoption("--thorough")
+        ):
+            item.add_marker(pytest.mark.skip(reason="runs only with --thorough"))
         if item.get_closest_marker("blackwell") and not (config.getoption("--blackwell") or config.getoption("--slow")):
             item.add_marker(pytest.mark.skip(reason="runs only with --blackwell or --slow"))
     gpu = attached_gpu()

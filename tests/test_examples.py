@@ -30,6 +30,7 @@ def test_the_short_ones(name):
 
 
 @pytest.mark.parametrize("name, count", [("train_flax.py", 2), ("train_unet.py", 1)])
+@pytest.mark.thorough
 def test_the_loss_falls_as_with_stock_layers(name, count, run):
     stock, *others = ([*map(float, line.split())] for line in re.findall(r"loss (.*)", run(name)))
     assert len({*map(tuple, others)}) == count
@@ -38,17 +39,20 @@ def test_the_loss_falls_as_with_stock_layers(name, count, run):
         assert ours[-1] < ours[0] / 4
 
 
+@pytest.mark.thorough
 def test_unchanged_models_learn_the_same(run):
     losses = [float(loss) for loss in re.findall(r"loss (\S+),", run("fuse_models.py"))]
     assert len(losses) == 4 and losses[1::2] == pytest.approx(losses[::2], rel=0.05)
 
 
+@pytest.mark.thorough
 def test_gpt2_with_random_weights(run, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     output = run("gpt2.py")
     assert "seeded random weights" in output and float(re.search(r"differ by (\S+)", output)[1]) < 0.03
 
 
+@pytest.mark.thorough
 def test_gpt2_writes_english():
     output = run_python((FOLDER / "gpt2.py").read_text(), "Monday, Tuesday, Wednesday,", "--tokens", 3)
     if "random weights" in output:
@@ -56,6 +60,7 @@ def test_gpt2_writes_english():
     assert "Wednesday, Thursday, Friday" in output
 
 
+@pytest.mark.thorough
 def test_gpt2s_perplexity_barely_rises_in_eight_bits():
     code = f"import sys; sys.path.insert(0, {str(FOLDER)!r}); import quantize_gpt2; quantize_gpt2.main()"
     output = run_python(code, "--formats", "int8", "int4", JAX_PLATFORMS="cpu")
@@ -67,6 +72,7 @@ def test_gpt2s_perplexity_barely_rises_in_eight_bits():
     assert half < 0.52 * large and quarter < 0.32 * large
 
 
+@pytest.mark.thorough
 def test_the_mixture_of_experts_learns(run):
     errors = [*map(float, re.search(r"error (.*)", run("train_moe.py"))[1].split())]
     assert errors[-1] < errors[0] / 4

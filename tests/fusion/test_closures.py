@@ -128,6 +128,7 @@ def test_a_rule_sees_the_variables_of_its_own_step_of_a_loop(make):
 
 
 @pytest.mark.parametrize("function", [jax.nn.relu, jax.nn.softplus])
+@pytest.mark.thorough
 def test_jaxs_own_rules_leak_no_tracer(function):
     with jax.checking_leaks():
         found = jax.grad(jc.fuse(lambda w: function(X @ w).sum()))(W)

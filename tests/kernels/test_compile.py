@@ -23,6 +23,7 @@ def assert_sound(binary):
 
 
 @pytest.mark.parametrize("schedule, tile_m, tile_n", TILES)
+@pytest.mark.thorough
 def test_each_tile_of_the_heuristic(schedule, tile_m, tile_n):
     rng = np.random.default_rng([tile_m, tile_n])
     config = jc.Config(schedule=schedule, tile_m=tile_m, tile_n=tile_n, cluster_m=int(rng.integers(1, 3)))
@@ -62,6 +63,7 @@ def sampled(cases):
 
 
 @pytest.mark.parametrize("capability, dtype, precision, instruction", sampled(INSTRUCTIONS))
+@pytest.mark.thorough
 def test_the_warp_family_on_each_architecture(capability, dtype, precision, instruction, x64):
     arch, x = f"sm{capability}", spec(2048, 2048, dtype=dtype)
     listed = [each for each in jc.configs(arch, dtype, precision=precision) if each.schedule == "multistage"]

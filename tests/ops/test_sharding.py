@@ -197,6 +197,7 @@ def test_a_bad_out_sharding():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.thorough
 def test_the_persistent_cache_hits_in_a_second_process(kind, tmp_path):
     code = """if True:
         import sys, jax, jax.numpy as jnp, pytest, shards, jax_cutlass as jc

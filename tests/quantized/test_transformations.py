@@ -247,6 +247,7 @@ def shaped(dtype, block, *shape):
         ("sm120", 4096, (E4M3, (1, -1)), (E4M3, (-1, 1)), False),
     ],
 )
+@pytest.mark.thorough
 def test_kernels_compile_without_spills_or_serialised_products(arch, rows, left, right, flipped):
     x = shaped(*left, rows, 4096) if left else spec(rows, 4096)
     ((_, binary),) = compiled_kernels(

@@ -83,6 +83,7 @@ def test_arguments_that_know_nothing_of_the_mesh_around_them(launched):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_a_layer_routes_each_devices_own_tokens(tokens, weights, extents, launched):
     layer, x = jc.linen.MoE(48, 8, precision="highest"), normal(rng, 8, 8, 32, dtype=F32)
     params = on_cpu(jc.linen.MoE(48, 8, implementation="xla").init, jax.random.PRNGKey(0), x)["params"]

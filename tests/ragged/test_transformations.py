@@ -98,6 +98,7 @@ def test_jvp_and_second_derivatives(name, on_kernels):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_vmap_inside_and_outside_grad(name, axes, on_kernels):
     batches = [[x, np.roll(x, 1, 0), x[::-1]] for x in ARGS]
     args = [x[0] if axis is None else np.stack(x, axis) for x, axis in zip(batches, axes)]

@@ -90,6 +90,7 @@ def test_a_damaged_entry_is_rebuilt(damage, source, folder):
     assert not compiles(source)
 
 
+@pytest.mark.thorough
 def test_eight_processes_leave_one_valid_entry(source, folder):
     processes = [start_python(BUILD, source.folder, JAX_PLATFORMS="cpu") for _ in range(8)]
     assert len(set(map(output_of, processes))) == 1
