@@ -76,7 +76,7 @@ def explain(fn: Callable[..., Any], *args: Any, arch: str | None = None, compile
       compile: Also compile each kernel, which needs no GPU, and report its size and its spills.
     """
     function = Function(fn, args)
-    target = find_target(function.placement(), arch)
+    target = find_target(function.destination(), arch)
     operations = tuple(_operation(decision, compile) for decision in function.decisions(target))
     return Explanation(target=str(target.gpu or "no GPU"), operations=operations)
 

@@ -12,7 +12,7 @@ from jax.extend import core
 from jax_cutlass.fusion.decisions import decisions, plan
 from jax_cutlass.fusion.regroup import regrouped
 from jax_cutlass.lowering.dispatch import Decision
-from jax_cutlass.lowering.target import Placement, Target, named_places
+from jax_cutlass.lowering.target import Destination, Target, named_places
 
 
 class Function:
@@ -39,12 +39,12 @@ class Function:
         """Returns the shardings of the arguments and those inside the function, among other values."""
         return [*map(_committed_sharding, self.arrays.values()), *named_places(self._jaxpr)]
 
-    def placement(self) -> Placement:
+    def destination(self) -> Destination:
         """Returns where `jit` would run the function."""
         places = [*self._shardings(), jax.sharding.get_abstract_mesh()]
         with contextlib.suppress(ValueError):  # JAX tells the concrete mesh only outside of a trace.
             places.append(jax.sharding.get_mesh())
-        return Placement.of(places).or_default()
+        return Destination.of(places).or_default()
 
     def decisions(self, target: Target) -> list[Decision]:
         """Returns what lowering for the target's GPU would make of each product."""

@@ -1,4 +1,7 @@
-"""Lowers products and regions to kernels, with what is known of the whole program around them."""
+"""Lowers products and regions to kernels, with what is known of the whole program around them.
+
+Importing this module registers every rule of fusion, also those of `eager` and `remat`.
+"""
 
 import contextlib
 import contextvars
@@ -12,14 +15,14 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jax_cutlass.backends import kernels
-from jax_cutlass.fusion import eager, moving_slices, remat, scope, updated_results  # noqa: F401  (Two register rules.)
+from jax_cutlass.fusion import eager, moving_slices, remat, scope, updated_results  # noqa: F401
 from jax_cutlass.fusion.decisions import PRIMITIVES, Site, decisions, plan
 from jax_cutlass.fusion.regroup import regrouped
 from jax_cutlass.ir import scopes
 from jax_cutlass.ir.program import equations
 from jax_cutlass.lowering.dispatch import Unsupported
 from jax_cutlass.lowering.meshes.sharding import kernel_p
-from jax_cutlass.lowering.target import Placement, Target, distinct_gpus, find_target, named_places
+from jax_cutlass.lowering.target import Destination, Target, distinct_gpus, find_target, named_places
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.primitives.product import product_p
 from jax_cutlass.primitives.references import reference
@@ -31,8 +34,8 @@ from jax_cutlass.variants.grouped.primitive import grouped_p
 class _WholeProgram:
     """A program that is being lowered. Each thing about it is worked out once, when a rule first asks for it."""
 
-    def __init__(self, jaxpr: core.Jaxpr, placement: Placement) -> None:
-        self.jaxpr, self.placement, self._is_compiled = jaxpr, placement, False
+    def __init__(self, jaxpr: core.Jaxpr, destination: Destination) -> None:
+        self.jaxpr, self.destination, self._is_compiled = jaxpr, destination, False
         self.plan = functools.cache(plan)
         self.steady = functools.cache(functools.partial(moving_slices.steady_sites, jaxpr))
         self.untouched = functools.cache(functools.partial(updated_results.untouched_sites, jaxpr))
@@ -58,11 +61,11 @@ def _lower_program(lower: Callable[[Any], Any], closed: Any, arguments: Sequence
     """Lowers a whole program with its final regions. One that does not use the library is passed on as it is."""
     if not any(each.primitive in PRIMITIVES or scope.choice_of(each) for each in equations([closed.jaxpr])):
         return lower(closed)
-    placement = Placement.of([*arguments, *named_places(closed.jaxpr)]).or_default()
-    known, gpus = _REGROUPED.setdefault(closed, {}), distinct_gpus(placement.devices)
+    destination = Destination.of([*arguments, *named_places(closed.jaxpr)]).or_default()
+    known, gpus = _REGROUPED.setdefault(closed, {}), distinct_gpus(destination.devices)
     if gpus not in known:
         known[gpus] = regrouped(closed)
-    token = _CURRENT.set(_WholeProgram(known[gpus].jaxpr, placement))
+    token = _CURRENT.set(_WholeProgram(known[gpus].jaxpr, destination))
     try:
         return lower(known[gpus])
     finally:
@@ -80,8 +83,8 @@ def _target(context: mlir.LoweringRuleContext, cuda: bool, whole: _WholeProgram 
         mesh, devices = getattr(axes, "abstract_mesh", None), getattr(axes, "num_devices", 1)
         partitioned = devices > 1
     if cuda:
-        everywhere = Placement(tuple(module.backend.devices()) if module.backend else ())
-        target = find_target(whole.placement if whole else everywhere)
+        everywhere = Destination(tuple(module.backend.devices()) if module.backend else ())
+        target = find_target(whole.destination if whole else everywhere)
     else:
         platforms = [name for name in context.platforms or module.platforms if name != "cuda"]
         target = Target(None, f"the platform is {' or '.join(platforms)}, not cuda")

@@ -25,7 +25,7 @@ _PURE -= {lax.rng_uniform_p, lax.optimization_barrier_p}
 
 
 def regrouped(closed: Any) -> Any:
-    """Returns a closed jaxpr without its dead code, and with the final regions in the code of fused functions."""
+    """Returns a new closed jaxpr without its dead code, and with the final regions in the code of fused functions."""
     live, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)
     distinct: dict[Hashable, Program] = {}
 
@@ -34,7 +34,7 @@ def regrouped(closed: Any) -> Any:
         program = with_regions(program.substituted(_dissolved).merged(_context_if_pure))
         return replace(program, steps=[_finished(step, distinct) for step in program.steps])
 
-    return Rewriter(regroup).rewrite(live if closed.jaxpr is closed else closed.replace(jaxpr=live))
+    return Rewriter(regroup).rewrite(live.replace() if closed.jaxpr is closed else closed.replace(jaxpr=live))
 
 
 def _dissolved(step: Step, steps: list[Step]) -> Sequence[Value] | None:

@@ -31,15 +31,15 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Destination:
     """Where a program is to run: on these devices, or else on the model of GPU that an abstract mesh names."""
 
     devices: tuple[Any, ...] = ()
     abstract_device: Any = None
 
     @classmethod
-    def of(cls, places: Iterable[Any]) -> "Placement":
-        """Returns the placement that some shardings and meshes give a program. Anything else among them is ignored."""
+    def of(cls, places: Iterable[Any]) -> "Destination":
+        """Returns the destination that some shardings and meshes give a program. Other values are ignored."""
         devices: tuple[Any, ...] = ()
         abstract_device = None
         for place in places:
@@ -52,10 +52,10 @@ class Placement:
                 devices = devices or tuple(place.device_set)
         return cls(devices, abstract_device)
 
-    def or_default(self) -> "Placement":
-        """Returns the placement, or JAX's default device if it names nothing."""
+    def or_default(self) -> "Destination":
+        """Returns the destination, or JAX's default device if it names nothing."""
         default = jax.default_device.value
-        return Placement((default,)) if self == Placement() and isinstance(default, jax.Device) else self
+        return Destination((default,)) if self == Destination() and isinstance(default, jax.Device) else self
 
 
 def named_places(jaxpr: core.Jaxpr) -> Iterator[Any]:
@@ -107,19 +107,19 @@ def distinct_gpus(devices: tuple[Any, ...]) -> frozenset[Gpu]:
 
 def find_gpu(arch: str | None = None) -> Gpu | None:
     """Returns the architecture that `arch` or JAX_CUTLASS_ARCH names, or else the attached GPU."""
-    return find_target(Placement(), arch).gpu
+    return find_target(Destination(), arch).gpu
 
 
-def find_target(placement: Placement, arch: str | None = None) -> Target:
+def find_target(destination: Destination, arch: str | None = None) -> Target:
     """Returns the GPU whose kernels a program gets, or the reason why there is none.
 
     That is the GPU on which the program is placed. A program that is placed on none, such as one that is exported for
     CUDA from the CPU, gets the attached GPU. `arch`, or else JAX_CUTLASS_ARCH, overrides the architecture.
     """
-    gpus, model = list(distinct_gpus(placement.devices)), None
+    gpus, model = list(distinct_gpus(destination.devices)), None
     if not gpus:
-        model = _gpu_model(placement.abstract_device)
-        gpu = _described_gpu(model, placement.abstract_device.num_cores) if model else attached_gpu()
+        model = _gpu_model(destination.abstract_device)
+        gpu = _described_gpu(model, destination.abstract_device.num_cores) if model else attached_gpu()
         gpus = [gpu] if gpu else []
     if (capability := _named_capability(arch)) is not None:
         return Target(_weakest([gpu for gpu in gpus if gpu.capability == capability] or [Gpu.typical(capability)]))

@@ -24,7 +24,7 @@ def where_placed(function: Function) -> contextlib.AbstractContextManager[Any]:
     """Returns a context in which the measured GPU is one of the model that the function's kernels are planned for."""
     attached = target.attached_devices()
     if len(target.distinct_gpus(tuple(attached))) > 1:
-        gpu = target.find_target(function.placement()).gpu
+        gpu = target.find_target(function.destination()).gpu
         for device in (target.attached_device(), *attached):
             if gpu in target.distinct_gpus((device,)):
                 return jax.default_device(device)

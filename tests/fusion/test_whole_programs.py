@@ -2,7 +2,9 @@
 
 import cProfile
 import functools
+import gc
 import re
+import weakref
 from collections import Counter
 from unittest import mock
 
@@ -107,6 +109,17 @@ def test_the_marks_leave_no_trace_in_the_names_of_operations():
     text = jax.jit(jax.grad(jc.fuse(loss))).lower(X, W).as_text(debug_info=True)
     names = re.findall(r'loc\("([^"]*)"\(', text)
     assert any("block" in name for name in names) and not any(re.search("^/|//|Mark", name) for name in names)
+
+
+@pytest.mark.parametrize("function", [lax.sin, lambda x: jnp.tanh(x @ x)], ids=["no product", "product"])
+def test_a_lowered_program_is_not_kept_alive(function):
+    traced = jax.jit(jc.fuse(function)).trace(W)
+    traced.lower()
+    alive = weakref.ref(traced.jaxpr)
+    del traced
+    jax.clear_caches()
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_program_that_does_not_use_the_library_is_not_rewritten(monkeypatch):

@@ -101,7 +101,7 @@ def test_loops_over_slices_in_a_graph_with_other_kernels(layer, name):
 @pytest.mark.parametrize("config", [None, COLLECTIVE], ids=["own", "collective"])
 @pytest.mark.parametrize("name", ["overlap on one step", "shifted operands"])
 def test_loops_over_slices_with_calls_that_have_no_hints(name, config, monkeypatch):
-    """That is how version 0.1 exported them."""
+    """The calls that version 0.1 exported lack the attribute `staging`."""
     ffi_call = jax.ffi.ffi_call
 
     def without_hints(*args, **options):

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.api import arguments
 from jax_cutlass.api.quantization.scale_bytes import check_unambiguous, read_scales
-from jax_cutlass.lowering.target import Placement, find_target
+from jax_cutlass.lowering.target import Destination, find_target
 from jax_cutlass.plan.arch import ARCHITECTURES
 from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.plan.quantization import BITS, BLOCK_UNIT, MICROSCALED
@@ -384,5 +384,5 @@ def _is_native(values: Any, scales: np.dtype, block: Sequence[int]) -> bool:
     if MICROSCALED.get(values.dtype.name) != (scales.name, block[-2]):
         return False
     is_placed = isinstance(values, jax.Array) and not isinstance(values, jax.core.Tracer)
-    gpu = find_target(Placement.of([values.sharding] if is_placed else [])).gpu
+    gpu = find_target(Destination.of([values.sharding] if is_placed else [])).gpu
     return gpu is not None and gpu.capability in ARCHITECTURES and gpu.architecture.microscales
