@@ -92,8 +92,7 @@ def choose_config(problem: Problem, key: str, gpu: Gpu) -> tuple[Config, Tuned |
                 return heuristic.choose(problem, gpu), Tuned(file, replace(entry, config=None))
             warnings.warn(f'The entry for "{key}" in the tuning file {file} is skipped. {error}', stacklevel=1)
         except ValueError as error:
-            message = f'The entry for "{key}" in the tuning file {file} is skipped: {error}. Tune it again.'
-            warnings.warn(message, stacklevel=1)
+            tuning_file.warn_skipped(file, key, str(error))
         else:
             return config, Tuned(file, entry)
     return heuristic.choose(problem, gpu), None

@@ -26,8 +26,9 @@ _REARRANGING = ("concatenate", "stack", "unstack", "pad", "broadcast_in_dim", "t
 
 def untouched_sites(jaxpr: core.Jaxpr) -> set[Site]:
     """Returns the sites of a whole program that are safe with no barrier, wherever they occur."""
-    calls = [each for each in equations([jaxpr]) if each.primitive in PRIMITIVES]
-    others = [each for each in equations([jaxpr]) if each.primitive not in PRIMITIVES]
+    everything = list(equations([jaxpr]))
+    calls = [each for each in everything if each.primitive in PRIMITIVES]
+    others = [each for each in everything if each.primitive not in PRIMITIVES]
     buffers, targets, updates = Buffers(others), list[Any](), list[Any]()
     for equation in others:
         name = equation.primitive.name
@@ -42,8 +43,9 @@ def untouched_sites(jaxpr: core.Jaxpr) -> set[Site]:
             for atom in (*equation.invars, *equation.outvars):
                 buffers.merge(atom, results.get(atom.aval, atom))
         elif name in _REARRANGING:
-            for source, result in itertools.product(equation.invars, equation.outvars):
-                buffers.merge(source if getattr(source.aval, "ndim", 0) else result, result)
+            arrays = [atom for atom in equation.invars if getattr(atom.aval, "ndim", 0)]
+            for source, result in itertools.product(arrays, equation.outvars):
+                buffers.merge(source, result)
     updated, inserted = set(map(buffers.of, targets)), set(map(buffers.of, updates))
 
     def needs_barrier(call: core.JaxprEqn) -> bool:

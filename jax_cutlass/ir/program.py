@@ -34,9 +34,9 @@ class Value:
         """Returns the value itself, or a key that is equal for equal constants. Those on a device are not read."""
         if self.constant is None:
             return self
-        return self.aval, id(self.constant) if isinstance(self.constant, jax.Array) else np.asarray(
-            self.constant
-        ).tobytes()
+        if isinstance(self.constant, jax.Array):
+            return self.aval, id(self.constant)
+        return self.aval, np.asarray(self.constant).tobytes()
 
 
 @dataclass(eq=False)

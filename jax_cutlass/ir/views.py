@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from jax_cutlass.ir.program import Step, Value
+from jax_cutlass.ir.program import IDENTITIES, Step, Value
 from jax_cutlass.plan.layout import Labels
 
 Axes = tuple[int | None, ...]  # This has a label for each axis, or None where the axis's extent is 1.
 
-_IDENTITIES = ("copy", "name", "pvary", "stage", "stop_gradient")
+_IDENTITIES = (*IDENTITIES, "pvary", "stage")
 
 
 def labels_of(axes: Axes) -> Labels:

@@ -1,7 +1,6 @@
 """Warns of tuning entries that no longer apply, since the library now plans their products under other keys."""
 
 import re
-import warnings
 
 from jax_cutlass.backends import kernels
 from jax_cutlass.lowering import accuracy
@@ -13,14 +12,14 @@ _EPILOGUE_WORDS = re.compile(r" (in|ops|out)=\S+")
 
 def warn(spec: Product, kernel: kernels.Kernel) -> None:
     """Warns of each entry for the untuned kernel's product that is in TF32, or that has an earlier epilogue."""
-    if kernel.tuned or spec.config:
+    is_raised = accuracy.is_raised(spec, kernel.problem.math)
+    if kernel.tuned or spec.config or not (is_raised or spec.loose):
         return
     dtype, product = kernel.problem.math.dtype, _EPILOGUE_WORDS.sub("", kernel.key)
-    in_tf32 = accuracy.is_raised(spec, kernel.problem.math) and kernel.key.replace(f" {dtype} ", f" {dtype}/tf32 ", 1)
+    in_tf32 = is_raised and kernel.key.replace(f" {dtype} ", f" {dtype}/tf32 ", 1)
     for file in tuning_file.in_use():
         for (gpu, key), entry in tuning_file.read(file).items():
             is_earlier = spec.loose and entry.fusion != tuning_file.FUSION and _EPILOGUE_WORDS.sub("", key) == product
             if gpu == kernel.gpu.model and key != kernel.key and (key == in_tf32 or is_earlier):
                 why = "it needs full precision" if key == in_tf32 else "fuse now gives the product another epilogue"
-                message = f'The entry for "{key}" in the tuning file {file} is skipped: {why}. Tune it again.'
-                warnings.warn(message, stacklevel=1)
+                tuning_file.warn_skipped(file, key, why)

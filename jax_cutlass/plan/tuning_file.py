@@ -84,6 +84,12 @@ def find(gpu: str, problem: str) -> Iterator[tuple[Path, Entry]]:
             warnings.warn(f"JAX_CUTLASS_TUNING_FILE={str(path)!r} does not exist, so nothing is tuned", stacklevel=1)
 
 
+def warn_skipped(file: Path, problem: str, why: str) -> None:
+    """Warns that the file's entry for a problem no longer applies, and must be tuned again."""
+    message = f'The entry for "{problem}" in the tuning file {file} is skipped: {why}. Tune it again.'
+    warnings.warn(message, stacklevel=1)
+
+
 def read(path: Path) -> Mapping[tuple[str, str], Entry]:
     """Returns the file's entries by GPU and problem. A file that does not exist has none."""
     try:

@@ -90,11 +90,11 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, call: Call, mesh: 
     work.program = module.module
     module.add_keepalive(work)
     types = [ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype)) for aval in context.avals_out]
-    fused = stablehlo.CustomCallOp(
+    operation = stablehlo.CustomCallOp(
         types, operands, call_target_name=TARGET, backend_config=ir.StringAttr.get(key), api_version=mlir.i32_attr(2)
     )
-    fused.attributes["sdy.sharding_rule"] = _sharding_rule(call)
-    return fused.results
+    operation.attributes["sdy.sharding_rule"] = _sharding_rule(call)
+    return operation.results
 
 
 def _sharding_rule(call: Call) -> Any:
