@@ -176,16 +176,18 @@ const Launcher::Ready& Launcher::Find(const ScopedContext& context, const Call& 
       return *found->second;
   }
   auto ready = std::make_unique<Ready>();
-  ready->kernel = call.kernel, ready->encoded = call.recipe, ready->recipe = Decode(ready->encoded);
-  if (Checksum(call.cubin) != ready->recipe.cubin_checksum)
+  ready->kernel = call.kernel, ready->attribute = call.recipe, ready->encoded = unpack_(call.recipe);
+  ready->recipe = Decode(ready->encoded);
+  const std::string image = unpack_(call.cubin);
+  if (Checksum(image) != ready->recipe.cubin_checksum)
     throw std::runtime_error("the cubin is damaged: its checksum does not match");
   ready->elementwise = ElementwisePairs(ready->recipe);
-  const Cubin cubin(call.cubin);
+  const Cubin cubin(image);
   for (const Step& step : ready->recipe.steps) {
     CheckArguments(step, cubin.Parameters(Entry(call, step)));
-    ready->kernels.push_back(Find(context, call, ready->recipe, step));
+    ready->kernels.push_back(Find(context, {call.kernel, image, call.recipe}, ready->recipe, step));
   }
-  const CallKey key{context.id(), ready->encoded, ready->kernel};
+  const CallKey key{context.id(), ready->attribute, ready->kernel};
   std::unique_lock lock(mutex_);
   return *calls_.try_emplace(key, std::move(ready)).first->second;
 }
@@ -205,9 +207,8 @@ Launcher::Kernel Launcher::Find(const ScopedContext& context, const Call& call, 
 }
 
 Launcher::Kernel Launcher::Load(const Call& call, const Step& step) const {
-  const std::string image(call.cubin);  // the attribute's bytes need not be aligned
   CUmodule module;
-  driver_.Check(driver_.cuModuleLoadData(&module, image.data()), "loading the cubin");
+  driver_.Check(driver_.cuModuleLoadData(&module, call.cubin.data()), "loading the cubin");
   try {
     Kernel kernel{nullptr, UINT32_MAX};
     driver_.Check(driver_.cuModuleGetFunction(&kernel.function, module, Entry(call, step).c_str()),

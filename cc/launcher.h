@@ -23,7 +23,11 @@ struct Call {
 
 class Launcher {
  public:
-  explicit Launcher(const std::string& driver_library) : driver_(driver_library), copier_(driver_) {}
+  // Returns the cubin or the recipe that a call's attribute holds, or throws. The launcher holds no lock while it runs.
+  using Unpack = std::string (*)(std::string_view attribute);
+
+  Launcher(const std::string& driver_library, Unpack unpack)
+      : driver_(driver_library), unpack_(unpack), copier_(driver_) {}
 
   // Loads the kernels, which the driver does not allow while it captures a CUDA graph.
   void Prepare(CUstream stream, const Site& site, const Call& call);
@@ -45,12 +49,12 @@ class Launcher {
 
   // A call that is ready to launch. XLA prepares each call each time that it runs, so finding one must be quick.
   struct Ready {
-    std::string kernel, encoded;
-    Recipe recipe;  // points into `encoded`
+    std::string kernel, attribute, encoded;  // the last two are the recipe, before and after unpacking
+    Recipe recipe;                           // points into `encoded`
     std::vector<Kernel> kernels;
     InPlace elementwise;  // stands in for the hints of a call that has none
   };
-  // Context, recipe and kernel name. The views point into the Ready.
+  // Context, the recipe's attribute and kernel name. The views point into the Ready.
   using CallKey = std::tuple<unsigned long long, std::string_view, std::string_view>;
 
   void PrepareStaging(const ScopedContext& context, CUstream stream, const Site& site);
@@ -62,6 +66,7 @@ class Launcher {
   CUtensorMap Encode(const TensorMap& map, void* address) const;
 
   const Driver driver_;
+  const Unpack unpack_;
   Copier copier_;
   std::shared_mutex mutex_;
   std::map<Key, Kernel> kernels_;  // never unloaded: a CUDA graph may outlive any sign of its use

@@ -15,8 +15,28 @@ namespace {
 namespace ffi = xla::ffi;
 namespace nb = nanobind;
 
+std::string_view View(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+// Undoes `compressed` of runtime/ffi.py. The attributes of functions that 0.1.0 exported are plain.
+//
+// Only a call's first run comes here. JAX has then released the GIL, as it must for its own callbacks. Both decoders
+// are written in C, so no Python code runs inside XLA.
+std::string Unpack(std::string_view attribute) {
+  constexpr std::string_view kPrefix = "zlib:";
+  if (attribute.substr(0, kPrefix.size()) != kPrefix) return std::string(attribute);
+  attribute.remove_prefix(kPrefix.size());
+  nb::gil_scoped_acquire acquire;
+  try {
+    const auto stream =
+        nb::module_::import_("binascii").attr("a2b_base64")(nb::bytes(attribute.data(), attribute.size()));
+    return std::string(View(nb::cast<nb::bytes>(nb::module_::import_("zlib").attr("decompress")(stream))));
+  } catch (const nb::python_error& error) {
+    throw std::runtime_error(std::string("the call is damaged: ") + nb::str(error.value()).c_str());
+  }
+}
+
 Launcher& TheLauncher() {
-  static auto* launcher = new Launcher("libcuda.so.1");  // XLA's threads may outlive static destructors
+  static auto* launcher = new Launcher("libcuda.so.1", Unpack);  // XLA's threads may outlive static destructors
   return *launcher;
 }
 
@@ -151,8 +171,6 @@ class PythonPool final : public Pool {
   nb::handle pool_;
 };
 
-std::string_view View(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
 void LaunchFromPython(Launcher& launcher, uintptr_t stream, const std::string& kernel, nb::bytes cubin,
                       nb::bytes recipe, const std::vector<std::tuple<uintptr_t, uint64_t, bool>>& spans,
                       std::optional<nb::bytes> staging, nb::handle allocator, uintptr_t site_id) {
@@ -184,7 +202,7 @@ NB_MODULE(_jax_cutlass_launcher, module) {
   // The same launcher on any driver library, which lets it be tested without XLA or a GPU.
   using namespace nb::literals;
   nb::class_<Launcher>(module, "Launcher")
-      .def(nb::init<const std::string&>())
+      .def("__init__", [](Launcher* self, const std::string& driver) { new (self) Launcher(driver, Unpack); })
       .def("launch", LaunchFromPython, "stream"_a, "kernel"_a, "cubin"_a, "recipe"_a, "buffers"_a,
            "staging"_a.none() = nb::none(), "pool"_a.none() = nb::none(), "site"_a = 0);
 }

@@ -1,5 +1,8 @@
 """Registers and emits the one XLA custom call that launches every kernel that NVRTC compiles."""
 
+import base64
+import functools
+import zlib
 from collections.abc import Mapping, Sequence
 
 import _jax_cutlass_launcher
@@ -15,6 +18,17 @@ TARGET = "jax_cutlass_launch"
 jax.ffi.register_ffi_target(TARGET, _jax_cutlass_launcher.handlers(), platform="CUDA")
 
 
+@functools.cache
+def compressed(data: bytes) -> bytes:
+    """Returns the attribute that holds a cubin or a recipe: `zlib:`, and then its zlib stream in base 64.
+
+    XLA gives each call a copy of its attributes, as text in which most plain bytes take three characters. This form is
+    under a sixth as long. Exported functions hold it, so every later launcher must read it.
+    """
+    stream = zlib.compressobj(9, memLevel=4)  # Short blocks suit a cubin, whose sections differ much.
+    return b"zlib:" + base64.b64encode(stream.compress(data) + stream.flush())
+
+
 def launch(
     source: Source,
     recipe: Recipe,
@@ -26,5 +40,5 @@ def launch(
     """Compiles the kernel and traces a call to it. `aliases` and `steady` are as for `staging.encode`."""
     cubin = build(source).cubin
     call = jax.ffi.ffi_call(TARGET, list(results), input_output_aliases=dict(aliases))
-    hints = staging.encode(len(operands), aliases, steady)
-    return call(*operands, kernel=source.name, cubin=cubin, recipe=recipe.encode(cubin), staging=hints)
+    encoded, hints = recipe.encode(cubin), staging.encode(len(operands), aliases, steady)
+    return call(*operands, kernel=source.name, cubin=compressed(cubin), recipe=compressed(encoded), staging=hints)

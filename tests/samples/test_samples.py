@@ -31,8 +31,9 @@ def unpacked(name):
     return serialization.msgpack_restore((FOLDER / name).read_bytes())
 
 
-def exported():
-    return jax.export.deserialize(bytearray(lzma.decompress((FOLDER / "exported-sm90-4.xz").read_bytes())))
+@pytest.fixture(params=["exported-sm90-4.xz", "exported-sm90-zlib-4.xz"])
+def exported(request):
+    return jax.export.deserialize(bytearray(lzma.decompress((FOLDER / request.param).read_bytes())))
 
 
 @pytest.mark.parametrize("name", cases.TUNED)
@@ -83,19 +84,19 @@ def test_checkpoints_of_layers(library, name):
     assert_close(restored(sample["x"]), sample[name]["y"], 1e-5)
 
 
-def test_the_launcher_takes_each_call_of_the_exported_function():
-    function, device = exported(), Device()
-    assert function.platforms == ("cuda",) and jc.load_kernels(function) == 0
-    for call in calls_in(function):
+def test_the_launcher_takes_each_call_of_the_exported_function(exported):
+    device = Device()
+    assert exported.platforms == ("cuda",) and jc.load_kernels(exported) == 0
+    for call in calls_in(exported):
         device.launcher.launch(1, *call)
     assert len(device.log("skip")) == 6
 
 
 @pytest.mark.gpu
-def test_the_exported_function_runs():
+def test_the_exported_function_runs(exported):
     rng, sizes = np.random.default_rng(0), np.int32([7, 0, 30])
     x, w, bias, experts, _, image, filter = (integers(rng, *each.shape) for each in cases.EXPORTED_ARGUMENTS)
-    found = exported().call(x, w, bias, experts, sizes, image, filter)
+    found = exported.call(x, w, bias, experts, sizes, image, filter)
     product, taps = wide(x) @ wide(w), np.ndindex(2, 2)
     convolved = sum(wide(image[:, i : i + 5, j : j + 5]) @ wide(filter[i, j]) for i, j in taps)
     exact = np.maximum(product + wide(bias), 0), rows_by_groups(x, experts, sizes), convolved, product, product[:8]

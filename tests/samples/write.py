@@ -86,6 +86,7 @@ WRITERS = {
     "linen-1.msgpack": checkpoints,
     "nnx-1.msgpack": checkpoints,
     "exported-sm90-4.xz": exported,
+    "exported-sm90-zlib-4.xz": exported,
     "collective-call-1.txt": collective_call,
 }
 
