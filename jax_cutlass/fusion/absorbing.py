@@ -12,6 +12,16 @@ def is_free(step: Step) -> bool:
     return views.is_view(step) or step.name == operations.UNSTACK or operations.widens(step)
 
 
+def is_zero(value: Value) -> bool:
+    """Returns whether the value is the constant scalar 0."""
+    return value.constant is not None and value.aval.ndim == 0 and bool(value.constant == 0)
+
+
+def is_positive_mask(step: Step) -> bool:
+    """Returns whether the step is `x > 0`."""
+    return step.name == "gt" and is_zero(step.inputs[1])
+
+
 def upstream(values: Iterable[Value], makers: Mapping[Value, Step], takes: Callable[[Step], bool]) -> set[Step]:
     """Returns the steps that lead to the values, going back for as long as `takes` accepts them.
 

@@ -16,11 +16,12 @@ from jax.extend import core
 from jax_cutlass.epilogue import operations
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.fusion import definitions, scope, stages
-from jax_cutlass.fusion.absorbing import is_free, upstream
+from jax_cutlass.fusion.absorbing import is_free, is_positive_mask, upstream
 from jax_cutlass.fusion.dots import with_products
 from jax_cutlass.fusion.reductions import sums_rows, sums_squares
 from jax_cutlass.fusion.sources import stored_dtype
 from jax_cutlass.fusion.stages import Stage
+from jax_cutlass.fusion.transients import is_transient
 from jax_cutlass.fusion.twins import twin_products
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value, enclose, has_effects
@@ -140,10 +141,10 @@ class _Chooser:
 
     def _affordable(self, epilogue: Epilogue) -> tuple[list[Step], list[Step]]:
         """Returns the elementwise steps and the reductions for which XLA need not write a large input."""
-        product = epilogue.products[0]
+        product, offered = epilogue.products[0], dict.fromkeys(epilogue.steps.values())
         held, steps, reductions = set(epilogue.products), list[Step](), list[Step]()
-        for step in dict.fromkeys(epilogue.steps.values()):
-            if all(x in held if x in epilogue.axes else self._is_cheap(x, product) for x in step.inputs):
+        for step in offered:
+            if all(x in held if x in epilogue.axes else self._is_cheap(x, product, offered) for x in step.inputs):
                 if step in self.elementwise:
                     held.update(step.outputs)
                 (steps if step in self.elementwise else reductions).append(step)
@@ -171,12 +172,26 @@ class _Chooser:
         size = self.source(value).aval.size
         return isinstance(size, int) and size < like.aval.size
 
-    def _is_cheap(self, value: Value, product: Value) -> bool:
-        """Returns whether an epilogue can read the value without XLA writing an array larger than the product."""
+    def is_stored(self, value: Value) -> bool:
+        """Returns whether a kernel writes the value, or something reads it that XLA cannot fuse it into."""
+        return value in self.written or self._must_be_written(value, ())
+
+    def _is_cheap(self, value: Value, product: Value, epilogue: Collection[Step]) -> bool:
+        """Returns whether an epilogue can read the value without XLA writing a wide array, or one more to keep."""
         source = self.source(value)
-        in_memory = source in self.written or self.makers.get(source) not in self.elementwise
-        narrow = _bytes([source]) <= _bytes([product])
-        return in_memory or narrow or source in self.repeatable or self.is_small(source, product)
+        if source in self.written or source in self.repeatable or self.is_small(source, product):
+            return True
+        if source in self.makers and self._masks_operand(self.makers[source], product):
+            return True
+        fits = self.makers.get(source) not in self.elementwise or _bytes([source]) <= _bytes([product])
+        return fits and not is_transient(self, source, self.makers[product], epilogue)
+
+    def _masks_operand(self, step: Step, product: Value) -> bool:
+        """Returns whether the step is `x > 0` for some product's operand, which a kernel can read in its place."""
+        if not is_positive_mask(step) or step not in self.elementwise:
+            return False
+        value = step.inputs[0]
+        return _bytes([value]) <= _bytes([product]) and any(x.primitive is product_p for x in self.consumers[value])
 
     def _waist(self, products: Sequence[Value], steps: Sequence[Step]) -> tuple[list[Value], int]:
         """Returns the values of the waist, and how many of the steps lead to it."""
@@ -231,7 +246,8 @@ class _Chooser:
         def gather(repeatable: Collection[Value]) -> set[Step]:
             def takes(step: Step) -> bool:
                 is_wanted = step in inside or any(value in repeatable for value in step.outputs)
-                return self.written.isdisjoint(step.outputs) and (is_wanted or self.is_free(step))
+                is_free = self.is_free(step) or self._masks_operand(step, stage.products[0].outputs[0])
+                return self.written.isdisjoint(step.outputs) and (is_wanted or is_free)
 
             return upstream(results, self.makers, takes).union(stage.products)
 

@@ -1,0 +1,60 @@
+"""An epilogue reads nothing that XLA would have to write, and keep, for it alone."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import nn
+from normed_blocks import LOSSES, batch_norm
+from support import F32, assert_close, assert_same, integers, normal, on_cpu, spec
+
+import jax_cutlass as jc
+from jax_cutlass.plan import Gpu
+from jax_cutlass.tuning import discovery
+
+rng = np.random.default_rng(0)
+
+
+def forced(function):
+    return jc.fuse(function, implementation="cutlass")
+
+
+def inputs_of(function, *args):
+    """Returns the dtypes of each epilogue's inputs, for the kernels that have any."""
+    kernels = discovery.kernels_of(function, args, Gpu.typical(90))
+    return [[each.dtype for each in kernel.graph.inputs] for kernel in kernels if kernel.graph.inputs]
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("side", ["inside", "outside"])
+def test_only_arrays_that_are_kept_anyway_are_read(name, side):
+    step = jax.grad(forced(LOSSES[name])) if side == "inside" else forced(jax.grad(LOSSES[name]))
+    inputs = inputs_of(step, [spec(128, 128)] * 3, spec(512, 128))
+    # After a residual, an input gradient reads the gradient that went around it, and the ReLU's result for its mask.
+    assert {*map(tuple, inputs)} == ({("bfloat16", "bfloat16")} if "residual" in name else set())
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_gradients_are_right(name, on_kernels):
+    args = [normal(rng, 64, 64, dtype=F32, scale=1 / 8) for _ in range(3)], normal(rng, 256, 64, dtype=F32)
+    with jax.default_matmul_precision("highest"):
+        assert_close(jax.jit(jax.grad(forced(LOSSES[name])))(*args), on_cpu(jax.grad(LOSSES[name]), *args), 1e-3)
+
+
+def test_a_mask_of_the_result_is_that_of_the_sum_at_zero_and_nan(on_kernels):
+    def pulled_back(a, b, w, cotangent):
+        y, pull_back = jax.vjp(lambda a: nn.relu(a + b) @ w, a)
+        return y[1:], pull_back(cotangent)[0]
+
+    a, b, w, cotangent = (integers(rng, 128, 128) for _ in range(4))
+    a[0, :2] = np.nan, np.inf
+    assert inputs_of(forced(pulled_back), a, b, w, cotangent) == [["bfloat16"]]
+    assert_same(jax.jit(forced(pulled_back))(a, b, w, cotangent)[1], on_cpu(pulled_back, a, b, w, cotangent)[1])
+
+
+def test_a_residual_that_replaces_its_terms_is_still_read():
+    def loss(w, tokens, positions):
+        x = tokens + positions
+        return jnp.square(batch_norm(x + batch_norm(x) @ w)).sum()
+
+    assert inputs_of(jax.grad(forced(loss), (0, 1, 2)), spec(128, 128), *[spec(512, 128)] * 2) == [["bfloat16"]]

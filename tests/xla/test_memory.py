@@ -1,0 +1,18 @@
+"""A training step needs no more memory under `fuse`."""
+
+import deviceless
+import jax
+import pytest
+from normed_blocks import LOSSES
+from support import spec
+
+import jax_cutlass as jc
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_an_activation_after_a_norm_keeps_no_more_arrays(name):
+    loss, arguments = LOSSES[name], ([spec(128, 128)] * 6, spec(2**19, 128))
+    plain = deviceless.compiled(jax.grad(loss), *arguments)
+    fused = deviceless.compiled(jax.grad(jc.fuse(loss, implementation="cutlass")), *arguments)
+    assert len(deviceless.kernels(fused)) == 17
+    assert deviceless.temporary_bytes(fused) <= 1.02 * deviceless.temporary_bytes(plain)
