@@ -15,7 +15,7 @@ from jax_cutlass.cli import kinds, output, problem_file, values
 from jax_cutlass.cli.problems import Problem
 from jax_cutlass.lowering.target import find_gpu
 from jax_cutlass.plan.arch import ARCHITECTURES, NAMES, Gpu
-from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.config import Config, Family
 
 Command = Callable[..., None]
 Arch = Annotated[str | None, typer.Option(help="Such as sm90. By default the GPU's.", show_default=False)]
@@ -90,7 +90,7 @@ def selector(text: str, points: str = ".") -> str:
     return "*" if text == "all" else text
 
 
-def family_of(pattern: str) -> str | None:
+def family_of(pattern: str) -> Family | None:
     """Returns "collective" for a pattern that starts with "cutlass", and None for the package's own families.
 
     Collective kernels are slow to compile, so no other pattern matches them.
@@ -103,7 +103,7 @@ def selected(problem: Problem, selectors: Sequence[str], gpu: Gpu) -> list[Confi
     found: list[Config | None] = []
     for text in selectors:
         if is_pattern(text):
-            offered = (problem.collective_configs if family_of(text) else problem.configs)(f"sm{gpu.capability}")
+            offered = problem.configs(f"sm{gpu.capability}", family_of(text))
             found += [config for config in offered if fnmatch.fnmatchcase(config.name, text)]
         else:
             found.append(None if text == "auto" else Config.parse(text))

@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_cutlass.api.configs import configs
 from jax_cutlass.api.gemm import gemm
-from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.config import Config, Family
 from jax_cutlass.plan.maths import DTYPES, FLOAT8
 from jax_cutlass.tuning import inputs
 
@@ -53,13 +53,9 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def flops(self) -> float: ...
 
-    def configs(self, arch: str) -> Sequence[Config]:
-        """Returns the configs of the package's own kernel families that are offered for this problem."""
-        return configs(arch, self.dtype, precision=self.precision, operation=self.op)
-
-    def collective_configs(self, arch: str) -> Sequence[Config]:
-        """Returns the configs of the collective family that are offered for this problem."""
-        return ()
+    def configs(self, arch: str, family: Family | None = None) -> Sequence[Config]:
+        """Returns the configs that are offered for this problem: those of `family`, or of the package's own ones."""
+        return configs(arch, self.dtype, precision=self.precision, family=family, operation=self.op)
 
     @abc.abstractmethod
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
@@ -174,9 +170,6 @@ class Gemm(Problem):
     @property
     def terms(self) -> int:
         return self.k
-
-    def collective_configs(self, arch: str) -> Sequence[Config]:
-        return configs(arch, self.dtype, precision=self.precision, family="collective")
 
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
         trans_a, trans_b = map(_TRANSPOSES.__getitem__, self.layout)

@@ -13,7 +13,7 @@ from jax_cutlass.api.gemm import gemm
 from jax_cutlass.api.quantization.quantize import prepare, quantize
 from jax_cutlass.cli.problems import Gemm
 from jax_cutlass.epilogue.operations import NARROW_FLOATS
-from jax_cutlass.plan.config import Config
+from jax_cutlass.plan.config import Config, Family
 from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.plan.quantization import BLOCK_UNIT, MICROSCALED
 from jax_cutlass.tuning import inputs
@@ -62,14 +62,13 @@ class Quantized(Gemm):
         """Returns twice a dense GEMM's error, since the reference rounds its dequantized operands too."""
         return 2 * super().rounding
 
-    def configs(self, arch: str) -> Sequence[Config]:
+    def configs(self, arch: str, family: Family | None = None) -> Sequence[Config]:
+        if family == "collective":
+            runs = self._microscaled or (self._both and not self.block)
+            return configs(arch, self.dtype, family=family, block_scaled=self._microscaled) if runs else ()
         decodes = self._microscaled or not self._both
-        found = configs(arch, self.result.dtype if decodes else self.dtype)
+        found = configs(arch, self.result.dtype if decodes else self.dtype, family=family)
         return [x for x in found if not decodes or (x.schedule in ("swapped", "multistage") and x.cluster_n == 1)]
-
-    def collective_configs(self, arch: str) -> Sequence[Config]:
-        runs = self._microscaled or (self._both and not self.block)
-        return configs(arch, self.dtype, family="collective", block_scaled=self._microscaled) if runs else ()
 
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
         return lambda a, b: gemm(a, b, config=config, implementation="cutlass")

@@ -93,6 +93,11 @@ def test_the_cache_is_filled_for_another_machine_shown_and_cleared(cache, file):
     assert list(cache.iterdir()) == [file]
 
 
+@pytest.mark.parametrize("op", ["ragged", "ragged_sum", "grouped"])
+def test_a_pattern_selects_no_collective_config_that_the_operation_refuses(op):
+    assert "'cutlass*' matches none" in run(f"cache fill --arch sm90 {SMALL} --op {op} --config cutlass*", 2).stderr
+
+
 def test_a_cache_that_keeps_nothing_is_a_failure(cache, monkeypatch):
     monkeypatch.setenv("JAX_CUTLASS_CACHE_MB", "0")
     assert "did not keep every kernel" in run(f"cache fill --arch sm89 {SMALL}", 1).stderr
