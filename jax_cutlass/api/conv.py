@@ -1,6 +1,6 @@
 """Convolutions with channels last, and their two gradients."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.api import arguments, conv_geometry
 from jax_cutlass.api.arguments import Activation, Implementation
-from jax_cutlass.api.conv_geometry import Geometry, Padding, Steps
+from jax_cutlass.api.conv_geometry import Geometry, Padding, Shape, Steps
 from jax_cutlass.api.epilogue_arguments import Terms, function_of, scale
 from jax_cutlass.api.quantization.quantize import takes_quantized
 from jax_cutlass.api.results import Preference
@@ -69,8 +69,9 @@ def conv(
     x = _operand("x", x, _IMAGE_FORM)
     w = _operand("w", w, _FILTER_FORM, x.ndim)
     geometry = conv_geometry.geometry(x.shape, w.shape, strides, padding, dilation, conv_geometry.group_count(groups))
-    options = c, alpha, beta, bias, activation, epilogue, precision, preferred_element_type, out_sharding
-    return _convolved({"x": x, "w": w}, geometry, (IMAGE, FILTER, RESULT), *options, config, implementation)
+    shape = geometry.shapes[RESULT]
+    terms = _terms({"x": x, "w": w}, shape, c, alpha, beta, bias, activation, epilogue, preferred_element_type)
+    return _convolved(terms, geometry, (IMAGE, FILTER, RESULT), precision, out_sharding, config, implementation)
 
 
 def conv_dgrad(
@@ -110,8 +111,8 @@ def conv_dgrad(
         "input_shape", input_shape, (dy.shape[0], *[None] * (w.ndim - 2), w.shape[-2] * groups)
     )
     geometry = conv_geometry.geometry(shape, w.shape, strides, padding, dilation, groups)
-    options = c, alpha, beta, bias, activation, epilogue, precision, preferred_element_type, out_sharding
-    return _convolved({"dy": dy, "w": w}, geometry, (RESULT, FILTER, IMAGE), *options, config, implementation)
+    terms = _terms({"dy": dy, "w": w}, shape, c, alpha, beta, bias, activation, epilogue, preferred_element_type)
+    return _convolved(terms, geometry, (RESULT, FILTER, IMAGE), precision, out_sharding, config, implementation)
 
 
 def conv_wgrad(
@@ -151,8 +152,8 @@ def conv_wgrad(
         "filter_shape", filter_shape, (*[None] * (x.ndim - 2), x.shape[-1] // groups, dy.shape[-1])
     )
     geometry = conv_geometry.geometry(x.shape, shape, strides, padding, dilation, groups)
-    options = c, alpha, beta, bias, activation, epilogue, precision, preferred_element_type, out_sharding
-    return _convolved({"x": x, "dy": dy}, geometry, (IMAGE, RESULT, FILTER), *options, config, implementation)
+    terms = _terms({"x": x, "dy": dy}, shape, c, alpha, beta, bias, activation, epilogue, preferred_element_type)
+    return _convolved(terms, geometry, (IMAGE, RESULT, FILTER), precision, out_sharding, config, implementation)
 
 
 def _operand(name: str, value: Any, form: str, rank: int | None = None) -> jax.Array:
@@ -164,49 +165,42 @@ def _operand(name: str, value: Any, form: str, rank: int | None = None) -> jax.A
     return array
 
 
-def _convolved(
-    operands: Mapping[str, jax.Array],
-    geometry: Geometry,
-    parts: tuple[int, int, int],
-    c: Any,
-    alpha: Any,
-    beta: Any,
-    bias: Any,
-    activation: Any,
-    epilogue: Any,
-    precision: Any,
-    preferred_element_type: Any,
-    out_sharding: Any,
-    config: Any,
-    implementation: Any,
-) -> Any:
-    """Computes a convolution's fprop, dgrad or wgrad with its epilogue.
-
-    `parts` says which of the image, the filter and the forward result the two operands and the output are.
-    """
-    choice = arguments.kernel_choice(implementation, config)
-    (lhs, rhs), shape = operands.values(), geometry.shapes[parts[2]]
-    if "dy" in operands and operands["dy"].shape != geometry.shapes[RESULT]:
-        image, filter, result = geometry.shapes
-        raise ValueError(
-            f"dy has shape {operands['dy'].shape}, and must have that of the forward result, which for the input "
-            f"{image} and the filter {filter} is {result}"
-        )
+def _terms(
+    operands: Any, shape: Shape, c: Any, alpha: Any, beta: Any, bias: Any, activation: Any, epilogue: Any, dtype: Any
+) -> Terms:
+    """Checks the arguments of the epilogue, for a result of this shape. `operands` maps names to arrays."""
+    lhs, _ = operands.values()
     alpha, beta = scale("alpha", alpha, lhs), scale("beta", beta, lhs)
     c, bias = (
         None if value is None else arguments.broadcastable(name, value, shape, "the result's shape")
         for name, value in (("c", c), ("bias", bias))
     )
     function = function_of(activation, epilogue, c, gated=False)
-    terms = Terms(operands, alpha, beta, c, [bias], function, Preference.of(preferred_element_type))
+    return Terms(operands, alpha, beta, c, [bias], function, Preference.of(dtype))
+
+
+def _convolved(
+    terms: Terms, geometry: Geometry, parts: Any, precision: Any, sharding: Any, config: Any, implementation: Any
+) -> Any:
+    """Computes a convolution's fprop, dgrad or wgrad with its epilogue.
+
+    `parts` says which of the image, the filter and the forward result the two operands and the output are.
+    """
+    choice, operands = arguments.kernel_choice(implementation, config), terms.operands
+    if "dy" in operands and operands["dy"].shape != geometry.shapes[RESULT]:
+        image, filter, result = geometry.shapes
+        raise ValueError(
+            f"dy has shape {operands['dy'].shape}, and must have that of the forward result, which for the input "
+            f"{image} and the filter {filter} is {result}"
+        )
     labels = [geometry.labels[part] for part in parts]
-    sharding = arguments.sharding("out_sharding", out_sharding, len(shape)) or _inherited((lhs, rhs), labels)
+    sharding = arguments.sharding("out_sharding", sharding, len(labels[2])) or _inherited(operands.values(), labels)
     spec = Product(labels[0], labels[1], labels[2], terms.dtype, arguments.precision(precision), **vars(choice))
     spec = replace(spec, sharding=sharding, variant=Conv(geometry.convolution.permuted(*parts)))
-    return terms.apply(spec, *(jnp.asarray(x, terms.operand_dtype) for x in (lhs, rhs)))
+    return terms.apply(spec, *(jnp.asarray(x, terms.operand_dtype) for x in operands.values()))
 
 
-def _inherited(operands: Sequence[jax.Array], labels: Sequence[Labels]) -> NamedSharding | None:
+def _inherited(operands: Iterable[jax.Array], labels: Sequence[Labels]) -> NamedSharding | None:
     """Returns the result's sharding over Explicit mesh axes, or None if there are no such axes.
 
     The result is divided as the operands are. Where both use a mesh axis, the first operand wins.
