@@ -15,8 +15,7 @@ import rich.table
 import typer
 
 from jax_cutlass.plan.tuning_file import TuningFileError
-from jax_cutlass.runtime.compiler import CompileError
-from jax_cutlass.runtime.toolchain import ToolchainError
+from jax_cutlass.runtime.toolchain import CompileError, ToolchainError
 from jax_cutlass.tuning.bench import NoGpu
 
 Row = Mapping[str, Any]

@@ -16,15 +16,12 @@ from typing import Literal
 
 from jax_cutlass.runtime import nvcc, toolchain
 from jax_cutlass.runtime.cache import Cache
+from jax_cutlass.runtime.toolchain import CompileError
 
 _ENTRY_VERSION = 1
 # NVRTC's own cache would start the driver, and would swallow the report of ptxas.
 _FLAGS = ("-std=c++20", "-default-device", "-DNDEBUG", "-w", "--no-cache", "--ptxas-options=-v")
 _INCLUDE = re.compile(rb'include[ \t]*(?:[<"]([\w./+-]+)[>"]|CUDA_STD_HEADER\((\w+)\))')
-
-
-class CompileError(RuntimeError):
-    """Raised when NVRTC or nvcc refuses a kernel."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +49,8 @@ class Binary:
 
     def registers(self, entry: str) -> int:
         """Returns how many registers each thread has when the kernel of that name starts."""
-        return int(
-            re.findall(rf"entry function '(?:_Z\w*)?{entry}(?:E\w*)?'.*?Used (\d+) registers", self.report, re.DOTALL)[
-                0
-            ]
-        )
+        pattern = rf"entry function '(?:_Z\w*)?{entry}(?:E\w*)?'.*?Used (\d+) registers"
+        return int(re.findall(pattern, self.report, re.DOTALL)[0])
 
     @property
     def spilled_bytes(self) -> int:
@@ -100,18 +94,9 @@ def _build_library(source: Source, cache: Cache) -> Binary:
     if entry := cache.get(key := library_key(source)):
         size, report, rest = entry.split(b"\0", 2)
         return Binary(rest[: int(size)], report.decode(), rest[int(size) :])
-    files, said = _compile_library(source)
+    files, said = nvcc.compile_library(source.name, source.text, source.flags)
     cache.put(key, f"{len(files['cubin'])}\0{said}\0".encode() + files["cubin"] + files["so"])
     return Binary(files["cubin"], said, files["so"])
-
-
-def _compile_library(source: Source) -> tuple[dict[str, bytes], str]:
-    """Returns nvcc's files by suffix and its output, or raises a CompileError with its first errors."""
-    files, said = nvcc.compile_library(source.name, source.text, source.flags)
-    if not files:  # Only the first errors are kept, since nvcc's messages about templates run to megabytes.
-        errors = [line[:400] for line in said.splitlines() if re.search("error|fatal", line)][:8]
-        raise CompileError(f"nvcc could not compile {source.name}:\n" + ("\n".join(errors) or said[-2000:]))
-    return files, said
 
 
 def threads() -> ThreadPoolExecutor:
@@ -140,7 +125,7 @@ def compile_source(source: Source) -> Binary:
 def ptx(source: Source) -> str:
     """Compiles the source again and returns its PTX, which the cache does not keep."""
     if source.folder is None:
-        return _compile_library(source)[0]["ptx"].decode()
+        return nvcc.compile_library(source.name, source.text, source.flags)[0]["ptx"].decode()
     return _compile(source, "PTX")[0].rstrip(b"\0").decode()
 
 

@@ -79,7 +79,7 @@ def folders() -> tuple[str, ...]:
 def compile_library(name: str, text: str, flags: tuple[str, ...]) -> tuple[dict[str, bytes], str]:
     """Runs nvcc, and returns its "so", "cubin" and "ptx" files by suffix, with its output.
 
-    If nvcc refuses the source, there are no files.
+    If nvcc refuses the source, this raises a CompileError with its first errors.
     """
     nvcc, host = find()
     _log.warning("jax_cutlass: compiling %s with nvcc. That takes about a minute, and the result is cached.", name)
@@ -89,7 +89,10 @@ def compile_library(name: str, text: str, flags: tuple[str, ...]) -> tuple[dict[
         paths = [*(f"-I{each}" for each in folders()), f"-L{wheel_libraries}", f"-ccbin={host}"]
         command = [nvcc, *FLAGS, *flags, *_LINKING, *paths, "--keep", "kernel.cu", "-o", "kernel.so"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-        suffixes = () if done.returncode else ("so", "cubin", "ptx")
+        said = done.stdout + done.stderr
+        if done.returncode:  # Only the first errors are kept, since nvcc's messages about templates run to megabytes.
+            errors = [line[:400] for line in said.splitlines() if re.search("error|fatal", line)][:8]
+            raise toolchain.CompileError(f"nvcc could not compile {name}:\n" + ("\n".join(errors) or said[-2000:]))
         # The device linker leaves a cubin too, which is all but empty.
-        files = {x: max((path.read_bytes() for path in Path(folder).glob(f"*.{x}")), key=len) for x in suffixes}
-        return files, done.stdout + done.stderr
+        files = {x: max(map(Path.read_bytes, Path(folder).glob(f"*.{x}")), key=len) for x in ("so", "cubin", "ptx")}
+        return files, said

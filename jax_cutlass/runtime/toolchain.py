@@ -23,6 +23,10 @@ class ToolchainError(RuntimeError):
     """Raised when something that compiling needs is not installed."""
 
 
+class CompileError(RuntimeError):
+    """Raised when NVRTC or nvcc refuses a kernel."""
+
+
 def _package_folders(name: str) -> list[Path]:
     """Returns the folders of an installed package without importing it, or none if it is missing."""
     spec = importlib.util.find_spec(name)
