@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cutlass.api import conv
+from jax_cutlass.api import conv, conv_geometry
 from jax_cutlass.cli.problems import Problem
 from jax_cutlass.plan.config import Config
 from jax_cutlass.tuning import direct
@@ -132,28 +132,22 @@ class Conv(Problem):
         return (tuple(map(int, text.split("x"))) * self._rank)[: self._rank]
 
     @property
-    def _spans(self) -> list[int]:
-        """Returns the extent of the dilated filter along each spatial axis."""
-        return [(taps - 1) * step + 1 for taps, step in zip(self._counts(self.filter), self._counts(self.dilation))]
-
-    @property
     def _geometry(self) -> dict[str, Any]:
         """Returns the strides, explicit padding, dilation and groups, as keyword arguments of `conv`."""
-        strides = self._counts(self.stride)
+        strides, dilation = self._counts(self.stride), self._counts(self.dilation)
         if self.padding in PADDINGS:
-            pairs = lax.padtype_to_pads(self._counts(self.input), self._spans, strides, self.padding.upper())
+            spans = [(taps - 1) * step + 1 for taps, step in zip(self._counts(self.filter), dilation)]
+            pairs = lax.padtype_to_pads(self._counts(self.input), spans, strides, self.padding.upper())
         else:
             pairs = [(count, count) for count in self._counts(self.padding)]
-        return {"strides": strides, "padding": pairs, "dilation": self._counts(self.dilation), "groups": self.groups}
+        return {"strides": strides, "padding": pairs, "dilation": dilation, "groups": self.groups}
 
     @property
     def _arrays(self) -> tuple[tuple[int, ...], ...]:
         """Returns the shapes of the forward convolution's input, filter and result."""
-        space, geometry = self._counts(self.input), self._geometry
-        along = zip(space, geometry["padding"], self._spans, geometry["strides"])
-        places = ((extent + int(sum(pair)) - span) // stride + 1 for extent, pair, span, stride in along)
+        image = (self.batch, *self._counts(self.input), self.channels)
         filter = (*self._counts(self.filter), self.channels // self.groups, self.features)
-        return (self.batch, *space, self.channels), filter, (self.batch, *places, self.features)
+        return conv_geometry.geometry(image, filter, **self._geometry).shapes
 
     @property
     def _products(self) -> int:
