@@ -47,18 +47,17 @@ def finish(
 
     program, captured = trace(flat, [jax.typeof(accumulator) for accumulator in accumulators])
     returned, types = program(*captured, *accumulators), [value.aval for value in program.outputs]
-    with scopes.keeping_dtypes(types):
-        results = [jnp.asarray(result) for result in returned]
-    chosen = (None,) * len(results) if preference.each is None else preference.each
-    if len(chosen) != len(results):
+    chosen = (None,) * len(returned) if preference.each is None else preference.each
+    if len(chosen) != len(returned):
         raise ValueError(
             f"preferred_element_type=({', '.join(map(str, chosen))}) has {len(chosen)} dtypes, and there are "
-            f"{len(results)} results: pass one dtype, or one for each result"
+            f"{len(returned)} results: pass one dtype, or one for each result"
         )
     wide = {accumulator.dtype for accumulator in accumulators}
     full = _full_size(program.undifferentiable(), len(accumulators))
-    defaults = [dtype if is_full and result.dtype in wide else result.dtype for result, is_full in zip(results, full)]
     with scopes.keeping_dtypes(types):
+        results = [jnp.asarray(result) for result in returned]
+        defaults = [dtype if is_full and x.dtype in wide else x.dtype for x, is_full in zip(results, full)]
         leaves = [x.astype(default if own is None else own) for x, own, default in zip(results, chosen, defaults)]
     return jax.tree.unflatten(structures[0], leaves)
 

@@ -88,10 +88,8 @@ def _expression(node: Node, constants: list[bytes]) -> str:
     if node.op == "input":
         assert isinstance(node.attribute, tuple)
         return f"v.{member('in', *node.attribute)}"
-    if node.op == "constant" and kind != "bool":
-        return _constant(constant_of(node), node.dtype, constants)
     if node.op == "constant":
-        return str(int(constant_of(node)))
+        return str(int(constant_of(node))) if kind == "bool" else _constant(constant_of(node), node.dtype, constants)
     args = [f"x{arg}" for arg in node.args]
     return OPERATIONS[node.op].expression.format(
         *args, all=", ".join(args), type=kind, attribute=node.attribute, f="f" if kind == "float" else ""

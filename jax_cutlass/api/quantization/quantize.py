@@ -179,7 +179,7 @@ def quantize_weights(
         By default those are the matrices named "kernel", and the experts of `MoE`.
     """
     picks = _is_weight if where is None else arguments.function("where", where, "path", "array")
-    paths = []
+    paths, picked = [], []
 
     def converted(keys: Any, leaf: Any) -> Any:
         if not (isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)):
@@ -187,14 +187,12 @@ def quantize_weights(
         paths.append(path := jax.tree_util.keystr(keys, simple=True, separator="/").removesuffix("/value"))
         if not picks(path, leaf):
             return leaf
+        picked.append(path)
         padded = (*[1] * (leaf.ndim - len(block)), *block) if isinstance(block, tuple | list) else block
         return quantize(leaf, dtype, block=padded, scale_dtype=scale_dtype)
 
-    def count(tree: Any) -> int:
-        return sum(map(is_quantized, jax.tree.leaves(tree, is_leaf=is_quantized)))
-
     result = jax.tree.map_with_path(converted, model, is_leaf=is_quantized)
-    if count(result) == count(model):
+    if not picked:
         raise ValueError(
             f"where={where} picks none of the model's arrays of floats, which are {arguments.shortened(paths)}: "
             "pass a function of (path, array) that is true for its weights"

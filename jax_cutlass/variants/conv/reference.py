@@ -29,13 +29,11 @@ class _Labelled(NamedTuple):
 
 
 def reference(lhs: jax.Array, rhs: jax.Array, spec: Product, convolution: Convolution) -> jax.Array:
+    compute = functools.partial(_unsharded, spec=replace(spec, sharding=None), convolution=convolution)
     if spec.sharding is None:
-        return _unsharded(lhs, rhs, spec, convolution)
+        return compute(lhs, rhs)
     with jax.sharding.use_abstract_mesh(spec.sharding.mesh.abstract_mesh):
-        unsharded = replace(spec, sharding=None)
-        return jax.sharding.auto_axes(
-            lambda x, y: _unsharded(x, y, unsharded, convolution), out_sharding=spec.sharding.spec
-        )(lhs, rhs)
+        return jax.sharding.auto_axes(compute, out_sharding=spec.sharding.spec)(lhs, rhs)
 
 
 def _unsharded(lhs: jax.Array, rhs: jax.Array, spec: Product, convolution: Convolution) -> jax.Array:

@@ -61,7 +61,8 @@ def planned(program: Program, target: Target) -> tuple[Program, list[Decision]]:
             continue
         products = [Step(product_p, step.params, pair, [x]) for pair, x in zip(pairs(step.inputs), step.outputs)]
         joined = [x for x in products if _can_join(x, target)]
-        joined = _of_one_precision(joined, target.gpu) if joined and target.gpu else joined
+        # Beside members that multiply in TF32, thin ones run alone, since they need full precision.
+        joined = [x for x in joined if target.gpu and dispatch.math_of(x, target.gpu).unit == "tf32"] or joined
         steps += [each for each in products if each not in joined]
         if joined:
             call = _call(joined, target)
@@ -76,11 +77,6 @@ def _can_join(product: Step, target: Target) -> bool:
     alone = dispatch.fallback_reason(product, target) or dispatch.mesh_of(product, target)
     rows, columns = product.outputs[0].aval.shape
     return not alone and ceil_div(rows, 128) * ceil_div(columns, 128) <= _MAX_MEMBER_TILES
-
-
-def _of_one_precision(products: Sequence[Step], gpu: Gpu) -> list[Step]:
-    """Returns the members that multiply in TF32, if there are any. Thin ones need full precision, and so run alone."""
-    return [each for each in products if dispatch.math_of(each, gpu).unit == "tf32"] or list(products)
 
 
 def run(*operands: jax.Array, call: Call, **_: Any) -> list[jax.Array]:
