@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from jax_cutlass.primitives.product import Product
 
 # `fuse` needs this gain. An explicit operation has its kernel unless that loses by this ratio, and by this many cycles.
-_LEAST_GAIN, _MOST_LOSS, _SLACK = 1.02, 1.5, 15000
+LEAST_GAIN, _MOST_LOSS, _SLACK = 1.02, 1.5, 15000
 _CLEAR_LOSS = 1.2  # From this ratio on, `explain` states it.
 # A generated kernel takes so long to start, has this share of the tensor cores' rate, and this of the memory's.
 _START, _GENERATED_RATE, _GENERATED_BANDWIDTH = 5200, 0.4, 0.8
@@ -39,8 +39,29 @@ _LONG = 2**37  # Over so many multiplications, the kernels' small lead over cuBL
 _FOLDED_WORK = 8  # A pass that XLA makes anyway takes in an epilogue of so many instructions at no cost.
 
 
+class Times(NamedTuple):
+    """The estimated times of a product with its epilogue."""
+
+    ours: float
+    theirs: float
+    casts: float  # The part of `ours` in which operands are converted.
+    copies: float  # The time of the copies that XLA may need too.
+
+
 def why_slower(spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> str | None:
     """Returns why the product is best left to XLA, or None if its untuned kernel is to run."""
+    ours, theirs, casts, copies = times(spec, kernel, extents)
+    if ours * LEAST_GAIN <= theirs or not (spec.for_gain or ours - copies > max(theirs * _MOST_LOSS, theirs + _SLACK)):
+        return None
+    if theirs * _CLEAR_LOSS < ours:
+        is_converted = 2 * casts > ours - theirs
+        cause = "an operand would be converted first" if is_converted else "a kernel suits its shape or layout badly"
+        return f"XLA is estimated to be {ours / theirs:.1f} times as fast, since {cause}"
+    return f"{'nothing fuses into it, and ' if versus_xla.is_bare(spec, kernel) else ''}no gain over XLA is expected"
+
+
+def times(spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> Times:
+    """Estimates the time of the untuned kernel, and that of XLA's faster way."""
     rows, columns, terms, batch = extents
     columns *= 2 if kernel.fused.two_weights else 1
     sizes = [batch * terms * extent * kernel.posed.math.item_size for extent in (rows, columns)]
@@ -58,13 +79,7 @@ def why_slower(spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> str |
     # XLA may need the same transposed copies, or may choose layouts that spare it them.
     copies = sum(cost.copying(each.size_bytes, kernel.gpu) for each in kernel.operands if each.rearranged)
     copies += cost.copying(sizes[0], kernel.gpu) if kernel.layout.sums_outer else 0  # cuBLAS sums over one axis.
-    if ours * _LEAST_GAIN <= theirs or not (spec.for_gain or ours - copies > max(theirs * _MOST_LOSS, theirs + _SLACK)):
-        return None
-    if theirs * _CLEAR_LOSS < ours:
-        is_converted = 2 * casts > ours - theirs
-        cause = "an operand would be converted first" if is_converted else "a kernel suits its shape or layout badly"
-        return f"XLA is estimated to be {ours / theirs:.1f} times as fast, since {cause}"
-    return f"{'nothing fuses into it, and ' if versus_xla.is_bare(spec, kernel) else ''}no gain over XLA is expected"
+    return Times(ours, theirs, casts, copies)
 
 
 def _ratio(source: str | None, kernel: Kernel) -> float:
