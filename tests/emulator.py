@@ -24,6 +24,7 @@ from jax_cutlass.runtime import environment, ffi
 from jax_cutlass.runtime.recipe import Several, TensorMap
 from jax_cutlass.variants.quantized.variant import Quantized
 from jax_cutlass.variants.ragged.variant import GROUPS
+from jax_cutlass.variants.summed.variant import Summed
 
 
 def install(monkeypatch):
@@ -194,6 +195,22 @@ def _quantized_operands(kernel, buffers, arguments, outer, parts):
     return [a.mT, *map(decoded, bs)]
 
 
+def _summed_operands(kernel, buffers, arguments, steps):
+    """As `_operands`, for a sum of two products: each step comes from the pair of maps that its loaders choose."""
+    second, (start,) = (next(arguments), next(arguments)), np.frombuffer(next(arguments), np.int32)
+    first, tile_k = (next(arguments), next(arguments)), kernel.problem.math.tile_k
+    assert [(x.box, x.swizzle) for x in first] == [(x.box, x.swizzle) for x in second]
+    pairs = [_operands(kernel, buffers, iter(maps), None) for maps in (first, second)]
+
+    def fetched(k):
+        (a, b), k = (pairs[0], k) if k < start else (pairs[1], k - start)
+        boxes = a[..., k : k + tile_k], b.mT[..., k : k + tile_k]
+        return [np.pad(box, [(0, 0)] * 4 + [(0, tile_k - box.shape[-1])]) for box in boxes]
+
+    a, b = (np.concatenate(boxes, -1) for boxes in zip(*(fetched(step * tile_k) for step in range(steps))))
+    return a, b.mT
+
+
 def _by_half(kernel, sums):
     return [sums[0][..., 0::2], sums[0][..., 1::2]] if kernel.problem.demands.interleaved else sums
 
@@ -281,7 +298,10 @@ def _run_dense(kernel, recipe, buffers):
     arguments = iter(recipe.launches[0].arguments)
     extents = unpack(EXTENTS, next(arguments))
     m, n, k_repeats, (z0, z1, z2) = extents.m, extents.n, extents.k_repeats, extents.batch
-    a, *bs = _operands(kernel, buffers, arguments, (z2, z1, kernel.layout.extent("z0")))
+    if isinstance(kernel.fused.variant, Summed):
+        a, *bs = _summed_operands(kernel, buffers, arguments, extents.steps)
+    else:
+        a, *bs = _operands(kernel, buffers, arguments, (z2, z1, kernel.layout.extent("z0")))
     if kernel.problem.demands.im2col:
         sums = [a.times(*bs, (z2, z1, z0))]
     else:

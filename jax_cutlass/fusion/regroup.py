@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from jax_cutlass.fusion import scope, stages
+from jax_cutlass.fusion import scope, stages, sums
 from jax_cutlass.fusion.idioms.rewrites import with_final_regions
 from jax_cutlass.fusion.rewriter import BODIES, Rewriter
 from jax_cutlass.ir.program import DOTS, IDENTITIES, Program, Step, Value, has_effects, holds, inline
@@ -34,7 +34,8 @@ def regrouped(closed: Any) -> Any:
     def regroup(program: Program) -> Program:
         # Merging undoes the copies that a derivative made in order to compute an epilogue again.
         program = with_final_regions(program.substituted(_dissolved).merged(_context_if_pure))
-        return replace(program, steps=[_finished(step, distinct) for step in program.steps])
+        program = replace(program, steps=[_finished(step, distinct) for step in program.steps])
+        return sums.with_alternatives(program, distinct)
 
     return Rewriter(regroup).rewrite(live.replace() if closed.jaxpr is closed else closed.replace(jaxpr=live))
 

@@ -1,0 +1,1 @@
+"""Holds the variant that adds a second, short product to a dense one in the same kernel, as LoRA needs."""

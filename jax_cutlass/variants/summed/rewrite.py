@@ -1,0 +1,218 @@
+"""Rewrites a sum of a dense product and a much shorter one, such as LoRA's `x @ w + s * (t @ b)`, as one product.
+
+Other terms of the sum are added after both products, and a scale on the short product moves onto one of its operands.
+"""
+
+import functools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_cutlass.epilogue import operations
+from jax_cutlass.ir import views
+from jax_cutlass.ir.program import Program, Step, Value, cast, emit
+from jax_cutlass.lowering.dispatch import sizes_of
+from jax_cutlass.plan import Labels
+from jax_cutlass.plan.limits import MAX_EXTENT
+from jax_cutlass.primitives import precisions
+from jax_cutlass.primitives.product import Product, product_p
+from jax_cutlass.primitives.variant import DENSE
+from jax_cutlass.variants.summed.variant import Summed
+
+# The second product has at most so many terms, and the first has at least so many times as many.
+_MAX_RANK, _MIN_RATIO = 128, 8
+_ADDITIONS, _SCALINGS = ("add", "add_any"), {"mul": lax.mul, "div": lax.div}
+
+
+class Matrices(NamedTuple):
+    """A product whose arrays are matrices once neighbouring axes are merged. Its result has the rows outermost."""
+
+    step: Step
+    sides: tuple[int, int]  # The positions, among the step's inputs, of the operands with the rows and the columns.
+    k_major: tuple[bool, bool]  # Whether the terms are innermost in each of those.
+    m: int
+    n: int
+    k: int
+
+    @property
+    def operands(self) -> list[Value]:
+        return [self.step.inputs[side] for side in self.sides]
+
+    @property
+    def spec(self) -> Product:
+        return self.step.params["spec"]
+
+
+def as_matrices(step: Step) -> Matrices | None:
+    """Returns the step as matrices, if it is a product of a fused function that may share a kernel with another."""
+    if step.primitive is not product_p:
+        return None
+    spec: Product = step.params["spec"]
+    dtype, sizes = step.inputs[0].aval.dtype.name, sizes_of(step)
+    is_plain = spec.variant == DENSE and spec.loose and not (spec.config or spec.quantizer or spec.sharding)
+    is_narrow = dtype in operations.NARROW_FLOATS and step.inputs[1].aval.dtype == dtype
+    has_kernel = spec.implementation != "xla" and not precisions.refusal(dtype, spec.precision)
+    is_static = all(isinstance(extent, int) for extent in sizes.values())
+    if not (is_plain and is_narrow and has_kernel and is_static and spec.dtype.name in (dtype, "float32")):
+        return None
+    *labels, out = (tuple(x for x in each if sizes[x] != 1) for each in (spec.lhs, spec.rhs, spec.out))
+    sides = (0, 1) if out and out[0] in labels[0] else (1, 0)
+    lhs, rhs = (labels[side] for side in sides)
+    rows, columns = (tuple(x for x in own if x not in other) for own, other in ((lhs, rhs), (rhs, lhs)))
+    terms = tuple(x for x in lhs if x in rhs)
+    m, n, k = (math.prod(sizes[x] for x in each) for each in (rows, columns, terms))
+    in_order = lhs in (rows + terms, terms + rows) and rhs in (columns + terms, terms + columns)
+    if not in_order or out != rows + columns or min(m, n, k) < 2 or k > MAX_EXTENT // 2:
+        return None
+    return Matrices(step, sides, (lhs[-1] in terms, rhs[-1] in terms), m, n, k)
+
+
+def ordered(one: Matrices, other: Matrices) -> tuple[Matrices, Matrices] | None:
+    """Returns the long product and then the short one, or None if the two cannot share a kernel."""
+    short, long = sorted((one, other), key=lambda each: each.k)
+    forms = {(x.m, x.n, x.operands[0].aval.dtype, x.spec.implementation) for x in (one, other)}
+    return (long, short) if len(forms) == 1 and short.k <= min(_MAX_RANK, long.k // _MIN_RATIO) else None
+
+
+def merged(program: Program, long: Matrices, short: Matrices, is_rounded: bool) -> Program | None:
+    """Returns the program with one product in place of these two, or None unless they are only added to each other.
+
+    `is_rounded` says whether an operand of the short product is the rounded result of another product.
+    """
+    paths = [list(_path(program, each.step.outputs[0])) for each in (long, short)]
+    meeting = next((step for step, _ in paths[0] if step in dict(paths[1])), None)
+    if meeting is None or meeting.name not in _ADDITIONS:
+        return None
+    of_long, of_short = (path[: [step for step, _ in path].index(meeting)] for path in paths)
+    makers, (result,) = program.makers(), meeting.outputs
+    # A scale must apply to the short product alone, so it must come before every addition on its way.
+    first_addition = next((i for i, (step, _) in enumerate(of_short) if step.name in _ADDITIONS), len(of_short))
+    if any(step.name in _SCALINGS for step, _ in (*of_long, *of_short[first_addition:])):
+        return None
+    scales = [(step, _source(other, makers)) for step, other in of_short if other and step.name in _SCALINGS]
+    addends = [(step, other) for step, other in (*of_long, *of_short) if other and step.name in _ADDITIONS]
+    shape = result.aval.shape
+    row_axes = next((count for count in range(len(shape)) if math.prod(shape[:count]) == long.m), None)
+    if row_axes is None or not _can_move(scales, short, is_rounded):
+        return None
+    shapes = [_addend_shape(step, other, shape, row_axes, makers) for step, other in addends]
+
+    steps: list[Step] = []
+    total = _product(long, short, scales, result, row_axes, steps)
+    for (step, addend), own in zip(addends, shapes):
+        if own is None:
+            return None
+        addend = _reshaped(addend, own, step, steps)
+        addend = addend if addend.aval.dtype == result.aval.dtype else cast(addend, result.aval.dtype, steps)
+        steps.append(replace(step, inputs=[total, addend], outputs=[Value(result.aval)]))
+        (total,) = steps[-1].outputs
+    steps[-1] = replace(steps[-1], outputs=[result])
+    return replace(
+        program, steps=[x for step in program.steps for x in (steps if step is meeting else [step])]
+    ).pruned()
+
+
+def _path(program: Program, value: Value) -> Iterator[tuple[Step, Value | None]]:
+    """Yields the sums, scalings, reshapes and exact casts that follow a value, for as long as nothing else reads it.
+
+    Each comes with its other input, if it has one.
+    """
+    readers, consumers = program.readers(), program.consumers()
+    while readers[value] == 1 and consumers[value]:
+        (step,) = consumers[value]
+        before, after = value.aval, step.outputs[0].aval
+        is_exact = step.name == "convert_element_type" and after.dtype in (before.dtype, jnp.float32)
+        is_linear = step.name in (*_ADDITIONS, "mul") or (step.name == "div" and step.inputs[0] is value)
+        keeps_dtype = after.dtype == before.dtype and all(x.aval.dtype == before.dtype for x in step.inputs)
+        if not (is_exact or views.is_reshape(step) or (is_linear and keeps_dtype)) or after.size != before.size:
+            return
+        yield step, next((x for x in step.inputs if x is not value), None)
+        (value,) = step.outputs
+
+
+def _source(value: Value, makers: Mapping[Value, Step]) -> Value:
+    """Returns the value of which this one is a view."""
+    while (maker := makers.get(value)) and views.is_view(maker):
+        value = maker.inputs[0]
+    return value
+
+
+def _can_move(scales: Collection[tuple[Step, Value]], short: Matrices, is_rounded: bool) -> bool:
+    """Returns whether the scales can be applied to an operand of the short product, which is then rounded again.
+
+    That could leave float16's range, at either end. In bfloat16 a power of two is exact. Any other scale adds an error
+    like that of an operand which was rounded already, and so one that plain JAX has too, however the terms cancel.
+    """
+    if not scales:
+        return True
+    if short.operands[0].aval.dtype != jnp.bfloat16 or any(scale.aval.size != 1 for _, scale in scales):
+        return False
+    return is_rounded or all(_is_power_of_two(scale) for _, scale in scales)
+
+
+def _is_power_of_two(scale: Value) -> bool:
+    return scale.constant is not None and abs(math.frexp(np.asarray(scale.constant).item())[0]) == 0.5
+
+
+def _addend_shape(
+    addition: Step, addend: Value, shape: tuple[int, ...], row_axes: int, makers: Mapping[Value, Step]
+) -> tuple[int, ...] | None:
+    """Returns the shape in which a term is added to a sum of this shape, or None if XLA would have to write it."""
+    own, added_in = addend.aval.shape, addition.outputs[0].aval.shape
+    if added_in == shape or not own:
+        return own
+    if own == added_in:
+        return None if addend in makers else shape
+    # What remains must be a bias, which has the sum's last axes and no others.
+    is_trailing = any(own == (1,) * count + added_in[count:] for count in range(len(own)))
+    is_bias = is_trailing and addend.aval.size == math.prod(shape[row_axes:])
+    return (1,) * row_axes + shape[row_axes:] if is_bias else None
+
+
+def _product(
+    long: Matrices, short: Matrices, scales: Sequence[tuple[Step, Value]], like: Value, row_axes: int, steps: list[Step]
+) -> Value:
+    """Appends the sum of both products, with the type of `like`, whose first `row_axes` axes are rows. Returns it."""
+    out = tuple(range(like.aval.ndim))
+    sizes = dict(enumerate((*like.aval.shape, long.k, short.k)))
+
+    def shaped(
+        product: Matrices, operands: Sequence[Value], summed: int, kept: Labels
+    ) -> tuple[list[Labels], list[Value]]:
+        free = tuple(x for x in kept if x < row_axes), tuple(x for x in kept if x >= row_axes)
+        labels = [(*own, summed) if k_major else (summed, *own) for own, k_major in zip(free, product.k_major)]
+        shapes = (tuple(sizes[x] for x in own) for own in labels)
+        return labels, [_reshaped(x, shape, product.step, steps) for x, shape in zip(operands, shapes)]
+
+    operands, smaller = short.operands, int(short.n <= short.m)
+    written = [x for x, side in zip(operands, short.sides) if short.spec.sources[side]]
+    if scales:
+        written.append(operands[smaller])
+        scaled = functools.partial(_scaled, [step.name for step, _ in scales])
+        (operands[smaller],) = emit(scaled, [operands[smaller], *(x for _, x in scales)], short.step, steps)
+    (lhs, rhs), first = shaped(long, long.operands, len(out), out)
+    labels, second = shaped(short, operands, len(out) + 1, views.labels_of(views.label(like, out)))
+    passes = tuple(x.aval.size * x.aval.dtype.itemsize for x in dict.fromkeys(written))
+    variant = Summed(labels[0], labels[1], first[0].aval.dtype.name, passes)
+    sources = tuple(long.spec.sources[side] for side in long.sides)
+    spec = replace(long.spec, lhs=lhs, rhs=rhs, out=out, dtype=like.aval.dtype, variant=variant, sources=sources)
+    steps.append(Step(product_p, {"spec": spec}, [*first, *second], [Value(like.aval)], long.step.origin))
+    return steps[-1].outputs[0]
+
+
+def _scaled(names: Sequence[str], operand: jax.Array, *scales: jax.Array) -> list[jax.Array]:
+    """Multiplies or divides the operand by each scale in float32, and rounds it once."""
+    wide = operand.astype(jnp.float32)
+    for name, scale in zip(names, scales):
+        wide = _SCALINGS[name](wide, jnp.asarray(scale, jnp.float32).reshape(()))
+    return [wide.astype(operand.dtype)]
+
+
+def _reshaped(value: Value, shape: tuple[int, ...], like: Step, steps: list[Step]) -> Value:
+    return value if value.aval.shape == shape else emit(lambda x: [lax.reshape(x, shape)], [value], like, steps)[0]
