@@ -71,6 +71,20 @@ def gated(rows: int, k: int, n: int, split: str | None = None) -> Case:
     )
 
 
+def low_rank(rows: int, k: int, n: int, rank: int = 16) -> Case:
+    def layer(x: jax.Array, w: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        return x @ w + 2.0 * (x @ a @ b)
+
+    return Case(
+        f"{rows}×{k}→{n}, LoRA of rank {rank}, by `fuse`",
+        2 * rows * (k * n + rank * (k + n)),
+        lambda: (normal(rows, k), weight(k, n), weight(k, rank), weight(rank, n)),
+        layer,
+        jc.fuse(layer),
+        has_memory=True,
+    )
+
+
 def with_gradients(layer: Callable[..., jax.Array]) -> Callable[..., Any]:
     def step(cotangent: jax.Array, *args: Any) -> Any:
         result, pull_back = jax.vjp(layer, *args)
@@ -112,6 +126,7 @@ def cases(rows: int) -> Iterator[Case]:
     yield from (activated(rows, 768, 3072, name) for name in ("gelu", "gelu_exact"))
     yield from (gated(rows, 1024, 3072, split) for split in FORMS)
     yield gated(rows, 4096, 14336)
+    yield from (low_rank(rows, k, n) for k, n in ((1024, 3072), (4096, 4096)))
     yield from (gelu_layer(rows, 768, 3072, inside) for inside in (True, False))
     yield from (swiglu_layer(rows, 1024, 3072, inside=inside) for inside in (True, False))
     yield swiglu_layer(rows, 1024, 3072, "halves")
