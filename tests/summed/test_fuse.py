@@ -93,7 +93,7 @@ SMALL = spec(2, 24, 128), *weights(128, 64), spec(64), spec(2, 24, 64)
 LARGE = spec(8192, 1024), *weights(1024, 3072)
 
 
-@pytest.mark.parametrize("name", [*list(MERGED)[:3], *map(thorough, list(MERGED)[3:])])
+@pytest.mark.parametrize("name", [*list(MERGED)[:2], *map(thorough, list(MERGED)[2:])])
 def test_each_form_is_merged(name, emulated, always_merged):
     assert merged_count(MERGED[name], jc.fuse(MERGED[name]), *drawn(SMALL)) == 1
 
@@ -109,6 +109,7 @@ def test_float16_is_merged_only_without_a_scale(always_merged):
     assert sums_in(plan_of(jc.fuse(lambda x, w, a, b: x @ w + (2 * (x @ a)) @ b), *shapes))
 
 
+@pytest.mark.thorough
 def test_a_term_for_each_row_is_not_taken_for_a_bias(emulated, always_merged):
     rng = np.random.default_rng(0)
     arrays = [integers(rng, *shape) for shape in ((64, 128), (128, 64), (64, 8), (8, 64), (64, 1, 1))]
@@ -131,10 +132,16 @@ def gradients(function, inside):
     return plain, jax.grad(jc.fuse(function), (0, 1)) if inside else jc.fuse(plain)
 
 
-@pytest.mark.parametrize("inside", [True, thorough(False)], ids=["inside", "outside"])
+@pytest.mark.thorough
+@pytest.mark.parametrize("inside", [True, False], ids=["inside", "outside"])
 def test_both_passes_are_merged_on_either_side_of_grad(inside, on_kernels, always_merged):
     args = drawn((weights(136, 200, 8), spec(2, 100, 136), spec(2, 100, 200)))
     assert merged_count(*gradients(loss, inside), *args) == 2
+
+
+def test_the_estimate_merges_both_passes_of_a_large_layer():
+    operations = plan_of(jax.grad(jc.fuse(loss), (0, 1)), LARGE[1:], LARGE[0], spec(8192, 3072))
+    assert [each.phase for each in sums_in(operations)] == ["forward", "backward"]
 
 
 @pytest.mark.thorough
@@ -198,6 +205,7 @@ def test_the_plan_is_otherwise_as_if_no_sum_were_known(cause, monkeypatch):
     assert found == outcomes(jc.fuse(lambda *args: nn.gelu(lora(*args))), *shapes, arch=arch) and len(found) == 3
 
 
+@pytest.mark.thorough
 def test_it_runs_without_a_gpu():
     args = drawn(([weights(128, 192, 8)] * 2, spec(2, 24, 128), spec(2, 24, 192)))
     assert merged_count(gated_loss, jc.fuse(gated_loss), *args) == 0
