@@ -1,4 +1,4 @@
-"""The protocol of a variant of the product: dense, ragged, grouped, a convolution or quantized.
+"""The protocol of a variant of the product: dense, ragged, grouped, a convolution, quantized or summed.
 
 Every method has the dense product's behaviour, so a variant overrides only what differs, and `DENSE` overrides nothing.
 """
