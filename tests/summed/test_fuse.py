@@ -66,8 +66,9 @@ MERGED = {
     "two summed axes": lambda x, w, a, b, c, r: (
         jnp.einsum("bthd,hdn->btn", x.reshape(2, 24, 4, 32), w.reshape(4, 32, 64)) + x @ a @ b
     ),
-    "wide sums": lambda x, w, a, b, c, r: wide_dot(x, w) + 0.7 * wide_dot(x @ a, b),
-    "a widened term": lambda x, w, a, b, c, r: (x @ w + c) + 0.7 * wide_dot(x @ a, b),
+    "wide sums": lambda x, w, a, b, c, r: wide_dot(x, w) + 0.5 * wide_dot(x @ a, b),
+    "a widened term": lambda x, w, a, b, c, r: (x @ w + c) + 0.5 * wide_dot(x @ a, b),
+    "a float32 scale": lambda x, w, a, b, c, r: lora(x, w, a, b, np.float32(0.7)),
     "two adapters": lambda x, w, a, b, c, r: lora(x, w, a, b) + x @ jnp.flip(a) @ b,
 }
 APART = {
@@ -107,6 +108,13 @@ def test_float16_is_merged_only_without_a_scale(always_merged):
     shapes = spec(48, 128, dtype=F16), *weights(128, 64, dtype=F16)
     assert not sums_in(plan_of(jc.fuse(lora), *shapes))
     assert sums_in(plan_of(jc.fuse(lambda x, w, a, b: x @ w + (2 * (x @ a)) @ b), *shapes))
+
+
+def test_a_float32_sum_of_exact_operands_keeps_its_precision(emulated, always_merged):
+    def embedded(tokens, w, a, b):
+        return wide_dot(tokens, w) + 0.3 * wide_dot(tokens @ a, b)
+
+    assert merged_count(embedded, jc.fuse(embedded), np.eye(48, 128, dtype=BF16), *drawn(weights(128, 64))) == 0
 
 
 @pytest.mark.thorough

@@ -147,13 +147,14 @@ def _can_move(scales: Collection[tuple[Step, Value]], short: Matrices, is_rounde
     """Returns whether the scales can be applied to an operand of the short product, which is then rounded again.
 
     That could leave float16's range, at either end. In bfloat16 a power of two is exact. Any other scale adds an error
-    like that of an operand which was rounded already, and so one that plain JAX has too, however the terms cancel.
+    like that of an operand which was rounded already, and so one that plain JAX has too, however the terms cancel. That
+    operand may happen to be exact, as after a one-hot matrix, so plain JAX must round the short product as well.
     """
     if not scales:
         return True
     if short.operands[0].aval.dtype != jnp.bfloat16 or any(scale.aval.size != 1 for _, scale in scales):
         return False
-    return is_rounded or all(_is_power_of_two(scale) for _, scale in scales)
+    return (is_rounded and short.spec.dtype == jnp.bfloat16) or all(_is_power_of_two(scale) for _, scale in scales)
 
 
 def _is_power_of_two(scale: Value) -> bool:
