@@ -184,7 +184,8 @@ class _Chooser:
         if source in self.makers and self._masks_operand(self.makers[source], product):
             return True
         fits = self.makers.get(source) not in self.elementwise or _bytes([source]) <= _bytes([product])
-        return fits and not is_transient(self, source, self.makers[product], epilogue)
+        # A provisional region that stopped short would make the derivative save the rest of its epilogue.
+        return fits and not (self.final and is_transient(self, source, self.makers[product], epilogue))
 
     def _masks_operand(self, step: Step, product: Value) -> bool:
         """Returns whether the step is `x > 0` for some product's operand, which a kernel can read in its place."""

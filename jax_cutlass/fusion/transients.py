@@ -1,7 +1,8 @@
 """Finds the values that XLA never writes, since it computes them inside each reader from arrays that it keeps anyway.
 
-The factors of an activation's derivative after a norm are such values: XLA keeps the norm's input, and derives them from
-it in the norm's own backward pass. For a kernel to read them, XLA would write each in the forward pass and keep it too.
+The factors of an activation's derivative after a norm are such values: XLA keeps the norm's input, and derives them
+from it in the norm's own backward pass. For a kernel to read them, XLA would write each in the forward pass and keep it
+too.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -27,7 +28,7 @@ class Surroundings(Protocol):
 
 
 def is_transient(around: Surroundings, value: Value, product: Step, epilogue: Collection[Step]) -> bool:
-    """Returns whether every full-size array that the value derives from is still needed after the product has run."""
+    """Returns whether the value is computed from full-size arrays that other work needs after the product has run."""
 
     def is_derived(each: Value) -> bool:
         step = around.makers.get(each)
@@ -43,11 +44,14 @@ def is_transient(around: Surroundings, value: Value, product: Step, epilogue: Co
 
     def is_kept(array: Value) -> bool:
         readers = (step for each in islice(_reached(array, derived), _REACH) for step in around.consumers[each])
-        return any(around.positions[step] > around.positions[product] and step not in epilogue for step in readers)
+        others = (step for step in readers if step not in epilogue and step not in own)
+        return any(around.positions[step] > around.positions[product] for step in others)
 
     behind = list(islice(_reached(value, operands), _REACH))
     arrays = [each for each in behind if not is_derived(each)]
-    return is_derived(value) and bool(arrays) and len(behind) < _REACH and all(map(is_kept, arrays))
+    own = {around.makers[each] for each in behind if is_derived(each)}
+    is_computed = not all(map(views.is_reshape, own))  # An array in another shape needs no memory of its own.
+    return is_computed and bool(arrays) and len(behind) < _REACH and all(map(is_kept, arrays))
 
 
 def _is_as_large(value: Value, like: Value) -> bool:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import nn
+from jax import lax, nn
 from normed_blocks import LOSSES, batch_norm
 from support import F32, assert_close, assert_same, integers, normal, on_cpu, spec
 
@@ -58,3 +58,28 @@ def test_a_residual_that_replaces_its_terms_is_still_read():
         return jnp.square(batch_norm(x + batch_norm(x) @ w)).sum()
 
     assert inputs_of(jax.grad(forced(loss), (0, 1, 2)), spec(128, 128), *[spec(512, 128)] * 2) == [["bfloat16"]]
+
+
+def test_a_reshape_of_an_array_that_is_kept_is_still_read():
+    def heads(x, w, y):
+        return batch_norm((x @ w + y).reshape(512, 4, 32)).reshape(y.shape) * y
+
+    assert inputs_of(forced(heads), spec(512, 128), spec(128, 128), spec(512, 128)) == [["bfloat16"]]
+
+
+def test_the_steps_that_compute_a_value_do_not_count_as_keeping_its_operands():
+    def pulled_back(x, w, cotangent):
+        return jax.vjp(forced(lambda x: 3 * x + x @ w), x)[1](cotangent)
+
+    assert inputs_of(pulled_back, spec(512, 128), spec(128, 128), spec(512, 128)) == [["bfloat16"]]
+
+
+def test_a_loop_saves_no_more_for_a_gate_whose_argument_is_read_later():
+    def saved(ending):
+        def layers(weights, x):
+            return lax.scan(lambda h, w: (ending(nn.gelu(jnp.tanh(h) * (h @ w)) @ w, h), None), x, weights)[0]
+
+        pull_back = jax.eval_shape(lambda *args: jax.vjp(forced(layers), *args)[1], spec(3, 128, 128), spec(512, 128))
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pull_back))
+
+    assert saved(lambda y, h: jnp.flip(y) + h) == saved(lambda y, h: jnp.flip(y))

@@ -1,6 +1,6 @@
 """Takes the mask of a ReLU's derivative from the ReLU's result, where its argument is the sum of two arrays.
 
-After a residual connection, the next product keeps that result anyway. A mask of the sum would make XLA keep the sum too.
+After a residual connection, the next product keeps that result anyway. A mask of the sum would make XLA keep both.
 """
 
 from collections.abc import Mapping, Sequence
