@@ -1,6 +1,6 @@
 """Convolutions with channels last, and their two gradients."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -166,7 +166,15 @@ def _operand(name: str, value: Any, form: str, rank: int | None = None) -> jax.A
 
 
 def _terms(
-    operands: Any, shape: Shape, c: Any, alpha: Any, beta: Any, bias: Any, activation: Any, epilogue: Any, dtype: Any
+    operands: Mapping[str, jax.Array],
+    shape: Shape,
+    c: Any,
+    alpha: Any,
+    beta: Any,
+    bias: Any,
+    activation: Any,
+    epilogue: Any,
+    dtype: Any,
 ) -> Terms:
     """Checks the arguments of the epilogue, for a result of this shape. `operands` maps names to arrays."""
     lhs, _ = operands.values()
@@ -180,7 +188,13 @@ def _terms(
 
 
 def _convolved(
-    terms: Terms, geometry: Geometry, parts: Any, precision: Any, sharding: Any, config: Any, implementation: Any
+    terms: Terms,
+    geometry: Geometry,
+    parts: Sequence[int],
+    precision: Any,
+    sharding: Any,
+    config: Any,
+    implementation: Any,
 ) -> Any:
     """Computes a convolution's fprop, dgrad or wgrad with its epilogue.
 

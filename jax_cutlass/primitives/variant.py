@@ -60,8 +60,8 @@ class Variant(KernelVariant):
         """Computes the same in little memory, however slowly. The tuner checks kernels against this."""
         return references.reference(*operands, spec=spec)
 
-    def with_group_sizes(self, arrays: list[jax.Array], sizes: Mapping[int, int], draw: DrawSizes) -> list[jax.Array]:
-        """Returns the tuner's random arrays for a call with these extents, with any group sizes among them drawn."""
+    def for_tuning(self, arrays: list[jax.Array], sizes: Mapping[int, int], draw: DrawSizes) -> list[jax.Array]:
+        """Returns the tuner's random arrays, with values that suit the named operands. `draw` gives group sizes."""
         return arrays
 
     def as_lax(self, spec: Product) -> tuple[core.Primitive, dict[str, Any]]:

@@ -125,7 +125,7 @@ class Task:
         def draw(rows: int, groups: int) -> tuple[jax.Array, int]:
             return inputs.group_sizes(rows, groups, pattern), int(pattern == "awkward")
 
-        return self._call.spec.variant.with_group_sizes(arrays, self._call.kernel.layout.sizes, draw)
+        return self._call.spec.variant.for_tuning(arrays, self._call.kernel.layout.sizes, draw)
 
     def _rounding(self, output: Output) -> float:
         """Returns the relative error that this output may have on a probe, which is 0 if it must be exact."""

@@ -160,7 +160,7 @@ class Ragged(Variant):
         lhs, rhs, sizes = operands
         return reference.group_by_group(lhs, rhs, sizes, spec, self)
 
-    def with_group_sizes(self, arrays: list[jax.Array], sizes: Mapping[int, int], draw: DrawSizes) -> list[jax.Array]:
+    def for_tuning(self, arrays: list[jax.Array], sizes: Mapping[int, int], draw: DrawSizes) -> list[jax.Array]:
         own, ungrouped = draw(sizes[self.axis], sizes[self.group])
         own = jnp.pad(own, (arrays[-1].shape[-1] - len(own), 0), constant_values=ungrouped)
         return [*arrays[:-1], jnp.broadcast_to(own, arrays[-1].shape)]

@@ -107,7 +107,7 @@ class Summed(Variant):
         second = super().reference(operands[2:], replace(spec, lhs=self.lhs, rhs=self.rhs, out=out))
         return first + second.reshape(first.shape)
 
-    def with_group_sizes(self, arrays: list[jax.Array], sizes: Mapping[int, int], draw: DrawSizes) -> list[jax.Array]:
+    def for_tuning(self, arrays: list[jax.Array], sizes: Mapping[int, int], draw: DrawSizes) -> list[jax.Array]:
         """Rounds the tuner's operands for the second product, so that its checks still have exact sums."""
         *others, lhs, rhs = arrays
         return [*others, jnp.round(lhs) / 16, jnp.round(rhs)]
