@@ -107,6 +107,7 @@ class Counter(nnx.Module):
 
 
 HOLDERS = {
+    "module": lambda model: model,
     "partial": lambda model: functools.partial(Counter.__call__, model),
     "method": lambda model: model.__call__,
     "fused module": jc.fuse,
@@ -119,6 +120,14 @@ def test_the_objects_that_a_function_holds_are_left_as_they_were(name, quick):
     fn = HOLDERS[name](model := Counter())
     assert len(jc.compare(fn, X).differences) == 2 and jc.explain(fn, X, arch="sm90").flops == 2 * 64**3
     assert model.count[...] == 0
+
+
+def test_a_ref_that_the_function_closes_over_is_refused(quick):
+    ref = jax.new_ref(jnp.ones(64, BF16))
+    for write in (lambda x: jax.ref.set(ref, ..., x[0]), jax.jit(lambda x: jax.ref.addupdate(ref, ..., x[0]))):
+        with pytest.raises(TypeError, match=r"closes over a jax\.Ref"):
+            jc.compare(lambda x, write=write: write(x) or x @ x, X)
+    assert (ref[...] == 1).all()
 
 
 def test_results_that_are_offloaded_or_have_no_values(quick):

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jax_cutlass.api import arguments
-from jax_cutlass.fusion.functions import Function
+from jax_cutlass.api.fuse import traceable
 from jax_cutlass.tuning import bench, discovery, search, tuner
 
 
@@ -56,7 +56,7 @@ def autotune(
       collective: Also try CUTLASS's own kernels, for problems that were tuned without them too. They need nvcc, and
         about a minute each to compile. On Blackwell only they use its own matrix instructions.
     """
-    function = Function(fn, args)
+    function = traceable(fn, args, {})
     if any(isinstance(array, jax.core.Tracer) for array in function.arrays.values()):
         raise TypeError("args holds a traced array: call autotune outside jit, grad and vmap, on the whole function")
     if budget is not None and (isinstance(budget, bool) or not isinstance(budget, Real) or not budget >= 0):

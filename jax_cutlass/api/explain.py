@@ -6,8 +6,7 @@ from typing import Any
 
 import jax
 
-from jax_cutlass.api import arguments
-from jax_cutlass.api.fuse import exposing_objects
+from jax_cutlass.api.fuse import traceable
 from jax_cutlass.api.reports import origins
 from jax_cutlass.api.reports.blockers import Blockers
 from jax_cutlass.api.reports.explanation import Explanation
@@ -17,7 +16,6 @@ from jax_cutlass.api.reports.words import Vocabulary
 from jax_cutlass.backends import kernels
 from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.fusion.decisions import OUTSIDE, Located
-from jax_cutlass.fusion.functions import Function
 from jax_cutlass.ir.program import Step
 from jax_cutlass.lowering import dispatch
 from jax_cutlass.lowering.dispatch import Decision
@@ -44,9 +42,7 @@ def explain(
         on which the arguments or their mesh are placed, or else that of the default GPU.
       compile: Also compile each kernel, which needs no GPU, and report its size and its spills.
     """
-    if not callable(fn):
-        raise TypeError(f"fn={arguments.shortened(fn)} is not callable: pass the function, and then its arguments")
-    function = Function(lambda held, args, kwargs: (held or fn)(*args, **kwargs), (exposing_objects(fn), args, kwargs))
+    function = traceable(fn, args, kwargs)
     with jax.disable_jit(False):
         target = find_target(function.destination(), arch)
         vocabulary, blockers = Vocabulary(function.traced.jaxpr), Blockers(function.traced.jaxpr)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, get_args, overload
 
 import jax
@@ -12,6 +12,7 @@ import jax
 from jax_cutlass.api import arguments
 from jax_cutlass.api.arguments import Implementation
 from jax_cutlass.fusion import eager, modules
+from jax_cutlass.fusion.functions import Function
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -57,10 +58,17 @@ def fuse(fn: Any = ..., *, implementation: Implementation = "auto") -> Any:
     return _wraps(fn, fused)
 
 
-def exposing_objects(fn: Callable[..., Any]) -> jax.tree_util.Partial | None:
-    """Returns a partial, a method or a fused function as a pytree of the NNX objects that it holds, or else None.
+def traceable(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
+    """Returns the call as a function of its arrays, among which are those of the NNX objects that `fn` holds."""
+    if not callable(fn):
+        raise TypeError(f"fn={arguments.shortened(fn)} is not callable: pass the function, and then its arguments")
+    return Function(lambda held, args, kwargs: (held or fn)(*args, **kwargs), (exposing_objects(fn), args, kwargs))
 
-    A caller that traces the function can then give it copies. Flax empties an object that another trace updates.
+
+def exposing_objects(fn: Callable[..., Any]) -> jax.tree_util.Partial | None:
+    """Returns a module, a partial, a method or a fused function as a pytree of the NNX objects that it holds, or None.
+
+    A caller that traces the function can then give it copies, since Flax lets no other trace update an object.
     """
     if (nnx := sys.modules.get("flax.nnx")) is None:
         return None
@@ -82,8 +90,9 @@ def exposing_objects(fn: Callable[..., Any]) -> jax.tree_util.Partial | None:
         own = inspect.getclosurevars(fn).nonlocals
         fn, implementation = own["fn"], own["implementation"]
     else:
-        return None
-    exposed = jax.tree_util.Partial(call, exposing_objects(fn) or fn, *args, **kwargs)
+        return jax.tree_util.Partial(call, fn) if is_object(fn) else None
+    inner = fn if is_object(fn) else exposing_objects(fn) or fn
+    exposed = jax.tree_util.Partial(call, inner, *args, **kwargs)
     return exposed if any(map(is_object, jax.tree.leaves(exposed, is_leaf=is_object))) else None
 
 

@@ -12,14 +12,13 @@ from jax.extend import core
 from jax_cutlass.fusion.decisions import Located, decisions, plan
 from jax_cutlass.fusion.regroup import regrouped
 from jax_cutlass.lowering.target import Destination, Target, named_places
+from jax_cutlass.runtime import flax_internals
 
 
 class Function:
     """A user's function with its static arguments bound, so that it takes and returns only arrays."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
-        if not callable(fn):
-            raise TypeError(f"fn={fn!r} is not callable: pass the function, and then its arguments")
         self._fn, (self._leaves, self._tree) = fn, jax.tree.flatten(tuple(args))
         # This is the argument of `call`: the arrays, by their positions among the leaves.
         self.arrays = {i: leaf for i, leaf in enumerate(self._leaves) if _is_array(leaf)}
@@ -27,7 +26,8 @@ class Function:
     def call(self, traced: dict[int, Any]) -> list[Any]:
         """Calls the function on other arrays. Returns its results, and its arguments, since NNX's may be updated."""
         given = jax.tree.unflatten(self._tree, [traced.get(i, leaf) for i, leaf in enumerate(self._leaves)])
-        return [leaf for leaf in jax.tree.leaves([self._fn(*given), given]) if isinstance(leaf, jax.Array)]
+        with flax_internals.guarding_objects():
+            return [leaf for leaf in jax.tree.leaves([self._fn(*given), given]) if isinstance(leaf, jax.Array)]
 
     @functools.cached_property
     def traced(self) -> Any:

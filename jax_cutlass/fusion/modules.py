@@ -13,7 +13,7 @@ import jax
 
 from jax_cutlass.fusion import capture, switch
 from jax_cutlass.primitives.product import Choice
-from jax_cutlass.runtime import jax_internals
+from jax_cutlass.runtime import flax_internals, jax_internals
 
 
 def call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], choice: Choice) -> Any:
@@ -22,11 +22,8 @@ def call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any],
         return fn(*args, **kwargs)
     if "flax.nnx" not in sys.modules:
         return capture.call(lambda: fn(*args, **kwargs), choice, jax_internals.is_donating_jit(fn))
-    try:
+    with flax_internals.guarding_objects():
         return _call(sys.modules["flax.nnx"], fn, args, kwargs, choice)
-    except sys.modules["flax.errors"].TraceContextError as error:
-        error.add_note("Under jax_cutlass.fuse, an NNX object that changes must be an argument, and not closed over.")
-        raise
 
 
 def _call(nnx: Any, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], choice: Choice) -> Any:
@@ -73,8 +70,6 @@ def _call(nnx: Any, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], cho
         states = nnx.to_tree(objects, ctxtag=tag)
         updates, result = capture.call(inside, choice)
         if paths is None:
-            # This raises for an object of another trace, which the next line would empty.
-            nnx.update(objects, nnx.state(objects))
             return nnx.from_tree((updates, result), ctxtag=tag, is_inner=False)[1]
     nnx.update(objects, nnx.from_flat_state(zip(paths, updates)))
     return result

@@ -21,7 +21,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad
 
-from jax_cutlass.runtime import jax_internals
+from jax_cutlass.runtime import flax_internals, jax_internals
 
 _CONVERTING = contextvars.ContextVar("converting", default=False)
 _SEARCHED_OBJECTS = 500  # Past this many, tracing a rule is a quicker way to find its tracers than searching on.
@@ -32,7 +32,7 @@ Cells = Sequence[tuple[types.CellType, Any]]  # These are closure variables, eac
 
 def make_jaxpr(function: Callable[..., Any], avals: Sequence[Any] = ()) -> Any:
     """Returns the function's jaxpr, whose custom derivatives can run after the trace has ended."""
-    with _converting(_CONVERTING.get() or jax_internals.is_differentiating()):
+    with _converting(_CONVERTING.get() or jax_internals.is_differentiating()), flax_internals.guarding_objects():
         return jax.make_jaxpr(function)(*avals)
 
 

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_cutlass.runtime import flax_internals
+
 # Arrays by their paths, such as "args[0]['w']". Unlike a dict, this keeps its order as a pytree.
 Arrays = OrderedDict[str, Any]
 RESULT = "result"
@@ -39,7 +41,8 @@ class FlatCall:
         objects = self._nnx.merge(self._graph, state) if self._graph else {}
         given = {**arrays, **objects}
         call = self._tree.unflatten(given.get(name, leaf) for name, leaf in self._leaves.items())
-        results, _ = _named({RESULT: call["fn"](*call["args"], **call["kwargs"])})
+        with flax_internals.guarding_objects():
+            results, _ = _named({RESULT: call["fn"](*call["args"], **call["kwargs"])})
         results |= _named(self._nnx.state(objects))[0] if objects else {}
         found = ((name, leaf) for name, leaf in results.items() if isinstance(leaf, jax.Array))
         return OrderedDict((name, leaf) for name, leaf in found if leaf.dtype != jax.dtypes.float0)

@@ -15,6 +15,8 @@ class Loop:
 
     def __init__(self, function: Callable[[Arrays], Arrays], arrays: Arrays) -> None:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(arrays)
+        if any(type(effect).__name__ in ("ReadEffect", "WriteEffect", "AccumEffect") for effect in closed.effects):
+            raise TypeError("fn closes over a jax.Ref, which compare's runs could change: pass an array in its place")
         inputs, outputs = dict(zip(arrays, closed.jaxpr.invars)), dict(zip(shapes, closed.jaxpr.outvars))
         # A program would copy any state that it returned unchanged.
         unchanged = {name for name, atom in outputs.items() if atom is inputs.get(name)}
