@@ -1,12 +1,11 @@
 """Reads every environment variable that the library obeys."""
 
-import ctypes
 import os
 import re
 from pathlib import Path
 
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
-_getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.pythonapi))
+_ENCODED: dict[bytes, bytes] = vars(os.environb)["_data"]  # `os.environ` keeps its variables here.
 
 
 def _read(name: str) -> str:
@@ -28,7 +27,7 @@ def disabled() -> bool:
 
 def disabled_key() -> bytes | None:
     """Returns a cache key for `disabled`. `os.environ` takes a third of an eager call's time to miss a variable."""
-    return _getenv(b"JAX_CUTLASS_DISABLE")
+    return _ENCODED.get(b"JAX_CUTLASS_DISABLE")
 
 
 def batch_invariant() -> bool:

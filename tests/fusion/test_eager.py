@@ -14,7 +14,7 @@ from jax import lax
 from support import BF16, F32, assert_close, assert_same, integers, normal, wide
 
 import jax_cutlass as jc
-from jax_cutlass.api import shapes
+from jax_cutlass.api import eager, shapes
 from jax_cutlass.plan import tuning_file
 from jax_cutlass.runtime import ffi
 
@@ -165,6 +165,63 @@ def test_a_warm_call_sees_what_has_changed(monkeypatch):
         gemm(x, x)
     with pytest.raises(NotImplementedError, match="the platform is cpu"):
         gemm(x, x)
+
+
+def warm(*args, **options):
+    """Returns the result of a call whose numbers are on the device by now."""
+    first, _, last = (jc.gemm(*args, **options) for _ in range(3))
+    assert first.dtype == last.dtype and first.committed == last.committed and first.sharding == last.sharding
+    np.testing.assert_array_equal(first, last)
+    return last
+
+
+def test_a_number_that_recurs_is_transferred_no_more():
+    x = jnp.ones((2, 2))
+    assert warm(x, x, bias=x[0], alpha=0.75, c=x, beta=0.25)[0, 0] == 2.75
+    with mock.patch.object(eager._Call, "with_numbers", side_effect=AssertionError):
+        assert jc.gemm(x, x, bias=x[0], alpha=0.75, c=x, beta=0.25)[0, 0] == 2.75
+
+
+def test_a_number_on_the_device_serves_only_where_it_fits():
+    x, (first, second) = jnp.ones((2, 2)), jax.devices("cpu")[:2]
+    assert jax.jit(lambda: sum(jc.gemm(x, x, alpha=0.2) for _ in range(3)))()[0, 0] == pytest.approx(1.2)
+    assert warm(x, x, alpha=0.2)[0, 0] == pytest.approx(0.4)
+    assert jax.jit(lambda: jc.gemm(x, x, alpha=0.2))()[0, 0] == pytest.approx(0.4)
+    with jax.enable_x64(True):
+        double = x.astype(jnp.float64)
+        assert warm(double, double, alpha=0.1)[0, 0] == 0.2
+    assert warm(x, x, alpha=0.1).dtype == F32
+    with jax.enable_x64(True):
+        assert warm(double, double, alpha=0.1)[0, 0] == 0.2
+    mesh = jax.make_mesh((2,), ("x",), devices=[first, second])
+    for place in (first, second, jax.NamedSharding(mesh, jax.P())):
+        y = jax.device_put(x, place)
+        with jax.transfer_guard("disallow"):
+            result = [jc.gemm(y, y, alpha=0.1) for _ in range(3)][-1]
+        assert result.devices() == y.devices() and np.asarray(result)[0, 0] == pytest.approx(0.2)
+    with jax.set_mesh(mesh):
+        warm(x, x, alpha=0.1), warm(x, x, alpha=0.7)
+    assert not warm(x, x, alpha=0.7).committed
+    with jax.debug_infs(True):
+        assert warm(x, x, bias=-np.inf, activation="relu")[0, 0] == 0
+
+
+def test_a_number_survives_the_deletion_of_every_array():
+    x = jnp.ones((2, 2))
+    before = jax.live_arrays()
+    warm(x, x, alpha=0.375)
+    for array in [each for each in jax.live_arrays() if not any(each is old for old in before)]:
+        array.delete()
+    assert warm(x, x, alpha=0.375)[0, 0] == 0.75
+
+
+def test_a_warm_call_keeps_no_function_of_the_user_s():
+    x, activation = jnp.ones((2, 2)), lambda acc: acc + 1
+    assert warm(x, x, activation=activation)[0, 0] == 3
+    function = weakref.ref(activation)
+    del activation
+    gc.collect()
+    assert function() is None
 
 
 def test_a_warm_call_overwrites_no_argument(emulated):
