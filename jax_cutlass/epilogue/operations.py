@@ -1,5 +1,7 @@
 """Lists the JAX primitives and dtypes that an epilogue can hold, with their C++, and says why others are refused."""
 
+import functools
+import operator
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -112,6 +114,7 @@ OPERATIONS = {
 _ON_COMPLEX = {"add", "add_any", "sub", "mul", "neg", "abs", "square", "eq", "ne", "select_n", "convert_element_type"}
 _ON_COMPLEX |= {"conj", "real", "imag", "complex", "reduce_sum", "reduce_max"}
 _MAX_EXPONENT = 2**31 - 1  # The template of integer_pow takes its exponent as an int, and negates it.
+_name_of = functools.cache(operator.attrgetter("name"))  # NumPy works out a dtype's name anew each time.
 
 
 def work(name: str, attribute: Hashable) -> int:
@@ -168,8 +171,9 @@ def reduction_refusal(step: Step) -> str | None:
 
 
 def _complex_refusal(step: Step) -> str | None:
-    source, result = (values[0].aval.dtype.name in COMPLEX for values in (step.inputs[-1:], step.outputs))
-    has_complex = result or any(value.aval.dtype.name in COMPLEX for value in step.inputs)
+    *others, source = (_name_of(value.aval.dtype) in COMPLEX for value in step.inputs)
+    result = _name_of(step.outputs[0].aval.dtype) in COMPLEX
+    has_complex = result or source or any(others)
     drops_part = step.name == "convert_element_type" and source and not result
     needs_complex = step.name == "conj" and not source
     lacking = drops_part or needs_complex or (has_complex and step.name not in _ON_COMPLEX)
@@ -179,7 +183,7 @@ def _complex_refusal(step: Step) -> str | None:
 def dtype_refusal(step: Step) -> str | None:
     """Returns why a kernel cannot compute in one of the step's dtypes, or None if it has them all."""
     for value in (*step.inputs, *step.outputs):
-        if value.aval.dtype.name not in VALUE_TYPES:
+        if _name_of(value.aval.dtype) not in VALUE_TYPES:
             return f"kernels do not compute in {value.aval.dtype.name}"
     return None
 

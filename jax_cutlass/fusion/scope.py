@@ -31,24 +31,25 @@ class Mark:
 PROVISIONAL = Mark()
 
 
-def _marks(equation: core.JaxprEqn | None) -> list[Mark]:
-    entries: tuple[Any, ...] = equation.source_info.name_stack.stack if equation else ()
-    return [entry for entry in entries if isinstance(entry, Mark)]
+def _entries(equation: core.JaxprEqn | None) -> tuple[Any, ...]:
+    return equation.source_info.name_stack.stack if equation else ()
 
 
 def choice_of(equation: core.JaxprEqn | None) -> Choice | None:
     """Returns the choice of the innermost fused function that the equation belongs to, or None if there is none."""
-    return next((mark.choice for mark in reversed(_marks(equation)) if mark.choice), None)
+    for entry in reversed(_entries(equation)):
+        if isinstance(entry, Mark) and entry.choice:
+            return entry.choice
+    return None
 
 
 def is_provisional(equation: core.JaxprEqn | None) -> bool:
-    return PROVISIONAL in _marks(equation)
+    return any(isinstance(entry, Mark) and entry.choice is None for entry in _entries(equation))
 
 
 def names_of(equation: core.JaxprEqn) -> NameStack:
     """Returns the equation's name stack without its marks."""
-    entries: tuple[Any, ...] = equation.source_info.name_stack.stack
-    return NameStack(tuple(entry for entry in entries if not isinstance(entry, Mark)))
+    return NameStack(tuple(entry for entry in _entries(equation) if not isinstance(entry, Mark)))
 
 
 def renamed(equation: core.JaxprEqn, names: NameStack) -> core.JaxprEqn:

@@ -24,7 +24,7 @@ PRODUCTS = (REGION, "jax_cutlass_product", "jax_cutlass_grouped")
 _PLAIN_CALLS = ("jit", "closed_call")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """An array in a program, compared by identity. `aval` is its type, and `constant` its value if that is known."""
 
@@ -40,7 +40,7 @@ class Value:
         return self.aval, np.asarray(self.constant).tobytes()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Step:
     """One application of a primitive. `origin` is the jaxpr equation that it came from, if there is one."""
 
@@ -53,6 +53,10 @@ class Step:
     @property
     def name(self) -> str:
         return self.primitive.name
+
+    def reading(self, inputs: Sequence[Value]) -> "Step":
+        """Returns a copy of the step that has these inputs. It takes a fraction of the time of `replace`."""
+        return type(self)(self.primitive, self.params, inputs, self.outputs, self.origin)
 
     def bind(self, *args: Any) -> Any:
         """Applies the primitive to the arguments, in the context in which the step was traced."""
@@ -149,7 +153,7 @@ class Program:
         steps: list[Step] = []
         renamed: dict[Value, Value] = {}
         for step in self.steps:
-            step = replace(step, inputs=[renamed.get(value, value) for value in step.inputs])
+            step = step.reading([renamed.get(value, value) for value in step.inputs])
             if (results := substitute(step, steps)) is None:
                 steps.append(step)
             else:

@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
-_WIDE_DTYPES = frozenset(("float64", "complex128", "int64", "uint64"))
+_WIDE_DTYPES = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
 
 
 def is_wide(aval: Any) -> bool:
     """Returns whether JAX needs `enable_x64` to compute with this type."""
-    return str(getattr(aval, "dtype", "")) in _WIDE_DTYPES
+    return getattr(aval, "dtype", None) in _WIDE_DTYPES
 
 
 def keeping_dtypes(avals: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ import math
 
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config
-from jax_cutlass.plan.geometry import geometry
+from jax_cutlass.plan.geometry import Geometry, geometry
 from jax_cutlass.plan.maths import ceil_div
 from jax_cutlass.plan.problem import Problem
 
@@ -29,7 +29,7 @@ def band(problem: Problem, config: Config, gpu: Gpu) -> int:
     square = max(1, round(math.sqrt(wave * width / height)))
     if min(rows, square) * columns <= wave:
         widths = [min(rows, each) for each in (4, 8, 2, 1, 16)]
-        return min(widths, key=lambda each: distinct_lines(problem, config, each))
+        return min(widths, key=lambda each: _distinct_lines(problem, shape, rows, columns, each))
     resident = _RESIDENT_BYTES // (problem.math.item_size * height * problem.k * problem.k_repeats)
     best = min(square, resident) if 2 * resident >= square else square
     return ceil_div(rows, ceil_div(rows, best))  # This makes the last band as wide as the others.
@@ -37,7 +37,10 @@ def band(problem: Problem, config: Config, gpu: Gpu) -> int:
 
 def distinct_lines(problem: Problem, config: Config, band: int) -> float:
     """Returns how many rows and columns a group of multiprocessors fetches in a step, for each of its blocks."""
-    shape, (rows, columns) = geometry(config), problem.tile_grid(config)
+    return _distinct_lines(problem, geometry(config), *problem.tile_grid(config), band)
+
+
+def _distinct_lines(problem: Problem, shape: Geometry, rows: int, columns: int, band: int) -> float:
     tiles = min(_GROUP / shape.cluster, rows * columns)
     down = max(min(band, rows, tiles), tiles / columns)
     height, width = map(min, shape.cluster_tile, (problem.m, problem.n))

@@ -27,6 +27,8 @@ def without_idle_ones(program: Program) -> tuple[Program, list[Step]]:
 
     Returns one of those constraints for each device too, since they can decide where the program runs.
     """
+    if not any(step.name in ("reshard", CONSTRAINT) for step in program.steps):
+        return program, []
     dropped: dict[Any, Step] = {}
 
     def source(step: Step, _: list[Step]) -> Sequence[Value] | None:

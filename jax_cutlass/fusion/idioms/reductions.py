@@ -36,7 +36,10 @@ _max_of_pairs_p = rules.composite("reduce_max", _max_of_pairs)
 
 def with_plain_reductions(program: Program) -> Program:
     """Returns the program with maxima in place of `argmax` and `argmin`, where only reductions read their operand."""
-    products, consumers, makers = lineage(program), program.consumers(), program.makers()
+    makers = program.makers()
+    if not any(step.name in _INDEXED or _adds_zero_to_square(step, makers) for step in program.steps):
+        return program
+    products, consumers = lineage(program), program.consumers()
     indexed = {
         step.outputs[0]
         for step in program.steps
@@ -50,13 +53,17 @@ def with_plain_reductions(program: Program) -> Program:
     def rewritten(step: Step, steps: list[Step]) -> Sequence[Value] | None:
         if not indexed.isdisjoint(step.outputs):
             return emitted(functools.partial(_index_of_extreme, step), step.inputs, step, steps)
-        # The squared norm of an array that may be complex is written as square(x.real) + square(x.imag).
-        is_sum = step.name == "add" and is_fused(step) and step.inputs[0] in products
-        if is_sum and makers[step.inputs[0]].name == "square" and _is_zero(step.inputs[1], makers):
+        if _adds_zero_to_square(step, makers) and is_fused(step) and step.inputs[0] in products:
             return step.inputs[:1] if step.inputs[0].aval == step.outputs[0].aval else None
         return None
 
     return program.substituted(rewritten).pruned() if products else program
+
+
+def _adds_zero_to_square(step: Step, makers: Mapping[Value, Step]) -> bool:
+    """Returns whether the step is the sum in square(x.real) + square(x.imag), the squared norm of a real array."""
+    first = makers.get(step.inputs[0]) if step.name == "add" else None
+    return first is not None and first.name == "square" and _is_zero(step.inputs[1], makers)
 
 
 def _fits(step: Step) -> bool:

@@ -4,9 +4,10 @@ The product and that work are computed with one axis for each of their factors (
 nothing. Any other reader gets the shape that it had, which moves no element.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion.idioms.factors import Axes, extents, factored, leaves
 from jax_cutlass.fusion.idioms.steps import emitted, is_fused, is_typed_whole
 from jax_cutlass.ir import views
-from jax_cutlass.ir.program import DERIVATIVE_CALLS, Program, Step, Value
+from jax_cutlass.ir.program import DERIVATIVE_CALLS, Program, Step, Value, inline
 from jax_cutlass.primitives.product import Product, product, product_p
 
 Splits = Sequence[tuple[int, ...]]  # These are the extents into which each axis is split.
@@ -35,10 +36,45 @@ def _flat(splits: Splits) -> tuple[int, ...]:
     return tuple(itertools.chain(*splits))
 
 
-def _positions(splits: Splits, axes: Sequence[int]) -> list[int]:
+def _positions(splits: Splits, axes: Sequence[int]) -> tuple[int, ...]:
     """Returns the positions, in the split array, of the factors of these axes."""
     starts = [0, *itertools.accumulate(map(len, splits))]
-    return [position for axis in axes for position in range(starts[axis], starts[axis + 1])]
+    return tuple(position for axis in axes for position in range(starts[axis], starts[axis + 1]))
+
+
+def _reshape(shape: tuple[int, ...], array: jax.Array) -> jax.Array:
+    return lax.reshape(array, shape)
+
+
+def _transpose(permutation: tuple[int, ...], array: jax.Array) -> jax.Array:
+    return lax.transpose(array, permutation)
+
+
+def _spread(shape: tuple[int, ...], positions: tuple[int, ...], array: jax.Array) -> jax.Array:
+    """Broadcasts the array to the shape, with the factors of its axes at these positions."""
+    array = lax.reshape(array, [shape[position] for position in positions])
+    array = lax.transpose(array, [positions.index(position) for position in sorted(positions)])
+    return lax.broadcast_in_dim(array, shape, sorted(positions))
+
+
+def _multiply(spec: Product, lhs: jax.Array, rhs: jax.Array, *others: jax.Array) -> jax.Array:
+    return product(lhs, rhs, spec, *others)
+
+
+@dataclass(frozen=True)
+class _Binding:
+    """A function that applies a step's primitive. It equals those of the steps that do the same."""
+
+    key: Hashable
+    step: Step = field(compare=False)
+
+    @classmethod
+    def of(cls, step: Step, **changes: Any) -> "_Binding":
+        step = replace(step, params={**step.params, **changes})
+        return cls((step.operation(), step.origin and step.origin.ctx, *(x.aval for x in step.outputs)), step)
+
+    def __call__(self, *arrays: Any) -> Any:
+        return self.step.bind(*arrays)
 
 
 class _Rewriter:
@@ -49,6 +85,7 @@ class _Rewriter:
         self.renamed: dict[Value, Value] = {}
         self.makers: dict[Value, Step] = {}
         self.copies: dict[tuple[Value, tuple[int, ...]], Value] = {}
+        self.traced: dict[Hashable, Program] = {}
 
     def current(self, values: Sequence[Value]) -> list[Value]:
         return [self.renamed.get(value, value) for value in values]
@@ -63,32 +100,41 @@ class _Rewriter:
             self._follow(step)
         elif is_split and step.name in operations.REDUCTIONS and is_fused(step):
             splits = extents(self.factors[step.inputs[0]])
-            axes = tuple(_positions(splits, step.params["axes"]))
-            self._replace(step, splits, replace(step, params={**step.params, "axes": axes}).bind)
+            axes = _positions(splits, step.params["axes"])
+            self._replace(step, splits, _Binding.of(step, axes=axes))
         else:
             self._keep(step)
 
     def _keep(self, step: Step) -> None:
-        self.steps.append(replace(step, inputs=self.current(step.inputs)))
+        self.steps.append(step.reading(self.current(step.inputs)))
         self.makers.update(dict.fromkeys(step.outputs, self.steps[-1]))
 
-    def _emit(self, function: Callable[..., Any], inputs: Sequence[Value], like: Step) -> list[Value]:
-        start = len(self.steps)
-        results = emitted(function, inputs, like, self.steps)
-        self.makers.update({value: step for step in self.steps[start:] for value in step.outputs})
+    def _emit(
+        self, function: Callable[..., Any], inputs: Sequence[Value], like: Step, *static: Hashable
+    ) -> list[Value]:
+        """Appends the steps of `function(*static, *inputs)`. A model's layers repeat these, so each is traced once."""
+        key = function, static, like.origin and like.origin.ctx, *(value.aval for value in inputs)
+        if key not in self.traced:
+            own, steps = [Value(value.aval) for value in inputs], list[Step]()
+            self.traced[key] = Program(own, steps, emitted(functools.partial(function, *static), own, like, steps))
+        results = inline(self.traced[key], inputs, steps := [])
+        for step in steps:
+            step.origin = like.origin
+            self.makers.update(dict.fromkeys(step.outputs, step))
+        self.steps += steps
         return results
 
     def _reshaped(self, value: Value, shape: tuple[int, ...], like: Step) -> Value:
-        return value if value.aval.shape == shape else self._emit(lambda x: lax.reshape(x, shape), [value], like)[0]
+        return value if value.aval.shape == shape else self._emit(_reshape, [value], like, shape)[0]
 
     def _define(self, step: Step, results: Sequence[Value]) -> None:
         """Defines the step's results as these values, in the shapes that they had."""
         self.renamed.update({x: self._reshaped(y, x.aval.shape, step) for x, y in zip(step.outputs, results)})
 
-    def _replace(self, step: Step, splits: Splits, function: Callable[..., Any]) -> None:
-        """Computes the step by a function of its inputs, which are all split alike."""
+    def _replace(self, step: Step, splits: Splits, function: Callable[..., Any], *static: Hashable) -> None:
+        """Computes the step by a function of the `static` arguments and of its inputs, which are all split alike."""
         inputs = [self._split(value, splits, step) for value in self.current(step.inputs)]
-        self._define(step, self._emit(function, inputs, step))
+        self._define(step, self._emit(function, inputs, step, *static))
 
     def _product(self, step: Step) -> None:
         spec: Product = step.params["spec"]
@@ -108,32 +154,30 @@ class _Rewriter:
         spec = replace(spec, lhs=lhs, rhs=rhs, out=out)
         if exchanges:
             spec, inputs = spec.permuted(1, 0, 2), inputs[::-1]
-        self._define(step, self._emit(lambda a, b, *others: product(a, b, spec, *others), inputs, step))
+        self._define(step, self._emit(_multiply, inputs, step, spec))
 
     def _follow(self, step: Step) -> None:
         after = extents(self.factors[step.outputs[0]])
         if step.name == operations.STACK:
             axis = step.params["axis"]
-            moved = replace(step, params={"axis": len(_flat(after[:axis]))})
-            self._replace(step, [*after[:axis], *after[axis + 1 :]], moved.bind)
+            self._replace(step, [*after[:axis], *after[axis + 1 :]], _Binding.of(step, axis=len(_flat(after[:axis]))))
         elif step.name == operations.UNSTACK:
             before = extents(self.factors[step.inputs[0]])
-            moved = replace(step, params={"axis": len(_flat(before[: step.params["axis"]]))})
-            self._replace(step, before, moved.bind)
+            self._replace(step, before, _Binding.of(step, axis=len(_flat(before[: step.params["axis"]]))))
         elif step.name == "transpose":
             before = extents(self.factors[step.inputs[0]])
-            self._replace(step, before, lambda x: lax.transpose(x, _positions(before, step.params["permutation"])))
+            self._replace(step, before, _transpose, _positions(before, step.params["permutation"]))
         elif step.name in _MOVES:
-            self._replace(step, extents(self.factors[step.inputs[0]]), lambda x: lax.reshape(x, _flat(after)))
+            self._replace(step, extents(self.factors[step.inputs[0]]), _reshape, _flat(after))
         elif step.name not in DERIVATIVE_CALLS:
-            self._replace(step, after, step.bind)
+            self._replace(step, after, _Binding.of(step))
         else:  # Its body has shapes of its own. Nothing is left to differentiate, so that is inlined.
             body = Program(step.inputs, [step], step.outputs).undifferentiable()
             for inner in (replace(each, origin=step.origin) for each in body.steps):
                 if inner.name in _MOVES or not inner.outputs[0].aval.ndim:
                     self._keep(inner)
                 else:
-                    self._replace(inner, after, inner.bind)
+                    self._replace(inner, after, _Binding.of(inner))
             self.renamed.update(zip(step.outputs, self.current(body.outputs)))
 
     def _split(self, value: Value, splits: Splits, like: Step) -> Value:
@@ -152,16 +196,9 @@ class _Rewriter:
         if maker is None or not is_typed_whole(maker):
             return self._reshaped(value, shape, like)
         if operations.widens(maker):
-            return self._emit(maker.bind, [self._split(maker.inputs[0], splits, like)], like)[0]
+            return self._emit(_Binding.of(maker), [self._split(maker.inputs[0], splits, like)], like)[0]
         if maker.name not in _MOVES or not views.is_view(maker):
             return self._reshaped(maker.inputs[0] if views.is_reshape(maker) else value, shape, like)
         axes = views.backward(maker, views.label(value, range(value.aval.ndim)))
         source = self._split(maker.inputs[0], [(1,) if axis is None else splits[axis] for axis in axes], like)
-        positions = _positions(splits, views.labels_of(axes))
-
-        def spread(array: jax.Array) -> jax.Array:
-            array = lax.reshape(array, [shape[position] for position in positions])
-            array = lax.transpose(array, [positions.index(position) for position in sorted(positions)])
-            return lax.broadcast_in_dim(array, shape, sorted(positions))
-
-        return self._emit(spread, [source], like)[0]
+        return self._emit(_spread, [source], like, shape, _positions(splits, views.labels_of(axes)))[0]

@@ -17,12 +17,15 @@ from jax_cutlass.primitives.variant import DENSE
 def as_multiplications(program: Program) -> Program:
     """Returns the program with a multiplication in place of each such product."""
 
+    def is_chosen(step: Step) -> bool:
+        return is_product(step) and _is_scaling(step)
+
     def multiplied(step: Step, steps: list[Step]) -> Sequence[Value] | None:
-        if is_product(step) and _is_scaling(step):
+        if is_chosen(step):
             return emitted(functools.partial(_multiply, step.params["spec"]), step.inputs, step, steps)
         return None
 
-    return program.substituted(multiplied)
+    return program.substituted(multiplied) if any(map(is_chosen, program.steps)) else program
 
 
 def _is_scaling(step: Step) -> bool:
