@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from operator import itemgetter
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -24,6 +24,7 @@ from jax_cutlass.runtime import environment, jax_internals
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Values = tuple[Any, ...]
 _OPTIONS = (type(None), str, bool, int, Config, lax.Precision, np.dtype, type(jnp.float32))
 _FUNCTIONS = frozenset(map(type, ACTIVATIONS.values()))
 _to_arrays = jax.jit(lambda *numbers: numbers)  # This takes a fraction of the time of `device_put`.
@@ -34,8 +35,9 @@ class _Form:
     """The keywords of a call, and which of its arguments are arrays or tuples of them, and which are options."""
 
     names: tuple[str, ...]
-    arrays: tuple[bool, ...]
-    options: tuple[bool, ...]
+    are_arrays: tuple[bool, ...]
+    arrays: Callable[[Values], Values]
+    options: Callable[[Values], Values]
     has_tuples: bool
 
 
@@ -46,7 +48,7 @@ class _Call:
     function: Callable[..., Any]
     numbers: Sequence[float]
     needs_check: bool  # Whether a call with equal types and options may still differ, by a tuple or a zero's sign.
-    placed: Sequence[jax.Array] = ()  # These are the numbers on a device, which spare a warm call their transfer.
+    placed: Values = ()  # These are the numbers on a device, which spare a warm call their transfer.
     sharding: Any = None  # They suit a call whose first array has this.
     transfers: int = 0
 
@@ -76,9 +78,9 @@ def jitted_when_eager(operation: Callable[P, T]) -> Callable[P, T]:
 
         @functools.wraps(operation, assigned=["__name__"])
         def of_arrays(*operands: Any) -> T:
-            arrays, numbers = iter(operands), iter(operands[sum(form.arrays) :])
+            arrays, numbers = iter(operands), iter(operands[sum(form.are_arrays) :])
             filled = (next(numbers) if each is ... else each for each in options)
-            values = [next(arrays) if is_array else next(filled) for is_array in form.arrays]
+            values = [next(arrays) if is_array else next(filled) for is_array in form.are_arrays]
             count = len(values) - len(form.names)
             # The caller still holds the arrays, so this outer region offers none for a result to overwrite.
             return region(lambda: plain(*values[:count], **dict(zip(form.names, values[count:]))), [])
@@ -87,7 +89,7 @@ def jitted_when_eager(operation: Callable[P, T]) -> Callable[P, T]:
         return jax.jit(of_arrays, inline=True)
 
     @functools.lru_cache(maxsize=256)
-    def prepared(form: _Form, disabled: bytes | None, x64: bool, *options: Any) -> _Call:
+    def prepared(form: _Form, disabled: bytes | None, x64: bool, options: Values) -> _Call:
         """Returns the call with these options. `disabled` and `x64` only key the caches."""
         if not all(map(_is_plain, options)):
             raise TypeError("The cache must not keep a user's function.")
@@ -97,16 +99,16 @@ def jitted_when_eager(operation: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(operation)
     def wrapped(*args: Any, **kwargs: Any) -> T:
-        values = (*args, *kwargs.values())
+        values = args + tuple(kwargs.values())
         if (form := _form_of(*kwargs, *map(type, values))) is None:
             return operation(*args, **kwargs)
         call = None
         try:
-            call = prepared(form, environment.disabled_key(), jax.enable_x64.value, *compress(values, form.options))
+            call = prepared(form, environment.disabled_key(), jax.enable_x64.value, form.options(values))
             if not call.needs_check or all(map(_is_plain, values)):
                 if not call.numbers or values[0].sharding is call.sharding:
-                    return call.function(*compress(values, form.arrays), *call.placed)
-                return call.with_numbers(*compress(values, form.arrays))
+                    return call.function(*form.arrays(values) + call.placed)
+                return call.with_numbers(*form.arrays(values))
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
             if call and any(number.is_deleted() for number in call.placed):
                 prepared.cache_clear()  # Some programs free memory by deleting all of `jax.live_arrays()`.
@@ -126,7 +128,15 @@ def _form_of(*key: Hashable) -> _Form | None:
     options = tuple(kind is float or kind in _FUNCTIONS or issubclass(kind, _OPTIONS) for kind in types)
     if not (types and _is_array(types[0]) and all(map(max, arrays, options))):
         return None
-    return _Form(names, arrays, options, has_tuples=tuple in types)
+    return _Form(names, arrays, _picking(arrays), _picking(options), has_tuples=tuple in types)
+
+
+def _picking(mask: Sequence[bool]) -> Callable[[Values], Values]:
+    """Returns a function that picks the chosen items of a tuple. For one index, `itemgetter` would give no tuple."""
+    indices = [index for index, is_chosen in enumerate(mask) if is_chosen]
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 def _is_array(kind: type) -> bool:
@@ -147,7 +157,7 @@ def _is_plain(value: Any) -> bool:
     return type(value) not in _FUNCTIONS or any(value is function for function in ACTIVATIONS.values())
 
 
-def _placed(numbers: Sequence[float], sharding: Any) -> Sequence[jax.Array] | None:
+def _placed(numbers: Sequence[float], sharding: Any) -> Values | None:
     """Returns the numbers as weakly typed arrays that have this sharding but no commitment to it, or else None.
 
     A number that could be infinite in float32 stays on the host, since `debug_infs` would stop at it.
