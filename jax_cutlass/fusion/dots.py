@@ -95,7 +95,8 @@ def _without_transposes(step: Step, makers: Mapping[Value, Step]) -> Step:
         while (maker := makers.get(operands[side])) and maker.name == "transpose":
             operands[side] = maker.inputs[0]
             labels[side] = tuple(label for _, label in sorted(zip(maker.params["permutation"], labels[side])))
-    return replace(with_spec(step, lhs=labels[0], rhs=labels[1]), inputs=operands)
+    is_same = operands == list(step.inputs)
+    return (step if is_same else with_spec(step, lhs=labels[0], rhs=labels[1])).reading(operands)
 
 
 def _without_conjugates(step: Step, makers: Mapping[Value, Step]) -> Step:

@@ -12,6 +12,7 @@ WarpSchedule = Literal["multistage", "gemv"]
 # CUTLASS's own kernels, whose configs have the field `collective`, have these and some of the above.
 CollectiveSchedule = Literal["warpspecialized", "cpasync", "cpasync_pingpong", "cpasync_cooperative", "1sm", "2sm"]
 Schedule = Literal[HopperSchedule, WarpSchedule, CollectiveSchedule]
+_WARP_SCHEDULES = get_args(WarpSchedule)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,8 +71,8 @@ class Config:
 
     def __post_init__(self) -> None:
         for field, value in vars(self).items():
-            if isinstance(value, Integral) and not isinstance(value, bool):  # NumPy's integers become ints too.
-                object.__setattr__(self, field, int(value))
+            if type(value) not in (int, bool, str) and isinstance(value, Integral):
+                object.__setattr__(self, field, int(value))  # NumPy's integers become ints too.
         for field, value in family_of(self).defaults(self).items():
             if getattr(self, field) is None:
                 object.__setattr__(self, field, value)
@@ -81,7 +82,7 @@ class Config:
     def family(self) -> Family:
         if self.collective is not None:
             return "collective"
-        return "warp" if self.schedule in get_args(WarpSchedule) else "hopper"
+        return "warp" if self.schedule in _WARP_SCHEDULES else "hopper"
 
     @property
     def divides_k(self) -> bool:

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from support import BF16, F32, assert_close, assert_same, integers, lower_for_cuda, normal, on_cpu, plan_of, spec
 
 import jax_cutlass as jc
+from jax_cutlass.fusion.idioms import reshapes
 
 rng = np.random.default_rng(0)
 forced = functools.partial(jc.fuse, implementation="cutlass")
@@ -355,3 +356,18 @@ def test_a_large_gate_from_one_weight_is_right(form, poisoned):
     step = SIDES["outside"](loss, 4)
     assert {each.config.family for each in plan_of(step, *args) if "quick_logistic" in fused_in(each)} == {"hopper"}
     assert_right(step, jax.value_and_grad(loss, range(4)), *args)
+
+
+def test_layers_share_the_tracing_of_equal_steps_and_of_no_others(emulated, monkeypatch):
+    def layers(powers, x, w):
+        for power in powers:
+            x = (((x @ w) ** power).reshape(16, 4, 4) + 1).reshape(16, 16)
+        return x
+
+    counts, emitted = [], reshapes.emitted
+    monkeypatch.setattr(reshapes, "emitted", lambda *args: counts.append(counts.pop() + 1) or emitted(*args))
+    x, w = integers(rng, 16, 16, dtype=F32), np.eye(16, dtype=F32)
+    for powers in (2,), (2, 2), (2, 3):
+        counts.append(0)
+        assert_same(jax.jit(forced(functools.partial(layers, powers)))(x, w), layers(powers, x, w))
+    assert 0 < counts[0] == counts[1] < counts[2]
