@@ -24,6 +24,7 @@ SUITES = (
     "quantized",
     "tuning",
     "compiling",
+    "host",
 )
 
 
