@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -27,6 +27,7 @@ T = TypeVar("T")
 Values = tuple[Any, ...]
 _OPTIONS = (type(None), str, bool, int, Config, lax.Precision, np.dtype, type(jnp.float32))
 _FUNCTIONS = frozenset(map(type, ACTIVATIONS.values()))
+_is_deleted = methodcaller("is_deleted")
 _to_arrays = jax.jit(lambda *numbers: numbers)  # This takes a fraction of the time of `device_put`.
 
 
@@ -102,19 +103,16 @@ def jitted_when_eager(operation: Callable[P, T]) -> Callable[P, T]:
         values = args + tuple(kwargs.values())
         if (form := _form_of(*kwargs, *map(type, values))) is None:
             return operation(*args, **kwargs)
-        call = None
         try:
             call = prepared(form, environment.disabled_key(), jax.enable_x64.value, form.options(values))
-            if not call.needs_check or all(map(_is_plain, values)):
+            if call.placed and any(map(_is_deleted, call.placed)):
+                prepared.cache_clear()  # Some programs free memory by deleting all of `jax.live_arrays()`.
+            elif not call.needs_check or all(map(_is_plain, values)):
                 if not call.numbers or values[0].sharding is call.sharding:
                     return call.function(*form.arrays(values) + call.placed)
                 return call.with_numbers(*form.arrays(values))
-        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-            if call and any(number.is_deleted() for number in call.placed):
-                prepared.cache_clear()  # Some programs free memory by deleting all of `jax.live_arrays()`.
-            elif isinstance(error, RuntimeError):
-                raise
-        # After an error too, since the plain call reports the values, and not their tracers.
+        except (TypeError, ValueError, OverflowError):  # The plain call reports the values, and not their tracers.
+            pass
         return operation(*args, **kwargs)
 
     return wrapped

@@ -206,13 +206,15 @@ def test_a_number_on_the_device_serves_only_where_it_fits():
         assert warm(x, x, bias=-np.inf, activation="relu")[0, 0] == 0
 
 
-def test_a_number_survives_the_deletion_of_every_array():
+@pytest.mark.parametrize(("transform", "alpha"), [(lambda fn: fn, 0.375), (jax.jit, 0.625), (jc.fuse, 0.875)])
+def test_a_number_survives_the_deletion_of_every_array(transform, alpha):
     x = jnp.ones((2, 2))
     before = jax.live_arrays()
-    warm(x, x, alpha=0.375)
+    warm(x, x, alpha=alpha)
     for array in [each for each in jax.live_arrays() if not any(each is old for old in before)]:
         array.delete()
-    assert warm(x, x, alpha=0.375)[0, 0] == 0.75
+    assert transform(lambda: jc.gemm(x, x, alpha=alpha))()[0, 0] == 2 * alpha
+    assert warm(x, x, alpha=alpha)[0, 0] == 2 * alpha
 
 
 def test_a_warm_call_keeps_no_function_of_the_user_s():
