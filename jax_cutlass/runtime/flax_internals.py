@@ -8,24 +8,27 @@ import contextlib
 import contextvars
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+
 _GUARDING = contextvars.ContextVar("guarding", default=False)
+_STATE = "_pytree__state"  # This attribute says which trace an object belongs to.
 _REMEDY = (
-    "jax_cutlass traces the function, so an NNX object that changes or goes to nnx.jit must be an argument, and not "
-    "closed over: write compare(step, model, x) in place of compare(lambda x: step(model, x), x), and likewise for "
-    "explain, autotune and a fused function."
+    "jax_cutlass traces the function, so an NNX object that changes, or whose arrays go to nnx.jit, must be an "
+    "argument, and not closed over: write compare(step, model, x) in place of compare(lambda x: step(model, x), x), "
+    "and likewise for explain, autotune and a fused function."
 )
 
 
 @contextlib.contextmanager
 def guarding_objects() -> Iterator[None]:
-    """Makes Flax raise before it rewrites an NNX object of another trace, and adds the remedy to its error."""
+    """Keeps the NNX objects of other traces whole and free of tracers, and adds the remedy to Flax's error."""
     if _GUARDING.get() or (nnx := sys.modules.get("flax.nnx")) is None:
         yield
         return
-    _check_before_unflattening(nnx)
+    _guard_unflattening(nnx)
     token = _GUARDING.set(True)
     try:
         yield
@@ -37,19 +40,45 @@ def guarding_objects() -> Iterator[None]:
 
 
 @functools.cache
-def _check_before_unflattening(nnx: Any) -> None:
+def _guard_unflattening(nnx: Any) -> None:
     """Wraps the one function by which Flax rewrites objects. Outside `guarding_objects`, the wrapper does nothing."""
     graphs: Any = sys.modules[nnx.GraphDef.__module__]
     plain = graphs.unflatten
 
     @functools.wraps(plain)
     def unflatten(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _GUARDING.get() and (given := kwargs.get("outer_index_outer_ref")):
-            indices = (getattr(node, "outer_index", None) for node in graph.nodes)
-            for each in (given[index] for index in indices if index is not None and index in given):
-                if isinstance(each, nnx.Pytree):
-                    message = f"Cannot mutate {type(each).__name__} from a different trace level"
-                    each._check_valid_context(functools.partial(str, message))
-        return plain(graph, *args, **kwargs)
+        if not (_GUARDING.get() and (given := kwargs.get("outer_index_outer_ref"))):
+            return plain(graph, *args, **kwargs)
+        indices = (getattr(node, "outer_index", None) for node in graph.nodes)
+        objects = (given[index] for index in indices if index is not None and index in given)
+        with _keeping_whole([each for each in objects if isinstance(each, nnx.Pytree)], nnx.Pytree | nnx.Variable):
+            return plain(graph, *args, **kwargs)
 
     graphs.unflatten = unflatten
+
+
+@contextlib.contextmanager
+def _keeping_whole(objects: Sequence[Any], nodes: Any) -> Iterator[None]:
+    """Lets Flax rewrite the objects, but undoes that if it fails, or if it leaves a tracer in one of another trace."""
+    saved = [(each, dict(vars(each))) for each in objects]
+    foreign = [(each, old) for each, old in saved if not old[_STATE].trace_state.is_valid()]
+    try:
+        yield
+        for each, old in foreign:
+            if _gained_tracers(old, vars(each), nodes):
+                message = f"Cannot mutate {type(each).__name__} from a different trace level"
+                raise sys.modules["flax.errors"].TraceContextError(message)
+    except BaseException:
+        for each, old in saved:
+            vars(each).clear()
+            vars(each).update(old)
+        raise
+    for each, old in foreign:  # Flax has handed it to the current trace, after whose end nothing could change it.
+        vars(each)[_STATE] = old[_STATE]
+
+
+def _gained_tracers(old: Mapping[str, Any], new: Mapping[str, Any], nodes: Any) -> bool:
+    """Returns whether the new attributes hold a tracer outside the arrays and the `nodes` that the old ones held."""
+    known = set(map(id, jax.tree.leaves(list(old.values()), is_leaf=lambda x: isinstance(x, nodes))))
+    leaves = jax.tree.leaves(list(new.values()), is_leaf=lambda x: id(x) in known)
+    return any(isinstance(leaf, jax.core.Tracer) and id(leaf) not in known for leaf in leaves)

@@ -32,6 +32,11 @@ class Table(nnx.Module):
         return x @ self.rows
 
 
+class Double(nnx.Module):
+    def __call__(self, x):
+        return 2 * x
+
+
 @nnx.jit
 def step(model, optimizer, x):
     optimizer.update(model, nnx.grad(lambda model: model(x).sum())(model))
@@ -61,6 +66,26 @@ def test_an_object_that_is_closed_over_stays_whole(tool, pretend_gpu):
     cached(X)
     step(model, optimizer, X)
     assert optimizer.step[...] == 2
+
+
+@pytest.mark.parametrize("tool", ["explain", "autotune", "fuse", "an epilogue"])
+@pytest.mark.parametrize("transform", [nnx.jit, nnx.remat])
+def test_an_object_without_arrays_may_be_closed_over(tool, transform, pretend_gpu):
+    model = nnx.Sequential(Double(), nnx.Dropout(0.5, deterministic=True))
+    TOOLS[tool](lambda x: transform(lambda model, x: model(x))(model, x), X)
+    assert (model(X) == 2).all()
+    model.train()  # This raises if an object now belongs to the trace that has ended.
+
+
+def test_an_object_that_is_closed_over_gains_no_tracer():
+    @nnx.jit
+    def keep(model, x):
+        model.last = nnx.Intermediate(x)
+
+    before = contents(model := Double())
+    with pytest.raises(flax.errors.TraceContextError):
+        jc.fuse(lambda x: keep(model, x @ x))(X)
+    assert_untouched(before, model)
 
 
 @pytest.mark.parametrize("tool", ["explain", "autotune"])
