@@ -37,7 +37,7 @@ def gates(program: Program, products: Collection[Step], elementwise: Collection[
                 paired.update((first, second))
                 pairs[first] = second
                 for each in (first, second) if side == 1 else ():
-                    each.params, each.inputs = {"spec": each.params["spec"].permuted(1, 0, 2)}, each.inputs[::-1]
+                    each.params, each.inputs = {"spec": each.params["spec"].commute()}, each.inputs[::-1]
     return pairs
 
 

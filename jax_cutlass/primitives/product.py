@@ -64,6 +64,11 @@ class Product:
     scales_cotangent: bool = False  # Whether lowering scales its float32 operand into float16's range, and rounds it.
     steady: bool = True  # Lowering clears it where a loop may pass the kernel other kinds of slices on other steps.
     dequantized: tuple[str, ...] = ()  # Why lowering has left quantized operands to XLA, for `explain`.
+    commuted: bool = False  # Whether plain JAX has its operands in each other's places, which is how XLA gets them.
+
+    def commute(self) -> "Product":
+        """Returns the same product with its operands in each other's places."""
+        return replace(self.permuted(1, 0, 2), conjugates=self.conjugates[::-1], commuted=not self.commuted)
 
     def permuted(self, lhs: int, rhs: int, out: int) -> "Product":
         """Returns the product whose arrays are those at these positions."""
@@ -179,6 +184,7 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *others: Any, spec: Product) 
         cotangent = cotangent.astype(spec.narrow_dtype)
     order, arrays = spec.variant.gradient_order(side), (lhs, rhs, cotangent)
     operands, spec = (arrays[order[0]], arrays[order[1]]), spec.permuted(*order)
+    spec = replace(spec, commuted=order[0] != 2)  # JAX's own rule has the cotangent on the left.
     found[side] = product(*operands, for_gradient(spec, *operands, (lhs, rhs)[side].aval), *others)
     return found
 

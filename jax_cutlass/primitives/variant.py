@@ -54,6 +54,8 @@ class Variant(KernelVariant):
 
     def reference(self, operands: Sequence[jax.Array], spec: Product) -> jax.Array:
         """Computes the product of decoded operands with JAX's own operations."""
+        if spec.commuted:  # The order decides which transposes XLA makes.
+            return references.dot_general(operands[1], operands[0], spec.commute())
         return references.dot_general(operands[0], operands[1], spec)
 
     def lean_reference(self, operands: Sequence[jax.Array], spec: Product) -> jax.Array:

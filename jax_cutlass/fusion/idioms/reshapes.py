@@ -153,7 +153,7 @@ class _Rewriter:
         lhs, rhs, out = (_flat([parts.get(x, (x,)) for x in labels]) for labels in (spec.lhs, spec.rhs, spec.out))
         spec = replace(spec, lhs=lhs, rhs=rhs, out=out)
         if exchanges:
-            spec, inputs = spec.permuted(1, 0, 2), inputs[::-1]
+            spec, inputs = spec.commute(), inputs[::-1]
         self._define(step, self._emit(_multiply, inputs, step, spec))
 
     def _follow(self, step: Step) -> None:
