@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cutlass.fusion import lower
+from jax_cutlass.lowering import cpu, kernel_call
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.plan.arch import Gpu
 
@@ -29,6 +30,7 @@ def install(monkeypatch, gpu=H100):
 
     monkeypatch.setattr(lower, "plan", lambda site, target: plan(site, replace(target, gpu=gpu)))
     monkeypatch.setattr(Call, "launch", launch)
+    monkeypatch.setattr(kernel_call, "reference", cpu.reference_on_cpu)
     return problems
 
 

@@ -20,6 +20,7 @@ from jax_cutlass.fusion.decisions import PRIMITIVES, Site, decisions, plan
 from jax_cutlass.fusion.regroup import regrouped
 from jax_cutlass.ir import scopes
 from jax_cutlass.ir.program import equations
+from jax_cutlass.lowering.cpu import reference_on_cpu
 from jax_cutlass.lowering.dispatch import Unsupported
 from jax_cutlass.lowering.meshes.sharding import kernel_p
 from jax_cutlass.lowering.target import Destination, Target, distinct_gpus, find_target, named_places
@@ -108,8 +109,10 @@ def _lower(
             fused = moving_slices.marked_unsteady(fused)
         if not whole or target.exporting or site not in whole.untouched():
             launches = {each: updated_results.behind_barriers(launch) for each, launch in launches.items()}
+    is_cpu = not cuda and "cpu" in (context.platforms or context.module_context.platforms)
+    overrides = {product_p: reference_on_cpu if is_cpu else reference, **launches}
     with scopes.as_traced([*site.inputs, *fused.avals()]):
-        return mlir.lower_fun(lambda *args: fused.run(args, {product_p: reference, **launches}))(context, *operands)
+        return mlir.lower_fun(lambda *args: fused.run(args, overrides))(context, *operands)
 
 
 jax_internals.intercept_lowering(_lower_program)

@@ -85,6 +85,13 @@ def test_kernels(name, form, emulated):
     assert {op.path for op in jc.explain(ours, *operands(BF16), arch="sm90").operations} == {"cutlass"}
 
 
+@pytest.mark.parametrize("trans_b", [False, True])
+def test_the_cpu_runs_a_scaled_gradient_that_sums_over_two_axes(trans_b):
+    x, w = jnp.ones((2, 36, 16), BF16), jnp.ones((32, 16) if trans_b else (16, 32), BF16)
+    gradient = jax.jit(jax.grad(lambda w: jc.gemm(x, w, trans_b=trans_b, alpha=0.5).astype(F32).sum()))(w)
+    assert (gradient == 36).all()
+
+
 def test_the_gradient_of_a_traced_beta_at_zero():
     ours, plain = (jax.grad(loss(f), 3)(*operands(F32, scale=1.0)) for f in FORMS["scaled"])
     assert_close(ours, plain, 1e-5)
