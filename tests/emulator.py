@@ -196,7 +196,7 @@ def _quantized_operands(kernel, buffers, arguments, outer, parts):
 
 
 def _summed_operands(kernel, buffers, arguments, steps):
-    """As `_operands`, for a sum of two products: each step comes from the pair of maps that its loaders choose."""
+    """Returns A and B of a sum of two products, joined along K from the tensor maps that each step would read."""
     second, (start,) = (next(arguments), next(arguments)), np.frombuffer(next(arguments), np.int32)
     first, tile_k = (next(arguments), next(arguments)), kernel.problem.math.tile_k
     assert [(x.box, x.swizzle) for x in first] == [(x.box, x.swizzle) for x in second]

@@ -22,7 +22,7 @@ TOOLS = {
 
 
 class Table(nnx.Module):
-    """It holds an array and no variable, so Flax itself finds nothing wrong with filling it with tracers."""
+    """A module with a plain array and no `nnx.Variable`, in which Flax would leave a tracer without raising."""
 
     def __init__(self):
         self.rows = jnp.ones((8, 8))
