@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 from jax.sharding import Sharding
 
 from jax_cutlass.backends import kernels
-from jax_cutlass.fusion import eager, moving_slices, remat, scope, updated_results  # noqa: F401
+from jax_cutlass.fusion import eager, moving_slices, remat, scope, stored_results, updated_results  # noqa: F401
 from jax_cutlass.fusion.decisions import PRIMITIVES, Site, decisions, plan
 from jax_cutlass.fusion.regroup import regrouped
 from jax_cutlass.ir import scopes
@@ -41,6 +41,7 @@ class _WholeProgram:
         self.plan = functools.cache(plan)
         self.steady = functools.cache(functools.partial(moving_slices.steady_sites, jaxpr))
         self.untouched = functools.cache(functools.partial(updated_results.untouched_sites, jaxpr))
+        self.stored = functools.cache(functools.partial(stored_results.stored_results, jaxpr))
 
     def compile(self, target: Target) -> None:
         """Compiles all the program's kernels side by side, the first time that it is called."""
@@ -113,6 +114,8 @@ def _lower(
             fused = moving_slices.marked_unsteady(fused)
         if not whole or target.exporting or site not in whole.untouched():
             launches = {each: updated_results.behind_barriers(launch) for each, launch in launches.items()}
+        elif stored := whole.stored().get(site):
+            fused = stored_results.with_barriers(fused, stored)
     is_cpu = not cuda and "cpu" in (context.platforms or context.module_context.platforms)
     overrides = {product_p: reference_on_cpu if is_cpu else reference, **launches}
     with scopes.as_traced([*site.inputs, *fused.avals()]):
