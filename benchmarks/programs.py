@@ -1,11 +1,14 @@
 """Times seeded random programs of one product with and without `fuse`, which must never be much slower.
 
-A program that loses is timed again, and that time counts.
+A program that loses is timed again, and that time counts. One that XLA compiles to the same operations either way is
+not timed.
 """
 
 import argparse
 import functools
+import re
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -21,6 +24,7 @@ from jax_cutlass.tuning.inputs import normal
 
 _BATCH, _BURST_S = 32, 0.005
 _HOST_BOUND_US, _LEAST_SPEED = 20, 0.95
+_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 _POOL = 2**29  # Every input is cut from so many random numbers.
 
 
@@ -33,6 +37,12 @@ def _arrays(program: Program, results: Any, pool: jax.Array) -> tuple[Any, Any]:
         return (values * scale.get(like.dtype.name, program.terms**-0.5 if index in (1, 2) else 1)).astype(like.dtype)
 
     return tuple(map(cut, range(5), program.arguments)), jnp.zeros(results.shape, results.dtype)
+
+
+def _operations(function: Callable[..., Any], arguments: Sequence[Any]) -> Counter[str]:
+    """Counts the operations of the optimised HLO, before XLA tunes them, by their types and opcodes."""
+    text = jax.jit(function).lower(*arguments).compile(_UNTUNED).as_text()
+    return Counter(re.findall(r"%\S+ = (.*? [a-z][\w-]*)\(", text or ""))
 
 
 def race(
@@ -87,8 +97,12 @@ def main() -> None:
     print(races.setting(options.rounds))
     fuse, gpu = functools.partial(jc.fuse, implementation=options.implementation), bench.require_gpu()
     drawn = {seed: draw(seed) for seed in range(*options.seeds)}
-    fused = sum(bool(discovery.kernels_of(fuse(each.__call__), each.arguments, gpu)) for each in drawn.values())
-    seeds = list(drawn)
+    fused = {seed for seed, x in drawn.items() if discovery.kernels_of(fuse(x.__call__), x.arguments, gpu)}
+    seeds = [
+        seed
+        for seed, x in drawn.items()
+        if seed in fused or _operations(fuse(x.__call__), x.arguments) != _operations(x.__call__, x.arguments)
+    ]
     pool, speeds = normal(_POOL + 512), []
     print("| Seed | Program | XLA µs | Ours µs | Speed | Difference |\n|--:|---|--:|--:|--:|--:|")
     for start in range(0, len(seeds), _BATCH):
@@ -100,15 +114,15 @@ def main() -> None:
                     f"| {seed} | {drawn[seed]} | {xla:.1f} | {ours:.1f} | {xla / ours:.2f}× | {difference:.1e} |",
                     flush=True,
                 )
-    print_summary(len(drawn), fused, speeds)
+    print_summary(len(drawn), len(seeds), len(fused), speeds)
 
 
-def print_summary(drawn: int, fused: int, speeds: Sequence[float]) -> None:
+def print_summary(drawn: int, timed: int, fused: int, speeds: Sequence[float]) -> None:
     mean, losses = statistics.geometric_mean(speeds), sum(speed < _LEAST_SPEED for speed in speeds)
     print(
-        f"\nOf {drawn} programs, {fused} get a kernel, and {len(speeds)} take XLA over {_HOST_BOUND_US} µs. Those "
-        f"run {mean:.2f}× as fast in geometric mean, from {min(speeds):.2f}× to {max(speeds):.2f}×, and {losses} are "
-        f"under {_LEAST_SPEED}×."
+        f"\nOf {drawn} programs, {drawn - timed} compile to the same operations as without `fuse`. Of the others, "
+        f"{fused} get a kernel, and {len(speeds)} take XLA over {_HOST_BOUND_US} µs. Those run {mean:.2f}× as fast in "
+        f"geometric mean, from {min(speeds):.2f}× to {max(speeds):.2f}×, and {losses} are under {_LEAST_SPEED}×."
     )
 
 
