@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from jax_cutlass.fusion import scope
 from jax_cutlass.fusion.dots import with_products
-from jax_cutlass.fusion.idioms import constraints
+from jax_cutlass.fusion.idioms import constraints, pooling
 from jax_cutlass.fusion.idioms.concatenations import with_joined_operands
 from jax_cutlass.fusion.idioms.dequantizing import with_dequantizations
 from jax_cutlass.fusion.idioms.halves import with_gate_halves
@@ -28,5 +28,6 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     program = with_joined_operands(with_sliced_operands(with_gate_halves(program), target), target)
     program, originals = without_reshapes(with_plain_reductions(program))
     program, lifted = constraints.lifted(program)
-    program = constraints.restored(with_regions(program), lifted)
+    program = pooling.constrained(with_regions(program), pooling.pooled_operands(program))
+    program = constraints.restored(program, lifted)
     return constraints.anchored(with_original_shapes(program, originals), dropped)
