@@ -14,7 +14,7 @@ from jax.extend import core, source_info_util
 from jax_cutlass.fusion import eager, scope
 from jax_cutlass.fusion.regions import with_provisional_regions
 from jax_cutlass.fusion.rewriter import BODIES, Rewriter
-from jax_cutlass.ir import closures, scopes
+from jax_cutlass.ir import closures, rule_errors, scopes
 from jax_cutlass.ir.program import DOTS, PRODUCTS, Step, Value, holds
 from jax_cutlass.primitives.product import Choice
 from jax_cutlass.runtime import jax_internals
@@ -27,7 +27,21 @@ def call(function: Callable[[], Any], choice: Choice, donates: bool = False) -> 
 
     With `donates`, the function is nothing but one call of a jitted function, whose donation is kept.
     """
-    closed, rebuild = closures.trace_results(function)
+    calls = rule_errors.Calls()
+    while True:
+        closed, rebuild = closures.trace_results(lambda: calls.trace(function))
+        try:
+            return rebuild(_run(closed, function, choice, donates))
+        except Exception as error:
+            if closed.effects or not jax_internals.is_from_custom_rule(error):  # An effect must not happen twice.
+                raise
+            if not calls.raise_next_time(error):
+                break
+    return function()  # The rule lies in a call or a loop, from which only JAX can raise its error in the right place.
+
+
+def _run(closed: Any, function: Callable[[], Any], choice: Choice, donates: bool) -> list[Any]:
+    """Rewrites and evaluates the function's jaxpr."""
     if jax_internals.is_eager():
         closed = _EagerRewriter(with_provisional_regions).rewrite(
             closed if donates else _without_donation(closed), choice
@@ -36,8 +50,7 @@ def call(function: Callable[[], Any], choice: Choice, donates: bool = False) -> 
         closed = Rewriter(with_provisional_regions).rewrite(closed, choice)
     names = scope.Mark(choice).after(source_info_util.current_name_stack())
     with source_info_util.set_name_stack(names), jax_internals.locating_nans(function):
-        results = _evaluate(closed)
-    return rebuild(results)
+        return _evaluate(closed)
 
 
 class _EagerRewriter(Rewriter):

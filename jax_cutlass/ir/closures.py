@@ -21,6 +21,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad
 
+from jax_cutlass.ir import rule_errors
 from jax_cutlass.runtime import flax_internals, jax_internals
 
 _CONVERTING = contextvars.ContextVar("converting", default=False)
@@ -77,10 +78,11 @@ def _call(plain: Callable[..., Any], custom: Any, /, *args: Any, **kwargs: Any) 
     setattr(custom, names[0], _with_cells(rules[0], cells))
     positional = _positional(custom.fun, args, kwargs) if may_hold_tracers else None
     transform = _forward_mode if is_jvp else _reverse_mode
-    if positional is None or not (held := _tracers_read(custom, positional, transform)):
-        return plain(custom, *args, **kwargs)
-    converted = _converted_jvp(custom, held, positional) if is_jvp else _converted_vjp(custom, held)
-    return plain(converted, *positional, held)
+    if positional is not None and (held := _tracers_read(custom, positional, transform)):
+        custom = _converted_jvp(custom, held, positional) if is_jvp else _converted_vjp(custom, held)
+        args, kwargs = (*positional, held), {}
+    setattr(custom, names[0], rule_errors.watched(getattr(custom, names[0])))
+    return plain(custom, *args, **kwargs)
 
 
 def _copy(custom: Any) -> Any:

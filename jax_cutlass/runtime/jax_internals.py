@@ -185,6 +185,12 @@ def is_eager() -> bool:
     return "EvalTrace" in traces and "DynamicJaxprTrace" not in traces
 
 
+def is_from_custom_rule(error: Exception) -> bool:
+    """Returns whether the error arose while JAX ran a rule of a `custom_jvp` or `custom_vjp` function."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__") == "jax._src.custom_derivatives" for frame, _ in frames)
+
+
 def is_called_by_jit() -> bool:
     """Returns whether `jax.jit` has called the library, with no function of the user's or of Flax's in between."""
     stack = traceback.walk_stack(sys._getframe())

@@ -1,0 +1,89 @@
+"""A function that catches the error of a custom derivative's rule trains under `fuse` as it does under plain `grad`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_cutlass as jc
+
+X, W = (jax.random.normal(jax.random.key(seed), (128, 128)) / 8 for seed in range(2))
+
+
+def refuse(*_):
+    raise NotImplementedError("it cannot train on this length")
+
+
+reverse, forward = jax.custom_vjp(jnp.sin), jax.custom_jvp(lambda x: jnp.sin(x))
+reverse.defvjp(refuse, lambda _, cotangent: (cotangent,))
+forward.defjvp(refuse)
+
+
+def falling_back(fast):
+    def loss(w, x=X):
+        for _ in range(2):
+            try:
+                x = fast(x @ w)
+            except NotImplementedError:
+                x = jnp.tanh(x @ w)
+        return x.sum()
+
+    return loss
+
+
+def assert_trains_alike(loss, around=lambda step: step):
+    plain, fused = (around(jax.value_and_grad(each))(W) for each in (loss, jc.fuse(loss)))
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 1e-4, 1e-4), fused, plain)
+
+
+@pytest.mark.parametrize("around", [lambda step: step, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("fast", [reverse, forward, jax.jit(reverse)], ids=["vjp", "jvp", "in a jit"])
+def test_the_function_takes_its_other_way(fast, around):
+    assert_trains_alike(falling_back(fast), around)
+
+
+@pytest.mark.parametrize("fast", [reverse, forward], ids=["vjp", "jvp"])
+def test_the_other_way_is_fused(fast):
+    step = jax.grad(jc.fuse(falling_back(fast), implementation="cutlass"))
+    assert {each.path for each in jc.explain(step, W, arch="sm90").operations} == {"cutlass"}
+
+
+def test_a_rule_that_is_not_needed_changes_nothing():
+    assert_trains_alike(lambda w: falling_back(reverse)(X) * w.sum())
+
+
+def test_a_call_that_is_not_differentiated_keeps_its_way_beside_one_that_is():
+    assert_trains_alike(lambda w: falling_back(reverse)(X) * falling_back(reverse)(w))
+
+
+@pytest.mark.parametrize("fast", [reverse, jax.jit(reverse)], ids=["plain", "in a jit"])
+def test_an_error_that_is_not_caught_is_raised(fast):
+    with pytest.raises(NotImplementedError, match="cannot train"):
+        jax.grad(jc.fuse(lambda w: fast(X @ w).sum()))(W)
+
+
+def test_an_nnx_argument_is_updated_once():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.w, self.calls = nnx.Param(W), nnx.Variable(jnp.zeros(()))
+
+    def loss(model):
+        model.calls[...] += 1
+        return falling_back(reverse)(model.w[...])
+
+    value, _ = nnx.value_and_grad(jc.fuse(loss))(model := Model())
+    np.testing.assert_allclose(value, jax.value_and_grad(falling_back(reverse))(W)[0], 1e-4)
+    assert model.calls[...] == 1
+
+
+def test_an_effect_does_not_happen_twice():
+    count = jax.new_ref(jnp.zeros(()))
+
+    def loss(w):
+        count[...] += 1
+        return falling_back(reverse)(w)
+
+    with pytest.raises(NotImplementedError, match="cannot train"):
+        jax.grad(jc.fuse(loss))(W)
+    assert count[...] == 1
