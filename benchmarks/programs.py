@@ -1,4 +1,4 @@
-"""Times seeded random programs of one product with and without `fuse`, which must never be much slower.
+"""Times seeded random products or convolutions with and without `fuse`, which must never be much slower.
 
 A program that loses is timed again, and that time counts. One that XLA compiles to the same operations either way is
 not timed.
@@ -16,12 +16,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import races
-from random_programs import Program, draw
+import random_convolutions
+import random_programs
 
 import jax_cutlass as jc
 from jax_cutlass.tuning import bench, discovery, timing
 from jax_cutlass.tuning.inputs import normal
 
+Program = random_programs.Program | random_convolutions.Convolution
+_DRAWS: dict[str, Callable[[int], Program]] = {
+    "products": random_programs.draw,
+    "convolutions": random_convolutions.draw,
+}
 _BATCH, _BURST_S = 32, 0.005
 _HOST_BOUND_US, _LEAST_SPEED = 20, 0.95
 _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
@@ -89,6 +95,7 @@ def race(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kind", choices=_DRAWS, default="products")
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 300), metavar=("FIRST", "END"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--implementation", choices=("auto", "cutlass"), default="auto", help="cutlass forces kernels")
@@ -96,7 +103,7 @@ def main() -> None:
     options = parser.parse_args()
     print(races.setting(options.rounds))
     fuse, gpu = functools.partial(jc.fuse, implementation=options.implementation), bench.require_gpu()
-    drawn = {seed: draw(seed) for seed in range(*options.seeds)}
+    drawn = {seed: _DRAWS[options.kind](seed) for seed in range(*options.seeds)}
     fused = {seed for seed, x in drawn.items() if discovery.kernels_of(fuse(x.__call__), x.arguments, gpu)}
     seeds = [
         seed

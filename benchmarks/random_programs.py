@@ -44,7 +44,7 @@ EPILOGUES: dict[str, Callable[..., jax.Array]] = {
     "minimum": lambda sums, other, vector, residual: (sums - vector).min(-1),
     "argmax": lambda sums, other, vector, residual: sums.argmax(-1),
 }
-_FLOOR_US, _MAX_BYTES = (2, 500), 2**29
+FLOOR_US, MAX_BYTES = (2, 500), 2**29
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def draw(seed: int) -> Program:
     while True:
         program = Program(layout, {axis: _extent(rng, axis, len(axes)) for axis in axes}, dtypes, epilogue)
         size = timing.size_of(program.arguments) + 4 * math.prod(program.sizes[x] for x in layout.split("->")[1])
-        if size < _MAX_BYTES and _FLOOR_US[0] < timing.floor_us(program.flops, size) < _FLOOR_US[1]:
+        if size < MAX_BYTES and FLOOR_US[0] < timing.floor_us(program.flops, size) < FLOOR_US[1]:
             return program
 
 
