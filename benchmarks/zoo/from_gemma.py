@@ -44,4 +44,10 @@ def gemma3(size: Size) -> Model:
 
 def gemma4_moe(size: Size) -> Model:
     """Returns Gemma 4 26B-A4B with a quarter of its 128 experts, which leaves room for AdamW's state."""
-    return _model(_GEMMA4, size, vision_encoder=None, num_experts=32)
+    model = _model(_GEMMA4, size, vision_encoder=None, num_experts=32)
+
+    # Only its keys' norm scales the scores. At 1, each token attends to one other, which a rounding can change.
+    def softened(path: Any, weight: jax.Array) -> jax.Array:
+        return weight * weight.size**-0.5 if "key_norm" in jax.tree_util.keystr(path) else weight
+
+    return model._replace(init=lambda key: jax.tree.map_with_path(softened, model.init(key)))
