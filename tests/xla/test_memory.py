@@ -35,3 +35,37 @@ def test_a_relu_in_an_epilogue_keeps_no_mask_beside_its_result(rows):
     plain, fused = (deviceless.compiled(jax.grad(each), *arguments) for each in (loss, jc.fuse(loss)))
     assert deviceless.kernels(fused)
     assert deviceless.temporary_bytes(fused) <= 1.02 * deviceless.temporary_bytes(plain)
+
+
+def scanned(head):
+    """Returns the loss of a stack of wide layers under `scan` and remat, whose embedding is also its head."""
+
+    def loss(params, tokens):
+        table, *layers = params
+        layer = jax.checkpoint(lambda x, w: (x + jax.nn.gelu(x @ w[0]) @ w[1], None))
+        x, _ = jax.lax.scan(layer, table[tokens], layers)
+        return jnp.square(head(x, table)).mean(dtype="float32")
+
+    return loss
+
+
+HEADS = {"rows": lambda x, table: x @ table.T, "columns": lambda x, table: table @ x.T}
+
+
+@pytest.mark.parametrize("side", ["inside", "outside"])
+@pytest.mark.parametrize("head", HEADS)
+def test_the_logits_are_not_kept_through_the_backward_loop(head, side):
+    arguments = (spec(16384, 512), spec(4, 512, 16384), spec(4, 16384, 512)), spec(16384, dtype="int32")
+    loss = scanned(HEADS[head])
+    step = jax.grad(jc.fuse(loss)) if side == "inside" else jc.fuse(jax.grad(loss))
+    plain, fused = (deviceless.compiled(each, *arguments) for each in (jax.grad(loss), step))
+    assert deviceless.temporary_bytes(fused) <= 1.02 * deviceless.temporary_bytes(plain)
+
+
+def test_an_epilogue_reads_a_rounded_broadcast_from_its_source():
+    def function(x, w, rows):
+        return x @ w + jnp.broadcast_to(rows[:, None], (4096, 4096)).astype(x.dtype)
+
+    fused = deviceless.compiled(jc.fuse(function), spec(4096, 1024), spec(1024, 4096), spec(4096, dtype="float32"))
+    assert len(deviceless.kernels(fused)) == 1
+    assert deviceless.temporary_bytes(fused) < 2**20

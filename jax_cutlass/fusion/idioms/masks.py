@@ -9,16 +9,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from jax_cutlass.fusion.absorbing import is_positive_mask, is_zero
-from jax_cutlass.fusion.idioms.steps import is_fused, is_product, passes_elements
+from jax_cutlass.fusion.idioms.steps import epilogue_values, is_fused, is_product
 from jax_cutlass.ir import views
-from jax_cutlass.ir.program import Order, Program, Step, Value
+from jax_cutlass.ir.program import Program, Step, Value
 
 
 def with_masks_of_results(program: Program) -> Program:
     """Returns the program with `relu(z) > 0` in place of each such `z > 0`. The two are equal, even for a NaN."""
     if not any(map(is_positive_mask, program.steps)):
         return program
-    makers, in_epilogues, operands = program.makers(), _in_epilogues(program), _free_axes(program)
+    makers, in_epilogues, operands = program.makers(), epilogue_values(program), _free_axes(program)
     results: dict[Value, Value] = {}
 
     def masked(step: Step, steps: list[Step]) -> Sequence[Value] | None:
@@ -49,19 +49,6 @@ def _free_axes(program: Program) -> dict[Value, set[tuple[bool, ...]]]:
                 found.setdefault(value, set()).add(tuple(label in spec.out for label in labels))
         elif views.is_reshape(step) and step.outputs[0] in found:
             found.setdefault(step.inputs[0], set()).update(found[step.outputs[0]])
-    return found
-
-
-def _in_epilogues(program: Program) -> set[Value]:
-    """Returns the values that follow element by element from the latest product that they wait for."""
-    order, found = Order(), set[Value]()
-    for index, step in enumerate(program.steps):
-        if is_product(step):
-            order.latest[step.outputs[0]] = index
-            found.update(step.outputs)
-        elif (latest := order.place(step)) >= 0:
-            held = (value for value in step.inputs if order.latest.get(value) == latest)
-            found.update(step.outputs if found.issuperset(held) and passes_elements(step) else ())
     return found
 
 

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from jax_cutlass.fusion import scope
 from jax_cutlass.fusion.dots import with_products
 from jax_cutlass.fusion.idioms import constraints
+from jax_cutlass.fusion.idioms.broadcasts import with_casts_before_broadcasts
 from jax_cutlass.fusion.idioms.concatenations import with_joined_operands
 from jax_cutlass.fusion.idioms.dequantizing import with_dequantizations
 from jax_cutlass.fusion.idioms.halves import with_gate_halves
+from jax_cutlass.fusion.idioms.loops import with_products_before_loops
 from jax_cutlass.fusion.idioms.masks import with_masks_of_results
 from jax_cutlass.fusion.idioms.reductions import with_plain_reductions
 from jax_cutlass.fusion.idioms.reshapes import with_original_shapes, without_reshapes
@@ -24,8 +26,9 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     program, dropped = constraints.without_idle_ones(as_dots(program))
     program = with_products(program, lambda step: scope.choice_of(step.origin))
     program = as_multiplications(constraints.without_auto_axes(program))
-    program = with_masks_of_results(with_dequantizations(program))
+    program = with_casts_before_broadcasts(with_masks_of_results(with_dequantizations(program)))
     program = with_joined_operands(with_sliced_operands(with_gate_halves(program), target), target)
+    program = with_products_before_loops(program, target)
     program, originals = without_reshapes(with_plain_reductions(program))
     program, lifted = constraints.lifted(program)
     program = constraints.restored(with_regions(program), lifted)

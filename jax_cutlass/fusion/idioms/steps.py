@@ -8,7 +8,7 @@ import jax
 
 from jax_cutlass.fusion import scope, stages
 from jax_cutlass.ir import views
-from jax_cutlass.ir.program import DERIVATIVE_CALLS, Program, Step, Value, emit
+from jax_cutlass.ir.program import DERIVATIVE_CALLS, Order, Program, Step, Value, emit
 from jax_cutlass.lowering.dispatch import may_have_kernel
 from jax_cutlass.primitives.product import product_p
 
@@ -77,6 +77,19 @@ def lineage(program: Program) -> dict[Value, Step]:
             found[step.outputs[0]], numbers[step] = step, len(numbers)
         elif (products := [found[x] for x in step.inputs if x in found]) and passes_elements(step):
             found.update(dict.fromkeys(step.outputs, max(products, key=numbers.__getitem__)))
+    return found
+
+
+def epilogue_values(program: Program) -> set[Value]:
+    """Returns the values that follow element by element from the latest product that they wait for."""
+    order, found = Order(), set[Value]()
+    for index, step in enumerate(program.steps):
+        if is_product(step):
+            order.latest[step.outputs[0]] = index
+            found.update(step.outputs)
+        elif (latest := order.place(step)) >= 0:
+            held = (value for value in step.inputs if order.latest.get(value) == latest)
+            found.update(step.outputs if found.issuperset(held) and passes_elements(step) else ())
     return found
 
 
