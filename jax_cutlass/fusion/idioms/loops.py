@@ -118,7 +118,7 @@ def _tied(steps: Sequence[Step], loop: Step, results: Collection[Value], freed: 
             late.append(step)
             waiting.update(step.outputs)
         elif step.outputs and (result := step.outputs[0]) in results:
-            written[result], origin = Value(result.aval), step.origin
+            written[result] = Value(result.aval)
             early.append(replace(step, outputs=[written[result]]))
             waiting.add(result)
         else:
@@ -127,6 +127,7 @@ def _tied(steps: Sequence[Step], loop: Step, results: Collection[Value], freed: 
         return [*steps, loop]
     dependent = Program((), early, ()).downstream(freed)
     operand = next(x for x in loop.inputs if x in dependent)
-    passed = Value(operand.aval)
+    assert loop.origin
+    passed, origin = Value(operand.aval), loop.origin.replace(effects=core.no_effects)
     barrier = Step(lax.optimization_barrier_p, {}, [operand, *written.values()], [passed, *written], origin)
     return [*early, barrier, *late, loop.reading([passed if x is operand else x for x in loop.inputs])]
