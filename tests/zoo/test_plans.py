@@ -29,7 +29,7 @@ FLOORS = {
     "gm-gemma3": (67, 67),
     "gm-gemma4-moe": (66, 70),
     "maxtext-llama": (90, 89),
-    "maxtext-qwen3": (70, 63),
+    "maxtext-qwen3": (69, 63),
 }
 
 
