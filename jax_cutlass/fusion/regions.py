@@ -19,6 +19,7 @@ from jax_cutlass.fusion import definitions, scope, stages
 from jax_cutlass.fusion.absorbing import upstream
 from jax_cutlass.fusion.dots import with_products
 from jax_cutlass.fusion.reductions import sums_rows, sums_squares
+from jax_cutlass.fusion.siblings import held_siblings
 from jax_cutlass.fusion.sources import stored_dtype
 from jax_cutlass.fusion.stages import Stage
 from jax_cutlass.fusion.surroundings import Surroundings, item_bytes
@@ -212,6 +213,10 @@ class _Chooser(Surroundings):
 class _FinalChooser(_Chooser):
     """Chooses for a program that is not differentiated again, and all of whose readers of a value are thus known."""
 
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self._held = held_siblings(self, program)
+
     def rewrite(self, stage: Stage) -> list[Step]:
         """Leaves the product unwritten if only reductions leave the kernel.
 
@@ -235,7 +240,8 @@ class _FinalChooser(_Chooser):
         )
         is_read = len(results) == 1 and self.makers[results[0]].name not in operations.REDUCTIONS
         precedes_pass = is_read and not self.must_be_written(results[0], inside)
-        return with_spec(product, sources=tuple(sources), precedes_pass=precedes_pass)
+        saves_memory = precedes_pass and product in self._held
+        return with_spec(product, sources=tuple(sources), precedes_pass=precedes_pass, saves_memory=saves_memory)
 
 
 def _closed(steps: Sequence[Step], outputs: Sequence[Value]) -> Program:

@@ -52,7 +52,8 @@ class Times(NamedTuple):
 def why_slower(spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> str | None:
     """Returns why the product is best left to XLA, or None if its untuned kernel is to run."""
     ours, theirs, casts, copies = times(spec, kernel, extents)
-    if ours * LEAST_GAIN <= theirs or not (spec.for_gain or ours - copies > max(theirs * _MOST_LOSS, theirs + _SLACK)):
+    needed = 1 if spec.saves_memory else LEAST_GAIN
+    if ours * needed <= theirs or not (spec.for_gain or ours - copies > max(theirs * _MOST_LOSS, theirs + _SLACK)):
         return None
     if theirs * _CLEAR_LOSS < ours:
         is_converted = 2 * casts > ours - theirs

@@ -57,6 +57,7 @@ class Product:
     # The dtype of the array that each operand is converted from, if it is. Only lowering sets it.
     sources: tuple[str | None, ...] = (None, None)
     precedes_pass: bool = False  # Whether only passes of XLA's read its epilogue's result. Only lowering sets it.
+    saves_memory: bool = False  # Whether XLA would hold its result inside a larger one. Only lowering sets it.
     variant: Variant = DENSE
     rounds: bool = False  # Whether XLA may round a convolution's sums to `narrow_dtype`, which is far faster.
     quantizer: Quantizer | None = None  # Lowering applies it to both operands, here and in each derivative.

@@ -75,3 +75,17 @@ def test_a_merged_layout_is_right_in_each_orientation(order, on_kernels):
     fused = jc.fuse(product, implementation="cutlass")
     assert "m=192 n=160 k=16 batch=6" in str(plan_of(fused, q, k)[0])
     assert_same(jax.jit(fused)(q, k), on_cpu(product, q, k))
+
+
+def test_a_product_that_xla_would_hold_inside_its_merged_siblings_gets_a_kernel():
+    def loss(weights, x):
+        q, k, v = (x @ w for w in weights[:3])
+        q *= lax.rsqrt(jnp.square(q).mean(-1, keepdims=True))
+        return jnp.square(jnp.sort(k, 0) * jnp.sort(v, 0) + q @ weights[3]).mean(dtype=F32)
+
+    def paths(function):
+        weights = spec(1024, 2048), spec(1024, 1024), spec(1024, 1024), spec(2048, 1024)
+        return [each.path for each in jc.explain(jc.fuse(function), weights, spec(8192, 1024), arch="sm90").operations]
+
+    assert paths(loss)[:3] == ["xla", "xla", "xla"]
+    assert paths(jax.grad(loss))[:3] == ["cutlass", "xla", "xla"]

@@ -1,0 +1,49 @@
+"""Finds the products for which XLA would hold more memory than their results take.
+
+XLA merges the products that share an operand, such as those of queries, keys and values, and its passes read their
+slices in place. One slice that a derivative reads then holds the whole merged result, beside any copies of the others.
+"""
+
+from collections import defaultdict
+
+from jax_cutlass.fusion.surroundings import Surroundings
+from jax_cutlass.ir.program import Order, Program, Step, Value
+from jax_cutlass.primitives.product import product_p
+
+
+def held_siblings(around: Surroundings, program: Program) -> set[Step]:
+    """Returns the products that have a sibling, and whose result leads to a later product and is read after one."""
+    families = defaultdict[tuple[Value, tuple[bool, ...]], list[Step]](list)
+    for step in (each for each in program.steps if each.primitive is product_p):
+        spec = step.params["spec"]
+        for operand, labels in zip(step.inputs, (spec.lhs, spec.rhs)):
+            families[operand, tuple(label in spec.out for label in labels)].append(step)
+    ends = {x: around.positions[family[-1]] for family in families.values() if len(family) > 1 for x in family}
+    if not ends:
+        return set()
+    last_reads, multiplied = _last_reads(around, program), _multiplied(program)
+    return {x for x, end in ends.items() if x.outputs[0] in multiplied and last_reads[x.outputs[0]] > end}
+
+
+def _last_reads(around: Surroundings, program: Program) -> dict[Value, int]:
+    """Maps each value to the position of the last product that elementwise work on it waits for, or to -1."""
+    order, waits, found = Order(), dict[Step, int](), defaultdict[Value, int](lambda: -1)
+    for index, step in enumerate(program.steps):
+        if step.primitive is product_p:
+            order.latest[step.outputs[0]] = index
+        else:
+            waits[step] = order.place(step)
+    for step in reversed(program.steps):
+        if step in around.elementwise or step.name == "reshape":
+            latest = max(waits[step], *(found[x] for x in step.outputs))
+            found.update({x: max(found[x], latest) for x in step.inputs})
+    return found
+
+
+def _multiplied(program: Program) -> set[Value]:
+    """Returns the values on which some product depends. A weight's gradient is not among them."""
+    found = set[Value]()
+    for step in reversed(program.steps):
+        if step.primitive is product_p or not found.isdisjoint(step.outputs):
+            found.update(step.inputs)
+    return found
