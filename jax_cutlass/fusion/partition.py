@@ -15,6 +15,7 @@ from jax_cutlass.epilogue.simplify import simplify, work
 from jax_cutlass.fusion import sums
 from jax_cutlass.fusion.absorbing import is_free, upstream
 from jax_cutlass.fusion.dots import with_kernel_operands
+from jax_cutlass.fusion.idioms.reductions import with_original_reductions
 from jax_cutlass.fusion.sources import stored_dtype
 from jax_cutlass.fusion.stages import Stage, divide
 from jax_cutlass.ir import views
@@ -60,7 +61,7 @@ def partition(program: Program, target: Target, reuse: Collection[int] = ()) -> 
         needed.update(value for step in own for value in step.inputs)
         steps += reversed(own)
         decisions += [replace(each, stage=stage.steps) for each in decided]
-    fused = replace(program, steps=[*before, *reversed(steps)]).pruned()
+    fused = with_original_reductions(replace(program, steps=[*before, *reversed(steps)]).pruned())
     _alias(fused, [program.inputs[index] for index in reuse])
     return fused, grouped + sorted(decisions, key=lambda each: planner.positions[each.products[0]])
 

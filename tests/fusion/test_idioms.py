@@ -193,6 +193,33 @@ def test_argmax_sees_the_ties_of_rounded_values(dtype, on_kernels):
         assert not jax.jit(forced(best))(x, w).any()
 
 
+@pytest.mark.parametrize("count", [2**15, 2**15 + 8])
+def test_argmax_finds_the_last_of_many_columns(count, on_kernels):
+    x, w = np.ones((8, 8), "float32"), np.zeros((8, count), "float32")
+    w[0, -1] = 1
+    assert (jax.jit(forced(lambda x, w: (x @ w).argmax(1)))(x, w) == count - 1).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_argmax_keeps_an_index_of_64_bits(on_kernels):
+    def best(x, w):
+        with jax.enable_x64():
+            return (x @ w).argmax(1).astype("int32")
+
+    args = np.asarray(integers(rng, 8, 16, dtype=F32)), np.asarray(integers(rng, 16, 512, dtype=F32))
+    assert_same(jax.jit(forced(best))(*args), np.int32(np.dot(*args).argmax(1)))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.parametrize("reduce", [jnp.argmin, jnp.argmax])
+def test_a_product_that_is_left_to_xla_gets_its_argmax_back(reduce, dtype):
+    best = lambda x, w: reduce(-(x @ w), 1)
+    x, w = (np.array(integers(rng, *shape, dtype=dtype)) for shape in [(8, 16), (16, 24)])
+    x[3, 0] = np.nan
+    assert "complex" not in jax.jit(jc.fuse(best)).lower(x, w).as_text()
+    assert_same(jax.jit(jc.fuse(best))(x, w), jax.jit(best)(x, w))
+
+
 @pytest.mark.parametrize("implementation", ["cutlass", "auto"])
 def test_argmax_over_columns_that_a_mesh_divides(implementation, request):
     launched = request.getfixturevalue("launched") if implementation == "cutlass" else []

@@ -1,10 +1,12 @@
 """Rewrites reductions into those that an epilogue has.
 
 `argmax` becomes a maximum of complex numbers, which JAX orders by their real parts and then by their imaginary ones.
+One more step turns that maximum into an index. If no kernel takes the maximum, XLA gets the `argmax` back.
 """
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +15,14 @@ from jax import lax
 
 from jax_cutlass.epilogue.operations import NARROW_FLOATS, REDUCTIONS
 from jax_cutlass.fusion.idioms.steps import emitted, is_fused, is_typed_whole, lineage
+from jax_cutlass.ir import scopes
 from jax_cutlass.ir.program import Program, Step, Value
 from jax_cutlass.primitives import rules
+from jax_cutlass.primitives.region import region_p
 
 _INDEXED = ("argmax", "argmin")
 _MAX_INDEX = 2**24  # A float32 holds every integer up to this one.
+_MAX_LISTED = 2**15  # The ranks of so many indices are constants. XLA launches two kernels to compute longer lists.
 
 
 def _max_of_pairs(pairs: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
@@ -32,6 +37,15 @@ def _max_of_pairs(pairs: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
 
 # An epilogue knows it by the name of JAX's maximum, which it equals. Only its form in XLA differs.
 _max_of_pairs_p = rules.composite("reduce_max", _max_of_pairs)
+
+
+def _index_of_pair(pair: jax.Array, *, count: int, dtype: np.dtype, reduction: str, rounded: bool) -> jax.Array:
+    """Returns the index that the largest of `count` pairs stands for. The last two parameters describe the original."""
+    rank = lax.imag(pair)
+    return lax.convert_element_type(lax.select(rank > 0, np.float32(count) - rank, -rank), dtype)
+
+
+_index_of_pair_p = rules.composite("jax_cutlass_index_of_pair", _index_of_pair)
 
 
 def with_plain_reductions(program: Program) -> Program:
@@ -60,6 +74,69 @@ def with_plain_reductions(program: Program) -> Program:
     return program.substituted(rewritten).pruned() if products else program
 
 
+def with_indices_in_regions(program: Program) -> Program:
+    """Moves each step that turns a region's maximum into an index into that region, so that partition sees both."""
+    if not any(step.primitive is _index_of_pair_p for step in program.steps):
+        return program
+    makers, readers = program.makers(), program.readers()
+    moved = {
+        pair: step
+        for step in program.steps
+        if step.primitive is _index_of_pair_p
+        and readers[pair := step.inputs[0]] == 1
+        and pair in makers
+        and makers[pair].primitive is region_p
+    }
+
+    def extended(step: Step) -> Step:
+        if moved.keys().isdisjoint(step.outputs):
+            return step
+        body: Program = step.params["program"]
+        steps, results, outputs = list(body.steps), list(body.outputs), list(step.outputs)
+        for position, pair in enumerate(step.outputs):
+            if pair in moved:
+                steps.append(moved[pair].reading([results[position]]))
+                results[position] = outputs[position] = moved[pair].outputs[0]
+        return replace(step, params={**step.params, "program": Program(body.inputs, steps, results)}, outputs=outputs)
+
+    taken = set(moved.values())
+    return with_original_reductions(replace(program, steps=[extended(x) for x in program.steps if x not in taken]))
+
+
+def with_original_reductions(program: Program) -> Program:
+    """Returns the program with `argmax` or `argmin` again wherever XLA would compute the whole maximum of pairs.
+
+    XLA needs one kernel for those, and two for the maximum and its index.
+    """
+    if not any(step.primitive is _index_of_pair_p for step in program.steps):
+        return program
+    makers = program.makers()
+
+    def restored(step: Step, steps: list[Step]) -> Sequence[Value] | None:
+        if step.primitive is not _index_of_pair_p or not (values := _compared_values(step, makers)):
+            return None
+        axes = makers[step.inputs[0]].params["axes"]
+        if len(axes) > 1:  # The reduced axis was split into factors.
+            return None
+        reduce = getattr(lax, step.params["reduction"])
+        return emitted(lambda x: reduce(x, axes[0], step.params["dtype"]), [values], step, steps)
+
+    return program.substituted(restored).pruned()
+
+
+def _compared_values(index: Step, makers: Mapping[Value, Step]) -> Value | None:
+    """Returns the operand of `_index_of_extreme`, if the steps from there to the index are still as it made them."""
+    path = [("reduce_max", 0), ("complex", 0), ("select_n", 1)]  # Each is a step, with the input that leads on.
+    path += [("neg", 0)] if index.params["reduction"] == "argmin" else []
+    path += [("convert_element_type", 0), ("reduce_precision", 0)] if index.params["rounded"] else []
+    value = index.inputs[0]
+    for name, position in path:
+        if value not in makers or makers[value].name != name:
+            return None
+        value = makers[value].inputs[position]
+    return value
+
+
 def _adds_zero_to_square(step: Step, makers: Mapping[Value, Step]) -> bool:
     """Returns whether the step is the sum in square(x.real) + square(x.imag), the squared norm of a real array."""
     first = makers.get(step.inputs[0]) if step.name == "add" else None
@@ -76,18 +153,22 @@ def _fits(step: Step) -> bool:
 def _index_of_extreme(step: Step, values: jax.Array) -> jax.Array:
     """Returns the index of the first NaN, or else that of the first largest or smallest value, as JAX does."""
     (axis,) = step.params["axes"]
-    count = np.float32(values.shape[axis])
-    indices = lax.iota(jnp.float32, values.shape[axis])
-    if values.dtype.name in NARROW_FLOATS:  # A comparison sees the rounded values, and so their ties.
+    count, rounded = values.shape[axis], values.dtype.name in NARROW_FLOATS
+    indices = np.arange(count, dtype=np.float32) if count <= _MAX_LISTED else lax.iota(jnp.float32, count)
+    if rounded:  # A comparison sees the rounded values, and so their ties.
         values = lax.reduce_precision(values, jnp.finfo(values.dtype).nexp, jnp.finfo(values.dtype).nmant)
     keys = lax.convert_element_type(values, jnp.float32)
     keys = lax.neg(keys) if step.name == "argmin" else keys
     # The imaginary part falls with the index, and is positive only for a NaN, which thereby beats an infinity.
     is_nan = lax.ne(keys, keys)
-    ranks = lax.select(is_nan, *(lax.broadcast_in_dim(x, values.shape, [axis]) for x in (count - indices, -indices)))
+    choices = np.float32(count) - indices, -indices
+    ranks = lax.select(is_nan, *(lax.broadcast_in_dim(x, values.shape, [axis]) for x in choices))
     pairs = lax.complex(lax.select(is_nan, lax.full_like(keys, np.inf), keys), ranks)
-    rank = lax.imag(_max_of_pairs_p.bind(pairs, axes=(axis,)))
-    return lax.convert_element_type(lax.select(rank > 0, count - rank, -rank), step.outputs[0].aval.dtype)
+    largest, dtype = _max_of_pairs_p.bind(pairs, axes=(axis,)), step.outputs[0].aval.dtype
+    narrow = dtype if dtype.itemsize <= 4 else np.dtype(np.int32)  # The step may be lowered outside `enable_x64`.
+    index = _index_of_pair_p.bind(largest, count=count, dtype=narrow, reduction=step.name, rounded=rounded)
+    with scopes.keeping_dtypes([step.outputs[0].aval]):
+        return lax.convert_element_type(index, dtype)
 
 
 def _is_zero(value: Value, makers: Mapping[Value, Step]) -> bool:

@@ -9,7 +9,7 @@ from jax_cutlass.fusion.idioms.concatenations import with_joined_operands
 from jax_cutlass.fusion.idioms.dequantizing import with_dequantizations
 from jax_cutlass.fusion.idioms.halves import with_gate_halves
 from jax_cutlass.fusion.idioms.masks import with_masks_of_results
-from jax_cutlass.fusion.idioms.reductions import with_plain_reductions
+from jax_cutlass.fusion.idioms.reductions import with_indices_in_regions, with_plain_reductions
 from jax_cutlass.fusion.idioms.reshapes import with_original_shapes, without_reshapes
 from jax_cutlass.fusion.idioms.scaled_matmuls import as_dots
 from jax_cutlass.fusion.idioms.scalings import as_multiplications
@@ -29,4 +29,4 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     program, originals = without_reshapes(with_plain_reductions(program))
     program, lifted = constraints.lifted(program)
     program = constraints.restored(with_regions(program), lifted)
-    return constraints.anchored(with_original_shapes(program, originals), dropped)
+    return constraints.anchored(with_indices_in_regions(with_original_shapes(program, originals)), dropped)
