@@ -5,12 +5,19 @@ import math
 from jax_cutlass.backends import cost
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.ports import Kind, Port
+from jax_cutlass.epilogue.operations import COMPLEX
 
 # Threads that access a matrix themselves take as long as if each element had so many more bytes: where they load its
 # rows, and where its rows are not contiguous, so that each element has a sector of memory to itself.
 _DIRECT_LOAD_BYTES, _STRIDED_BYTES = 10, 48
 # If every other line of an operand starts halfway through a sector of 32 bytes, a box of it takes five and not four.
 _STRADDLING = 1.25
+# A maximum of pairs, as for `argmax`, takes a dozen more comparisons and selections than the cost model counts, which
+# issue at half rate. These are a multiprocessor's cycles for each element. Little of that hides behind a main loop.
+_PAIR_CYCLES = 0.2
+_MANY_PARTS = 32  # XLA reduces so many partial results in a kernel that cannot go on to turn the pair into an index.
+# A multistage block waits so many cycles for a tile's first stage, and again for the matrices that its epilogue loads.
+_ROUND_TRIP = 2800
 
 
 def cycles(kernel: Kernel) -> float:
@@ -18,11 +25,40 @@ def cycles(kernel: Kernel) -> float:
     written = zip(kernel.graph.outputs, kernel.outputs)
     passes = [each.size_bytes for each in kernel.operand_placements if each.copied]
     passes += [each.placement.size_bytes for output, each in written if output.reduction or each.placement.copied]
+    passes += [0 for port in _maxima_of_pairs(kernel) if _parts(kernel, port) >= _MANY_PARTS]
     wasted = sum(_wasted_bytes(kernel, port) for port in kernel.ports or kernel.finish_ports)
     own = cost.cycles(kernel.problem, kernel.config, kernel.gpu, kernel.resources)
     if any(each.shape[-1] * each.item_size % 32 == 16 for each in kernel.operands if len(each.shape) > 1):
         own *= _STRADDLING
+    own = max(own, _waiting(kernel)) + _comparing_pairs(kernel)
     return own + cost.moving(wasted, kernel.gpu) + sum(cost.copying(size, kernel.gpu) for size in passes)
+
+
+def _maxima_of_pairs(kernel: Kernel) -> list[Port]:
+    return [x for x in kernel.ports or kernel.finish_ports if x.reduction == "reduce_max" and x.dtype in COMPLEX]
+
+
+def _parts(kernel: Kernel, port: Port) -> int:
+    """Returns how many partial results the kernel writes for each element of a reduction."""
+    return math.prod(kernel.parts.count(role, kernel.layout.extent(role)) for role in port.reduced)
+
+
+def _comparing_pairs(kernel: Kernel) -> float:
+    """Returns the time that the kernel's maxima of pairs add. They run over whole tiles, even beyond the edges."""
+    problem, (rows, columns) = kernel.problem, kernel.resources.shape.cluster_tile
+    elements = problem.tiles(kernel.config) * rows * columns / problem.demands.halves
+    return len(_maxima_of_pairs(kernel)) * elements * _PAIR_CYCLES / kernel.gpu.multiprocessors
+
+
+def _waiting(kernel: Kernel) -> float:
+    """Returns the time for which a multistage kernel's blocks wait for memory, which bounds many tiles of short sums.
+
+    Such a block loads nothing for its next tile until it has stored the last one.
+    """
+    if kernel.config.schedule != "multistage":
+        return 0
+    trips = 2 if any(port.kind is Kind.DIRECT_INPUT for port in kernel.ports) else 1
+    return kernel.split.items / kernel.resources.wave(kernel.gpu) * trips * _ROUND_TRIP
 
 
 def _wasted_bytes(kernel: Kernel, port: Port) -> int:

@@ -35,6 +35,8 @@ _GENERATED_WORK, _TINY = 4, 2**21
 _SLOW_RATE = 0.28
 # For so few rows and so many terms XLA splits K, and takes so long to add the parts.
 _FEW_ROWS, _MANY_TERMS, _SECOND_KERNEL = 256, 512, 2600
+# It streams the weight in one kernel if one tile of this shape holds all rows, and each multiprocessor has such a tile.
+_TILE_ROWS, _TILE_COLUMNS = 64, 128
 _LONG = 2**37  # Over so many multiplications, the kernels' small lead over cuBLAS is a steady one.
 _FOLDED_WORK = 8  # A pass that XLA makes anyway takes in an epilogue of so many instructions at no cost.
 _DECODING = 0.4  # Decoding a weight in the kernel adds at most this share to the time of its multiplications.
@@ -74,13 +76,15 @@ def times(spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> Times:
         plain = replace(plain, m=columns, n=rows)
     if plain.math.item_size == 2:  # The tensor cores take these in any order.
         plain = replace(plain, k_major_a=kernel.posed.k_major_a, k_major_b=kernel.posed.k_major_b)
-    ours = casts + estimate.cycles(kernel)
+    # Each of a gate's two weights has a cast of its own, where XLA converts them as it joins them.
+    second_cast = _passing(0, kernel.gpu) if kernel.fused.two_weights and spec.sources[1] else 0
+    ours = casts + second_cast + estimate.cycles(kernel)
     by_library = casts + _library(plain, kernel) + _epilogue(spec, kernel)
     theirs = min(by_library, _generated(plain, spec, kernel, sum(stored)))
     # XLA may need the same transposed copies, or may choose layouts that spare it them.
     copies = sum(cost.copying(each.size_bytes, kernel.gpu) for each in kernel.operands if each.rearranged)
     copies += cost.copying(sizes[0], kernel.gpu) if kernel.layout.sums_outer else 0  # cuBLAS sums over one axis.
-    return Times(ours, theirs, casts, copies)
+    return Times(ours, theirs, casts + second_cast, copies)
 
 
 def gains_by_decoding(product: Problem, weights: int, gpu: Gpu) -> bool:
@@ -123,7 +127,7 @@ def _library(plain: Problem, kernel: Kernel) -> float:
         cycles *= 1.05
     elif plain.m * plain.n * plain.k >= _LONG:
         cycles *= 1.03
-    elif _has_few_rows(plain):
+    elif _has_few_rows(plain) and not _streams_weight(plain, gpu):
         cycles += _SECOND_KERNEL
     return max(cycles, _multiplying(plain, gpu) / _SLOW_RATE) if _is_unaligned(plain, kernel) else cycles
 
@@ -139,11 +143,20 @@ def _has_few_rows(plain: Problem) -> bool:
     return min(plain.m, plain.n) <= _FEW_ROWS and plain.batch == 1 and plain.k >= _MANY_TERMS
 
 
+def _streams_weight(plain: Problem, gpu: Gpu) -> bool:
+    """Returns whether a single row of tiles fills the GPU, so that XLA has no need to split K."""
+    return min(plain.m, plain.n) <= _TILE_ROWS and max(plain.m, plain.n) >= _TILE_COLUMNS * gpu.multiprocessors
+
+
 def _sums_columns(plain: Problem, kernel: Kernel) -> bool:
     """Returns whether one vector multiplies a matrix whose many terms lie in different lines."""
     posed = kernel.posed
-    is_k_major = posed.k_major_b if posed.m == 1 else posed.k_major_a
-    return _has_few_rows(plain) and [posed.m, posed.n].count(1) == 1 and not is_k_major
+    return _has_few_rows(plain) and [posed.m, posed.n].count(1) == 1 and not _sums_lines(posed)
+
+
+def _sums_lines(posed: Problem) -> bool:
+    """Returns whether a vector multiplies a matrix whose terms are adjacent, in each entry of any batch."""
+    return (posed.m == 1 and posed.k_major_b) or (posed.n == 1 and posed.k_major_a)
 
 
 def _epilogue(spec: Product, kernel: Kernel) -> float:
@@ -164,6 +177,8 @@ def _generated(plain: Problem, spec: Product, kernel: Kernel, operand_bytes: flo
     is_simple = demands.work <= _GENERATED_WORK and demands.halves == 1 and not demands.reductions
     holds = is_loop or (is_simple and len(kernel.outputs) == 1)
     results = sum(_epilogue_bytes(kernel)) if holds else plain.m * plain.n * plain.batch * spec.dtype.itemsize
+    if _sums_lines(kernel.posed) and plain.k >= _MANY_TERMS and not any(spec.sources):
+        return _START / 2 + cost.moving(operand_bytes + results, gpu)  # A reduction of rows has the memory's full rate.
     if _has_few_rows(plain) and not (plain.m * plain.n * plain.k <= _TINY or any(spec.sources)):
         return math.inf  # It splits K as cuBLAS does, and gains only by converting an operand.
     transposes = plain.math.item_size != 2 and not (kernel.posed.k_major_a and kernel.posed.k_major_b)

@@ -11,6 +11,7 @@ import jax_cutlass as jc
 
 E4M3 = jnp.float8_e4m3fn
 INT4 = jax.eval_shape(lambda w: jc.quantize(w, jnp.int4, block=(128, 1)), spec(8192, 8192))
+SMALL_SHAPES = (16, 64), (64, 48), (16, 48)
 
 
 def cast_weight(x, w, scales):
@@ -34,6 +35,11 @@ LOSSES = {
     ),
     "float32 by a quantized weight": (lambda x, w: nn.relu(x @ w), spec(8, 8192, dtype=F32), INT4),
     "a tiny product in a loop": (lambda x: lax.fori_loop(0, 2000, lambda _, h: jnp.tanh(h @ x), x), spec(64, 64)),
+    "an argmax of very short sums": (
+        lambda x, w: jnp.einsum("abk,kno->anbo", x, w.astype(BF16)).argmax(3),
+        *(spec(8, 64, 48), spec(48, 128, 1170, dtype=F32)),
+    ),
+    "many small products with a residual": (lambda a, b, c: a @ b + c, *(spec(4096, *x) for x in SMALL_SHAPES)),
 }
 GAINS = {
     "an activation": (lambda x, w, b: nn.gelu(x @ w + b), spec(8192, 768), spec(768, 3072), spec(3072)),
@@ -42,6 +48,7 @@ GAINS = {
     "a scaled int8 weight": (cast_weight, spec(8, 8192), spec(8192, 28672, dtype="int8"), spec(28672)),
     "one row": (jnp.matmul, spec(1, 2048), spec(2048, 2048)),
     "one row by a small weight": (jnp.matmul, spec(1, 2048), spec(2048, 512)),
+    "an argmax of long sums": (lambda x, w: (x @ w).argmax(1), spec(6144, 12288), spec(12288, 128)),
     "nearest centres": (lambda x, c, n: (n - x @ c.T).argmin(1), spec(65536, 128), spec(4096, 128), spec(4096)),
 }
 
@@ -52,6 +59,27 @@ def test_fuse_takes_only_the_gains(name):
     (operation,) = plan_of(jc.fuse(function), *args)
     assert operation.path == ("cutlass" if name in GAINS else "xla")
     assert name in GAINS or "XLA is estimated to be" in operation.reason
+
+
+# The estimates of these are close. On an H100 their kernels ran at 0.80 to 0.95 of XLA's speed.
+NEAR_LOSSES = {
+    "an argmax of short sums": (lambda x, w: (x @ w).argmax(1), spec(4096, 768), spec(768, 4096)),
+    "an argmax with many parts": (lambda x, w: (x @ w).argmax(2), spec(12, 41, 768), spec(12, 768, 4096)),
+    "few rows by a weight that fills the GPU": (jnp.matmul, spec(24, 1024, dtype=F32), spec(1024, 39680, dtype=F32)),
+    "a batch of long sums by vectors": (lambda a, v: a @ v + 1, spec(16, 17, 393216), spec(16, 393216, 1)),
+    "a matrix by one column": (lambda x, v, b: nn.gelu(x @ v + b), spec(8192, 4096), spec(4096, 1), spec(1)),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_LOSSES)
+def test_fuse_leaves_near_losses_to_xla(name):
+    function, *args = NEAR_LOSSES[name]
+    assert plan_of(jc.fuse(function), *args)[0].path == "xla"
+
+
+def test_each_weight_of_a_gate_pays_for_its_cast():
+    gate = jc.fuse(lambda x, u, v: nn.silu(x @ u.astype(BF16)) * (x @ v.astype(BF16)))
+    assert plan_of(gate, spec(2048, 2048), *[spec(2048, 256, dtype=F32)] * 2)[0].path == "xla"
 
 
 def test_an_operation_leaves_only_clear_losses_to_xla():
