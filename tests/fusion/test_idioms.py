@@ -212,10 +212,11 @@ def test_argmax_keeps_an_index_of_64_bits(on_kernels):
 
 @pytest.mark.parametrize("dtype", [BF16, F32])
 @pytest.mark.parametrize("reduce", [jnp.argmin, jnp.argmax])
-def test_a_product_that_is_left_to_xla_gets_its_argmax_back(reduce, dtype):
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_product_that_is_left_to_xla_gets_its_argmax_back(reduce, dtype, rows):
     best = lambda x, w: reduce(-(x @ w), 1)
-    x, w = (np.array(integers(rng, *shape, dtype=dtype)) for shape in [(8, 16), (16, 24)])
-    x[3, 0] = np.nan
+    x, w = (np.array(integers(rng, *shape, dtype=dtype)) for shape in [(rows, 16), (16, 24)])
+    x[3:4, 0] = np.nan
     assert "complex" not in jax.jit(jc.fuse(best)).lower(x, w).as_text()
     assert_same(jax.jit(jc.fuse(best))(x, w), jax.jit(best)(x, w))
 

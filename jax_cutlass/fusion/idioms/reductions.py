@@ -22,6 +22,7 @@ from jax_cutlass.primitives.region import region_p
 
 _INDEXED = ("argmax", "argmin")
 _MAX_INDEX = 2**24  # A float32 holds every integer up to this one.
+_TO_KEYS = ("reduce_max", 0), ("complex", 0), ("select_n", 1)  # This leads from the largest pair back to all keys.
 _MAX_LISTED = 2**15  # The ranks of so many indices are constants. XLA launches two kernels to compute longer lists.
 
 
@@ -113,23 +114,20 @@ def with_original_reductions(program: Program) -> Program:
     makers = program.makers()
 
     def restored(step: Step, steps: list[Step]) -> Sequence[Value] | None:
-        if step.primitive is not _index_of_pair_p or not (values := _compared_values(step, makers)):
+        keys = _source(step.inputs[0], _TO_KEYS, makers) if step.primitive is _index_of_pair_p else None
+        if keys is None or len(axes := makers[step.inputs[0]].params["axes"]) > 1:  # The axis may have been split.
             return None
-        axes = makers[step.inputs[0]].params["axes"]
-        if len(axes) > 1:  # The reduced axis was split into factors.
-            return None
-        reduce = getattr(lax, step.params["reduction"])
-        return emitted(lambda x: reduce(x, axes[0], step.params["dtype"]), [values], step, steps)
+        path = [("neg", 0)] if step.params["reduction"] == "argmin" else []
+        path += [("convert_element_type", 0), ("reduce_precision", 0)] if step.params["rounded"] else []
+        values = _source(keys, path, makers)  # It is None if a region has taken some of those steps.
+        reduce = getattr(lax, step.params["reduction"]) if values else lax.argmax
+        return emitted(lambda x: reduce(x, axes[0], step.params["dtype"]), [values or keys], step, steps)
 
     return program.substituted(restored).pruned()
 
 
-def _compared_values(index: Step, makers: Mapping[Value, Step]) -> Value | None:
-    """Returns the operand of `_index_of_extreme`, if the steps from there to the index are still as it made them."""
-    path = [("reduce_max", 0), ("complex", 0), ("select_n", 1)]  # Each is a step, with the input that leads on.
-    path += [("neg", 0)] if index.params["reduction"] == "argmin" else []
-    path += [("convert_element_type", 0), ("reduce_precision", 0)] if index.params["rounded"] else []
-    value = index.inputs[0]
+def _source(value: Value, path: Sequence[tuple[str, int]], makers: Mapping[Value, Step]) -> Value | None:
+    """Walks back through steps of these names, by the input at each position. Returns None if it meets another."""
     for name, position in path:
         if value not in makers or makers[value].name != name:
             return None
