@@ -15,9 +15,11 @@ _STRADDLING = 1.25
 # A maximum of pairs, as for `argmax`, takes a dozen more comparisons and selections than the cost model counts, which
 # issue at half rate. These are a multiprocessor's cycles for each element. Little of that hides behind a main loop.
 _PAIR_CYCLES = 0.2
+_LEAST_PAIR_CYCLES = 0.4  # Even with the shortest sums, such a kernel takes so many in all.
 _MANY_PARTS = 32  # XLA reduces so many partial results in a kernel that cannot go on to turn the pair into an index.
 # A multistage block waits so many cycles for a tile's first stage, and again for the matrices that its epilogue loads.
 _ROUND_TRIP = 2800
+_UNFILLED = 1.4  # It is slower by this factor if a tile has too few steps to fill its stages, so that nothing overlaps.
 
 
 def cycles(kernel: Kernel) -> float:
@@ -30,7 +32,10 @@ def cycles(kernel: Kernel) -> float:
     own = cost.cycles(kernel.problem, kernel.config, kernel.gpu, kernel.resources)
     if any(each.shape[-1] * each.item_size % 32 == 16 for each in kernel.operands if len(each.shape) > 1):
         own *= _STRADDLING
-    own = max(own, _waiting(kernel)) + _comparing_pairs(kernel)
+    if kernel.config.schedule == "multistage":
+        own = max(own * (_UNFILLED if kernel.problem.steps < kernel.resources.stages else 1), _waiting(kernel))
+    pairs = _pairs_compared(kernel)
+    own = max(own + pairs * _PAIR_CYCLES, pairs * _LEAST_PAIR_CYCLES)
     return own + cost.moving(wasted, kernel.gpu) + sum(cost.copying(size, kernel.gpu) for size in passes)
 
 
@@ -43,11 +48,11 @@ def _parts(kernel: Kernel, port: Port) -> int:
     return math.prod(kernel.parts.count(role, kernel.layout.extent(role)) for role in port.reduced)
 
 
-def _comparing_pairs(kernel: Kernel) -> float:
-    """Returns the time that the kernel's maxima of pairs add. They run over whole tiles, even beyond the edges."""
+def _pairs_compared(kernel: Kernel) -> float:
+    """Returns how many pairs each multiprocessor takes maxima of. Those run over whole tiles, even beyond the edges."""
     problem, (rows, columns) = kernel.problem, kernel.resources.shape.cluster_tile
     elements = problem.tiles(kernel.config) * rows * columns / problem.demands.halves
-    return len(_maxima_of_pairs(kernel)) * elements * _PAIR_CYCLES / kernel.gpu.multiprocessors
+    return len(_maxima_of_pairs(kernel)) * elements / kernel.gpu.multiprocessors
 
 
 def _waiting(kernel: Kernel) -> float:
@@ -55,8 +60,6 @@ def _waiting(kernel: Kernel) -> float:
 
     Such a block loads nothing for its next tile until it has stored the last one.
     """
-    if kernel.config.schedule != "multistage":
-        return 0
     trips = 2 if any(port.kind is Kind.DIRECT_INPUT for port in kernel.ports) else 1
     return kernel.split.items / kernel.resources.wave(kernel.gpu) * trips * _ROUND_TRIP
 

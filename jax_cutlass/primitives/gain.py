@@ -28,11 +28,13 @@ LEAST_GAIN, _MOST_LOSS, _SLACK = 1.02, 1.5, 15000
 _CLEAR_LOSS = 1.2  # From this ratio on, `explain` states it.
 # A generated kernel takes so long to start, has this share of the tensor cores' rate, and this of the memory's.
 _START, _GENERATED_RATE, _GENERATED_BANDWIDTH = 5200, 0.4, 0.8
+_STREAMING_BANDWIDTH = 0.87  # It has this share where one line of tiles reads the larger operand once.
 # Its epilogue has so many instructions at most, unless the product has so few multiplications that it is one loop.
 _GENERATED_WORK, _TINY = 4, 2**21
 # Either way has this share of the tensor cores' rate if lines do not start at multiples of 16 bytes. So has a generated
 # kernel that must transpose items of another size than 16 bits.
 _SLOW_RATE = 0.28
+_PAIRED_RATE = 0.5  # It has this share if it can still move pairs of 16-bit items, and K needs no padding.
 # For so few rows and so many terms XLA splits K, and takes so long to add the parts.
 _FEW_ROWS, _MANY_TERMS, _SECOND_KERNEL = 256, 512, 2600
 # It streams the weight in one kernel if one tile of this shape holds all rows, and each multiprocessor has such a tile.
@@ -128,24 +130,27 @@ def _library(plain: Problem, kernel: Kernel) -> float:
         cycles *= 1.05
     elif plain.m * plain.n * plain.k >= _LONG:
         cycles *= 1.03
-    elif _has_few_rows(plain) and not _streams_weight(plain, gpu):
+    elif _has_few_rows(plain) and not _is_one_line_of_tiles(plain, gpu):
         cycles += _SECOND_KERNEL
-    return max(cycles, _multiplying(plain, gpu) / _SLOW_RATE) if _is_unaligned(plain, kernel) else cycles
+    if not _is_unaligned(plain, kernel):
+        return cycles
+    is_paired = kind.item_size == 2 and plain.k % 8 == 0 and not _is_unaligned(plain, kernel, 4)
+    return max(cycles, _multiplying(plain, gpu) / (_PAIRED_RATE if is_paired else _SLOW_RATE))
 
 
-def _is_unaligned(plain: Problem, kernel: Kernel) -> bool:
-    """Returns whether the tensor cores' operands or result have lines that do not start at multiples of 16 bytes."""
+def _is_unaligned(plain: Problem, kernel: Kernel, unit: int = 16) -> bool:
+    """Returns whether the tensor cores' operands or result have lines that do not start at multiples of `unit`."""
     posed = kernel.posed
     lines = posed.alignment_a, posed.alignment_b, posed.n // posed.demands.halves * plain.demands.stores[0]
-    return plain.math.on_wgmma and any(size % 16 for size in lines)
+    return plain.math.on_wgmma and any(size % unit for size in lines)
 
 
 def _has_few_rows(plain: Problem) -> bool:
     return min(plain.m, plain.n) <= _FEW_ROWS and plain.batch == 1 and plain.k >= _MANY_TERMS
 
 
-def _streams_weight(plain: Problem, gpu: Gpu) -> bool:
-    """Returns whether a single row of tiles fills the GPU, so that XLA has no need to split K."""
+def _is_one_line_of_tiles(plain: Problem, gpu: Gpu) -> bool:
+    """Returns whether a single row or column of tiles fills the GPU, so that XLA has no need to split K."""
     return min(plain.m, plain.n) <= _TILE_ROWS and max(plain.m, plain.n) >= _TILE_COLUMNS * gpu.multiprocessors
 
 
@@ -186,7 +191,8 @@ def _generated(plain: Problem, spec: Product, kernel: Kernel, operand_bytes: flo
     rate = _SLOW_RATE if transposes or _is_unaligned(plain, kernel) else _GENERATED_RATE
     if {*spec.sources} <= {*FLOAT8}:  # XLA multiplies operands that were widened from 8-bit floats as they are stored.
         rate *= 3.5
-    moving = cost.moving(operand_bytes + results, gpu) / _GENERATED_BANDWIDTH
+    is_streamed = plain.batch == 1 and _is_one_line_of_tiles(plain, gpu)
+    moving = cost.moving(operand_bytes + results, gpu) / (_STREAMING_BANDWIDTH if is_streamed else _GENERATED_BANDWIDTH)
     start = _START / 2 if is_loop else _START
     if _sums_columns(plain, kernel) and not any(spec.sources):  # One kernel writes all terms, and a second adds them.
         start, moving = start + _SECOND_KERNEL, 3 * moving

@@ -39,6 +39,7 @@ LOSSES = {
         lambda x, w: jnp.einsum("abk,kno->anbo", x, w.astype(BF16)).argmax(3),
         *(spec(8, 64, 48), spec(48, 128, 1170, dtype=F32)),
     ),
+    "a padded weight with an even width": (jnp.matmul, spec(512, 8192), spec(8192, 8218)),
     "many small products with a residual": (lambda a, b, c: a @ b + c, *(spec(4096, *x) for x in SMALL_SHAPES)),
 }
 GAINS = {
@@ -49,7 +50,10 @@ GAINS = {
     "one row": (jnp.matmul, spec(1, 2048), spec(2048, 2048)),
     "one row by a small weight": (jnp.matmul, spec(1, 2048), spec(2048, 512)),
     "an argmax of long sums": (lambda x, w: (x @ w).argmax(1), spec(6144, 12288), spec(12288, 128)),
-    "nearest centres": (lambda x, c, n: (n - x @ c.T).argmin(1), spec(65536, 128), spec(4096, 128), spec(4096)),
+    "nearest centres": (
+        lambda x, c, n: (n - x @ c.T).argmin(1),
+        *(spec(*x, dtype=F32) for x in [(65536, 128), (4096, 128), (4096,)]),
+    ),
 }
 
 
@@ -67,6 +71,15 @@ NEAR_LOSSES = {
     "an argmax with many parts": (lambda x, w: (x @ w).argmax(2), spec(12, 41, 768), spec(12, 768, 4096)),
     "few rows by a weight that fills the GPU": (jnp.matmul, spec(24, 1024, dtype=F32), spec(1024, 39680, dtype=F32)),
     "a batch of long sums by vectors": (lambda a, v: a @ v + 1, spec(16, 17, 393216), spec(16, 393216, 1)),
+    "an argmax of one step": (lambda x, w: (x @ w).argmax(1), spec(6144, 64), spec(64, 16384)),
+    "a batch of short, unaligned sums": (
+        lambda x, w, b: nn.gelu(x @ w + b),
+        *(spec(16, 637, 51, dtype=F32), spec(16, 51, 512), spec(512, dtype=F32)),
+    ),
+    "many rows by a narrow, widened weight": (
+        lambda x, w, s: (x @ w) * s,
+        *(spec(49152, 912, dtype=F32), spec(912, 64), spec(64, dtype=F32)),
+    ),
     "a matrix by one column": (lambda x, v, b: nn.gelu(x @ v + b), spec(8192, 4096), spec(4096, 1), spec(1)),
 }
 
