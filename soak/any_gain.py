@@ -11,9 +11,9 @@ from jax_cutlass.primitives.product import Product
 
 def any_gain() -> contextlib.AbstractContextManager[Any]:
     """Returns a context in which each product with an epilogue gets a kernel, as it would if its arrays were large."""
-    judge = gain.why_slower
+    judge = gain.judge
 
-    def lenient(spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> str | None:
-        return judge(spec, kernel, extents) if versus_xla.is_bare(spec, kernel) else None
+    def lenient(spec: Product, kernel: Kernel, times: gain.Times) -> str | None:
+        return judge(spec, kernel, times) if versus_xla.is_bare(spec, kernel) else None
 
-    return mock.patch.object(gain, "why_slower", lenient)
+    return mock.patch.object(gain, "judge", lenient)

@@ -53,7 +53,12 @@ class Times(NamedTuple):
 
 def why_slower(spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> str | None:
     """Returns why the product is best left to XLA, or None if its untuned kernel is to run."""
-    ours, theirs, casts, copies = times(spec, kernel, extents)
+    return judge(spec, kernel, times(spec, kernel, extents))
+
+
+def judge(spec: Product, kernel: Kernel, estimated: Times) -> str | None:
+    """Returns why a product or a convolution with these times is best left to XLA, or None if its kernel is to run."""
+    ours, theirs, casts, copies = estimated
     needed = 1 if spec.saves_memory else LEAST_GAIN
     if ours * needed <= theirs or not (spec.for_gain or ours - copies > max(theirs * _MOST_LOSS, theirs + _SLACK)):
         return None
