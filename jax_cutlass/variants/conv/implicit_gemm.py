@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
-from jax_cutlass.plan import Labels, Layout, Math, Placement, ceil_div
+from jax_cutlass.plan import Config, Labels, Layout, Math, Needs, Placement, Problem, ceil_div
 from jax_cutlass.plan.layout import CHANNEL, NEW_PAIR, OUTER, PAIR, TMA_ALIGNMENT, Array, Pad, runs_of
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
 from jax_cutlass.plan.problem import Im2col
@@ -64,6 +64,20 @@ class ImplicitGemm(Layout):
     def im2col(self) -> Im2col:
         fits_tma = all(axis.fits_tma(len(self.axes)) for axis in self.axes)
         return Im2col(not self.sums_outer, self.phases > 1, fits_tma, self.form.packed)
+
+
+@dataclass(frozen=True)
+class ConvProblem(Problem):
+    """A convolution's fprop, dgrad or wgrad, as the choice of a config sees it."""
+
+    image: int = 0  # The count of items that one batch entry's A is read from.
+
+    @property
+    def items_of_a(self) -> int:
+        return self.image
+
+    def needs(self, config: Config) -> tuple[Needs, Needs]:
+        return Needs(k_major=False, aligned=False), super().needs(config)[1]  # `lay_out` has placed the image.
 
 
 def implicit_gemm_of(layout: Layout) -> ImplicitGemm:

@@ -25,35 +25,21 @@ from jax_cutlass.plan.layout import GROUP, TMA_ALIGNMENT
 from jax_cutlass.plan.limits import MAX_EXTENT
 from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.plan.problem import OwnPolicies
-from jax_cutlass.primitives import versus_xla
+from jax_cutlass.primitives import gain, versus_xla
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import Variant
-from jax_cutlass.variants.conv import arguments
-from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES, implicit_gemm_of, lay_out
+from jax_cutlass.variants.conv import arguments, timing
+from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES, ConvProblem, implicit_gemm_of, lay_out
 from jax_cutlass.variants.conv.reference import reference
 from jax_cutlass.variants.conv.windows import CONVOLUTIONS, FILTER, IMAGE, RESULT, Convolution, Kinds
 
 # This bounds the pixels of an array, the entries of a filter for one feature, and any position along an axis.
 MAX_COUNT = 2**30
-_NARROW_GROUP, _FEW_FEATURES, _FEW_BARE_FEATURES = 64, 16, 32
-_SMALL = 2**27  # Under this many multiplications, a kernel's quicker start decides.
+# Under this many multiplications the start takes most of the time, so the estimate holds at any precision, on any GPU.
+_SMALL = 2**27
 # cuDNN often chooses plain multiply-adds for up to so many channels or features in a group, and for a convolution
 # of fewer multiplications.
 _NARROW, _FEW_MULTIPLICATIONS = 8, 2**26
-
-
-@dataclass(frozen=True)
-class ConvProblem(Problem):
-    """A convolution's fprop, dgrad or wgrad, as the choice of a config sees it."""
-
-    image: int = 0  # The count of items that one batch entry's A is read from.
-
-    @property
-    def items_of_a(self) -> int:
-        return self.image
-
-    def needs(self, config: Config) -> tuple[Needs, Needs]:
-        return Needs(k_major=False, aligned=False), super().needs(config)[1]  # `lay_out` has placed the image.
 
 
 @dataclass(frozen=True)
@@ -193,33 +179,18 @@ class Conv(Variant):
         return None if is_whole else "it reduces only some of a convolution's pixels"
 
     def why_slower(self, spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> str | None:
-        sizes, gemm, problem = kernel.layout.sizes, implicit_gemm_of(kernel.layout), kernel.problem
-        bare = versus_xla.is_bare(spec, kernel)
+        sizes, problem = kernel.layout.sizes, kernel.problem
         if problem.math.item_size == 1:  # XLA would write the im2col matrix.
             return None
         _, channels, features, _ = self.kinds(spec).extents(sizes)
-        if GROUP in sizes and min(channels, features) < _NARROW_GROUP:
-            return (
-                "XLA is faster for depthwise convolutions, "
-                f"and for others with under {_NARROW_GROUP} channels in a group"
-            )
+        if GROUP in sizes and min(channels, features) == 1:  # cuDNN has kernels for these that no tile describes.
+            return "XLA is faster for depthwise convolutions, and others with single features or channels in a group"
         is_small = problem.m * problem.n * problem.terms * problem.batch < _SMALL
         if accuracy.is_raised(spec, problem.math) and not is_small:
             return "a kernel would need full precision to be as accurate as XLA, and then no gain is known"
-        if is_small or gemm.form.packed:
-            return None
-        if not self.convolution.is_wgrad and problem.n < (_FEW_BARE_FEATURES if bare else _FEW_FEATURES):
-            return f"XLA is faster for a convolution with only {problem.n} features"
-        if kernel.gpu.architecture.has_faster_units and problem.math.on_wgmma:
-            return (
-                f"XLA uses the matrix instructions of sm{kernel.gpu.capability} for large convolutions, "
-                "and kernels do not"
-            )
-        if bare and not backend_of(kernel.config).matches_cublas and problem.math.on_wgmma:
-            if kernel.gpu.architecture.has_wgmma:
-                return "nothing fuses into it, and XLA is faster than the warp family, which it would need"
-            return "nothing fuses into it, and no gain over XLA is known on this GPU" if spec.for_gain else None
-        return None
+        is_stem = implicit_gemm_of(kernel.layout).form.packed and GROUP not in sizes
+        unknown = None if is_small or is_stem else _why_unmeasured(spec, kernel)
+        return unknown or gain.judge(spec, kernel, timing.times(spec, kernel, self.convolution))
 
     def xla_is_native(self) -> bool:
         return False  # `why_slower` has its own rule for that.
@@ -246,3 +217,17 @@ class Conv(Variant):
     def xla_can_partition(self) -> bool:
         # It aborts on some grouped convolutions, and gives others a wrong filter gradient.
         return self.convolution.grouping is None
+
+
+def _why_unmeasured(spec: Product, kernel: Kernel) -> str | None:
+    """Returns why a large convolution stays with XLA on a GPU that the estimate was not fitted to, if it does."""
+    architecture = kernel.gpu.architecture
+    if architecture.has_wgmma or not kernel.problem.math.on_wgmma:
+        return None
+    if architecture.has_faster_units:
+        return (
+            f"XLA uses the matrix instructions of sm{kernel.gpu.capability} for large convolutions, and kernels do not"
+        )
+    if spec.for_gain and versus_xla.is_bare(spec, kernel) and not backend_of(kernel.config).matches_cublas:
+        return "nothing fuses into it, and no gain over XLA is known on this GPU"
+    return None

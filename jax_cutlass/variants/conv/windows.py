@@ -62,6 +62,11 @@ class Window:
         return adjacent and abutting and window.padding == 0 and indices == taps * positions
 
     @property
+    def share_read(self) -> float:
+        """The share of the image that the windows cover, which is under 1 if the stride is longer than the filter."""
+        return min(1, self.extents[FILTER] / self.stride)
+
+    @property
     def paddings(self) -> tuple[int, int]:
         """The padding before and after the image.
 

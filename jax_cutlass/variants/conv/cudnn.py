@@ -1,0 +1,96 @@
+"""Estimates the time of a convolution in XLA, which calls cuDNN between passes of its own.
+
+cuDNN sometimes takes many times longer than a similar shape does, and is never much quicker. So this describes its best
+case. Times are in the cost model's cycles, and the constants come from an H100, by the method in docs/performance.md.
+"""
+
+import math
+
+import jax.numpy as jnp
+
+from jax_cutlass.backends import cost
+from jax_cutlass.backends.kernel import Kernel
+from jax_cutlass.plan import Gpu, Math
+from jax_cutlass.plan.layout import GROUP, TMA_ALIGNMENT
+from jax_cutlass.plan.maths import round_up
+from jax_cutlass.primitives import versus_xla
+from jax_cutlass.primitives.product import Product
+from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution
+
+# A call takes so long to start. It then has this share of the tensor cores' rate, besides its time in memory.
+_START, _RATE = 13500, 0.82
+_TILE_BYTES, _TILE_FEATURES = 64, 32  # Its smallest tile pads each tap's channels to these bytes, and the features.
+# On an H100, it multiplies so many times slower for three spatial axes, and for a wgrad that must transpose TF32.
+_VOLUME, _TRANSPOSING = 1.6, 3
+_LAYOUT_PASSES = 1.75  # For groups or three axes, the time suggests so many transposes of the image and the result.
+_UNEVEN_PADDING = 0.6  # cuDNN pads both ends alike. XLA adds the rest, in this share of the time of a copy.
+_ZEROING = 0.7  # A result of which the filter reaches only part is cleared first, in this share of its time in memory.
+# An fprop can hold a bias, a residual and a ReLU.
+_FUSED_OPERATIONS, _FUSED_WORK = {"add", "add_any", "max", "convert_element_type"}, 3
+_FOLDED_WORK = 8  # A pass that XLA makes anyway takes in an epilogue of so many instructions at no cost.
+
+
+def cycles(spec: Product, kernel: Kernel, given: Convolution) -> float:
+    """Returns the least time that XLA is expected to take for what the kernel computes, with channels last."""
+    convolution, gpu, kind = _oriented(given), kernel.gpu, kernel.problem.math
+    windows, sizes = convolution.windows, kernel.layout.sizes
+    images, channels, features, groups = convolution.kinds(spec.lhs, spec.rhs, spec.out).extents(sizes)
+    pixels, positions = (images * groups * math.prod(x.extents[part] for x in windows) for part in (IMAGE, RESULT))
+    image, result = pixels * channels * kind.item_size, positions * features * kind.item_size
+    # A filter that is larger than the image has taps that meet only padding, and none multiplies an inserted zero.
+    taps = math.prod(min(x.extents[FILTER], x.extents[IMAGE] * x.image_dilation) for x in windows)
+    terms = positions * taps / math.prod(x.image_dilation for x in windows)
+
+    # A wgrad may unfold either operand.
+    unfolded, columns = sorted((channels, features)) if convolution.is_wgrad else (channels, features)
+    padded = round_up(unfolded * kind.item_size, _TILE_BYTES) / kind.item_size * round_up(columns, _TILE_FEATURES)
+    # At full precision it may use plain multiply-adds, which need no padding.
+    multiplying = terms * (padded if kind.on_wgmma else channels * features) / (_RATE * _peak_rate(kind, gpu))
+    read, written = math.prod(x.share_read for x in windows), math.prod(x.mirrored.share_read for x in windows)
+    moved = image * read + result * written + groups * taps * channels * features * kind.item_size
+    moved += _ZEROING * result if written < 1 else 0
+
+    passes = _aligning(pixels, channels * kind.item_size, gpu) + _aligning(positions, features * kind.item_size, gpu)
+    forward, padded_bytes = (convolution.mirrored, result) if convolution.dilates_image else (convolution, image)
+    if any(len({*window.forwards.paddings}) > 1 for window in forward.windows):
+        passes += _UNEVEN_PADDING * cost.copying(padded_bytes, gpu)
+    if gpu.architecture.has_wgmma:  # These weaknesses are not assumed for GPUs that were never measured.
+        is_volume, transposes = len(windows) == 3, convolution.is_wgrad and kind.unit == "tf32"
+        multiplying *= _TRANSPOSING if transposes else _VOLUME if is_volume else 1
+        # It has kernels of their own for groups with as many channels as features.
+        if is_volume or (GROUP in sizes and channels != features):
+            passes += _LAYOUT_PASSES * (cost.copying(image, gpu) + cost.copying(result, gpu))
+    return _START + multiplying + cost.moving(moved, gpu) + passes + _epilogue(spec, kernel, convolution)
+
+
+def _oriented(convolution: Convolution) -> Convolution:
+    """Returns the convolution with its image among the operands. A wgrad's has no inserted zeros, if that can be."""
+    return convolution.mirrored if convolution.is_wgrad and convolution.dilates_image else convolution.oriented
+
+
+def _peak_rate(kind: Math, gpu: Gpu) -> float:
+    """Returns the multiplications that the whole GPU can do in a cycle."""
+    architecture = gpu.architecture
+    rate = 4096 / kind.item_size if architecture.has_wgmma and kind.on_wgmma else architecture.units[kind.unit]
+    return rate * gpu.multiprocessors / kind.passes
+
+
+def _aligning(pixels: int, size: int, gpu: Gpu) -> float:
+    """Returns the time of the pass that pads pixels of `size` bytes to a multiple of 16, or 0 if they need none."""
+    return cost.copying(pixels * (size + round_up(size, TMA_ALIGNMENT)) / 2, gpu) if size % TMA_ALIGNMENT else 0
+
+
+def _epilogue(spec: Product, kernel: Kernel, convolution: Convolution) -> float:
+    """Returns the time that the epilogue adds: a pass of XLA's, or only its inputs' time if cuDNN can hold it."""
+    sizes, graph, demands = kernel.layout.sizes, kernel.graph, kernel.problem.demands
+    inputs, outputs = (
+        sum(math.prod(sizes[x] for x in each.labels) * jnp.dtype(each.dtype).itemsize for each in arrays)
+        for arrays in (graph.inputs, graph.outputs)
+    )
+    sums = math.prod(sizes[x] for x in graph.labels) * kernel.problem.math.item_size
+    if versus_xla.is_bare(spec, kernel) or (spec.precedes_pass and demands.work <= _FOLDED_WORK and inputs < sums / 2):
+        return 0
+    is_simple = {node.op for node in graph.nodes if node.args} <= _FUSED_OPERATIONS and demands.work <= _FUSED_WORK
+    if is_simple and not (demands.reductions or convolution.is_wgrad or convolution.dilates_image):
+        return cost.moving(inputs, kernel.gpu)
+    return cost.copying((sums + inputs + outputs) / 2, kernel.gpu)
