@@ -34,8 +34,9 @@ def test_a_flax_block_forward_and_backward(on_kernels):
     "arch, dtype, paths",
     [
         ("sm90", BF16, ["cutlass", "cutlass", "cutlass"]),
-        ("sm90", F32, ["cutlass", "cutlass", "xla"]),
-        ("sm80", BF16, ["cutlass", "xla", "xla"]),
+        ("sm90", F32, ["cutlass", "cutlass", "cutlass"]),
+        ("sm80", BF16, ["xla", "xla", "xla"]),
+        ("sm89", BF16, ["cutlass", "xla", "xla"]),
         ("sm100", BF16, ["xla", "xla", "xla"]),
     ],
 )

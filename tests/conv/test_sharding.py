@@ -77,7 +77,8 @@ def test_other_kinds(case, kind, launched):
     "kind, groups, specs",
     [(AxisType.Auto, 8, (P("data"), P())), (AxisType.Explicit, 2, (P(), P(None, None, None, "data")))],
 )
-def test_xla_computes_groups_shard_by_shard(kind, groups, specs, launched):
+def test_xla_computes_groups_shard_by_shard(kind, groups, specs, launched, monkeypatch):
+    monkeypatch.setattr("jax_cutlass.primitives.gain.judge", lambda *_: "it is slower")
     case = Case((8, 4, 4, 8), (3, 3, 8 // groups, 8), groups=groups)
     args = normal(rng, *case.x, dtype=F32), normal(rng, *case.w, dtype=F32, scale=0.1)
     with jax.set_mesh(mesh_of(kind)):

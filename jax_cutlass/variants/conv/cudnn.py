@@ -21,7 +21,7 @@ from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution
 _START, _RATE = 13500, 0.82
 _TILE_BYTES, _TILE_FEATURES = 64, 32  # Its smallest tile pads each tap's channels to these bytes, and the features.
 # On an H100, it multiplies so many times slower for three spatial axes, and for a wgrad that must transpose TF32.
-_VOLUME, _TRANSPOSING = 1.6, 3
+_VOLUME, _TRANSPOSING = 1.7, 3
 _LAYOUT_PASSES = 1.75  # For groups or three axes, the time suggests so many transposes of the image and the result.
 _UNEVEN_PADDING = 0.6  # cuDNN pads both ends alike. XLA adds the rest, in this share of the time of a copy.
 _ZEROING = 0.7  # A result of which the filter reaches only part is cleared first, in this share of its time in memory.
