@@ -186,9 +186,12 @@ def is_eager() -> bool:
 
 
 def is_from_custom_rule(error: Exception) -> bool:
-    """Returns whether the error arose while JAX ran a rule of a `custom_jvp` or `custom_vjp` function."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_globals.get("__name__") == "jax._src.custom_derivatives" for frame, _ in frames)
+    """Returns whether the error arose while JAX traced the first rule of a `custom_jvp` or `custom_vjp` function.
+
+    An error from running the function, or the jaxpr of its rule, does not count.
+    """
+    places = {(x.f_globals.get("__name__"), x.f_code.co_name) for x, _ in traceback.walk_tb(error.__traceback__)}
+    return any(("jax._src.custom_derivatives", name) in places for name in ("_flatten_jvp", "_flatten_fwd"))
 
 
 def is_called_by_jit() -> bool:

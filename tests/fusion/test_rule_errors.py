@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 import jax_cutlass as jc
+from jax_cutlass.lowering.dispatch import Unsupported
 
 X, W = (jax.random.normal(jax.random.key(seed), (128, 128)) / 8 for seed in range(2))
 
@@ -87,3 +88,11 @@ def test_an_effect_does_not_happen_twice():
     with pytest.raises(NotImplementedError, match="cannot train"):
         jax.grad(jc.fuse(loss))(W)
     assert count[...] == 1
+
+
+@pytest.mark.parametrize("around", [lambda loss: loss, jax.grad], ids=["forward", "grad"])
+def test_a_missing_kernel_in_a_custom_function_is_not_taken_for_an_error_of_its_rule(around):
+    product = jax.custom_jvp(lambda w: X @ w)
+    product.defjvps(lambda tangent, _, w: X @ tangent)
+    with pytest.raises(Unsupported, match="needs a kernel"):
+        around(jc.fuse(lambda w: product(w).sum(), implementation="cutlass"))(W)
