@@ -27,12 +27,16 @@ class Calls:
     def trace(self, function: Callable[[], Any]) -> Any:
         """Calls the function, under the trace that its own calls will have."""
         self._count, self._trace, self._failed = 0, core.get_opaque_trace_state(), {}
+        origins = [(error, error.__traceback__) for error in self._raising.values()]
         token = _CURRENT.set(self)
         try:
-            return function()
+            result = function()
         finally:
             _CURRENT.reset(token)
             self._trace = None
+        for error, origin in origins:  # A caught error has gained the function's frames, which hold its tracers.
+            error.__traceback__ = origin
+        return result
 
     def raise_next_time(self, error: Exception) -> bool:
         """Makes the call whose rule had this error raise it in later traces. Returns whether there is one."""

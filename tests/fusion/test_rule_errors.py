@@ -96,3 +96,9 @@ def test_a_missing_kernel_in_a_custom_function_is_not_taken_for_an_error_of_its_
     product.defjvps(lambda tangent, _, w: X @ tangent)
     with pytest.raises(Unsupported, match="needs a kernel"):
         around(jc.fuse(lambda w: product(w).sum(), implementation="cutlass"))(W)
+
+
+@pytest.mark.parametrize("fast", [reverse, forward], ids=["vjp", "jvp"])
+def test_a_caught_error_leaks_no_tracer(fast):
+    with jax.checking_leaks():
+        assert_trains_alike(falling_back(fast))
