@@ -4,6 +4,7 @@ Each product and its epilogue become a provisional region, whose derivative save
 again. That matters where a loop or a call keeps what is saved in memory. Lowering forms the final regions.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -28,12 +29,15 @@ def call(function: Callable[[], Any], choice: Choice, donates: bool = False) -> 
     With `donates`, the function is nothing but one call of a jitted function, whose donation is kept.
     """
     calls = rule_errors.Calls()
+    trace = functools.partial(closures.trace_results, lambda: calls.trace(function))
     while True:
-        closed, rebuild = closures.trace_results(lambda: calls.trace(function))
+        closed, rebuild = trace()
         try:
             return rebuild(_run(closed, function, choice, donates))
         except Exception as error:
             if closed.effects or not jax_internals.is_from_custom_rule(error):  # An effect must not happen twice.
+                raise
+            if not rule_errors.is_repeatable(closed, lambda: trace()[0]):
                 raise
             if not calls.raise_next_time(error):
                 break

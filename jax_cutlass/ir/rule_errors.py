@@ -2,14 +2,16 @@
 
 Plain `grad` runs the first rule during the call, so the caller's `except` can choose another way. A traced function's
 rules run after it has returned, and only then is it known which of them are needed. So the function is traced again,
-and this time the call whose rule failed raises that error.
+and this time the call whose rule failed raises that error. That is right only if tracing it changes nothing.
 """
 
 import contextvars
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from jax.extend import core
 
 _CURRENT = contextvars.ContextVar["Calls | None"]("calls", default=None)
@@ -26,7 +28,7 @@ class Calls:
 
     def trace(self, function: Callable[[], Any]) -> Any:
         """Calls the function, under the trace that its own calls will have."""
-        self._count, self._trace, self._failed = 0, core.get_opaque_trace_state(), {}
+        self._count, self._trace = 0, core.get_opaque_trace_state()
         origins = [(error, error.__traceback__) for error in self._raising.values()]
         token = _CURRENT.set(self)
         try:
@@ -41,7 +43,7 @@ class Calls:
     def raise_next_time(self, error: Exception) -> bool:
         """Makes the call whose rule had this error raise it in later traces. Returns whether there is one."""
         found = {number: error for number, own in self._failed.items() if own is error}
-        self._raising |= found
+        self._raising, self._failed = self._raising | found, {}
         return bool(found)
 
     def watched(self, rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,3 +68,17 @@ def watched(rule: Callable[..., Any]) -> Callable[..., Any]:
     """Returns the first rule of a call that is being traced. Raises its error, if it had one after the last trace."""
     calls = _CURRENT.get()
     return calls.watched(rule) if calls else rule
+
+
+def is_repeatable(closed: Any, trace: Callable[[], Any]) -> bool:
+    """Returns whether tracing a function again gives the same closed jaxpr.
+
+    It does not if the function draws from an iterator, or from the names or random streams of a Linen module around it.
+    """
+    try:
+        again = trace()
+        texts = {re.sub(r" at 0x\w+", "", str(each.jaxpr)) for each in (closed, again)}
+        pairs = zip(closed.consts, again.consts)
+        return len(texts) == 1 and all(x is y or np.asarray(x).tobytes() == np.asarray(y).tobytes() for x, y in pairs)
+    except Exception:  # Either the function has used something up, or it has closed over another tracer.
+        return False

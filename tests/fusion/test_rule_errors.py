@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import jax_cutlass as jc
 from jax_cutlass.lowering.dispatch import Unsupported
@@ -102,3 +102,33 @@ def test_a_missing_kernel_in_a_custom_function_is_not_taken_for_an_error_of_its_
 def test_a_caught_error_leaks_no_tracer(fast):
     with jax.checking_leaks():
         assert_trains_alike(falling_back(fast))
+
+
+@pytest.mark.parametrize("fast", [reverse, jax.jit(reverse)], ids=["plain", "in a jit"])
+@pytest.mark.parametrize("drawn", [lambda w: 2.0, np.ones_like, jnp.sin], ids=["number", "constant", "tracer"])
+def test_a_function_that_draws_from_an_iterator_is_not_run_on_later_items(drawn, fast):
+    def loss(w):
+        scales = iter([drawn(w if drawn is jnp.sin else W) * count for count in range(1, 9)])
+        return jc.fuse(lambda w: falling_back(fast)(w * next(scales)))(w)
+
+    with pytest.raises(NotImplementedError, match="cannot train"):
+        jax.grad(loss)(W)
+
+
+@pytest.mark.parametrize("draws", ["names", "keys"])
+def test_a_function_inside_a_linen_module_does_not_draw_twice(draws):
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, w):
+            def drawn(w):
+                return linen.Dense(128)(w) if draws == "names" else w * jax.random.uniform(self.make_rng("dropout"))
+
+            return jc.fuse(lambda w: falling_back(reverse)(drawn(w)))(w)
+
+    variables = {"params": {"Dense_0": {"kernel": W, "bias": W[0]}}}
+    with pytest.raises(NotImplementedError, match="cannot train"):
+        jax.grad(lambda w: Model().apply(variables, w, rngs={"dropout": jax.random.key(0)}))(W)
+
+
+def test_a_function_that_makes_equal_constants_anew_takes_its_other_way():
+    assert_trains_alike(lambda w: falling_back(reverse)(w * np.full(128, 0.5, "float32")))
