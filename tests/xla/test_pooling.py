@@ -70,3 +70,18 @@ def test_a_pooled_model_can_be_exported(sm90):
     function = jax.jit(fused("forward", classifier(POOLS["mean"])))
     exported = jax.export.export(function, platforms=["cuda"], disabled_checks=[check])(PARAMS, spec(*STREAM))
     assert ffi.TARGET in exported.mlir_module()
+
+
+TRANSPOSED = {
+    "alone": lambda x: x.reshape(64, 256, 196).swapaxes(1, 2),
+    "merged": lambda x: x.transpose(0, 2, 3, 1).reshape(STREAM),
+    "sliced": lambda x: x.reshape(64, 256, 196).swapaxes(1, 2)[:, 1:],
+    "normalised": lambda x: jax.nn.relu(normalised(x.transpose(0, 2, 3, 1))).reshape(STREAM),
+}
+
+
+@pytest.mark.parametrize("name", TRANSPOSED)
+def test_an_array_that_is_transposed_and_pooled_is_not_copied(name):
+    function, shapes = lambda x, w: TRANSPOSED[name](x).mean(1) @ w, (spec(64, 256, 14, 14), PARAMS[0])
+    plain, program = (deviceless.compiled(each, *shapes) for each in (function, fused("forward", function)))
+    assert deviceless.temporary_bytes(program) <= deviceless.temporary_bytes(plain) + 2**20

@@ -14,8 +14,10 @@ from jax.interpreters import mlir
 
 from jax_cutlass.epilogue.operations import REDUCTIONS
 from jax_cutlass.fusion import stages
-from jax_cutlass.fusion.idioms.steps import is_fused, is_product
+from jax_cutlass.fusion.idioms.steps import CONSTRAINT, is_fused, is_product
 from jax_cutlass.ir.program import Program, Step, Value
+
+_KEEP_ORDER = ("reshape", "slice", CONSTRAINT)
 
 # It returns its operand, and exists only while a program is lowered.
 _in_rows_p = core.Primitive("jax_cutlass_in_rows")
@@ -38,13 +40,33 @@ def pooled_operands(program: Program) -> set[Value]:
 
 def constrained(program: Program, pooled: set[Value]) -> Program:
     """Returns the program with a constraint before each of those reductions that no region has taken."""
-    steps: list[Step] = []
+    steps, transposed = list[Step](), _transposed(program) if pooled else set[Value]()
     for step in program.steps:
-        if step.name in REDUCTIONS and step.outputs[0] in pooled:
+        if step.name in REDUCTIONS and step.outputs[0] in pooled and step.inputs[0] not in transposed:
             steps.append(Step(_in_rows_p, {}, step.inputs, [Value(step.inputs[0].aval)], step.origin))
             step = step.reading(steps[-1].outputs)
         steps.append(step)
     return Program(program.inputs, steps, program.outputs)
+
+
+def _transposed(program: Program) -> set[Value]:
+    """Returns the values whose full-size sources are all transposed.
+
+    XLA reduces such a value where its sources lie. To have it in rows, XLA would write a transposed copy.
+    """
+    found = set[Value]()
+    for step in program.steps:
+        if step.name == "transpose" and _reorders(step):
+            found.update(step.outputs)
+        elif not found.isdisjoint(step.inputs) and (step.name in _KEEP_ORDER or stages.is_elementwise(step)):
+            is_moved = all(x in found or x.aval.size != step.outputs[0].aval.size for x in step.inputs)
+            found.update(step.outputs if is_moved else ())
+    return found
+
+
+def _reorders(transpose: Step) -> bool:
+    order = [axis for axis in transpose.params["permutation"] if transpose.inputs[0].aval.shape[axis] != 1]
+    return order != sorted(order)
 
 
 def _keeps_later_axis(reduction: Step) -> bool:
