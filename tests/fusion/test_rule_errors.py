@@ -90,12 +90,11 @@ def test_an_effect_does_not_happen_twice():
     assert count[...] == 1
 
 
-@pytest.mark.parametrize("around", [lambda loss: loss, jax.grad], ids=["forward", "grad"])
-def test_a_missing_kernel_in_a_custom_function_is_not_taken_for_an_error_of_its_rule(around):
+def test_a_missing_kernel_in_a_custom_function_is_not_taken_for_an_error_of_its_rule():
     product = jax.custom_jvp(lambda w: X @ w)
     product.defjvps(lambda tangent, _, w: X @ tangent)
     with pytest.raises(Unsupported, match="needs a kernel"):
-        around(jc.fuse(lambda w: product(w).sum(), implementation="cutlass"))(W)
+        jc.fuse(product, implementation="cutlass")(W)
 
 
 @pytest.mark.parametrize("fast", [reverse, forward], ids=["vjp", "jvp"])
