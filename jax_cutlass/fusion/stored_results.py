@@ -18,20 +18,26 @@ from jax_cutlass.lowering.meshes.sharding import kernel_p
 from jax_cutlass.variants.grouped.primitive import grouped_p
 
 Stored = Mapping[int, int]  # Maps the index of each result that may be stored in a slice to its count of readers.
+_NEUTRAL = {"add": 0, "add_any": 0, "sub": 0, "mul": 1, "div": 1}
 
 
 def stored_results(jaxpr: core.Jaxpr) -> dict[Site, Stored]:
     """Returns what a whole program stores of each site's results. A site that recurs has its greatest counts."""
     everything = list(equations([jaxpr]))
     arrays, read, updates = Buffers(()), list[Any](jaxpr.outvars), list[Any]()
+    numbers: dict[Any, Any] = {}  # This maps each variable that repeats one known number to that number.
     for equation in everything:
         name, bodies = equation.primitive.name, list(core.jaxprs_in_params(equation.params))
+        if name == "broadcast_in_dim" and (number := _number(equation.invars[0], numbers)) is not None:
+            numbers[equation.outvars[0]] = number
         if bodies and name not in (*LOOPS, "cond"):  # XLA inlines a call.
             for body in bodies:
                 for pair in (*zip(equation.invars[::-1], body.invars[::-1]), *zip(equation.outvars, body.outvars)):
                     arrays.merge(*pair)
         elif not bodies and equation.primitive not in PRIMITIVES and _may_be_view(equation.invars, equation.outvars):
             arrays.merge(equation.invars[0], equation.outvars[0])
+        elif (source := _passed_on(equation, numbers)) is not None:
+            arrays.merge(source, equation.outvars[0])
         else:
             read += [*equation.invars, *(atom for body in bodies for atom in body.outvars)]
         if name == "scan":
@@ -77,6 +83,26 @@ def _may_be_view(inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
     """Returns whether an operation makes one array of another as large. XLA may drop it, as it drops two casts."""
     sizes = {getattr(each.aval, "size", None) for each in (*inputs, *outputs)}
     return len(inputs) == len(outputs) == len(sizes) == 1
+
+
+def _passed_on(equation: core.JaxprEqn, numbers: Mapping[Any, Any]) -> Any:
+    """Returns the operand that XLA puts in place of an operation such as `y * 1`, or None."""
+    name, operands = equation.primitive.name, equation.invars
+    if name in ("pad", "dynamic_slice"):
+        candidates = operands[:1]
+    elif name in _NEUTRAL:
+        pairs = [operands] if name in ("sub", "div") else [operands, operands[::-1]]
+        candidates = [array for array, other in pairs if _number(other, numbers) == _NEUTRAL[name]]
+    else:
+        return None
+    return next((array for array in candidates if array.aval.shape == equation.outvars[0].aval.shape), None)
+
+
+def _number(atom: Any, numbers: Mapping[Any, Any]) -> Any:
+    """Returns the number that all of an atom's elements are known to equal, or None."""
+    if isinstance(atom, core.Literal):
+        return None if atom.aval.shape else atom.val
+    return numbers.get(atom)
 
 
 def _behind_barrier(value: Value, steps: list[Step]) -> Value:

@@ -60,6 +60,21 @@ def test_a_kernel_whose_result_is_stored_and_read_runs_once(name):
     assert len(deviceless.kernels(deviceless.compiled(PROGRAMS[name], *SHAPES))) == 1
 
 
+IDLE = {
+    "times one": lambda y: 1.0 * y,
+    "over one": lambda y: y / 1,
+    "plus zeros": lambda y: y + jnp.zeros_like(y),
+    "padded by nothing": lambda y: jnp.pad(y, 0),
+    "sliced whole": lambda y: lax.dynamic_slice(y, (0, 0), y.shape),
+}
+
+
+@pytest.mark.parametrize("name", IDLE)
+def test_a_kernel_runs_once_if_its_result_is_stored_through_a_step_that_xla_drops(name):
+    program = scanned(lambda x, w: (jnp.sin(y := gemm(x, w)), IDLE[name](y)))
+    assert len(deviceless.kernels(deviceless.compiled(program, *SHAPES))) == 1
+
+
 @pytest.mark.parametrize("side", ["inside", "outside"])
 def test_training_under_scan_runs_each_product_once(side):
     def loss(weights, x):
