@@ -16,8 +16,9 @@ def held_siblings(around: Surroundings, program: Program) -> set[Step]:
     families = defaultdict[tuple[Value, tuple[bool, ...]], list[Step]](list)
     for step in (each for each in program.steps if each.primitive is product_p):
         spec = step.params["spec"]
-        for operand, labels in zip(step.inputs, (spec.lhs, spec.rhs)):
-            families[operand, tuple(label in spec.out for label in labels)].append(step)
+        free_axes = (tuple(label in spec.out for label in labels) for labels in (spec.lhs, spec.rhs))
+        for use in dict.fromkeys(zip(step.inputs, free_axes)):  # A Gram matrix has the same use twice.
+            families[use].append(step)
     ends = {x: around.positions[family[-1]] for family in families.values() if len(family) > 1 for x in family}
     if not ends:
         return set()

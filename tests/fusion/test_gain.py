@@ -8,6 +8,7 @@ from jax import lax, nn
 from support import BF16, F32, assert_same, integers, on_cpu, plan_of, spec
 
 import jax_cutlass as jc
+from jax_cutlass.fusion import regions, siblings
 
 E4M3 = jnp.float8_e4m3fn
 INT4 = jax.eval_shape(lambda w: jc.quantize(w, jnp.int4, block=(128, 1)), spec(8192, 8192))
@@ -117,3 +118,14 @@ def test_a_product_that_xla_would_hold_inside_its_merged_siblings_gets_a_kernel(
 
     assert paths(loss)[:3] == ["xla", "xla", "xla"]
     assert paths(jax.grad(loss))[:3] == ["cutlass", "xla", "xla"]
+
+
+def test_a_gram_matrix_is_not_its_own_sibling(monkeypatch):
+    def loss(x, w):
+        gram = jnp.einsum("ik,jk->ij", x, x)
+        return jnp.square(gram * lax.rsqrt(jnp.square(gram).mean(-1, keepdims=True)) @ w).mean(dtype=F32)
+
+    held, find = [], siblings.held_siblings
+    monkeypatch.setattr(regions, "held_siblings", lambda *args: held.extend(found := find(*args)) or found)
+    jc.explain(jc.fuse(jax.grad(loss)), spec(2048, 1024), spec(2048, 1024), arch="sm90")
+    assert not held
