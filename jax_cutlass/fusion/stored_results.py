@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -85,7 +86,7 @@ def _may_be_view(inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
     return len(inputs) == len(outputs) == len(sizes) == 1
 
 
-def _passed_on(equation: core.JaxprEqn, numbers: Mapping[Any, Any]) -> Any:
+def _passed_on(equation: Any, numbers: Mapping[Any, Any]) -> Any:
     """Returns the operand that XLA puts in place of an operation such as `y * 1`, or None."""
     name, operands = equation.primitive.name, equation.invars
     if name in ("pad", "dynamic_slice"):
@@ -101,7 +102,7 @@ def _passed_on(equation: core.JaxprEqn, numbers: Mapping[Any, Any]) -> Any:
 def _number(atom: Any, numbers: Mapping[Any, Any]) -> Any:
     """Returns the number that all of an atom's elements are known to equal, or None."""
     if isinstance(atom, core.Literal):
-        return None if atom.aval.shape else atom.val
+        return None if np.ndim(atom.val) else atom.val
     return numbers.get(atom)
 
 
