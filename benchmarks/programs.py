@@ -24,12 +24,13 @@ from jax_cutlass.tuning import bench, discovery, timing
 from jax_cutlass.tuning.inputs import normal
 
 Program = random_programs.Program | random_convolutions.Convolution
-_DRAWS: dict[str, Callable[[int], Program]] = {
-    "products": random_programs.draw,
-    "convolutions": random_convolutions.draw,
+_DRAWS: dict[str, tuple[Callable[[int], Program], int]] = {  # Each kind has so many seeds by default.
+    "products": (random_programs.draw, 300),
+    "convolutions": (random_convolutions.draw, 100),
 }
 _BATCH, _BURST_S = 32, 0.005
 _HOST_BOUND_US, _LEAST_SPEED = 20, 0.95
+_HEAD = "| Seed | Program | XLA µs | Ours µs | Speed | Difference |\n|--:|---|--:|--:|--:|--:|\n"
 _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 _POOL = 2**29  # Every input is cut from so many random numbers.
 
@@ -95,41 +96,47 @@ def race(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kind", choices=_DRAWS, default="products")
-    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 300), metavar=("FIRST", "END"))
+    parser.add_argument("--kind", choices=_DRAWS, action="append", help="by default both")
+    parser.add_argument("--seeds", type=int, nargs=2, metavar=("FIRST", "END"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--implementation", choices=("auto", "cutlass"), default="auto", help="cutlass forces kernels")
     parser.add_argument("--all", action="store_true", help="list every program, and not only the losses")
     options = parser.parse_args()
     print(races.setting(options.rounds))
-    fuse, gpu = functools.partial(jc.fuse, implementation=options.implementation), bench.require_gpu()
-    drawn = {seed: _DRAWS[options.kind](seed) for seed in range(*options.seeds)}
+    fuse = functools.partial(jc.fuse, implementation=options.implementation)
+    for kind in options.kind or _DRAWS:
+        draw, count = _DRAWS[kind]
+        drawn = {seed: draw(seed) for seed in range(*options.seeds or [count])}
+        report(kind, drawn, fuse, options.rounds, options.all)
+
+
+def report(kind: str, drawn: Mapping[int, Program], fuse: Callable[..., Any], rounds: int, lists_all: bool) -> None:
+    """Prints a row for each program that loses, or for each that is timed, and then a summary."""
+    gpu = bench.require_gpu()
     fused = {seed for seed, x in drawn.items() if discovery.kernels_of(fuse(x.__call__), x.arguments, gpu)}
     seeds = [
         seed
         for seed, x in drawn.items()
         if seed in fused or _operations(fuse(x.__call__), x.arguments) != _operations(x.__call__, x.arguments)
     ]
-    pool, speeds = normal(_POOL + 512), []
-    print("| Seed | Program | XLA µs | Ours µs | Speed | Difference |\n|--:|---|--:|--:|--:|--:|")
+    pool, speeds, head = normal(_POOL + 512), [], _HEAD
     for start in range(0, len(seeds), _BATCH):
         batch = {seed: drawn[seed] for seed in seeds[start : start + _BATCH]}
-        for seed, xla, ours, difference in race(batch, fuse, options.rounds, pool):
+        for seed, xla, ours, difference in race(batch, fuse, rounds, pool):
             speeds += [xla / ours] if xla > _HOST_BOUND_US else []
-            if options.all or (xla > _HOST_BOUND_US and xla / ours < _LEAST_SPEED):
-                print(
-                    f"| {seed} | {drawn[seed]} | {xla:.1f} | {ours:.1f} | {xla / ours:.2f}× | {difference:.1e} |",
-                    flush=True,
-                )
-    print_summary(len(drawn), len(seeds), len(fused), speeds)
+            if lists_all or (xla > _HOST_BOUND_US and xla / ours < _LEAST_SPEED):
+                cells = f"{seed} | {drawn[seed]} | {xla:.1f} | {ours:.1f} | {xla / ours:.2f}× | {difference:.1e}"
+                print(f"{head}| {cells} |", flush=True)
+                head = ""
+    print_summary(kind, len(drawn), len(seeds), len(fused), speeds)
 
 
-def print_summary(drawn: int, timed: int, fused: int, speeds: Sequence[float]) -> None:
+def print_summary(kind: str, drawn: int, timed: int, fused: int, speeds: Sequence[float]) -> None:
     mean, losses = statistics.geometric_mean(speeds), sum(speed < _LEAST_SPEED for speed in speeds)
     print(
-        f"\nOf {drawn} programs, {drawn - timed} compile to the same operations as without `fuse`. Of the others, "
+        f"\nOf {drawn} {kind}, {drawn - timed} compile to the same operations as without `fuse`. Of the others, "
         f"{fused} get a kernel, and {len(speeds)} take XLA over {_HOST_BOUND_US} µs. Those run {mean:.2f}× as fast in "
-        f"geometric mean, from {min(speeds):.2f}× to {max(speeds):.2f}×, and {losses} are under {_LEAST_SPEED}×."
+        f"geometric mean, from {min(speeds):.2f}× to {max(speeds):.2f}×, and {losses} are under {_LEAST_SPEED}×.\n"
     )
 
 

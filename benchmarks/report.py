@@ -16,6 +16,7 @@ SUITES = (
     "training",
     "generation",
     "hard_cases",
+    "programs",
     "models",
     "fused",
     "dense",

@@ -12,7 +12,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jax_cutlass.backends import cost, estimate, heuristic
 from jax_cutlass.backends.kernel import Kernel
@@ -40,7 +39,6 @@ _FEW_ROWS, _MANY_TERMS, _SECOND_KERNEL = 256, 512, 2600
 # It streams the weight in one kernel if one tile of this shape holds all rows, and each multiprocessor has such a tile.
 _TILE_ROWS, _TILE_COLUMNS = 64, 128
 _LONG = 2**37  # Over so many multiplications, the kernels' small lead over cuBLAS is a steady one.
-_FOLDED_WORK = 8  # A pass that XLA makes anyway takes in an epilogue of so many instructions at no cost.
 _DECODING = 0.4  # Decoding a weight in the kernel adds at most this share to the time of its multiplications.
 
 
@@ -113,9 +111,7 @@ def _passing(size: float, gpu: Gpu) -> float:
 
 def _multiplying(problem: Problem, gpu: Gpu) -> float:
     """Returns the time of the problem's multiplications at the GPU's highest rate."""
-    kind, architecture = problem.math, gpu.architecture
-    rate = 4096 / kind.item_size if architecture.has_wgmma and kind.on_wgmma else architecture.units[kind.unit]
-    return problem.m * problem.n * problem.k * problem.batch * kind.passes / (rate * gpu.multiprocessors)
+    return problem.m * problem.n * problem.k * problem.batch / versus_xla.peak_rate(problem.math, gpu)
 
 
 def _library(plain: Problem, kernel: Kernel) -> float:
@@ -174,9 +170,8 @@ def _epilogue(spec: Product, kernel: Kernel) -> float:
     """Returns the time of XLA's pass for the epilogue, which is 0 if it needs none."""
     sums = math.prod(kernel.layout.sizes[x] for x in kernel.graph.labels) * spec.dtype.itemsize
     sums *= 2 if kernel.fused.two_weights else 1
-    inputs, outputs = _epilogue_bytes(kernel)
-    is_light = kernel.posed.demands.work <= _FOLDED_WORK and inputs < sums / 2 and not kernel.fused.two_weights
-    if versus_xla.is_bare(spec, kernel) or (spec.precedes_pass and is_light):
+    inputs, outputs = versus_xla.epilogue_bytes(kernel)
+    if versus_xla.is_bare(spec, kernel) or versus_xla.is_folded(spec, kernel, sums):
         return 0
     return _passing(sums + inputs + outputs, kernel.gpu)
 
@@ -187,7 +182,7 @@ def _generated(plain: Problem, spec: Product, kernel: Kernel, operand_bytes: flo
     is_loop = min(plain.m, plain.n, plain.k) == 1 or plain.m * plain.n * plain.k * plain.batch <= _TINY
     is_simple = demands.work <= _GENERATED_WORK and demands.halves == 1 and not demands.reductions
     holds = is_loop or (is_simple and len(kernel.outputs) == 1)
-    results = sum(_epilogue_bytes(kernel)) if holds else plain.m * plain.n * plain.batch * spec.dtype.itemsize
+    results = sum(versus_xla.epilogue_bytes(kernel)) if holds else plain.m * plain.n * plain.batch * spec.dtype.itemsize
     if _sums_lines(kernel.posed) and plain.k >= _MANY_TERMS and not any(spec.sources):
         return _START / 2 + cost.moving(operand_bytes + results, gpu)  # A reduction of rows has the memory's full rate.
     if _has_few_rows(plain) and not (plain.m * plain.n * plain.k <= _TINY or any(spec.sources)):
@@ -202,12 +197,3 @@ def _generated(plain: Problem, spec: Product, kernel: Kernel, operand_bytes: flo
     if _sums_columns(plain, kernel) and not any(spec.sources):  # One kernel writes all terms, and a second adds them.
         start, moving = start + _SECOND_KERNEL, 3 * moving
     return start + max(moving, _multiplying(plain, gpu) / rate) + (0 if holds else _epilogue(spec, kernel))
-
-
-def _epilogue_bytes(kernel: Kernel) -> tuple[int, ...]:
-    """Returns the bytes of the epilogue's inputs, and those of its results, as the caller has them."""
-    sizes, graph = kernel.layout.sizes, kernel.graph
-    return tuple(
-        sum(math.prod(sizes[x] for x in each.labels) * jnp.dtype(each.dtype).itemsize for each in arrays)
-        for arrays in (graph.inputs, graph.outputs)
-    )

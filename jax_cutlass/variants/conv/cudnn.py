@@ -6,11 +6,9 @@ case. Times are in the cost model's cycles, and the constants come from an H100,
 
 import math
 
-import jax.numpy as jnp
-
 from jax_cutlass.backends import cost
 from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.plan import Gpu, Math
+from jax_cutlass.plan import Gpu
 from jax_cutlass.plan.layout import GROUP, TMA_ALIGNMENT
 from jax_cutlass.plan.maths import round_up
 from jax_cutlass.primitives import versus_xla
@@ -27,7 +25,6 @@ _UNEVEN_PADDING = 0.6  # cuDNN pads both ends alike. XLA adds the rest, in this 
 _ZEROING = 0.7  # A result of which the filter reaches only part is cleared first, in this share of its time in memory.
 # An fprop can hold a bias, a residual and a ReLU.
 _FUSED_OPERATIONS, _FUSED_WORK = {"add", "add_any", "max", "convert_element_type"}, 3
-_FOLDED_WORK = 8  # A pass that XLA makes anyway takes in an epilogue of so many instructions at no cost.
 
 
 def cycles(spec: Product, kernel: Kernel, given: Convolution) -> float:
@@ -45,7 +42,8 @@ def cycles(spec: Product, kernel: Kernel, given: Convolution) -> float:
     unfolded, columns = sorted((channels, features)) if convolution.is_wgrad else (channels, features)
     padded = round_up(unfolded * kind.item_size, _TILE_BYTES) / kind.item_size * round_up(columns, _TILE_FEATURES)
     # At full precision it may use plain multiply-adds, which need no padding.
-    multiplying = terms * (padded if kind.on_wgmma else channels * features) / (_RATE * _peak_rate(kind, gpu))
+    rate = _RATE * versus_xla.peak_rate(kind, gpu)
+    multiplying = terms * (padded if kind.on_wgmma else channels * features) / rate
     read, written = math.prod(x.share_read for x in windows), math.prod(x.mirrored.share_read for x in windows)
     moved = image * read + result * written + groups * taps * channels * features * kind.item_size
     moved += _ZEROING * result if written < 1 else 0
@@ -68,13 +66,6 @@ def _oriented(convolution: Convolution) -> Convolution:
     return convolution.mirrored if convolution.is_wgrad and convolution.dilates_image else convolution.oriented
 
 
-def _peak_rate(kind: Math, gpu: Gpu) -> float:
-    """Returns the multiplications that the whole GPU can do in a cycle."""
-    architecture = gpu.architecture
-    rate = 4096 / kind.item_size if architecture.has_wgmma and kind.on_wgmma else architecture.units[kind.unit]
-    return rate * gpu.multiprocessors / kind.passes
-
-
 def _aligning(pixels: int, size: int, gpu: Gpu) -> float:
     """Returns the time of the pass that pads pixels of `size` bytes to a multiple of 16, or 0 if they need none."""
     return cost.copying(pixels * (size + round_up(size, TMA_ALIGNMENT)) / 2, gpu) if size % TMA_ALIGNMENT else 0
@@ -83,12 +74,9 @@ def _aligning(pixels: int, size: int, gpu: Gpu) -> float:
 def _epilogue(spec: Product, kernel: Kernel, convolution: Convolution) -> float:
     """Returns the time that the epilogue adds: a pass of XLA's, or only its inputs' time if cuDNN can hold it."""
     sizes, graph, demands = kernel.layout.sizes, kernel.graph, kernel.problem.demands
-    inputs, outputs = (
-        sum(math.prod(sizes[x] for x in each.labels) * jnp.dtype(each.dtype).itemsize for each in arrays)
-        for arrays in (graph.inputs, graph.outputs)
-    )
+    inputs, outputs = versus_xla.epilogue_bytes(kernel)
     sums = math.prod(sizes[x] for x in graph.labels) * kernel.problem.math.item_size
-    if versus_xla.is_bare(spec, kernel) or (spec.precedes_pass and demands.work <= _FOLDED_WORK and inputs < sums / 2):
+    if versus_xla.is_bare(spec, kernel) or versus_xla.is_folded(spec, kernel, sums):
         return 0
     is_simple = {node.op for node in graph.nodes if node.args} <= _FUSED_OPERATIONS and demands.work <= _FUSED_WORK
     if is_simple and not (demands.reductions or convolution.is_wgrad or convolution.dilates_image):
