@@ -19,7 +19,7 @@ _LEAST_PAIR_CYCLES = 0.4  # Even with the shortest sums, such a kernel takes so 
 _MANY_PARTS = 32  # XLA reduces so many partial results in a kernel that cannot go on to turn the pair into an index.
 # A multistage block waits so many cycles for a tile's first stage, and again for the matrices that its epilogue loads.
 _ROUND_TRIP = 2800
-_UNFILLED = 1.4  # It is slower by this factor if a tile has too few steps to fill its stages, so that nothing overlaps.
+_UNFILLED = 1.4  # It is slower by this factor if it has several tiles, each with too few steps to fill its stages.
 
 
 def cycles(kernel: Kernel) -> float:
@@ -33,7 +33,7 @@ def cycles(kernel: Kernel) -> float:
     if any(each.shape[-1] * each.item_size % 32 == 16 for each in kernel.operands if len(each.shape) > 1):
         own *= _STRADDLING
     if kernel.config.schedule == "multistage":
-        own = max(own * (_UNFILLED if kernel.problem.steps < kernel.resources.stages else 1), _waiting(kernel))
+        own = _with_waits(kernel, own)
     pairs = _pairs_compared(kernel)
     own = max(own + pairs * _PAIR_CYCLES, pairs * _LEAST_PAIR_CYCLES)
     return own + cost.moving(wasted, kernel.gpu) + sum(cost.copying(size, kernel.gpu) for size in passes)
@@ -55,13 +55,15 @@ def _pairs_compared(kernel: Kernel) -> float:
     return len(_maxima_of_pairs(kernel)) * elements / kernel.gpu.multiprocessors
 
 
-def _waiting(kernel: Kernel) -> float:
-    """Returns the time for which a multistage kernel's blocks wait for memory, which bounds many tiles of short sums.
+def _with_waits(kernel: Kernel, cycles: float) -> float:
+    """Returns a multistage kernel's time with its blocks' waits for memory, which bound many tiles of short sums.
 
     Such a block loads nothing for its next tile until it has stored the last one.
     """
+    rounds = kernel.split.items / kernel.resources.wave(kernel.gpu)
     trips = 2 if any(port.kind is Kind.DIRECT_INPUT for port in kernel.ports) else 1
-    return kernel.split.items / kernel.resources.wave(kernel.gpu) * trips * _ROUND_TRIP
+    is_unfilled = rounds > 1 and kernel.problem.steps < kernel.resources.stages
+    return max(cycles * (_UNFILLED if is_unfilled else 1), rounds * trips * _ROUND_TRIP)
 
 
 def _wasted_bytes(kernel: Kernel, port: Port) -> int:

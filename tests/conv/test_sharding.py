@@ -1,5 +1,7 @@
 """Convolutions on eight CPU devices. In place of a kernel, each shard runs its formula in JAX."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,11 +79,10 @@ def test_other_kinds(case, kind, launched):
     "kind, groups, specs",
     [(AxisType.Auto, 8, (P("data"), P())), (AxisType.Explicit, 2, (P(), P(None, None, None, "data")))],
 )
-def test_xla_computes_groups_shard_by_shard(kind, groups, specs, launched, monkeypatch):
-    monkeypatch.setattr("jax_cutlass.primitives.gain.judge", lambda *_: "it is slower")
+def test_xla_computes_groups_shard_by_shard(kind, groups, specs, launched):
     case = Case((8, 4, 4, 8), (3, 3, 8 // groups, 8), groups=groups)
     args = normal(rng, *case.x, dtype=F32), normal(rng, *case.w, dtype=F32, scale=0.1)
-    with jax.set_mesh(mesh_of(kind)):
+    with jax.set_mesh(mesh_of(kind)), mock.patch("jax_cutlass.primitives.gain.judge", return_value="it is slower"):
         found = jax.jit(step(lambda x, w, _: case.ours("conv")(x, w)))(*map(jax.device_put, args, specs), 0.0)
     assert_close(found, on_cpu(step(lambda x, w, _: case.in_lax(x, w)), *args, F32(0)), 1e-5)
     assert not launched
