@@ -31,7 +31,6 @@ _DRAWS: dict[str, tuple[Callable[[int], Program], int]] = {  # Each kind has so 
 _BATCH, _BURST_S = 32, 0.005
 _HOST_BOUND_US, _LEAST_SPEED = 20, 0.95
 _HEAD = "| Seed | Program | XLA µs | Ours µs | Speed | Difference |\n|--:|---|--:|--:|--:|--:|\n"
-_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 _POOL = 2**29  # Every input is cut from so many random numbers.
 
 
@@ -48,7 +47,7 @@ def _arrays(program: Program, results: Any, pool: jax.Array) -> tuple[Any, Any]:
 
 def _operations(function: Callable[..., Any], arguments: Sequence[Any]) -> Counter[str]:
     """Counts the operations of the optimised HLO, before XLA tunes them, by their types and opcodes."""
-    text = jax.jit(function).lower(*arguments).compile(_UNTUNED).as_text()
+    text = jax.jit(function).lower(*arguments).compile(timing.UNTUNED).as_text()
     return Counter(re.findall(r"%\S+ = (.*? [a-z][\w-]*)\(", text or ""))
 
 
