@@ -59,6 +59,10 @@ class Backend(KernelFamily):
         """Returns the name, the value and the limit of each count that the kernel holds in 32 bits."""
         return ()
 
+    def with_waits(self, kernel: Kernel, cycles: float) -> float:
+        """Returns the kernel's time for the estimate of gain, given one that leaves out its waits between tiles."""
+        return cycles
+
     # What `explain` says of a kernel.
 
     @abstractmethod

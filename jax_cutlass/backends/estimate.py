@@ -3,6 +3,7 @@
 import math
 
 from jax_cutlass.backends import cost
+from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.ports import Kind, Port
 from jax_cutlass.epilogue.operations import COMPLEX
@@ -17,9 +18,6 @@ _STRADDLING = 1.25
 _PAIR_CYCLES = 0.2
 _LEAST_PAIR_CYCLES = 0.4  # Even with the shortest sums, such a kernel takes so many in all.
 _MANY_PARTS = 32  # XLA reduces so many partial results in a kernel that cannot go on to turn the pair into an index.
-# A multistage block waits so many cycles for a tile's first stage, and again for the matrices that its epilogue loads.
-_ROUND_TRIP = 2800
-_UNFILLED = 1.4  # It is slower by this factor if it has several tiles, each with too few steps to fill its stages.
 
 
 def cycles(kernel: Kernel) -> float:
@@ -32,8 +30,7 @@ def cycles(kernel: Kernel) -> float:
     own = cost.cycles(kernel.problem, kernel.config, kernel.gpu, kernel.resources)
     if any(each.shape[-1] * each.item_size % 32 == 16 for each in kernel.operands if len(each.shape) > 1):
         own *= _STRADDLING
-    if kernel.config.schedule == "multistage":
-        own = _with_waits(kernel, own)
+    own = backend_of(kernel.config).with_waits(kernel, own)
     pairs = _pairs_compared(kernel)
     own = max(own + pairs * _PAIR_CYCLES, pairs * _LEAST_PAIR_CYCLES)
     return own + cost.moving(wasted, kernel.gpu) + sum(cost.copying(size, kernel.gpu) for size in passes)
@@ -53,17 +50,6 @@ def _pairs_compared(kernel: Kernel) -> float:
     problem, (rows, columns) = kernel.problem, kernel.resources.shape.cluster_tile
     elements = problem.tiles(kernel.config) * rows * columns / problem.demands.halves
     return len(_maxima_of_pairs(kernel)) * elements / kernel.gpu.multiprocessors
-
-
-def _with_waits(kernel: Kernel, cycles: float) -> float:
-    """Returns a multistage kernel's time with its blocks' waits for memory, which bound many tiles of short sums.
-
-    Such a block loads nothing for its next tile until it has stored the last one.
-    """
-    rounds = kernel.split.items / kernel.resources.wave(kernel.gpu)
-    trips = 2 if any(port.kind is Kind.DIRECT_INPUT for port in kernel.ports) else 1
-    is_unfilled = rounds > 1 and kernel.problem.steps < kernel.resources.stages
-    return max(cycles * (_UNFILLED if is_unfilled else 1), rounds * trips * _ROUND_TRIP)
 
 
 def _wasted_bytes(kernel: Kernel, port: Port) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from jax_cutlass.backends import splits
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.backends.templates import TemplateBackend
-from jax_cutlass.backends.warp import cost, launch, limits, source
+from jax_cutlass.backends.warp import cost, launch, limits, source, waits
 from jax_cutlass.backends.warp.resources import allocate, geometry_of, has_skewed_weight, is_skewed, with_skew
 from jax_cutlass.plan import Architecture, Config, Demands, Gpu, Math, Needs, Problem, Resources
 from jax_cutlass.plan.geometry import geometry
@@ -52,6 +52,7 @@ class Warp(TemplateBackend):
     instance = staticmethod(source.instance)
     operands = staticmethod(launch.operands)
     refine = staticmethod(with_skew)
+    with_waits = staticmethod(waits.with_waits)
 
     def defaults(self, config: Config) -> dict[str, Any]:
         sizes = {"warp_m": config.tile_m, "warp_n": config.tile_n} if config.schedule == "multistage" else {}

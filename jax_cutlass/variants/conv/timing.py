@@ -11,6 +11,7 @@ from typing import cast
 import jax
 
 from jax_cutlass.backends import cost, estimate
+from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.plan import ceil_div
 from jax_cutlass.plan.layout import GROUP, TMA_ALIGNMENT
@@ -62,7 +63,7 @@ def _cycles(kernel: Kernel, convolution: Convolution) -> float:
     live = math.prod(sum(x.taps > 0 for x in axis.phases) / len(axis.phases) for axis in gemm.axes) or 1
     working = replace(problem, batch=max(1, round(problem.batch * live)), image=int(problem.image * read / live))
     own = cost.cycles(working, kernel.config, gpu, kernel.resources)
-    if kernel.config.family == "hopper" and not gemm.form.packed:
+    if backend_of(kernel.config).uses_tma and not gemm.form.packed:
         if not convolution.is_wgrad:
             own = max(own * _FPROP, _loading(kernel, gemm))
         elif not gemm.form.merge:
