@@ -6,6 +6,7 @@ slices in place. One slice that a derivative reads then holds the whole merged r
 
 from collections import defaultdict
 
+from jax_cutlass.fusion.absorbing import upstream
 from jax_cutlass.fusion.surroundings import Surroundings
 from jax_cutlass.ir.program import Order, Program, Step, Value
 from jax_cutlass.primitives.product import product_p
@@ -14,7 +15,8 @@ from jax_cutlass.primitives.product import product_p
 def held_siblings(around: Surroundings, program: Program) -> set[Step]:
     """Returns the products that have a sibling, and whose result leads to a later product and is read after one."""
     families = defaultdict[tuple[Value, tuple[bool, ...]], list[Step]](list)
-    for step in (each for each in program.steps if each.primitive is product_p):
+    products = [step for step in program.steps if step.primitive is product_p]
+    for step in products:
         spec = step.params["spec"]
         free_axes = (tuple(label in spec.out for label in labels) for labels in (spec.lhs, spec.rhs))
         for use in dict.fromkeys(zip(step.inputs, free_axes)):  # A Gram matrix has the same use twice.
@@ -22,8 +24,10 @@ def held_siblings(around: Surroundings, program: Program) -> set[Step]:
     ends = {x: around.positions[family[-1]] for family in families.values() if len(family) > 1 for x in family}
     if not ends:
         return set()
-    last_reads, multiplied = _last_reads(around, program), _multiplied(program)
-    return {x for x, end in ends.items() if x.outputs[0] in multiplied and last_reads[x.outputs[0]] > end}
+    last_reads = _last_reads(around, program)
+    # These steps lead to a product, which a weight's gradient does not.
+    leading = upstream((x for step in products for x in step.inputs), around.makers, lambda _: True)
+    return {x for x, end in ends.items() if x in leading and last_reads[x.outputs[0]] > end}
 
 
 def _last_reads(around: Surroundings, program: Program) -> dict[Value, int]:
@@ -38,13 +42,4 @@ def _last_reads(around: Surroundings, program: Program) -> dict[Value, int]:
         if step in around.elementwise or step.name == "reshape":
             latest = max(waits[step], *(found[x] for x in step.outputs))
             found.update({x: max(found[x], latest) for x in step.inputs})
-    return found
-
-
-def _multiplied(program: Program) -> set[Value]:
-    """Returns the values on which some product depends. A weight's gradient is not among them."""
-    found = set[Value]()
-    for step in reversed(program.steps):
-        if step.primitive is product_p or not found.isdisjoint(step.outputs):
-            found.update(step.inputs)
     return found
