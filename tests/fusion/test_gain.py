@@ -91,6 +91,12 @@ def test_fuse_leaves_near_losses_to_xla(name):
     assert plan_of(jc.fuse(function), *args)[0].path == "xla"
 
 
+def test_nearest_centres_of_short_16_bit_sums_stay_with_xla():
+    """This shape was not timed. With 64 terms, such a kernel ran at 0.84 of XLA's speed."""
+    nearest = jc.fuse(lambda x, c, n: (n - x @ c.T).argmin(1))
+    assert plan_of(nearest, spec(65536, 128), spec(4096, 128), spec(4096))[0].path == "xla"
+
+
 def test_each_weight_of_a_gate_pays_for_its_cast():
     gate = jc.fuse(lambda x, u, v: nn.silu(x @ u.astype(BF16)) * (x @ v.astype(BF16)))
     assert plan_of(gate, spec(2048, 2048), *[spec(2048, 256, dtype=F32)] * 2)[0].path == "xla"
