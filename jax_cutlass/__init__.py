@@ -19,6 +19,7 @@ from jax_cutlass.api.exported import load_kernels
 from jax_cutlass.api.fuse import fuse
 from jax_cutlass.api.gemm import gemm
 from jax_cutlass.api.grouped_gemm import grouped_gemm
+from jax_cutlass.api.linear_cross_entropy import linear_cross_entropy
 from jax_cutlass.api.mlp import mlp
 from jax_cutlass.api.quantization.cast import cast
 from jax_cutlass.api.quantization.quantize import prepare, quantize, quantize_weights
@@ -46,6 +47,7 @@ __all__ = [
     "fuse",
     "gemm",
     "grouped_gemm",
+    "linear_cross_entropy",
     "load_kernels",
     "load_quantized",
     "mlp",

@@ -1,0 +1,180 @@
+"""Computes a head's losses, with a derivative that takes two more products and no other pass over the logits.
+
+The derivative of a token's loss by its row of the product is a scale times its row of one matrix. The forward kernel
+stores that matrix, but for one entry in each row. The scale commutes with both gradient products, so they read the
+matrix as it is. The rule is linear in the tangents, and JAX transposes it.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jax_cutlass.loss import reference
+from jax_cutlass.loss.forward import STORED_SCALE, Logits, Statistics, Sums, all_columns, forward
+from jax_cutlass.loss.head import Arrays, Head, Losses
+from jax_cutlass.plan.layout import TMA_ALIGNMENT
+from jax_cutlass.primitives.region import region
+
+# The label's entry is written relative to the other logits' weight, so that is at least this share of the label's.
+_LEAST_WEIGHT = 2.0**-24
+
+
+class _Weights(NamedTuple):
+    """The derivatives of each token's loss: by the log-sum-exp of its other logits, and by its label's logit."""
+
+    others: jax.Array
+    label: jax.Array
+
+
+def why_recomputed(head: Head, dtype: Any) -> str | None:
+    """Returns why the derivative needs the head's product a second time, or None if it does not."""
+    if dtype == np.float16:
+        return "float16 lacks the range for exponentials that are not yet divided by their sum"
+    if head.options.label_smoothing and head.logit_map.has_slope:
+        return "label smoothing of mapped logits has a derivative that needs the whole row's sum first"
+    return None
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def losses(head: Head, arrays: Arrays) -> Losses:
+    """Returns the head's losses. A label beyond the vocabulary picks nothing."""
+    return _losses(head, arrays.labels, *forward(head, arrays, stores=False))[0]
+
+
+def _losses(head: Head, labels: jax.Array, sums: Sums, statistics: Statistics) -> tuple[Losses, _Weights]:
+    options, picked, has_label = head.options, statistics.picked, labels < head.vocabulary
+    margin = sums.shift - picked + jnp.log(sums.rest)  # With no label, this is the whole log-sum-exp.
+    loss = jnp.where(has_label, jax.nn.softplus(margin), margin)
+    others = jnp.where(has_label, jax.nn.sigmoid(margin), 1)
+    weights = _Weights(others, options.label_smoothing - others)
+    if options.z_loss:
+        log_sum = jnp.logaddexp(sums.shift + jnp.log(sums.rest), jnp.where(has_label, picked, -np.inf))
+        loss, pull = loss + options.z_loss * jnp.square(log_sum), 2 * options.z_loss * log_sum
+        weights = _Weights(weights.others + pull * others, weights.label + pull * (1 - others))
+    if statistics.total is not None:
+        loss += options.label_smoothing * (picked - statistics.total / head.vocabulary)
+    return Losses(loss, picked, statistics.argmax), weights._replace(label=jnp.where(has_label, weights.label, 0))
+
+
+def _jvp(head: Head, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Losses, Losses]:
+    (arrays,), (changes,) = primals, tangents
+    bias = head.logit_map.bias(arrays.operands)
+    if any(_moves(each) for index, each in enumerate(changes.operands) if index != bias):
+        return _reference_jvp(head, arrays, changes)
+    recomputes = why_recomputed(head, arrays.w.dtype) is not None
+    sums, statistics = forward(head, arrays, stores=not recomputes)
+    results, weights = _losses(head, arrays.labels, sums, statistics)
+    if recomputes:
+        matrix, scale = _recomputed(head, arrays, sums, weights), jnp.ones_like(sums.rest)
+    else:
+        matrix, scale = _completed(arrays.labels, sums, weights, statistics.picked_slope)
+
+    x, w = arrays.x.astype(jnp.float32), arrays.w
+    loss = picked = jnp.zeros_like(results.loss)
+    bias_change = None if bias is None or not _moves(changes.operands[bias]) else changes.operands[bias]
+    for along, table, is_known in _terms(head, x, w, changes, bias_change):
+        if is_known:
+            rows = region(lambda: (head.weighted_sum(matrix, w) * scale[..., None]).astype(_kept(w)), [])
+            loss += (along * rows).sum(-1)
+        else:
+            loss += (along * head.weighted_sum(matrix, table)).sum(-1) * scale
+        if head.options.label_smoothing and not recomputes:
+            unpadded = lax.slice_in_dim(table, 0, head.vocabulary, axis=head.vocabulary_axis)
+            mean = jnp.expand_dims(unpadded.mean(head.vocabulary_axis, jnp.float32), range(x.ndim - 1))
+            loss -= head.options.label_smoothing * (along * mean).sum(-1)
+        picked += (along * _vectors(head, table, arrays.labels)).sum(-1)
+    picked = picked if statistics.picked_slope is None else picked * statistics.picked_slope
+    unmoved = None if results.argmax is None else np.zeros(results.argmax.shape, jax.dtypes.float0)
+    return results, Losses(loss, picked, unmoved)  # type: ignore[arg-type]
+
+
+losses.defjvp(_jvp, symbolic_zeros=True)
+
+
+def _moves(tangent: Any) -> bool:
+    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
+def _kept(w: jax.Array) -> Any:
+    """Returns the dtype of the derivative by `x`, until its cotangent is known. A small one underflows in float16."""
+    return jnp.float32 if w.dtype == np.float16 else w.dtype
+
+
+def _terms(
+    head: Head, x: jax.Array, w: jax.Array, changes: Arrays, bias_change: jax.Array | None
+) -> list[tuple[jax.Array, jax.Array, bool]]:
+    """Returns the pairs of operands whose products add up to the product's tangent, and whether each has `w` itself."""
+    terms = [(changes.x.astype(jnp.float32), w, True)] if _moves(changes.x) else []
+    parts = [(x, changes.w)] if _moves(changes.w) else []
+    width_axis = 1 - head.vocabulary_axis
+    if bias_change is not None:  # The bias is the weight of one more feature, which is 1. Padding keeps lines aligned.
+        padding = [(0, 0), (0, 0)]
+        padding[width_axis] = (0, TMA_ALIGNMENT // w.dtype.itemsize - 1)
+        weight = jnp.pad(jnp.expand_dims(bias_change.reshape(-1), width_axis).astype(w.dtype), padding)
+        parts.append((jnp.ones_like(x, shape=(*x.shape[:-1], weight.shape[width_axis])), weight))
+    if parts:
+        features, weights = zip(*parts)
+        terms.append((jnp.concatenate(features, -1), jnp.concatenate(weights, width_axis), False))
+    return terms
+
+
+def _vectors(head: Head, table: jax.Array, labels: jax.Array) -> jax.Array:
+    """Returns each label's vector. It is gathered in float32, since the transpose adds up those of equal labels."""
+    by_label = jnp.moveaxis(table.astype(jnp.float32), head.vocabulary_axis, 0)
+    return by_label.at[labels].get(mode="fill", fill_value=0)
+
+
+def _completed(
+    labels: jax.Array, sums: Sums, weights: _Weights, slope: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the stored matrix with each label's entry written into it, and each row's scale."""
+    assert sums.stored is not None
+    rest = jnp.where(sums.rest == 0, 1, sums.rest) * STORED_SCALE
+    label = weights.label if slope is None else weights.label * slope
+    least = jnp.maximum(_LEAST_WEIGHT * jnp.abs(label), np.finfo(np.float32).tiny / _LEAST_WEIGHT)
+    others = jnp.where(jnp.abs(weights.others) < least, lax.stop_gradient(least), weights.others)
+    entry = _ratio(label, others) * rest
+    # The label's entry is the largest of its row, so the scale makes up for its rounding.
+    rounded = lax.reduce_precision(entry, *(getattr(jnp.finfo(sums.stored.dtype), x) for x in ("nexp", "nmant")))
+    excess = lax.stop_gradient(jnp.where(rounded == 0, 1, entry / rounded))
+    written = entry.astype(sums.stored.dtype)[..., None]
+    matrix = jnp.put_along_axis(sums.stored, labels[..., None], written, -1, inplace=False, mode="drop")
+    return matrix, _ratio(others, rest) * excess
+
+
+@jax.custom_jvp
+def _ratio(x: jax.Array, y: jax.Array) -> jax.Array:
+    """Returns `x / y`. Its derivative does not square `y`, which could leave float32's range."""
+    return x / y
+
+
+_ratio.defjvps(lambda change, _, x, y: change / y, lambda change, ratio, x, y: -ratio * (change / y))
+
+
+def _recomputed(head: Head, arrays: Arrays, sums: Sums, weights: _Weights) -> jax.Array:
+    """Returns the derivative of each token's loss by its row of the product, from the product's epilogue."""
+    scale = _ratio(weights.others, jnp.where(sums.rest == 0, 1, sums.rest))[..., None]
+    columns, uniform = all_columns(head, arrays), head.options.label_smoothing / head.vocabulary
+
+    def epilogue() -> jax.Array:
+        logits = Logits(head, arrays, columns)
+        by_logit = jnp.where(logits.hit, weights.label[..., None], logits.exponentials(sums.shift) * scale)
+        return logits.sloped(logits.unpadded(by_logit - uniform, 0)).astype(arrays.w.dtype)
+
+    return region(epilogue, [])
+
+
+def _reference_jvp(head: Head, arrays: Arrays, changes: Arrays) -> tuple[Losses, Losses]:
+    """Differentiates the reference, which also knows the derivatives by the logit map's other operands."""
+    leaves, tree = jax.tree.flatten(arrays)
+    moving = {index: each for index, each in enumerate(jax.tree.leaves(changes)) if _moves(each)}
+
+    def function(varied: dict[int, jax.Array]) -> Losses:
+        return reference.losses(head, jax.tree.unflatten(tree, [varied.get(i, x) for i, x in enumerate(leaves)]))
+
+    return jax.jvp(function, ({index: leaves[index] for index in moving},), (moving,))
