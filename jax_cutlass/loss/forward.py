@@ -91,21 +91,26 @@ def forward(head: Head, arrays: Arrays, stores: bool) -> tuple[Sums, Statistics]
     # The estimate of gain compares with the same steps in XLA, where the choice was against a softmax.
     head, columns = replace(head, spec=replace(head.spec, for_gain=False)), all_columns(head, arrays)
 
-    def exponentiated(shift: jax.Array) -> tuple[Sums, Statistics]:
-        def epilogue() -> Any:
-            logits = Logits(head, arrays, columns)
-            powers = logits.exponentials(shift)
-            stored = logits.sloped(powers * STORED_SCALE).astype(arrays.w.dtype) if stores else None
-            return powers.sum(-1), stored, logits.statistics()
+    def exponentiated(logits: Logits, shift: jax.Array) -> Sums:
+        powers = logits.exponentials(shift)
+        stored = logits.sloped(powers * STORED_SCALE).astype(arrays.w.dtype) if stores else None
+        return Sums(shift, powers.sum(-1), stored)
 
-        rest, stored, statistics = region(epilogue, [])
-        return Sums(shift, rest, stored), statistics
+    def first(shift: jax.Array) -> tuple[Sums, Statistics]:
+        logits = Logits(head, arrays, columns)
+        return exponentiated(logits, shift), logits.statistics()
+
+    def again(shift: jax.Array, old: jax.Array | None = None) -> Sums:
+        new = exponentiated(Logits(head, arrays, columns), shift)
+        # Unless both branches leave the matrix in its buffer, XLA copies it in the one that does nothing.
+        return new if old is None else new._replace(stored=jnp.where(is_off[..., None], new.stored, old))
 
     def repaired(sums: Sums) -> Sums:
         # The other rows keep their shift, so that no row's bits depend on another row.
-        return exponentiated(jnp.where(is_off, _maximum(head, arrays, columns), sums.shift))[0]
+        shift = jnp.where(is_off, _maximum(head, arrays, columns), sums.shift)
+        return region(again, [shift, sums.stored], reuse=[1]) if stores else region(again, [shift])
 
-    sums, statistics = exponentiated(_maximum(head, *_sample(head, arrays, columns)))
+    sums, statistics = region(first, [_maximum(head, *_sample(head, arrays, columns))])
     is_off = (sums.rest < _LEAST_SUM) | (sums.rest > _MOST_SUM)
     return lax.cond(_any(is_off), repaired, lambda sums: sums, sums), statistics
 
