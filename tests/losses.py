@@ -31,7 +31,7 @@ def with_gradients(function):
     def both(*args):
         loss, pull_back = jax.vjp(function, *args)
         weights = np.random.default_rng(0).uniform(0.5, 1.5, loss.shape) / max(loss.size, 1)
-        return loss, *pull_back(jnp.asarray(weights, loss.dtype))
+        return loss, *pull_back(jnp.zeros_like(loss) + weights.astype(loss.dtype))
 
     return both
 

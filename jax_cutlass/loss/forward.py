@@ -10,7 +10,7 @@ never subtracted from 1.
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -102,8 +102,10 @@ def forward(head: Head, arrays: Arrays, stores: bool) -> tuple[Sums, Statistics]
 
     def again(shift: jax.Array, old: jax.Array | None = None) -> Sums:
         new = exponentiated(Logits(head, arrays, columns), shift)
+        if old is None or new.stored is None:
+            return new
         # Unless both branches leave the matrix in its buffer, XLA copies it in the one that does nothing.
-        return new if old is None else new._replace(stored=jnp.where(is_off[..., None], new.stored, old))
+        return new._replace(stored=jnp.where(is_off[..., None], new.stored, old))
 
     def repaired(sums: Sums) -> Sums:
         # The other rows keep their shift, so that no row's bits depend on another row.

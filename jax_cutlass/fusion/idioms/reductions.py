@@ -60,6 +60,7 @@ def with_plain_reductions(program: Program) -> Program:
         for step in program.steps
         if step.name in _INDEXED
         and step.inputs[0] in products
+        and is_fused(step)
         and _fits(step)
         and step.inputs[0] not in program.outputs
         if all(each.name in (*_INDEXED, *REDUCTIONS) for each in consumers[step.inputs[0]])
@@ -73,6 +74,22 @@ def with_plain_reductions(program: Program) -> Program:
         return None
 
     return program.substituted(rewritten).pruned() if products else program
+
+
+def with_plain_reductions_in_regions(program: Program) -> Program:
+    """Does the same inside the regions that a fused function has from the library's operations, such as its loss."""
+
+    def as_maximum(step: Step, steps: list[Step]) -> Sequence[Value] | None:
+        is_indexed = step.name in _INDEXED and _fits(step)
+        return emitted(functools.partial(_index_of_extreme, step), step.inputs, step, steps) if is_indexed else None
+
+    def rewritten(step: Step) -> Step:
+        body = step.params["program"] if step.primitive is region_p and is_fused(step) else None
+        if body is None or not any(each.name in _INDEXED for each in body.steps):
+            return step
+        return replace(step, params={**step.params, "program": body.substituted(as_maximum)})
+
+    return replace(program, steps=[*map(rewritten, program.steps)])
 
 
 def with_indices_in_regions(program: Program) -> Program:
@@ -145,7 +162,7 @@ def _fits(step: Step) -> bool:
     aval = step.inputs[0].aval
     is_float = aval.dtype.name in (*NARROW_FLOATS, "float32")
     most = min(_MAX_INDEX, np.iinfo(step.outputs[0].aval.dtype).max)
-    return is_fused(step) and is_float and is_typed_whole(step) and aval.shape[step.params["axes"][0]] <= most
+    return is_float and is_typed_whole(step) and aval.shape[step.params["axes"][0]] <= most
 
 
 def _index_of_extreme(step: Step, values: jax.Array) -> jax.Array:

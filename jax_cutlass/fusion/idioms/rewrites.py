@@ -11,7 +11,11 @@ from jax_cutlass.fusion.idioms.dequantizing import with_dequantizations
 from jax_cutlass.fusion.idioms.halves import with_gate_halves
 from jax_cutlass.fusion.idioms.loops import with_products_before_loops
 from jax_cutlass.fusion.idioms.masks import with_masks_of_results
-from jax_cutlass.fusion.idioms.reductions import with_indices_in_regions, with_plain_reductions
+from jax_cutlass.fusion.idioms.reductions import (
+    with_indices_in_regions,
+    with_plain_reductions,
+    with_plain_reductions_in_regions,
+)
 from jax_cutlass.fusion.idioms.reshapes import with_original_shapes, without_reshapes
 from jax_cutlass.fusion.idioms.scaled_matmuls import as_dots
 from jax_cutlass.fusion.idioms.scalings import as_multiplications
@@ -29,7 +33,7 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     program = with_casts_before_broadcasts(with_masks_of_results(with_dequantizations(program)))
     program = with_joined_operands(with_sliced_operands(with_gate_halves(program), target), target)
     program = with_products_before_loops(program, target)
-    program, originals = without_reshapes(with_plain_reductions(program))
+    program, originals = without_reshapes(with_plain_reductions(with_plain_reductions_in_regions(program)))
     program, lifted = constraints.lifted(program)
     program = pooling.constrained(with_regions(program), pooling.pooled_operands(program))
     program = constraints.restored(program, lifted)
