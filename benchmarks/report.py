@@ -14,6 +14,7 @@ import summary
 FOLDER = Path(__file__).parent
 SUITES = (
     "training",
+    "loss",
     "generation",
     "hard_cases",
     "programs",

@@ -30,6 +30,7 @@ _DIRECTIONS = "Forward$|gradient"
 SELECTIONS = (
     Selection("the zoo's whole steps, with fuse inside grad", "XLA", "training", "Speed", r"\| inside \|"),
     Selection("the zoo's whole steps, with fuse outside grad", "XLA", "training", "Speed", r"\| outside \|"),
+    Selection("a head and its loss under fuse", "XLA", "loss", "^`fuse`$", "^(?!.*repair)"),
     Selection("training steps under fuse", "XLA", "models", "Speed"),
     Selection("products with activations, and MLP layers", "XLA", "fused", "Speed"),
     Selection("plain products", "XLA", "dense", _DIRECTIONS, "^(?!.*unaligned)"),

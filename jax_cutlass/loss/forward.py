@@ -107,6 +107,7 @@ def forward(head: Head, arrays: Arrays, stores: bool) -> tuple[Sums, Statistics]
         # Unless both branches leave the matrix in its buffer, XLA copies it in the one that does nothing.
         return new._replace(stored=jnp.where(is_off[..., None], new.stored, old))
 
+    @jax.named_scope("repair")
     def repaired(sums: Sums) -> Sums:
         # The other rows keep their shift, so that no row's bits depend on another row.
         shift = jnp.where(is_off, _maximum(head, arrays, columns), sums.shift)
