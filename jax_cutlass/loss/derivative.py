@@ -52,13 +52,14 @@ def _losses(head: Head, labels: jax.Array, sums: Sums, statistics: Statistics) -
     loss = jnp.where(has_label, jax.nn.softplus(margin), margin)
     others = jnp.where(has_label, jax.nn.sigmoid(margin), 1)
     weights = _Weights(others, options.label_smoothing - others)
+    log_sum = jnp.logaddexp(sums.shift + jnp.log(sums.rest), jnp.where(has_label, picked, -np.inf))
     if options.z_loss:
-        log_sum = jnp.logaddexp(sums.shift + jnp.log(sums.rest), jnp.where(has_label, picked, -np.inf))
         loss, pull = loss + options.z_loss * jnp.square(log_sum), 2 * options.z_loss * log_sum
         weights = _Weights(weights.others + pull * others, weights.label + pull * (1 - others))
     if statistics.total is not None:
         loss += options.label_smoothing * (picked - statistics.total / head.vocabulary)
-    return Losses(loss, picked, statistics.argmax), weights._replace(label=jnp.where(has_label, weights.label, 0))
+    results = Losses(loss, picked, statistics.argmax, None if options.adds_terms else log_sum)
+    return results, weights._replace(label=jnp.where(has_label, weights.label, 0))
 
 
 def _jvp(head: Head, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Losses, Losses]:
@@ -90,7 +91,7 @@ def _jvp(head: Head, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[L
         picked += (along * _vectors(head, table, arrays.labels)).sum(-1)
     picked = picked if statistics.picked_slope is None else picked * statistics.picked_slope
     unmoved = None if results.argmax is None else np.zeros(results.argmax.shape, jax.dtypes.float0)
-    return results, Losses(loss, picked, unmoved)  # type: ignore[arg-type]
+    return results, Losses(loss, picked, unmoved, None if results.logsumexp is None else loss + picked)  # type: ignore[arg-type]
 
 
 losses.defjvp(_jvp, symbolic_zeros=True)

@@ -20,13 +20,18 @@ class Options:
     z_loss: float = 0.0
     argmax: bool = False
 
+    @property
+    def adds_terms(self) -> bool:
+        return bool(self.label_smoothing or self.z_loss)
+
 
 class Losses(NamedTuple):
-    """Each token's loss, its label's logit, and the index of its largest logit if that was asked for."""
+    """Each token's loss and its label's logit, with any index of its largest logit, and its log-sum-exp."""
 
     loss: jax.Array
     picked: jax.Array
     argmax: jax.Array | None
+    logsumexp: jax.Array | None  # It is None if the loss has further terms.
 
 
 class Arrays(NamedTuple):

@@ -18,7 +18,8 @@ def from_logits(logits: jax.Array, labels: jax.Array, options: Options) -> Losse
         loss += options.label_smoothing * (picked - wide.mean(-1))
     if options.z_loss:
         loss += options.z_loss * jnp.square(top + spread)
-    return Losses(loss, picked, jax.lax.argmax(logits, labels.ndim, jnp.int32) if options.argmax else None)
+    argmax = jax.lax.argmax(logits, labels.ndim, jnp.int32) if options.argmax else None
+    return Losses(loss, picked, argmax, None if options.adds_terms else top + spread)
 
 
 def losses(head: Head, arrays: Arrays) -> Losses:

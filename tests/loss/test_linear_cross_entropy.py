@@ -53,6 +53,18 @@ def test_losses_and_gradients_are_as_accurate_as_jax(on_kernels, case):
     check(x, w.T if options.get("trans_w") else w, labels, *biases, **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(16))
+def test_random_heads(poisoned, seed):
+    draw = np.random.default_rng(seed)
+    tokens = tuple(draw.integers(1, 70, draw.integers(1, 3)).tolist())
+    width, vocabulary = int(draw.choice([40, 77, 256, 1024])), int(draw.integers(2, 20000))
+    x, w, labels = head(draw, tokens, width, vocabulary, scale=draw.choice([1, 8, 100]) / width**0.5)
+    terms = {"trans_w": True, "z_loss": 1e-3, "label_smoothing": 0.1, "chunk_size": 500, "epilogue": lambda z: z / 2}
+    options = {name: value for name, value in terms.items() if draw.random() < 0.4}
+    check(x, w.T if "trans_w" in options else w, labels, **options)
+
+
 def exact_head(logits):
     """Returns an x and a w whose product is these logits, each of which bfloat16 must hold."""
     return np.eye(len(logits), dtype=BF16), np.asarray(logits).astype(BF16)
