@@ -28,7 +28,7 @@ from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.primitives.product import Product, product_p
 from jax_cutlass.runtime import environment
-from jax_cutlass.variants.conv import to_gemm
+from jax_cutlass.variants.conv import rewriting as conv_rewriting
 from jax_cutlass.variants.grouped import call as grouped_call
 from jax_cutlass.variants.quantized import rewrite as quantized_rewrite
 
@@ -50,9 +50,18 @@ def partition(program: Program, target: Target, reuse: Collection[int] = ()) -> 
     program, grouped = grouped_call.planned(program.undifferentiable(), target)
     program = with_kernel_operands(program, target).merged(operations.is_elementwise)
     program = quantized_rewrite.on_values(quantized_rewrite.with_quantizers(program), target)
-    program = to_gemm.prepared(program) if target.gpu else program
-    fallbacks = {step: dispatch.fallback_reason(step, target) for step in program.steps if step.primitive is product_p}
-    decisions = [Decision([step], reason) for step, reason in fallbacks.items() if reason]
+    plan = functools.partial(_with_kernels, target, reuse)
+    fused, decisions = conv_rewriting.planned(program, plan) if target.gpu else plan(program, {})
+    return fused, grouped + decisions
+
+
+def _with_kernels(
+    target: Target, reuse: Collection[int], program: Program, declined: Mapping[Step, Decision]
+) -> tuple[Program, list[Decision]]:
+    """Partitions a program whose patterns have been rewritten. The products in `declined` stay with XLA."""
+    undecided = (step for step in program.steps if step.primitive is product_p and step not in declined)
+    fallbacks = {step: dispatch.fallback_reason(step, target) for step in undecided}
+    decisions = [*declined.values(), *(Decision([step], reason) for step, reason in fallbacks.items() if reason)]
     products = {step for step, reason in fallbacks.items() if not reason}
     before, stages = divide(program, products, set(filter(operations.is_elementwise, program.steps)))
     planner, needed, steps = _Planner(program, target, stages), set(program.outputs), list[Step]()
@@ -63,7 +72,7 @@ def partition(program: Program, target: Target, reuse: Collection[int] = ()) -> 
         decisions += [replace(each, stage=stage.steps) for each in decided]
     fused = with_original_reductions(replace(program, steps=[*before, *reversed(steps)]).pruned())
     _alias(fused, [program.inputs[index] for index in reuse])
-    return fused, grouped + sorted(decisions, key=lambda each: planner.positions[each.products[0]])
+    return fused, sorted(decisions, key=lambda each: planner.positions[each.products[0]])
 
 
 class _Planner:

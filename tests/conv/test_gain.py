@@ -1,28 +1,38 @@
 """The estimate of gain for convolutions. Each speed in a comment is the kernel's over XLA's, as timed on an H100."""
 
+import re
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
-from support import BF16, F32, plan_of, spec
+from support import BF16, F32, assert_close, lower_for_cuda, normal, on_cpu, plan_of, spec
 
 import jax_cutlass as jc
+from jax_cutlass.primitives import gain
 
-EPILOGUES = {None: lambda y: y, "gelu": jax.nn.gelu}
+EPILOGUES = {None: lambda y: y, "gelu": jax.nn.gelu, "relu": jax.nn.relu}
 
 
-def planned(direction, x, features, taps, stride=1, groups=1, dtype=BF16, epilogue=None, arch="sm90"):
-    """Returns what `fuse` makes of a convolution with SAME padding, or of one of its gradients."""
+def written(direction, x, features, taps, stride=1, groups=1, dtype=BF16, epilogue=None):
+    """Returns a function that is a convolution with SAME padding, or one of its gradients, and then its arguments."""
     rank, space = len(x) - 2, "XYZ"[: len(x) - 2]
     numbers = f"N{space}C", f"{space}IO", f"N{space}C"
     conv = lambda x, w: lax.conv_general_dilated(x, w, (stride,) * rank, "SAME", None, None, numbers, groups)
     x, w = spec(*x, dtype=dtype), spec(*[taps] * rank, x[-1] // groups, features, dtype=dtype)
     y = jax.eval_shape(conv, x, w)
-    function, *args = {
+    return {
         "fprop": (lambda x, w: EPILOGUES[epilogue](conv(x, w)), x, w),
         "dgrad": (lambda y, w: jax.linear_transpose(lambda x: conv(x, w), x)(y), y, w),
         "wgrad": (lambda x, y: jax.linear_transpose(lambda w: conv(x, w), w)(y), x, y),
     }[direction]
+
+
+def planned(*problem, arch="sm90", **options):
+    """Returns what `fuse` makes of such a function."""
+    function, *args = written(*problem, **options)
     (operation,) = jc.explain(jc.fuse(function), *args, arch=arch).operations
     return operation
 
@@ -38,6 +48,8 @@ def planned(direction, x, features, taps, stride=1, groups=1, dtype=BF16, epilog
         (("dgrad", (6, 96, 96, 1024), 96, 1, 2), {}),  # 0.91
         (("wgrad", (48, 128, 128, 16), 12, 5), {"dtype": F32}),  # 0.66
         (("wgrad", (32, 16, 16, 16, 256), 64, 7, 2, 16), {}),  # 0.74
+        (("fprop", (96, 128, 128, 64), 32, 1, 2), {}),  # 0.78
+        (("fprop", (64, 32, 32, 32), 512, 3), {"epilogue": "relu"}),  # 0.89
     ],
 )
 def test_a_kernel_that_loses_is_declined(problem, options):
@@ -59,10 +71,74 @@ def test_a_kernel_that_loses_is_declined(problem, options):
         (("fprop", (16, 32, 32, 640), 640, 3), {}),  # 1.25
         (("fprop", (2, 64, 64, 64, 32), 64, 3), {}),  # 1.38
         (("dgrad", (2, 64, 64, 64, 32), 64, 3), {}),  # 1.66
+        (("fprop", (128, 48, 48, 128), 192, 1, 2), {"dtype": F32}),  # 1.13
+        (("fprop", (2, 238, 238, 32), 768, 4, 2), {}),  # 1.14
     ],
 )
 def test_a_kernel_that_gains_is_taken(problem, options):
     assert planned(*problem, **options).path == "cutlass"
+
+
+@pytest.mark.parametrize(
+    "problem, options",
+    [
+        (("fprop", (32, 64, 64, 24), 192, 1), {}),  # 1.11
+        (("fprop", (8, 64, 64, 64), 1024, 1), {"epilogue": "relu"}),  # 1.15
+        (("wgrad", (64, 768, 16), 280, 1), {}),  # 2.01
+        (("wgrad", (24, 64, 64, 512), 32, 1), {}),  # 1.08
+        (("fprop", (24, 128, 128, 4), 192, 2, 2), {"dtype": jnp.float16}),  # 1.24
+        (("fprop", (24, 64, 64, 512), 16, 7), {}),  # 2.35
+    ],
+)
+def test_a_plain_product_that_beats_cudnn_is_taken(problem, options):
+    operation = planned(*problem, **options)
+    assert operation.path == "cutlass" and " @ " in operation.description
+
+
+@pytest.mark.parametrize(
+    "problem, options",
+    [
+        (("fprop", (96, 6144, 3), 32, 1), {"dtype": jnp.float16}),  # 0.50
+        (("fprop", (64, 224, 224, 16), 16, 4, 4), {}),  # Its patches would be copied.
+        (("dgrad", (64, 224, 224, 16), 16, 4, 4), {}),
+        (("wgrad", (64, 96, 96, 12), 128, 1, 2), {"dtype": F32}),  # With a cut image, this ran at 0.80.
+        (("wgrad", (64, 97, 96, 12), 12, 1, 3), {"dtype": F32}),
+    ],
+)
+def test_xla_gets_a_declined_convolution_as_it_was_written(problem, options, sm90):
+    function, *args = written(*problem, **options)
+    operation = planned(*problem, **options)
+    assert operation.path == "xla" and " conv" in operation.description
+    ours, theirs = (lower_for_cuda(each, *args).as_text() for each in (jc.fuse(function), function))
+    assert "dot_general" not in ours and "jax_cutlass_launch" not in ours
+    convolutions = [re.findall(r"stablehlo.convolution\(.*?\)(.*)", text) for text in (ours, theirs)]
+    assert convolutions[0] == convolutions[1] and len(convolutions[0]) == 1
+
+
+def test_a_declined_convolution_is_right_beside_one_that_is_rewritten(emulated):
+    def layers(x, first, second):
+        conv = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        return jax.nn.relu(conv(jax.nn.relu(conv(x, first)), second))
+
+    rng = np.random.default_rng(0)
+    args = [normal(rng, *shape) for shape in ((2, 8, 8, 16), (1, 1, 16, 32), (1, 1, 32, 24))]
+    with mock.patch.object(gain, "judge", lambda spec, kernel, times: "slower" if kernel.posed.k == 16 else None):
+        found = {(x.path, " conv " in x.description) for x in plan_of(jc.fuse(layers), *args)}
+        assert found == {("xla", True), ("cutlass", False)}
+        assert_close(jax.jit(jc.fuse(layers))(*args), on_cpu(layers, *args), 0.02)
+
+
+def test_patches_stay_a_product_where_xlas_dot_beats_a_kernel_that_beats_cudnn():
+    embed, *args = written("fprop", (128, 224, 224, 3), 768, 16, 16)
+    with mock.patch.object(gain, "why_slower", return_value="the dot is faster"):
+        (operation,) = plan_of(jc.fuse(embed), *args)
+    assert operation.reason == "the dot is faster" and " @ " in operation.description
+
+
+def test_a_demanded_kernel_keeps_the_plain_product_that_would_be_declined():
+    function, *args = written("fprop", (64, 224, 224, 16), 16, 4, 4)
+    (operation,) = plan_of(jc.fuse(function, implementation="cutlass"), *args)
+    assert operation.path == "cutlass" and " @ " in operation.description
 
 
 @pytest.mark.parametrize("direction", ["fprop", "dgrad", "wgrad"])

@@ -81,6 +81,10 @@ NEAR_LOSSES = {
         lambda x, w, s: (x @ w) * s,
         *(spec(49152, 912, dtype=F32), spec(912, 64), spec(64, dtype=F32)),
     ),
+    "stores that long sums make too rare to hide": (
+        lambda x, w: nn.softmax(jnp.matmul(x, w, preferred_element_type=F32) / 8),
+        *(spec(7702, 2048), spec(2048, 1024)),
+    ),
     "a matrix by one column": (lambda x, v, b: nn.gelu(x @ v + b), spec(8192, 4096), spec(4096, 1), spec(1)),
 }
 

@@ -78,6 +78,18 @@ def test_an_entry_for_xla_binds_only_auto(file):
     assert plan_of(lambda a, b: jc.gemm(a, b, implementation="cutlass"), A, B)[0].config.name == NAME
 
 
+@pytest.mark.parametrize("path", ["cutlass", "xla"])
+def test_an_entry_decides_for_a_declined_convolution_that_is_a_plain_product(file, path):
+    numbers = "NHWC", "HWIO", "NHWC"
+    layer = jc.fuse(lambda x, w: jax.lax.conv_general_dilated(x, w, (4, 4), "SAME", dimension_numbers=numbers))
+    args = spec(64, 224, 224, 16), spec(4, 4, 16, 16)
+    assert " conv " in plan_of(layer, *args)[0].description
+    (task,) = discovery.tasks(discovery.Function(layer, args), find_gpu())
+    tuning_file.store(file, [replace(ENTRY, problem=task.key, path=path, config="hopper_cooperative_128x64_c1x1_m4")])
+    (operation,) = plan_of(layer, *args)
+    assert operation.path == path and " @ " in operation.description
+
+
 def test_an_entry_overrides_what_fuse_expects(file):
     assert plan_of(jc.fuse(jnp.matmul), A, B)[0].path == "xla"
     tuning_file.store(file, [ENTRY])

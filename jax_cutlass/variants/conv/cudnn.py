@@ -5,12 +5,13 @@ case. Times are in the cost model's cycles, and the constants come from an H100,
 """
 
 import math
+from collections.abc import Mapping
 
 from jax_cutlass.backends import cost
 from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.plan import Gpu
+from jax_cutlass.plan import Gpu, Math
 from jax_cutlass.plan.layout import GROUP, TMA_ALIGNMENT
-from jax_cutlass.plan.maths import round_up
+from jax_cutlass.plan.maths import STAGE_LINE_BYTES, round_up
 from jax_cutlass.primitives import versus_xla
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution
@@ -23,14 +24,19 @@ _VOLUME, _TRANSPOSING = 1.7, 3
 _LAYOUT_PASSES = 1.75  # For groups or three axes, the time suggests so many transposes of the image and the result.
 _UNEVEN_PADDING = 0.6  # cuDNN pads both ends alike. XLA adds the rest, in this share of the time of a copy.
 _ZEROING = 0.7  # A result of which the filter reaches only part is cleared first, in this share of its time in memory.
+# From so many features on, its stores overlap its multiplications, for this share of the shorter of the two.
+_WIDE, _OVERLAP = 256, 0.25
+_SECOND_KERNEL = 2600  # A wgrad splits its long sums, and takes so long to add the parts.
+_LINE = 4  # However few the features are, a multiprocessor takes so long for each line of the unfolded image.
+_STRADDLING = 1.25  # As for our kernels, lines that start halfway through a sector of 32 bytes take longer.
 # An fprop can hold a bias, a residual and a ReLU.
 _FUSED_OPERATIONS, _FUSED_WORK = {"add", "add_any", "max", "convert_element_type"}, 3
 
 
-def cycles(spec: Product, kernel: Kernel, given: Convolution) -> float:
-    """Returns the least time that XLA is expected to take for what the kernel computes, with channels last."""
-    convolution, gpu, kind = _oriented(given), kernel.gpu, kernel.problem.math
-    windows, sizes = convolution.windows, kernel.layout.sizes
+def cycles(spec: Product, given: Convolution, sizes: Mapping[int, int], kind: Math, gpu: Gpu) -> float:
+    """Returns the least time that XLA is expected to take for a convolution with channels last and no epilogue."""
+    convolution = _oriented(given)
+    windows = convolution.windows
     images, channels, features, groups = convolution.kinds(spec.lhs, spec.rhs, spec.out).extents(sizes)
     pixels, positions = (images * groups * math.prod(x.extents[part] for x in windows) for part in (IMAGE, RESULT))
     image, result = pixels * channels * kind.item_size, positions * features * kind.item_size
@@ -58,7 +64,17 @@ def cycles(spec: Product, kernel: Kernel, given: Convolution) -> float:
         # It has kernels of their own for groups with as many channels as features.
         if is_volume or (GROUP in sizes and channels != features):
             passes += _LAYOUT_PASSES * (cost.copying(image, gpu) + cost.copying(result, gpu))
-    return _START + multiplying + cost.moving(moved, gpu) + passes + _epilogue(spec, kernel, convolution)
+    own = multiplying + cost.moving(moved, gpu)
+    if features >= _WIDE and not convolution.is_wgrad:
+        own -= _OVERLAP * min(terms * channels * features / rate, cost.moving(result * written, gpu))
+    operands = (channels, features) if convolution.is_wgrad else (channels,)
+    if any(each * kind.item_size % 32 == 16 for each in operands):
+        own *= _STRADDLING
+    if convolution.is_wgrad:
+        own += _SECOND_KERNEL
+    elif gpu.architecture.has_wgmma:
+        own = max(own, _LINE * terms * channels * kind.item_size / STAGE_LINE_BYTES / gpu.multiprocessors)
+    return _START + own + passes
 
 
 def _oriented(convolution: Convolution) -> Convolution:
@@ -71,11 +87,11 @@ def _aligning(pixels: int, size: int, gpu: Gpu) -> float:
     return cost.copying(pixels * (size + round_up(size, TMA_ALIGNMENT)) / 2, gpu) if size % TMA_ALIGNMENT else 0
 
 
-def _epilogue(spec: Product, kernel: Kernel, convolution: Convolution) -> float:
+def epilogue_cycles(spec: Product, kernel: Kernel, given: Convolution) -> float:
     """Returns the time that the epilogue adds: a pass of XLA's, or only its inputs' time if cuDNN can hold it."""
-    sizes, graph, demands = kernel.layout.sizes, kernel.graph, kernel.problem.demands
+    convolution, sizes, graph, demands = _oriented(given), kernel.layout.sizes, kernel.graph, kernel.problem.demands
     inputs, outputs = versus_xla.epilogue_bytes(kernel)
-    sums = math.prod(sizes[x] for x in graph.labels) * kernel.problem.math.item_size
+    sums = math.prod(sizes[x] for x in graph.labels) * demands.halves * kernel.problem.math.item_size
     if versus_xla.is_bare(spec, kernel) or versus_xla.is_folded(spec, kernel, sums):
         return 0
     is_simple = {node.op for node in graph.nodes if node.args} <= _FUSED_OPERATIONS and demands.work <= _FUSED_WORK

@@ -99,26 +99,40 @@ def _by_convolution(
 
     common = lhs.dtype if lhs.dtype == rhs.dtype else jnp.result_type(_widened(lhs.dtype), _widened(rhs.dtype))
     summed = common if common == spec.dtype else jnp.result_type(_widened(common), _widened(spec.dtype))
-    count, paddings = math.prod(sizes[x] for x in shared), []
-    for window, axis in zip(windows, lhs_axes[2:]):
-        lhs, padding = _cut(lhs, axis, window)
-        paddings.append(padding)
-    result = lax.conv_general_dilated(
-        lhs.astype(common),
-        rhs.astype(common),
-        [window.stride for window in windows],
-        paddings,
-        [window.image_dilation for window in windows],
-        [window.dilation for window in windows],
-        lax.ConvDimensionNumbers(lhs_axes, rhs_axes, out_axes),
-        1 if by_batch else count,
-        count if by_batch else 1,
-        spec.precision,
-        common if spec.rounds and common == spec.narrow_dtype == jnp.bfloat16 else summed,
-    )
+    count = math.prod(sizes[x] for x in shared)
+
+    def convolve(lhs: jax.Array, rhs: jax.Array, cuts: bool) -> jax.Array:
+        paddings = []
+        for window, axis in zip(windows, lhs_axes[2:]):
+            lhs, padding = _cut(lhs, axis, window) if cuts else (lhs, window.paddings)
+            paddings.append(padding)
+        return lax.conv_general_dilated(
+            lhs.astype(common),
+            rhs.astype(common),
+            [window.stride for window in windows],
+            paddings,
+            [window.image_dilation for window in windows],
+            [window.dilation for window in windows],
+            lax.ConvDimensionNumbers(lhs_axes, rhs_axes, out_axes),
+            1 if by_batch else count,
+            count if by_batch else 1,
+            spec.precision,
+            common if spec.rounds and common == spec.narrow_dtype == jnp.bfloat16 else summed,
+        )
+
+    cut, whole = (functools.partial(convolve, cuts=each) for each in (True, False))
+    # The cut would be a copy, where cuDNN's own wgrad skips the image's end.
+    is_skipped = convolution.is_wgrad and _hides_only_ends(windows)
+    result = lax.platform_dependent(lhs, rhs, cuda=whole, default=cut) if is_skipped else cut(lhs, rhs)
     result = aligned(result.reshape([sizes[x] for x in out_labels]), out_labels, spec.out)
     result = _Labelled(result, spec.out).reversed(backwards).array
     return (result if jnp.issubdtype(spec.dtype, jnp.complexfloating) else result.real).astype(spec.dtype)
+
+
+def _hides_only_ends(windows: Sequence[Window]) -> bool:
+    """Returns whether a wgrad has negative padding, and only at the ends that its stride's last step leaves unread."""
+    is_plain = all(x.padding >= 0 and x.image_dilation == 1 and -x.paddings[1] < x.dilation for x in windows)
+    return is_plain and any(x.paddings[1] < 0 for x in windows)
 
 
 def _cut(image: jax.Array, axis: int, window: Window) -> tuple[jax.Array, tuple[Any, ...]]:

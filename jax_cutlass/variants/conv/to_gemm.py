@@ -1,10 +1,10 @@
-"""Replaces a convolution by a plain product where that is faster: its windows tile an array, or features are few."""
+"""Replaces a convolution by a plain product where that suits it: its windows tile an array, or features are few."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from jax_cutlass.ir.program import Program, Step, emit
 from jax_cutlass.lowering import accuracy
 from jax_cutlass.plan import Labels, ceil_div
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
-from jax_cutlass.primitives.product import Product, product_p, rewrite_products, with_spec
+from jax_cutlass.primitives.product import Product, product_p, rewrite_products
 from jax_cutlass.primitives.variant import DENSE
 from jax_cutlass.runtime import environment
 from jax_cutlass.variants.conv.axes import MAX_TMA_STRIDE
@@ -30,39 +30,66 @@ _LEAST_LINES = 2**20  # If a kernel would read this many lines, another pass is 
 _MOST_GROWTH = 6  # The taps' sums may have this many times the image's bytes.
 
 
-def prepared(program: Program) -> Program:
-    """Returns the program with each convolution in the form that is fastest on a GPU."""
-    # XLA may round a convolution's sums to 16 bits unless a wider result depends on them.
-    results = [x for x in program.outputs if hasattr(x.aval, "dtype") and x.aval.dtype.itemsize > 2]
-    exact = set(program.returning(results).steps)
+class Rewrite(NamedTuple):
+    """A convolution that has become a plain product."""
+
+    original: Step
+    passes: tuple[float, ...]  # The bytes that each of XLA's passes around the product reads and writes.
+
+
+def prepared(program: Program, kept: Collection[Step]) -> tuple[Program, dict[Step, Rewrite]]:
+    """Returns the program with plain products in place of the convolutions that suit one, except those in `kept`.
+
+    The second result says what each new product stands for.
+    """
+    rewrites: dict[Step, Rewrite] = {}
 
     def rewrite(step: Step, spec: Product, steps: list[Step]) -> Step:
-        if not isinstance(spec.variant, Conv):
+        if not isinstance(spec.variant, Conv) or step in kept:
             return step
-        if function := _replacement(step, spec, spec.variant.convolution):
-            emit(lambda *operands: [function(*operands)], step.inputs, step, steps)
-            return replace(steps.pop(), outputs=step.outputs)
-        return with_spec(step, rounds=spec.implementation != "xla" and step not in exact)
+        if (found := _replacement(step, spec, spec.variant.convolution)) is None:
+            return step
+        (function, passes), start = found, len(steps)
+        emit(lambda *operands: [function(*operands)], step.inputs, step, steps)
+        steps[-1] = replace(steps[-1], outputs=step.outputs)
+        rewrites.update({x: Rewrite(step, passes) for x in steps[start:] if x.primitive is product_p})
+        return steps.pop()
 
-    return rewrite_products(program, rewrite)
+    return rewrite_products(program, rewrite), rewrites
 
 
-def _replacement(step: Step, spec: Product, convolution: Convolution) -> Callable[..., jax.Array] | None:
-    """Returns a function that computes the convolution faster by a plain product, or None if there is none."""
-    shapes = (x for value in (*step.inputs, *step.outputs) for x in value.aval.shape)
-    sizes = dict(zip(spec.lhs + spec.rhs + spec.out, shapes))
+def _replacement(
+    step: Step, spec: Product, convolution: Convolution
+) -> tuple[Callable[..., jax.Array], tuple[float, ...]] | None:
+    """Returns a function that computes the convolution by a plain product, with the bytes of its passes, or None."""
+    values = (*step.inputs, *step.outputs)
+    sizes = dict(zip(spec.lhs + spec.rhs + spec.out, (x for value in values for x in value.aval.shape)))
     if convolution.grouping or spec.implementation == "xla" or environment.disabled():
         return None
     if 0 in sizes.values() or not all(isinstance(x, int) for x in convolution.sizes.values()):
         return None
     if accuracy.allows_tf32(step.inputs[0].aval.dtype.name, spec) and accuracy.avoids_tensor_cores(spec, sizes):
         return None  # A plain product would run in TF32.
+    dtypes = [value.aval.dtype for value in step.inputs]
     for each in (convolution, convolution.mirrored):
         if _suits_patches(spec, each, sizes):
-            return functools.partial(_by_patches, spec, each, sizes)
-    if _has_few_features(spec, convolution.oriented, sizes, [value.aval.dtype for value in step.inputs]):
-        return functools.partial(_tap_by_tap, spec, convolution.oriented, sizes)
+            image = values[each.parts.index(IMAGE)].aval
+            moves = sum(x.extents[FILTER] > 1 for x in each.windows) > 1 or _has_channels_first(spec, each)
+            copies = (2 * image.size * dtypes[0].itemsize,) if moves else ()
+            return functools.partial(_by_patches, spec, each, sizes), copies
+    if _has_few_features(spec, each := convolution.oriented, sizes, dtypes):
+        result = step.outputs[0].aval.size
+        terms = math.prod(x.extents[IMAGE] * x.extents[FILTER] / x.extents[RESULT] for x in each.windows)
+        # One pass adds the taps' sums in float32, and a second puts them in order and rounds them.
+        passes = 4 * result * (terms + 1), result * (4 + dtypes[0].itemsize)
+        return functools.partial(_tap_by_tap, spec, each, sizes), passes
     return None
+
+
+def _has_channels_first(spec: Product, convolution: Convolution) -> bool:
+    """Returns whether the image ends in a spatial axis, so that the channels of a patch of several taps lie apart."""
+    image, _, _ = convolution.by_parts(spec.lhs, spec.rhs, spec.out)
+    return image[-1] in convolution.labels and any(x.extents[FILTER] > 1 for x in convolution.windows)
 
 
 def _suits_patches(spec: Product, convolution: Convolution, sizes: Mapping[int, int]) -> bool:
@@ -107,7 +134,7 @@ def _by_patches(spec: Product, convolution: Convolution, sizes: Mapping[int, int
         FILTER: lambda array: lax.squeeze(lax.rev(array, backwards), dropped),
         RESULT: lambda array: array,
     }
-    # Plain JAX would call cuDNN, which is slower than the product that the estimate of gain compares with.
+    # Plain JAX would call cuDNN and not cuBLAS, so `rewriting.py` judges the gain.
     spec = replace(spec, lhs=lhs, rhs=rhs, out=out, variant=DENSE, sharding=sharding, for_gain=False)
     sums = product_p.bind(*(prepared[part](array) for part, array in zip(parts, operands)), spec=spec)
     if parts[2] == FILTER:

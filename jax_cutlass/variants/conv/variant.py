@@ -185,11 +185,10 @@ class Conv(Variant):
         _, channels, features, _ = self.kinds(spec).extents(sizes)
         if GROUP in sizes and min(channels, features) == 1:  # cuDNN has kernels for these that no tile describes.
             return "XLA is faster for depthwise convolutions, and others with single features or channels in a group"
-        is_small = problem.m * problem.n * problem.terms * problem.batch < _SMALL
-        if accuracy.is_raised(spec, problem.math) and not is_small:
+        if accuracy.is_raised(spec, problem.math) and not _is_small(problem):
             return "a kernel would need full precision to be as accurate as XLA, and then no gain is known"
         is_stem = implicit_gemm_of(kernel.layout).form.packed and GROUP not in sizes
-        unknown = None if is_small or is_stem else _why_unmeasured(spec, kernel)
+        unknown = None if is_stem else why_unmeasured(spec, kernel)
         return unknown or gain.judge(spec, kernel, timing.times(spec, kernel, self.convolution))
 
     def xla_is_native(self) -> bool:
@@ -219,10 +218,14 @@ class Conv(Variant):
         return self.convolution.grouping is None
 
 
-def _why_unmeasured(spec: Product, kernel: Kernel) -> str | None:
+def _is_small(problem: Problem) -> bool:
+    return problem.m * problem.n * problem.terms * problem.batch < _SMALL
+
+
+def why_unmeasured(spec: Product, kernel: Kernel) -> str | None:
     """Returns why a large convolution stays with XLA on a GPU that the estimate was not fitted to, if it does."""
     architecture = kernel.gpu.architecture
-    if architecture.has_wgmma or not kernel.problem.math.on_wgmma:
+    if architecture.has_wgmma or not kernel.problem.math.on_wgmma or _is_small(kernel.problem):
         return None
     if architecture.has_faster_units:
         return (
