@@ -301,6 +301,80 @@ def test_no_block_spans_a_long_stack_of_small_layers(axis, length):
     assert_close(apply(quantized, x), apply(jax.tree.map(jnp.asarray, quantized, is_leaf=is_quantized), x), 1e-5)
 
 
+def transformer(width, bias):
+    dense = lambda terms, columns: {"kernel": (*terms, *columns)} | ({"bias": columns} if bias else {})
+    heads, one = (max(2, width // 64), min(width // 2, 64)), (width,)
+    mlp = {"up": dense(one, (4 * width,)), "down": dense((4 * width,), one)}
+    attention = {name: dense(one, heads) for name in ("query", "key", "value")} | {"out": dense(heads, one)}
+    flat = {f"{name}_proj": dense(one, one) for name in "qkvo"}
+    experts = {"wi": {"kernel": (8, width, 2 * width)}, "wo": {"kernel": (8, 2 * width, width)}}
+    return [
+        {"dense": dense(one, one)},
+        mlp,
+        {"attention": attention},
+        {"attention": flat, "mlp": mlp, "norm": {"scale": one}},
+        {"experts": experts},
+        {"moe": {"gate": (8, width, 2 * width), "up": (8, width, 2 * width), "down": (8, 2 * width, width)}},
+    ]
+
+
+def stacked_weights(module, axis, length, dtype, block):
+    """Returns the shapes of a stack of the module once it is quantized and prepared, and what was reported."""
+
+    def stacked(shape):
+        return jnp.moveaxis(jnp.ones((length, *shape)), 0, axis)
+
+    def build():
+        model = {
+            "layers": jax.tree.map(stacked, module, is_leaf=lambda x: isinstance(x, tuple)),
+            "head": layer((64, 8)),
+        }
+        return jc.prepare(jc.quantize_weights(model, dtype, block=block, report=outcomes.append))["layers"]
+
+    outcomes = []
+    return jax.eval_shape(build), outcomes
+
+
+@pytest.mark.parametrize(
+    "width, axis, length, dtype, block",
+    [
+        (16, 0, 300, jnp.int8, (32, 1)),
+        (256, 0, 512, jnp.int4, (32, 1)),
+        (64, 1, 256, jnp.int8, (-1, 1)),
+        (256, 1, 256, jnp.int4, (32, 1)),
+        (256, -1, 300, E4M3, (32, 32)),
+        (32, -1, 64, E4M3, (32, 32)),
+        (64, -1, 128, jnp.int8, (-1, 1)),
+    ],
+)
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_long_or_late_stack_can_be_divided_or_is_left(width, axis, length, dtype, block, bias):
+    for module in transformer(width, bias):
+        layers, outcomes = stacked_weights(module, axis, length, dtype, block)
+        assert {leaf.shape[axis] for leaf in jax.tree.leaves(layers)} == {length}, outcomes
+        assert all(each.block or each.reason for each in outcomes)
+
+
+@pytest.mark.parametrize("width, length", [(768, 12), (1024, 24), (4096, 32), (8192, 80)])
+def test_the_usual_stacks_are_taken_whole(width, length):
+    for module in transformer(width, bias=False):
+        _, outcomes = stacked_weights(module, 0, length, E4M3, (128, 1))
+        assert all(each.block for each in outcomes if len(each.shape) > 2), outcomes
+
+
+@pytest.mark.parametrize("axis, is_taken", [(1, True), (-1, False)])
+@pytest.mark.parametrize("dtype, block", [(E4M3, (32, 1)), (jnp.int8, (-1, 1))])
+def test_a_prepared_stack_of_transposed_weights_runs(axis, is_taken, dtype, block):
+    build = lambda key: eqx.nn.Linear(32, 32, key=key)
+    shapes = jax.eval_shape(jax.vmap(build, out_axes=axis), jax.random.split(jax.random.key(0), 48))
+    layers, x = jax.tree.map(lambda leaf: normal(rng, *leaf.shape, dtype=leaf.dtype), shapes), jnp.ones(32)
+    quantized = jc.quantize_weights({"layers": layers, "head": layer((32, 8))}, dtype, block=block)
+    assert is_quantized(quantized["layers"].weight) == is_taken
+    apply = jax.jit(jax.vmap(lambda each: each(x), axis))
+    wanted = apply(jax.tree.map(jnp.asarray, quantized["layers"], is_leaf=is_quantized))
+    assert_close(apply(jc.prepare(quantized)["layers"]), wanted, 1e-5)
+
+
 def test_a_block_along_the_last_axis_leaves_a_stack_that_may_lie_there():
     found = blocks_of(lambda: {"first": layer((32, 1024, 512)), "last": layer((1024, 512, 32))}, (1, 32))
     assert found == {"first/kernel": (1, 1, 32), "last/kernel": None}

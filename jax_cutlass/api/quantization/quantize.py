@@ -14,7 +14,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass.api import arguments
 from jax_cutlass.api.quantization.cast import cast
-from jax_cutlass.api.quantization.quantized import PreparedArray, Quantized, QuantizedArray, checked_block
+from jax_cutlass.api.quantization.quantized import (
+    PreparedArray,
+    Quantized,
+    QuantizedArray,
+    checked_block,
+    is_prepared_transposed,
+)
 from jax_cutlass.api.quantization.weight_axes import Axes, Model, Shape
 from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.plan.quantization import BITS
@@ -257,6 +263,11 @@ def quantize_weights(
             return leaf
         if has_two and not is_along_last and isinstance(axes, Axes):
             result = _quantize_weight(leaf, axes, dtype, block, scale_dtype)
+            if axes.stack_trails and not picks and is_prepared_transposed(result):
+                outcomes.append(
+                    Outcome(path, leaf.shape, None, "its last axis may index layers, and `prepare` would move it")
+                )
+                return leaf
         else:
             padded = (*[1] * (leaf.ndim - len(block)), *block) if isinstance(block, tuple | list) else block
             result = quantize(leaf, dtype, block=padded, scale_dtype=scale_dtype)

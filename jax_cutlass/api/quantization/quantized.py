@@ -394,15 +394,7 @@ class PreparedArray(Quantized, suffix="_prepared_1"):
         block = source._aligned().block
         values, scales, zero_points, factor = _with_read_scales(source._arrays, block)
         narrow = jnp.dtype(jnp.float16 if source.dtype == jnp.float16 else jnp.bfloat16)
-        # Tensor cores for 8 bits read only along the summed axis. What they cannot take decodes faster along the other,
-        # unless its lines would have to be padded.
-        whole_sums = values.dtype == jnp.int8 and zero_points is None and scales.shape[-2] == 1
-        odd_rows, odd_columns = (extent * BITS[values.dtype.name] % 128 > 0 for extent in values.shape[-2:])
-        native = _is_native(values, scales.dtype, block)
-        transposed = whole_sums or native or values.dtype.name in FLOAT8 or odd_columns > odd_rows
-        # The last two axes of attention's projections are not the terms and the columns, and would be copied back.
-        transposed &= not ({*block[:-2]} - {1} and 1 in block[-2:])
-        transposed &= values.ndim < 3 or values.shape[-1] >= min(values.shape[0], 128)  # It may index the layers.
+        transposed = is_prepared_transposed(source)
         small, moderate = source._ranges()
         self._form = source._form._replace(small=small, moderate=moderate, transposed=transposed)
         if scales.dtype.itemsize == 1 and jnp.issubdtype(scales.dtype, jnp.floating):
@@ -416,6 +408,24 @@ class PreparedArray(Quantized, suffix="_prepared_1"):
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
+
+
+def is_prepared_transposed(source: QuantizedArray) -> bool:
+    """Returns whether `prepare` swaps the last two axes of the weight's values."""
+    block = source._aligned().block
+    values, scales, zero_points, _ = _with_read_scales(source._arrays, block)
+    if values.ndim > 2:
+        # The last two axes of attention's projections are not the terms and the columns, and would be copied back.
+        is_projection = {*block[:-2]} - {1} and 1 in block[-2:]
+        # Either of them may index the layers: one before the summed axis, or a short last one.
+        if is_projection or block[-2] == 1 != block[-1] or values.shape[-1] < min(values.shape[0], 128):
+            return False
+    # Tensor cores for 8 bits read only along the summed axis. What they cannot take decodes faster along the other,
+    # unless its lines would have to be padded.
+    whole_sums = values.dtype == jnp.int8 and zero_points is None and scales.shape[-2] == 1
+    odd_rows, odd_columns = (extent * BITS[values.dtype.name] % 128 > 0 for extent in values.shape[-2:])
+    native = _is_native(values, scales.dtype, block)
+    return whole_sums or native or values.dtype.name in FLOAT8 or odd_columns > odd_rows
 
 
 def _check_specs(mesh: Any, tree: Any, arrays: Mapping[int, tuple[Any, Any]], start: int = 0) -> None:

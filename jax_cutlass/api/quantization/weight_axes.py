@@ -5,6 +5,7 @@ name, its shape, its bias and the weights beside it. A block must not span the a
 so a weight is left if its summed axis could be that one, and columns that could be share no scales.
 """
 
+import functools
 import itertools
 import math
 import re
@@ -13,9 +14,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jax_cutlass.api.quantization.stacks import Shape, Stacks
 from jax_cutlass.plan.quantization import BLOCK_UNIT
 
-Shape = tuple[int, ...]
 _EXPERTS = ("gate", "up", "down")  # These are the weights of `MoE`.
 _GENERAL = re.compile(r"(general|einsum)[^/]*$", re.IGNORECASE)
 _PROJECTION = re.compile(r"general|einsum|att(n|ention)|(^|/)(query|key|value|out|w?[qkvo]|qkv)(_proj)?$", re.I)
@@ -32,6 +33,7 @@ class Axes(NamedTuple):
     terms: Sequence[int]
     columns: Sequence[int]  # These are only the columns that may share a scale.
     stack_leads: bool = True  # Whether any stack is known to lie on the first axes.
+    stack_trails: bool = False  # Whether there is reason to think that one lies on the last axis.
 
     @classmethod
     def of(cls, rank: int, first: int, count: int = 1) -> "Axes":
@@ -63,7 +65,7 @@ class Model:
     """A model's nodes and the shapes of its arrays, each by its path."""
 
     def __init__(self, nodes: Mapping[str, Any], shapes: Mapping[str, Shape]) -> None:
-        self._nodes, self._shapes = nodes, shapes
+        self._nodes, self._shapes, self._stacks = nodes, shapes, Stacks(shapes)
         self._kernels = defaultdict[str, set[Shape]](set)  # These are the kernels of each module's own layers.
         for path, shape in shapes.items():
             if path.endswith("/kernel"):
@@ -86,7 +88,9 @@ class Model:
         if name in _EXPERTS and rank == 3:
             return Axes.of(rank, -2)
         if name in _EXPERTS and rank > 3 and all(experts := {self._beside(path, x) for x in _EXPERTS}):
-            return _UNKNOWN if _may_be_stack(rank - 2, shape, (), "", experts) else _guarded(Axes.of(rank, -2), shape)
+            if _may_be_stack(rank - 2, shape, (), "", experts):
+                return _UNKNOWN
+            return self._checked(_guarded(Axes.of(rank, -2), shape), path)
         if name != "kernel":
             return "it is not the weight of a known kind of layer"
         if _in_collection(path.split("/")) in self._normed:
@@ -98,7 +102,23 @@ class Model:
             return Axes.of(rank, 0)
         if hasattr(layer, "kernel_size") or "conv" in _parent(path).rpartition("/")[2].lower():
             return _FILTER
-        return _inferred(shape, self._beside(path, "bias"), _parent(path), kernels)
+        return self._checked(_inferred(shape, self._beside(path, "bias"), _parent(path), kernels), path)
+
+    def _checked(self, axes: Axes | str, path: str) -> Axes | str:
+        """Checks inferred axes against the other arrays of the model, which may show a stack on one of them."""
+        if isinstance(axes, str):
+            return axes
+        shape, layer = self._shapes[path], _parent(path)
+        # By its name, such a kernel needs no stack to explain its three axes.
+        has_heads = _PROJECTION.search(layer) and max(shape[1:]) <= _MOST_LAYERS + 1
+        is_explained = len(shape) == 3 and (_MIXTURE.search(layer) or (has_heads and 0 in axes.terms))
+        is_stack = functools.partial(self._stacks.is_evident if is_explained else self._stacks.is_plausible, path)
+        # The inference has already weighed the short axes.
+        if any(is_stack(x) if shape[x] > _MOST_LAYERS else self._stacks.is_evident(path, x) for x in axes.terms):
+            return _UNKNOWN
+        if any(map(is_stack, axes.columns)) or is_stack(len(shape) - 1):
+            return Axes(axes.terms, (), stack_leads=False, stack_trails=is_stack(len(shape) - 1))
+        return axes
 
     def _beside(self, path: str, name: str) -> Shape:
         return self._shapes.get(f"{_parent(path)}/{name}".removeprefix("/"), ())
@@ -142,7 +162,8 @@ def _stacked(axes: Axes, extents: Shape, shape: Shape, kernels: set[Shape]) -> A
     own = max(places, key=lambda x: (x[0] - x[-1], x))  # A stack most often comes first, and otherwise last.
     sure = set(own).intersection(*places)
     terms, columns = ([own[x] for x in role if own[x] in sure] for role in (axes.terms, axes.columns))
-    return Axes(terms, columns, len(places) == 1 and own[0] + len(own) == len(shape)) if terms else _UNKNOWN
+    leads = len(places) == 1 and own[0] + len(own) == len(shape)
+    return Axes(terms, columns, leads, stack_trails=len(shape) - 1 not in sure) if terms else _UNKNOWN
 
 
 def _shared_axes(shape: Shape, kernels: set[Shape]) -> set[int]:
