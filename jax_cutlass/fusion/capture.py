@@ -13,10 +13,11 @@ import jax
 from jax.extend import core, source_info_util
 
 from jax_cutlass.fusion import eager, scope
+from jax_cutlass.fusion.patterns.rewrites import with_patterns
 from jax_cutlass.fusion.regions import with_provisional_regions
 from jax_cutlass.fusion.rewriter import BODIES, Rewriter
 from jax_cutlass.ir import closures, rule_errors, scopes
-from jax_cutlass.ir.program import DOTS, PRODUCTS, Step, Value, holds
+from jax_cutlass.ir.program import DOTS, PRODUCTS, Program, Step, Value, holds
 from jax_cutlass.primitives.product import Choice
 from jax_cutlass.runtime import jax_internals
 
@@ -47,14 +48,17 @@ def call(function: Callable[[], Any], choice: Choice, donates: bool = False) -> 
 def _run(closed: Any, function: Callable[[], Any], choice: Choice, donates: bool) -> list[Any]:
     """Rewrites and evaluates the function's jaxpr."""
     if jax_internals.is_eager():
-        closed = _EagerRewriter(with_provisional_regions).rewrite(
-            closed if donates else _without_donation(closed), choice
-        )
+        closed = _EagerRewriter(_captured).rewrite(closed if donates else _without_donation(closed), choice)
     else:
-        closed = Rewriter(with_provisional_regions).rewrite(closed, choice)
+        closed = Rewriter(_captured).rewrite(closed, choice)
     names = scope.Mark(choice).after(source_info_util.current_name_stack())
     with source_info_util.set_name_stack(names), jax_internals.locating_nans(function):
         return _evaluate(closed)
+
+
+def _captured(program: Program) -> Program:
+    """Returns the program as JAX is to transform it: with its patterns replaced, and with provisional regions."""
+    return with_provisional_regions(with_patterns(program))
 
 
 class _EagerRewriter(Rewriter):
@@ -71,7 +75,7 @@ class _EagerRewriter(Rewriter):
             return tuple(self.rewrite_body(branch, choice) for branch in body)
         known = self._bodies.setdefault(body, {})
         if choice not in known:
-            new = Rewriter(with_provisional_regions).rewrite(body, choice)
+            new = Rewriter(_captured).rewrite(body, choice)
             known[choice] = None if new is body else new
         return known[choice] or body
 

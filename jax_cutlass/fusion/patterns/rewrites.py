@@ -1,0 +1,15 @@
+"""Lists the patterns, and applies them to each program of a fused function as it is captured."""
+
+from collections.abc import Callable
+
+from jax_cutlass.ir.program import Program
+
+# Each returns an equivalent program, whose derivatives are equivalent too, in a time that is linear in its length.
+PATTERNS: tuple[Callable[[Program], Program], ...] = ()
+
+
+def with_patterns(program: Program) -> Program:
+    """Returns the program with each recognised pattern replaced. It can still be differentiated."""
+    for rewrite in PATTERNS:
+        program = rewrite(program)
+    return program
