@@ -16,6 +16,7 @@ from jax_cutlass.api.reports.words import Vocabulary
 from jax_cutlass.backends import kernels
 from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.fusion.decisions import OUTSIDE, Located
+from jax_cutlass.fusion.patterns.target import planned_arch
 from jax_cutlass.ir.program import Step
 from jax_cutlass.lowering import dispatch
 from jax_cutlass.lowering.dispatch import Decision
@@ -43,7 +44,7 @@ def explain(
       compile: Also compile each kernel, which needs no GPU, and report its size and its spills.
     """
     function = traceable(fn, args, kwargs)
-    with jax.disable_jit(False):
+    with jax.disable_jit(False), planned_arch(arch):
         target = find_target(function.destination(), arch)
         vocabulary, blockers = Vocabulary(function.traced.jaxpr), Blockers(function.traced.jaxpr)
         found = [_operation(decision, vocabulary, blockers, compile) for decision in function.decisions(target)]
@@ -51,6 +52,7 @@ def explain(
         target=str(target.gpu or "no GPU"),
         operations=tuple(each for each in found if each.reason != OUTSIDE),
         outside=tuple(each for each in found if each.reason == OUTSIDE),
+        notes=origins.notes_in(function.traced.jaxpr),
     )
 
 

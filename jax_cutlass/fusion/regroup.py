@@ -44,11 +44,11 @@ def regrouped(closed: Any, target: Callable[[], Target]) -> Any:
         program = replace(program, steps=[_finished(step, distinct) for step in program.steps])
         return sums.with_alternatives(program, distinct)
 
-    rewriter = Rewriter(functools.partial(_tracking_variation, regroup))
+    rewriter = Rewriter(functools.partial(tracking_variation, regroup))
     return rewriter.rewrite(live.replace() if closed.jaxpr is closed else closed.replace(jaxpr=live))
 
 
-def _tracking_variation(transform: Callable[[Program], Program], program: Program) -> Program:
+def tracking_variation(transform: Callable[[Program], Program], program: Program) -> Program:
     """Returns the transformed program. If its types say which values vary between devices, so do those of new steps.
 
     JAX tracks that only while it traces a `shard_map`, so the transform then runs inside an empty one.

@@ -194,6 +194,11 @@ def is_from_custom_rule(error: Exception) -> bool:
     return any(("jax._src.custom_derivatives", name) in places for name in ("_flatten_jvp", "_flatten_fwd"))
 
 
+def is_sharding_error(error: Exception) -> bool:
+    """Returns whether JAX raised the error because it has no rule for some Explicit shardings."""
+    return isinstance(error, getattr(_core, "ShardingTypeError", ()))
+
+
 def is_called_by_jit() -> bool:
     """Returns whether `jax.jit` has called the library, with no function of the user's or of Flax's in between."""
     stack = traceback.walk_stack(sys._getframe())

@@ -22,11 +22,13 @@ class Explanation:
       target: The GPU that they were planned for.
       operations: The library's operations, and the dots in fused functions, in the program's order.
       outside: The dots and convolutions that no fused function holds.
+      notes: A sentence for each loss in a fused function, which says that it was recognised or why it was not fused.
     """
 
     target: str
     operations: tuple[Operation, ...]
     outside: tuple[Operation, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def flops(self) -> int:
@@ -66,7 +68,7 @@ class Explanation:
             f"with {self.fused_share:.1%} of {_with_prefix(self.flops)}FLOP."
         )
         if self.operations:
-            return [head]
+            return [head, *_cut(self.notes, _REMARKS)]
         return [head, _NOT_FUSED if self.outside else "The function has no product or convolution."]
 
     def _groups(self, details: bool) -> list[dict[int, Operation]]:

@@ -16,6 +16,7 @@ from jax.extend import core
 
 from jax_cutlass.api.reports.operation import Phase
 from jax_cutlass.fusion import scope
+from jax_cutlass.fusion.patterns.notes import notes_of
 from jax_cutlass.ir.program import REGION, Program, Step
 
 # Lines of these are not the user's: one in a library of layers would be the same for every layer of a model.
@@ -83,6 +84,14 @@ def primitive_name(step: Step) -> str:
     frame = jax_frame(step.origin)
     called = frame.function_name.lstrip("_") if frame else ""
     return f"{step.name} in {called}" if called.isidentifier() and called != step.name else step.name
+
+
+def notes_in(jaxpr: core.Jaxpr) -> tuple[str, ...]:
+    """Returns a sentence for each pattern that `fuse` has met in a traced function, such as a loss."""
+    equations = (step.origin for step, _ in walk(jaxpr) if step.origin)
+    found = {(note, each.source_info.traceback): each for each in equations for note in notes_of(each)}
+    places = ((note, source_of([equation])) for (note, _), equation in found.items())
+    return tuple(dict.fromkeys(f"The {x.subject}{f' at {place}' if place else ''} {x.outcome}." for x, place in places))
 
 
 def walk(jaxpr: core.Jaxpr) -> Iterator[tuple[Step, bool]]:
