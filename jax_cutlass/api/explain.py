@@ -57,7 +57,9 @@ def explain(
 
 
 def _operation(decision: Located, vocabulary: Vocabulary, blockers: Blockers, compile: bool) -> Operation:
-    equations, repeats = (*decision.nesting.callers, decision.equation), decision.nesting.repeats
+    equations = (*decision.nesting.callers, decision.equation)
+    is_rare = origins.is_repair(equations)
+    repeats = 0 if is_rare else decision.nesting.repeats
     words, reason = vocabulary.epilogue(decision), decision.fallback
     blocker = None if words else blockers.find(decision)
     operation = Operation(
@@ -66,6 +68,7 @@ def _operation(decision: Located, vocabulary: Vocabulary, blockers: Blockers, co
         reason=reason.replace("nothing fuses into it", blocker) if reason and blocker else reason,
         flops=repeats * sum(map(flops_of, decision.products)),
         repeats=repeats,
+        is_rare=is_rare,
         scope=origins.scope_of(equations),
         source=origins.source_of(equations),
         phase=origins.phase_of(equations),

@@ -31,6 +31,7 @@ FLOORS = {
     "maxtext-llama": (90, 89),
     "maxtext-qwen3": (69, 63),
 }
+VISION = ("vit", "resnet", "convnext", "unet", "keras-vit")  # The others are language models, whose loss is fused.
 
 
 def case(name):
@@ -46,4 +47,7 @@ def test_the_share_of_flops_on_kernels(name, sm90):
     for side, floor in zip(FUSED_SIDES, FLOORS[name], strict=True):
         explanation = jc.explain(training.step(side), *training.arguments)
         assert 100 * explanation.fused_share >= floor, f"With fuse {side} grad:\n{explanation}"
+        if name not in VISION:
+            (note,) = explanation.notes
+            assert ("was recognised" if side == "inside" else "with fuse inside grad") in note
         assert "bfloat16" in max(explanation.operations, key=lambda operation: operation.flops).description

@@ -19,6 +19,7 @@ class Operation:
       config: The kernel's config.
       flops: Twice its multiplications, over all of its repeats.
       repeats: How often it runs, over the steps of scans and the devices of shard maps.
+      is_rare: Whether it only repairs a loss with extreme logits. It then counts no repeats and no FLOPs.
       scope: The named scopes around it, such as the path of a Linen module.
       source: The file, the line and the function of the user's that it comes from.
       phase: Whether it belongs to the function itself, to a gradient, or to a checkpoint's recomputation.
@@ -35,6 +36,7 @@ class Operation:
     config: Config | None = None
     flops: int
     repeats: int
+    is_rare: bool = False
     scope: str
     source: str
     phase: Phase
@@ -51,7 +53,11 @@ class Operation:
             outcome += f", with {', '.join(self.epilogue)}"
         elif self.blocker and self.blocker not in outcome:
             outcome += f". No epilogue: {self.blocker}"
-        lines = [outcome, *(self.details if details else ())]
+        lines = [
+            outcome,
+            *(["rarely run: only for extreme logits"] if self.is_rare else ()),
+            *(self.details if details else ()),
+        ]
         return lines + [f"copy: {copy}" for copy in self.copies] + [f"in XLA: {step}" for step in self.unfused]
 
     def __str__(self) -> str:
