@@ -91,6 +91,7 @@ def test_hard_cases_are_as_accurate_as_jax(on_kernels, case):
     check_on_kernels(function, x, w, labels)
 
 
+@thorough
 def test_accuracy_comes_from_the_same_kernel(on_kernels):
     def with_accuracy(x, w, labels):
         logits = x @ w
@@ -172,6 +173,7 @@ def test_transformations_give_what_jax_gives(any_size, name):
     assert_close(jax.jit(transform(jc.fuse(function)))(*args), jax.jit(transform(function))(*args), 1e-5)
 
 
+@thorough
 def test_an_eager_call_is_compiled_once(any_size, caplog):
     args, step = head(rng, (2, 6), 8, 40, F32), gradient(jc.fuse(loss))
     with jax.log_compiles():
@@ -225,6 +227,7 @@ def test_explain_says_what_became_of_the_loss():
     assert "The loss at test_fuse.py:" in explanation.notes[0] and "was recognised" in str(explanation).splitlines()[1]
     assert 3 < explanation.flops / (2 * 8192 * 1024 * 32000) < 3.01
     assert [each.flops for each in explanation.operations if each.is_rare] == [0, 0]
+    assert explanation.operations[1].epilogue == ("cross_entropy",)
     assert str(explanation).count("rarely run") == 2
     assert "float16 lacks the range" in notes(jc.fuse(loss), *(x.update(dtype=F16) for x in LARGE[:2]), LARGE[2])
 
@@ -235,7 +238,8 @@ def test_outside_grad_explain_says_where_to_put_fuse(sm90):
 
     assert not is_replaced(jc.fuse(gradient(loss)), *LARGE)
     assert not is_replaced(jc.fuse(gradient(jax.checkpoint(loss))), *LARGE)
-    assert "would be fused with fuse inside grad" in notes(jc.fuse(gradient(loss)), *LARGE)
+    for step in (gradient(loss), jax.grad(loss)):
+        assert "would be fused with fuse inside grad" in notes(jc.fuse(step), *LARGE)
     assert "logits is returned" in notes(jc.fuse(jax.grad(with_logits, has_aux=True)), *LARGE)
 
 

@@ -77,7 +77,7 @@ def flat(z, y):
 
 def with_z_loss(z, y):
     total = lse(z)
-    return total - take(z, y) + 0.1 * total**2
+    return total - take(z, y), 0.1 * total**2
 
 
 def focal(z, y):
@@ -129,6 +129,7 @@ THOROUGH = {
     ),
     "a moved one-hot": lambda z, y: -(hot(y)[:, 1:].reshape(-1, V) * nn.log_softmax(z)[:, :-1].reshape(-1, V)).sum(-1),
     "class weights": lambda z, y: -(hot(y) * CLASSES * nn.log_softmax(z)).sum(-1),
+    "accuracy from probabilities": lambda z, y: (usual(z, y), nn.softmax(z.astype(F32)).argmax(-1)),
     "a focal loss": focal,
     "the log of a softmax": lambda z, y: -take(jnp.log(nn.softmax(z)), y),
     "a maximum by hand": by_hand,
@@ -137,6 +138,7 @@ THOROUGH = {
     "an index of shifted logits": lambda z, y: of_shifted(shifted(z), y, indexed),
     "no shift": of_shifted,
     "a z-loss": with_z_loss,
+    "a z-loss whose label is masked": lambda z, y: with_z_loss(jnp.where(jnp.arange(V) < 32, z, -1e30), y),
     "an ignored class": ignoring,
     "a soft cap": lambda z, y: usual(3 * jnp.tanh(z / 3), y),
     "a temperature for each token": lambda z, y: usual((z / WEIGHTS[..., None])[:, 1:], y[:, 1:]),
@@ -184,11 +186,14 @@ NEAR_MISSES = {
     "other rows": (lambda z, y: -nn.log_softmax(z)[jnp.arange(B)[:, None], 0 * jnp.arange(T), y], "read by gather"),
     "other columns": (lambda z, y: (nn.one_hot(y, V)[..., ::-1] * nn.log_softmax(z)).sum(-1), "another array"),
     "columns counted from 1": (lambda z, y: ((y[..., None] == jnp.arange(V) + 1) * nn.log_softmax(z)).sum(-1), "read"),
+    "fewer columns": (lambda z, y: usual(z[..., :32], y), "sliced along the vocabulary"),
     "two labels": (lambda z, y: usual(z, y) - take(z, y[::-1]), "one logit for each token"),
-    "a shift that stays": (lambda z, y: of_shifted(shifted(z), y, lambda z, y: (hot(y) * z).sum(-1)), "inside its"),
-    "a shift's derivative": (lambda z, y: of_shifted(shifted(z, stop=lambda top: top), y), "inside its"),
+    "a shift that stays": (
+        lambda z, y: of_shifted(shifted(z), y, lambda z, y: (hot(y) * z).sum(-1)),
+        "shift does not cancel",
+    ),
+    "a shift's derivative": (lambda z, y: of_shifted(shifted(z, stop=lambda top: top), y), "shift does not cancel"),
     "labels from the logits": (lambda z, y: usual(z, z.argmax(-1)), "depend on logits"),
-    "a z-loss under a mask": (lambda z, y: with_z_loss(jnp.where(jnp.arange(V) < 32, z, -1e30), y), "on its own"),
     "smoothing under a cap": (lambda z, y: smoothed(jnp.tanh(z), y), "smoothed"),
 }
 
@@ -232,6 +237,22 @@ def cases(quick, thorough):
 def test_a_form_is_recognised_and_gives_what_jax_gives(name):
     form = (QUICK | THOROUGH)[name]
     assert "was recognised" in assert_as_jax(lambda x, w, labels: form(x @ w, labels), *problem())
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("options", [{}, {"ignore_class": -100}])
+def test_keras_loss_is_recognised(monkeypatch, options):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    loss = pytest.importorskip("keras").losses.SparseCategoricalCrossentropy(from_logits=True, **options)
+    assert "was recognised" in assert_as_jax(lambda x, w, labels: loss(labels, x @ w, WEIGHTS), *problem())
+
+
+@pytest.mark.thorough
+def test_labels_may_have_64_bits(x64):
+    x, w, labels = problem()
+    labels = np.where(labels == V, 2**32 + 1, labels.astype(np.int64))
+    assert "was recognised" in assert_as_jax(lambda x, w, labels: usual(x @ w, labels), x, w, labels)
+    assert "was not fused" in assert_as_jax(lambda x, w, y: usual((x @ w).astype(np.float64), y), x, w, labels)
 
 
 HEADS = {

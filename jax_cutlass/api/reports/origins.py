@@ -18,7 +18,7 @@ from jax_cutlass.api.reports.operation import Phase
 from jax_cutlass.fusion import scope
 from jax_cutlass.fusion.patterns.notes import notes_of
 from jax_cutlass.ir.program import REGION, Program, Step
-from jax_cutlass.loss import forward
+from jax_cutlass.loss import cross_entropy
 
 # Lines of these are not the user's: one in a library of layers would be the same for every layer of a model.
 _LIBRARIES = ("jax", "jax_cutlass", "flax", "equinox", "haiku", "keras", "optax", "einops")
@@ -38,8 +38,12 @@ def phase_of(equations: Sequence[core.JaxprEqn]) -> Phase:
 
 def is_repair(equations: Sequence[core.JaxprEqn]) -> bool:
     """Returns whether the equation is in the branch of a loss that runs only for extreme logits."""
-    is_named = scope_of(equations[-1:]).startswith("repair")
-    return is_named and any(frame.file_name == forward.__file__ for frame in frames_of(equations[-1]))
+    return scope_of(equations[-1:]).startswith("repair") and is_of_loss(equations[-1])
+
+
+def is_of_loss(equation: core.JaxprEqn | None) -> bool:
+    """Returns whether the equation is one of the library's own cross-entropy."""
+    return any(frame.file_name == cross_entropy.__file__ for frame in frames_of(equation))
 
 
 def _names(equations: Sequence[core.JaxprEqn]) -> str:

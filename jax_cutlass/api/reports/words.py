@@ -10,9 +10,9 @@ from jax.extend import core
 
 from jax_cutlass.api.reports import origins
 from jax_cutlass.epilogue import operations
+from jax_cutlass.fusion.decisions import Located
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value
-from jax_cutlass.lowering.dispatch import Decision
 
 _SILENT = ("convert_element_type", "reduce_precision", "reshape", operations.STACK, operations.UNSTACK)
 _PLAIN_NAMES = {"add_any": "add", "mul": "multiply", "sub": "subtract", "div": "divide", "select_n": "where"}
@@ -30,7 +30,7 @@ class Vocabulary:
                 name = step.params["call_jaxpr"].jaxpr.debug_info.func_name
                 self._calls[_call_site(step)].add(name)
 
-    def epilogue(self, decision: Decision) -> tuple[str, ...]:
+    def epilogue(self, decision: Located) -> tuple[str, ...]:
         """Returns the words for the epilogue of the decision's kernel, whether that runs or was declined."""
         if (call := decision.call or decision.declined) is None:
             return ()
@@ -38,7 +38,11 @@ class Vocabulary:
         own = {value for step in (*decision.products, *steps) for value in step.outputs}
         around = {frame.function_name for step in decision.products for frame in origins.frames_of(step.origin)}
         working = (step for step in steps if step.name not in _SILENT and not views.is_view(step))
-        return tuple(dict.fromkeys(self._word(step, own, around) for step in working))
+        words = tuple(dict.fromkeys(self._word(step, own, around) for step in working))
+        is_loss = (
+            origins.is_of_loss(decision.products[0].origin) and origins.phase_of([decision.equation]) != "backward"
+        )
+        return ("cross_entropy",) if words and is_loss else words
 
     def _word(self, step: Step, own: Collection[Value], around: Collection[str]) -> str:
         """Names a step by the function that it comes from, unless the product comes from inside that too.

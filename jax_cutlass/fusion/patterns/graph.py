@@ -42,10 +42,10 @@ ON_HOST: Mapping[str, Callable[..., Any]] = {
 
 
 class Graph:
-    """A program with no dead steps, in which each value's maker and readers can be looked up."""
+    """A program in which each value's maker and readers can be looked up."""
 
     def __init__(self, program: Program) -> None:
-        self.program = program = program.pruned()
+        self.program = program
         self.makers, self.consumers, self.returned = program.makers(), program.consumers(), set(program.outputs)
         self.positions = {step: index for index, step in enumerate(program.steps)}
         self._constant = functools.cache(self._computed)
@@ -90,7 +90,8 @@ def spliced(program: Program, replacements: Mapping[Step, Sequence[Step]], remov
     ready, ordered = [index for index, count in enumerate(counts) if not count], []
     while ready:
         ordered.append(step := steps[heapq.heappop(ready)])
-        for index in (index for each in (step, *step.outputs) for index in waiting.get(each, ())):
+        done: list[Value | Step] = [step, *step.outputs]
+        for index in (index for each in done for index in waiting.get(each, ())):
             counts[index] -= 1
             if not counts[index]:
                 heapq.heappush(ready, index)

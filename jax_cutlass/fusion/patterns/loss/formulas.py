@@ -175,7 +175,7 @@ class Formulas:
             operands = [self._found(each, layout, seen, reach - 1) for each in step.inputs]
             return None if None in operands else self.applied(step, operands)  # type: ignore[arg-type]
         source = _source_layout(step, layout)
-        return source and self._found(step.inputs[0], source, seen, reach - 1)
+        return self._found(step.inputs[0], source, seen, reach - 1) if source else None
 
     def _operand(self, value: Value, shape: Shape, layout: Layout, seen: int) -> Formula:
         while (step := self._graph.makers.get(value)) and keeps_order(step):
@@ -207,8 +207,9 @@ def _source_layout(step: Step, layout: Layout) -> Layout | None:
     return None
 
 
-def arranged(operand: Operand, array: Any, moves: Sequence[Move], tokens: Shape) -> Any:
-    """Returns an operand's array so that it broadcasts to the tokens after these moves, and then to the columns."""
+def arranged(operand: Operand, array: Any, moves: Sequence[Move], x: Any) -> Any:
+    """Returns an operand's array so that it broadcasts to the logits. The moves have given the tokens the type `x`."""
+    tokens, sharding = x.shape[:-1], x.sharding.update(spec=jax.P(*x.sharding.spec[:-1], None))
     if not operand.has_rows:
         return array.reshape(*(1 for _ in tokens), -1) if operand.has_columns else array.reshape(())
     rows = jnp.broadcast_to(array.reshape(without(operand.shape, operand.layout.axis)), operand.layout.tokens)[
@@ -216,7 +217,8 @@ def arranged(operand: Operand, array: Any, moves: Sequence[Move], tokens: Shape)
     ]
     for move in (*operand.layout.moves, *moves[operand.seen :]):
         rows = move.apply(rows)
-    return rows.reshape(*tokens, 1)
+    is_divided = any(sharding.spec) or any(jax.typeof(rows).sharding.spec)
+    return rows.reshape(*tokens, 1, out_sharding=sharding if is_divided else None)
 
 
 def evaluate(formula: Formula, array_of: Callable[[Any], Any]) -> jax.Array:

@@ -60,9 +60,9 @@ class Match:
         return max(getattr(state.content, "smoothing", 0.0) for state in self.results.values())
 
 
-def heads(graph: Graph) -> Iterator[Head]:
+def heads(program: Program) -> Iterator[Head]:
     """Yields the products that lead to an exponential element by element, with each axis that could be a vocabulary."""
-    for step in _before_exponentials(graph.program):
+    for step in _before_exponentials(program):
         if spec := _spec(step):
             yield from _orientations(step, spec)
 
@@ -78,7 +78,8 @@ def with_open_heads(program: Program) -> Program:
     def opened(step: Step, steps: list[Step]) -> Sequence[Value] | None:
         if step.origin is None or regions.isdisjoint(step.outputs):
             return None
-        results = inline(step.params["program"], step.inputs, inner := [])
+        inner: list[Step] = []
+        results = inline(step.params["program"], step.inputs, inner)
         stack = step.origin.source_info.name_stack.stack
         names = NameStack(tuple(entry for entry in stack if entry != scope.PROVISIONAL))
         steps += [replace(each, origin=scope.renamed(each.origin or step.origin, names)) for each in inner]
@@ -147,16 +148,16 @@ def matched(graph: Graph, head: Head) -> Match | str | None:
     if not _is_loss(reading):
         hiding = (step for value, step in readers if reading.states[value].layout.axis == len(value.aval.shape) - 1)
         call = next(filter(_hides_softmax, hiding), None)
-        return call and f"its softmax is inside {_named(call)}"
+        return f"its softmax is inside {_named(call)}" if call else None
     returned = [value for value in reading.states if value in graph.returned]
     if is_differentiated(head):  # The steps of the derivative would not be there if `fuse` were inside `grad`.
-        obstacles = [step for step in obstacles if step.name in DERIVATIVE_CALLS]
+        obstacles = [step for step in obstacles if step.name in (*DERIVATIVE_CALLS, "slice")]
         readers = [(x, step) for x, step in readers if _is_known(reading.states[x]) or not _may_be_derivative(step)]
     if obstacles:
         return _why_in_the_way(obstacles[0])
-    for value, step in (*((value, None) for value in returned), *readers):
-        if not _is_known(reading.states[value]):
-            return _why_needed(reading.states[value], step)
+    uses = [(reading.states[value], step) for value, step in (*((value, None) for value in returned), *readers)]
+    if unknown := [(state, step) for state, step in uses if not _is_known(state)]:
+        return _why_needed(*max(unknown, key=lambda use: isinstance(use[0].content, AtLabel)))
     results = {value: reading.states[value] for value in (*returned, *(value for value, _ in readers))}
     terms = [term for state in results.values() for linear in _sums_in(state) for term in linear.terms]
     logits = {formula for kind, formula in terms if kind not in SHIFTS}
@@ -203,13 +204,15 @@ def _why_needed(state: State, reader: Step | None) -> str:
     if state.layout.axis is not None:
         return f"an array as large as the logits is {use}"
     if isinstance(state.content, AtLabel):
-        return "it picks from shifted logits, and the shift does not cancel for a label outside the vocabulary"
+        return "it picks from shifted logits, and the shift does not cancel for a label out of range: use log_softmax"
     return f"a value inside its softmax, such as the maximum, is {use}"
 
 
 def _why_in_the_way(step: Step) -> str:
     if step.name in (*DERIVATIVE_CALLS, "stop_gradient", "name", "sharding_constraint", "reshard", "pvary"):
         return f"its logits pass through {_named(step)}"
+    if step.name == "slice":
+        return "its logits are sliced along the vocabulary: slice the head's weight instead"
     return f"{step.name} joins its logits with another array of their size"
 
 
@@ -225,10 +228,6 @@ def _why_inexact(match: Match, reading: Reading) -> str | None:
     if odd := [x.dtype for x in (match.logits, *sums) if x.dtype.itemsize not in (2, 4)]:  # type: ignore[union-attr]
         return f"its softmax is in {odd[0]}"
     needed = [state for state in match.results.values() if not isinstance(state.content, Largest)]
-    reads_log_sum = any(x.count(Kind.LOG_SUM) and sum(x.terms.values()) for each in needed for x in _sums_in(each))
-    if reads_log_sum and any(isinstance(part, Operand) and part.has_columns for part in parts(match.logits)):
-        # That is the sum of the loss and the label's logit, which cancel if the label's column is masked.
-        return "its log-sum-exp is read on its own, and its logits have a mask or a bias"
     if match.smoothing:
         formula = getattr(needed[0].content, "formula", None)
         terms = {(Kind.LOGIT, match.logits): 1, (Kind.LOG_SUM, match.logits): -1}

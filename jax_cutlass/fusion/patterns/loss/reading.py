@@ -70,7 +70,7 @@ class Reading:
         self.steps = [head]  # These are the steps that have been expressed.
         self.picks: list[Pick] = []
         self.constraints: list[tuple[Layout, Any]] = []  # These are the shardings that the logits are to have.
-        self.obstacles: list[Step] = []  # These are elementwise, but have no formula.
+        self.obstacles: list[Step] = []  # These keep the tokens and the columns apart, but have no formula.
         self.readers: list[tuple[Value, Step]] = []  # These are the other steps, each with a value that it reads.
         pending, seen = list[int](), set[Step]()
         value: Value | None = sums
@@ -137,7 +137,7 @@ class Reading:
         found = _combined(step.name, *sums)  # type: ignore[arg-type]
         if step.name == "convert_element_type" and layout.axis is None and not _may_skip_cast(contents[0], dtype):
             return None
-        return found and State(layout, replace(found, dtype=dtype))
+        return State(layout, replace(found, dtype=dtype)) if found else None
 
     def _reduction(self, step: Step, first: State) -> State | None:
         """Reads a reduction over the vocabulary."""
@@ -157,7 +157,8 @@ class Reading:
         if step.name == "reduce_sum":
             return State(reduced, total)
         # Rounding to 16 bits would make ties of log-probabilities whose logits differ.
-        is_ordered = not isinstance(content, Linear) or (linear.dtype.itemsize > 2 and not linear.is_exponential)
+        is_bounded = linear.has(Kind.LOG_SUM) or not linear.is_exponential
+        is_ordered = not isinstance(content, Linear) or (linear.dtype.itemsize > 2 and is_bounded)
         return State(reduced, Largest(linear)) if is_ordered else None
 
     def _gather(self, step: Step, first: State) -> State | None:
@@ -185,7 +186,7 @@ class Reading:
             for value, formula in zip(step.inputs, self._operands(step, first.layout))
         ]
         formula = self._applied(Step(lax.mul_p, {"out_dtype": None}, [result, result], [result]), factors)
-        return formula and self._one_hot_sum(formula, first.layout, summed, step.outputs[0])
+        return self._one_hot_sum(formula, first.layout, summed, step.outputs[0]) if formula else None
 
     def _elementwise(self, step: Step, first: State) -> State | None:
         """Reads any other elementwise step on an array as large as the logits.
@@ -198,7 +199,7 @@ class Reading:
         if layout.axis is None:
             return None
         formula = self._applied(step, self._operands(step, layout))
-        return formula and State(layout, formula)
+        return State(layout, formula) if formula else None
 
     def _shift(self, step: Step, first: State) -> State | None:
         """Reads an elementwise step on a shift, such as the guards around a maximum. Its result is another shift."""
@@ -208,17 +209,20 @@ class Reading:
         contents: list[Any] = [self.states[value].content for value in step.inputs if value in self.states]
         if layout.axis is not None or not any(each.has(*SHIFTS) for each in contents):
             return None
-        is_fixed = is_fixed or len(contents) == len(step.inputs) and all(map(_is_fixed, contents))
+        is_fixed = is_fixed or (len(contents) == len(step.inputs) and all(map(_is_fixed, contents)))
         return State(layout, Linear({(Kind.FIXED_SHIFT if is_fixed else Kind.SHIFT, result): 1}, result.aval.dtype))
 
     def _obstacle(self, step: Step, first: State) -> State | None:
-        """Passes over an elementwise step that has no formula. There is then no replacement, but `explain` says why."""
+        """Passes over a step that has no formula. There is then no replacement, but `explain` can say why."""
         is_same = first.layout.axis is not None and getattr(step.outputs[0].aval, "shape", None) == first.layout.shape
         is_known = step.name in (*DERIVATIVE_CALLS, "name", "sharding_constraint", "reshard")
-        if not is_same or len(self.obstacles) == _MAX_OBSTACLES or not (is_known or stages.is_elementwise(step)):
+        is_cut = step.name == "slice" and first.layout.axis is not None
+        if len(self.obstacles) == _MAX_OBSTACLES or not (
+            is_cut or (is_same and (is_known or stages.is_elementwise(step)))
+        ):
             return None
         self.obstacles.append(step)
-        return first
+        return first._replace(layout=replace(first.layout, shape=step.outputs[0].aval.shape))
 
     def _one_hot_sum(self, formula: Formula, layout: Layout, axes: tuple[int, ...], result: Value) -> State | None:
         """Reads a sum over the vocabulary, and perhaps over tokens, of a formula that has a one-hot."""

@@ -20,11 +20,15 @@ from jax_cutlass.loss.cross_entropy import Losses, Options, cross_entropy, refus
 from jax_cutlass.primitives.product import Product, padded, product
 
 
+def _operands_of(match: Match) -> list[Operand]:
+    formulas = [state.content.formula for state in match.results.values() if isinstance(state.content, AtLabel)]
+    every = (part for formula in (match.logits, match.pick.labels, *formulas) for part in parts(formula))
+    return [part for part in dict.fromkeys(every) if isinstance(part, Operand)]
+
+
 def inputs_of(match: Match) -> list[Value]:
     """Returns the arrays that the replacement reads."""
-    formulas = [state.content.formula for state in match.results.values() if isinstance(state.content, AtLabel)]
-    every = [part for formula in (match.logits, match.pick.labels, *formulas) for part in parts(formula)]
-    values = [match.head.x, match.head.w, *(part.value for part in every if isinstance(part, Operand))]
+    values = match.head.x, match.head.w, *(operand.value for operand in _operands_of(match))
     return [value for value in dict.fromkeys(values) if value.constant is None]
 
 
@@ -33,13 +37,17 @@ class Replacement:
 
     def __init__(self, match: Match, arrays: Sequence[jax.Array]) -> None:
         self._match, self._arrays = match, dict(zip(inputs_of(match), arrays, strict=True))
-        self._x, self._w, self._spec = self._operands()
-        self._tokens, contents = self._x.shape[:-1], [state.content for state in match.results.values()]
-        self._options = Options(match.smoothing, argmax=any(isinstance(each, Largest) for each in contents))
-        self._operand = functools.cache(self._arranged)
-        for part in parts(match.logits):  # The logits' function is traced on its own, and closes over these.
-            if isinstance(part, Operand):
-                self._operand(part)
+        self._x, self._w, self._spec = self._head()
+        self._contents = [state.content for state in match.results.values()]
+        self._options = Options(match.smoothing, argmax=any(isinstance(each, Largest) for each in self._contents))
+        self._operands = {
+            each: arranged(each, self._array(each.value), match.moves, jax.typeof(self._x))
+            for each in _operands_of(match)
+        }
+        labels = jnp.broadcast_to(self._operands[match.pick.labels], (*self._x.shape[:-1], 1)).squeeze(-1)
+        self._labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
+        self._nearest = jnp.clip(self._labels, 0, match.head.vocabulary - 1)
+        self._hit = self._labels == self._nearest
 
     def refusal(self) -> str | None:
         """Returns why the loss cannot run on three products, or None."""
@@ -47,24 +55,19 @@ class Replacement:
 
     def results(self) -> list[jax.Array]:
         """Returns the values of the match's results."""
-        labels = jnp.broadcast_to(self._operand(self._match.pick.labels), (*self._tokens, 1)).squeeze(-1)
-        labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
-        nearest = jnp.clip(labels, 0, self._match.head.vocabulary - 1)
-        self._hit, self._nearest, self._is_low = labels == nearest, nearest.astype(jnp.int32), labels <= 0
-        # Where a missing label's derivative is dropped from the logit alone, the loss must not pick that logit.
-        is_whole = any(isinstance(state.content, AtLabel) for state in self._match.results.values())
-        miss = self._match.pick.miss
-        labels = nearest if miss is Miss.CLAMP or (miss is Miss.CLAMP_VALUE and is_whole) else labels
-        self._losses: Losses = cross_entropy(self._x, self._w, labels, self._spec, self._logits, self._options)
         return [_typed(self._result(state.content), value.aval) for value, state in self._match.results.items()]
+
+    @functools.cached_property
+    def _losses(self) -> Losses:
+        # Where a missing label's derivative is dropped from its logit alone, the loss must not pick that logit.
+        is_whole, miss = any(isinstance(each, AtLabel) for each in self._contents), self._match.pick.miss
+        labels = self._nearest if miss is Miss.CLAMP or (miss is Miss.CLAMP_VALUE and is_whole) else self._labels
+        return cross_entropy(self._x, self._w, labels, self._spec, self._logits, self._options)
 
     def _array(self, value: Value) -> Any:
         return self._arrays.get(value, value.constant)
 
-    def _arranged(self, operand: Operand) -> Any:
-        return arranged(operand, self._array(operand.value), self._match.moves, self._tokens)
-
-    def _operands(self) -> tuple[jax.Array, jax.Array, Product]:
+    def _head(self) -> tuple[jax.Array, jax.Array, Product]:
         """Returns the head's operands and its spec, with the tokens moved as the logits were.
 
         A constraint on the logits becomes one on the tokens and one on the vocabulary's weights.
@@ -83,15 +86,15 @@ class Replacement:
                     w = _constrained(w, sharding, (entries[layout.axis],), 1 - axis)
             x = moves[count].apply(x) if count < len(moves) else x
         if (sharding := spec.sharding) is not None:
-            rows = jax.typeof(x).sharding.spec[:-1] if moves else without(tuple(sharding.spec), head.axis)
-            sharding = sharding.update(spec=PartitionSpec(*rows, sharding.spec[head.axis]))
+            entries = jax.typeof(x).sharding.spec[:-1] if moves else without(tuple(sharding.spec), head.axis)
+            sharding = sharding.update(spec=PartitionSpec(*entries, sharding.spec[head.axis]))
         *tokens, width, column = range(x.ndim + 1)
         rhs = (width, column) if axis else (column, width)
         return x, w, replace(spec, lhs=(*tokens, width), rhs=rhs, out=(*tokens, column), sharding=sharding)
 
     def _logits(self, sums: jax.Array) -> jax.Array:
         def array_of(part: Formula) -> Any:
-            array = self._operand(part) if isinstance(part, Operand) else sums
+            array = self._operands[part] if isinstance(part, Operand) else sums
             return jnp.broadcast_to(array, sums.shape) if array.ndim else array
 
         return evaluate(self._match.logits, array_of)
@@ -102,7 +105,7 @@ class Replacement:
         def array_of(part: Formula) -> Any:
             if not isinstance(part, Operand):
                 return other(part)[..., None]
-            return column(self._operand(part).reshape(-1))[..., None] if part.has_columns else self._operand(part)
+            return column(self._operands[part].reshape(-1))[..., None] if part.has_columns else self._operands[part]
 
         return evaluate(formula, array_of).squeeze(-1)
 
@@ -119,9 +122,11 @@ class Replacement:
         return found.reshape(content.tokens).sum(content.summed) if content.summed else found
 
     def _sum(self, linear: Linear) -> jax.Array:
-        """Returns a sum of terms in float32, with the logit that the loss has picked. Only a term needs a derivative."""
+        """Returns a sum of terms at the label, in float32. The loss on its own has the quickest derivative."""
         losses, log_sums, picks = self._losses, linear.count(Kind.LOG_SUM), linear.count(Kind.LOGIT, Kind.PICKED)
-        terms = [(log_sums, lambda: losses.loss), (log_sums + picks, lambda: losses.picked)]
+        terms: list[tuple[int, Callable[[], Any]]] = [(log_sums, lambda: losses.loss)]
+        if log_sums + picks:
+            terms = [(log_sums, lambda: losses.logsumexp), (picks, lambda: losses.picked)]
         terms.append((linear.count(Kind.PICKED) if self._match.pick.miss is not Miss.CLAMP else 0, self._missed))
         found = [term() if count == 1 else count * term() for count, term in terms if count]
         total = functools.reduce(jnp.add, found) if found else jnp.zeros_like(losses.loss)
@@ -134,7 +139,7 @@ class Replacement:
         axis = self._spec.rhs.index(self._spec.out[-1])
         edges = jnp.concatenate([lax.index_in_dim(self._w, index, axis) for index in (0, -1)], axis)
         sums = self._small_product(*lax.stop_gradient((self._x, edges)), self._spec.dtype)
-        nearest = jnp.where(self._is_low, sums[..., 0], sums[..., 1])
+        nearest = jnp.where(self._nearest == 0, sums[..., 0], sums[..., 1])
         logits = self._by_token(self._match.logits, self._at_nearest, lambda _: nearest)
         return lax.stop_gradient(jnp.where(self._hit, 0, logits.astype(jnp.float32)))
 
@@ -167,13 +172,13 @@ class Replacement:
         up than its mean logit shows, and that is the product with the mean column.
         """
         axis, smoothing = self._spec.rhs.index(self._spec.out[-1]), content.smoothing
-        column = self._w.mean(axis, jnp.float32).reshape(*(1 for _ in self._tokens), -1)
+        column = self._w.mean(axis, jnp.float32).reshape(*(1 for _ in self._x.shape[:-1]), -1)
         means: dict[Formula, Any] = {}
         for part in parts(self._match.logits):  # These only add and cast.
             if isinstance(part, Sums):
                 means[part] = (self._x.astype(jnp.float32) * column).sum(-1)
             elif isinstance(part, Operand):
-                array = jnp.asarray(self._operand(part), jnp.float32)
+                array = jnp.asarray(self._operands[part], jnp.float32)
                 means[part] = array.mean(-1) if array.ndim else array
             else:
                 means[part] = sum(means[operand] for operand in part.operands)  # type: ignore[union-attr]

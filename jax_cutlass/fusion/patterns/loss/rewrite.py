@@ -1,5 +1,6 @@
 """Replaces each recognised loss of a program, and leaves a note of what became of it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,11 +24,14 @@ _OUTSIDE = "would be fused with fuse inside grad, as in loss = jax_cutlass.fuse(
 
 def with_losses(program: Program) -> Program:
     """Returns the program with the operation of `loss/` in place of each loss that is to run on it."""
-    if not any(step.name == "log" or any(core.jaxprs_in_params(step.params)) for step in program.steps):
-        return program
-    graph = Graph(with_open_heads(program))
-    found = [(head.step, each) for head in heads(graph) if (each := matched(graph, head))]
-    return tracking_variation(lambda _: _rewritten(graph, found), program) if found else program
+    opened = with_open_heads(program)
+    whole, live = functools.cache(lambda: Graph(opened)), functools.cache(lambda: Graph(opened.pruned()))
+    # Where only a gradient is returned, the loss that it comes from is dead. Elsewhere, a dead reader is no obstacle.
+    tried = ((head, whole() if is_differentiated(head) else live()) for head in heads(opened))
+    found = [
+        (head.step, each) for head, graph in tried if head.step in graph.positions and (each := matched(graph, head))
+    ]
+    return tracking_variation(lambda _: _rewritten(live(), found), program) if found else program
 
 
 def _rewritten(graph: Graph, found: Sequence[tuple[Step, Match | str]]) -> Program:

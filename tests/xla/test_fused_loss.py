@@ -1,0 +1,63 @@
+"""With `fuse` inside `grad`, XLA makes no pass over the logits of a loss in plain JAX, on one GPU or on several."""
+
+import deviceless
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import F32, spec
+from xla.test_loss import exchanged, passes
+
+import jax_cutlass as jc
+
+pytestmark = pytest.mark.usefixtures("sm90")
+TOKENS, WIDTH, VOCABULARY = 8192, 256, 32768
+SHAPES = spec(8, 1024, WIDTH), spec(VOCABULARY, WIDTH), spec(8, 1024, dtype=jnp.int32)
+
+
+def loss(x, table, labels):
+    logits, labels = (x @ table.T).astype(F32)[:, :-1], labels[:, 1:]
+    losses = -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1)[..., 0]
+    return losses.mean(where=labels >= 0), (logits.argmax(-1) == labels).mean()
+
+
+def step(function):
+    return jax.value_and_grad(function, (0, 1), has_aux=True)
+
+
+@pytest.mark.thorough
+def test_only_kernels_touch_the_logits():
+    program = deviceless.compiled(step(jc.fuse(loss)), *SHAPES)
+    assert not passes(program, TOKENS * VOCABULARY // 2)
+    assert deviceless.temporary_bytes(program) < 1.15 * 2 * TOKENS * VOCABULARY
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("tokens", "words"), [("gpus", None), (None, "gpus")], ids=["tokens", "vocabulary"])
+def test_shards_exchange_little_more_than_in_plain_jax(tokens, words):
+    mesh = deviceless.mesh(gpus=2)
+    placed = [NamedSharding(mesh, each) for each in (P(tokens), P(words), P(tokens))]
+    args = [each.update(sharding=where) for each, where in zip(SHAPES, placed)]
+    with jax.set_mesh(mesh):
+        ours, theirs = (
+            deviceless.compiled(step(each), *args, out_shardings=(P(), tuple(placed[:2])))
+            for each in (jc.fuse(loss), loss)
+        )
+    assert not passes(ours, TOKENS * VOCABULARY // 4)
+    assert deviceless.collectives(ours).keys() <= deviceless.collectives(theirs).keys()
+    assert exchanged(ours) <= exchanged(theirs) + 4 * TOKENS  # The repair has reductions of its own.
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["narrow", "gemma2", "gpt2"])
+def test_a_model_of_the_zoo_has_no_pass_over_its_logits(name):
+    pytest.importorskip("flax")
+    pytest.importorskip("optax")
+    from zoo.catalog import MODELS
+    from zoo.steps import Training
+
+    size = MODELS[name].full._replace(layers=1)
+    training = Training(MODELS[name].build(size))
+    program = deviceless.compiled(training.step("inside"), *training.arguments, donate_argnums=0)
+    assert not passes(program, size.batch * size.length * size.vocabulary)
