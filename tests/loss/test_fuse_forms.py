@@ -38,7 +38,7 @@ def vmapped(z, y):
 
 
 def hot(y):
-    return nn.one_hot(y, V)
+    return nn.one_hot(y, V, dtype=F32)
 
 
 def biased(z):

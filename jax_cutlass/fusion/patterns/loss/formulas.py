@@ -171,7 +171,7 @@ class Formulas:
                 return self._operand(step.inputs[0], placed, layout, seen)
         if step.name == "pvary":
             return self._found(step.inputs[0], layout, seen, reach - 1)
-        if operations.refusal(step) is None:
+        if operations.refusal(step) is None or step.name == "eq":  # A one-hot may compare 64-bit labels.
             operands = [self._found(each, layout, seen, reach - 1) for each in step.inputs]
             return None if None in operands else self.applied(step, operands)  # type: ignore[arg-type]
         source = _source_layout(step, layout)
