@@ -84,10 +84,10 @@ def _in_one_dtype(step: Step, spec: Product, steps: list[Step]) -> Step:
 
 def _in_place(step: Step, makers: Mapping[Value, Step]) -> Step:
     """Folds transposes of the operands, and a reversal of a filter, into the product, which reads them in place."""
-    return _without_transposes(from_lax.without_reversal(_without_transposes(step, makers), makers), makers)
+    return without_transposes(from_lax.without_reversal(without_transposes(step, makers), makers), makers)
 
 
-def _without_transposes(step: Step, makers: Mapping[Value, Step]) -> Step:
+def without_transposes(step: Step, makers: Mapping[Value, Step]) -> Step:
     """Returns the product with the transposes that make its operands folded into its axis labels."""
     spec = step.params["spec"]
     operands, labels = list(step.inputs), [spec.lhs, spec.rhs]

@@ -30,6 +30,7 @@ def step(function):
 def test_only_kernels_touch_the_logits():
     program = deviceless.compiled(step(jc.fuse(loss)), *SHAPES)
     assert not passes(program, TOKENS * VOCABULARY // 2)
+    assert not deviceless.copies(program, VOCABULARY * WIDTH)  # The table is read as it lies.
     assert deviceless.temporary_bytes(program) < 1.15 * 2 * TOKENS * VOCABULARY
 
 

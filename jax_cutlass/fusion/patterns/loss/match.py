@@ -1,5 +1,6 @@
 """Finds the products that feed a loss, and decides whether all that the program reads of each can be replaced."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -62,9 +63,12 @@ class Match:
 
 def heads(program: Program) -> Iterator[Head]:
     """Yields the products that lead to an exponential element by element, with each axis that could be a vocabulary."""
+    makers = functools.cache(program.makers)
     for step in _before_exponentials(program):
         if spec := _spec(step):
-            yield from _orientations(step, spec)
+            # A tied head is written with the table's transpose, which would be a copy.
+            direct = dots.without_transposes(Step(product_p, {"spec": spec}, step.inputs, step.outputs), makers())
+            yield from _orientations(step, direct.params["spec"], direct.inputs)
 
 
 def with_open_heads(program: Program) -> Program:
@@ -124,8 +128,8 @@ def _spec(step: Step) -> Product | None:
     return spec if is_plain and all(isinstance(n, int) and n for aval in avals for n in aval.shape) else None
 
 
-def _orientations(step: Step, spec: Product) -> Iterator[Head]:
-    for own, (x, w) in ((spec, step.inputs), (spec.commute(), step.inputs[::-1])):
+def _orientations(step: Step, spec: Product, operands: Sequence[Value]) -> Iterator[Head]:
+    for own, (x, w) in ((spec, operands), (spec.commute(), operands[::-1])):
         kept, summed = ([label for label in own.rhs if (label in own.out) == flag] for flag in (True, False))
         if len(kept) == len(summed) == 1 and kept[0] not in own.lhs and len(own.lhs) > 1:
             head = Head(step, own, x, w, own.out.index(kept[0]))
