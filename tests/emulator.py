@@ -196,14 +196,15 @@ def _quantized_operands(kernel, buffers, arguments, outer, parts):
 
 
 def _summed_operands(kernel, buffers, arguments, steps):
-    """Returns A and B of a sum of two products, joined along K from the tensor maps that each step would read."""
-    second, (start,) = (next(arguments), next(arguments)), np.frombuffer(next(arguments), np.int32)
+    """Returns A and B of a sum of products, joined along K from the tensor maps that each step would read."""
+    later = [([next(arguments), next(arguments)], next(arguments)) for _ in kernel.fused.variant.later]
     first, tile_k = (next(arguments), next(arguments)), kernel.problem.math.tile_k
-    assert [(x.box, x.swizzle) for x in first] == [(x.box, x.swizzle) for x in second]
-    pairs = [_operands(kernel, buffers, iter(maps), None) for maps in (first, second)]
+    assert all([(x.box, x.swizzle) for x in first] == [(x.box, x.swizzle) for x in maps] for maps, _ in later)
+    starts = [(first, 0), *((maps, np.frombuffer(start, np.int32).item()) for maps, start in later)]
+    pairs = [(_operands(kernel, buffers, iter(maps), None), start) for maps, start in starts]
 
     def fetched(k):
-        (a, b), k = (pairs[0], k) if k < start else (pairs[1], k - start)
+        (a, b), k = [(pair, k - start) for pair, start in pairs if k >= start][-1]
         boxes = a[..., k : k + tile_k], b.mT[..., k : k + tile_k]
         return [np.pad(box, [(0, 0)] * 4 + [(0, tile_k - box.shape[-1])]) for box in boxes]
 

@@ -12,7 +12,7 @@ from jax_cutlass.epilogue import operations
 from jax_cutlass.epilogue.build import build
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.simplify import simplify, work
-from jax_cutlass.fusion import sums
+from jax_cutlass.fusion import alternatives
 from jax_cutlass.fusion.absorbing import is_free, upstream
 from jax_cutlass.fusion.dots import with_kernel_operands
 from jax_cutlass.fusion.idioms.reductions import with_original_reductions
@@ -45,8 +45,8 @@ def partition(program: Program, target: Target, reuse: Collection[int] = ()) -> 
     The products that remain are computed by the plain JAX reference. Results may overwrite the inputs whose indices are
     in `reuse`.
     """
-    if sums.has_alternatives(program):
-        return sums.chosen(program, target, partition)
+    if alternatives.has_alternatives(program):
+        return alternatives.chosen(program, target, partition)
     program, grouped = grouped_call.planned(program.undifferentiable(), target)
     program = with_kernel_operands(program, target).merged(operations.is_elementwise)
     program = quantized_rewrite.on_values(quantized_rewrite.with_quantizers(program), target)

@@ -15,8 +15,9 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from jax.sharding import AxisType
 
-from jax_cutlass.fusion import scope, stages, sums
+from jax_cutlass.fusion import alternatives, scope, stages, sums
 from jax_cutlass.fusion.idioms.rewrites import with_final_regions
+from jax_cutlass.fusion.partition import partition
 from jax_cutlass.fusion.rewriter import BODIES, Rewriter
 from jax_cutlass.ir.program import DOTS, IDENTITIES, Program, Step, Value, has_effects, holds, inline
 from jax_cutlass.lowering.target import Target
@@ -37,12 +38,13 @@ def regrouped(closed: Any, target: Callable[[], Target]) -> Any:
     closed = jax_internals.expanded(closed)
     live, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)
     distinct: dict[Hashable, Program] = {}
+    grouper = alternatives.Grouper(target, partition, distinct)
 
     def regroup(program: Program) -> Program:
         # Merging undoes the copies that a derivative made in order to compute an epilogue again.
         program = with_final_regions(program.substituted(_dissolved).merged(_context_if_pure), target)
         program = replace(program, steps=[_finished(step, distinct) for step in program.steps])
-        return sums.with_alternatives(program, distinct)
+        return sums.with_alternatives(program, grouper)
 
     rewriter = Rewriter(functools.partial(tracking_variation, regroup))
     return rewriter.rewrite(live.replace() if closed.jaxpr is closed else closed.replace(jaxpr=live))

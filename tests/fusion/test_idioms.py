@@ -280,7 +280,11 @@ def marks():
 
 
 @pytest.mark.parametrize("side", SIDES)
-def test_constraints_change_no_epilogue(side):
+def test_constraints_change_no_epilogue(side, monkeypatch):
+    monkeypatch.setattr(
+        "jax_cutlass.fusion.sums._gains", lambda merged, apart: False
+    )  # No mesh has kernels for sums of products.
+
     def plan(mark):
         args = spec(8, 16, 64), spec(64, 128), spec(64, 128), spec(128, 64)
         return sorted((results_of(x), sorted(fused_in(x))) for x in plan_of(SIDES[side](marked_loss(mark), 4), *args))

@@ -70,6 +70,7 @@ MERGED = {
     "wide sums": lambda x, w, a, b, c, r: wide_dot(x, w) + 0.5 * wide_dot(x @ a, b),
     "a widened term": lambda x, w, a, b, c, r: (x @ w + c) + 0.5 * wide_dot(x @ a, b),
     "a float32 scale": lambda x, w, a, b, c, r: lora(x, w, a, b, np.float32(0.7)),
+    "two long products": lambda x, w, a, b, c, r: x @ w + r @ w[:64],
     "two adapters": lambda x, w, a, b, c, r: lora(x, w, a, b) + x @ jnp.flip(a) @ b,
 }
 APART = {
@@ -89,7 +90,6 @@ APART = {
     "a difference": lambda x, w, a, b, c, r: x @ w - x @ a @ b,
     "an activation between": lambda x, w, a, b, c, r: nn.relu(x @ w) + x @ a @ b,
     "a transposed term": lambda x, w, a, b, c, r: (y := jnp.tile(x[0, :16], (4, 1))) @ w + (y @ a @ b).T,
-    "two long products": lambda x, w, a, b, c, r: x @ w + r @ w[:64],
     "float32 adapters": lambda x, w, a, b, c, r: lora(x, w, a.astype(F32), b.astype(F32)),
     "a pinned config": lambda x, w, a, b, c, r: jc.gemm(x, w, config=jc.Config()) + x @ a @ b,
     "a quantized weight": lambda x, w, a, b, c, r: lora(x, jc.quantize(w, jnp.int8, block=(-1, 1)), a, b),
@@ -228,7 +228,7 @@ def test_the_plan_is_otherwise_as_if_no_sum_were_known(cause, monkeypatch):
         rows = jax.NamedSharding(mesh, PartitionSpec("rows"))
         shapes = jax.ShapeDtypeStruct(LARGE[0].shape, BF16, sharding=rows), *LARGE[1:]
     found = outcomes(jc.fuse(lambda *args: nn.gelu(lora(*args))), *shapes, arch=arch)
-    monkeypatch.setattr(sums, "with_alternatives", lambda program, distinct: program)
+    monkeypatch.setattr(sums, "with_alternatives", lambda program, grouper: program)
     assert found == outcomes(jc.fuse(lambda *args: nn.gelu(lora(*args))), *shapes, arch=arch) and len(found) == 3
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from jax.extend import core
 
 from jax_cutlass.api.reports import origins
-from jax_cutlass.fusion import stages, sums
+from jax_cutlass.fusion import alternatives, stages
 from jax_cutlass.fusion.decisions import PRIMITIVES, Located, step_of
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import DOTS, Step
@@ -31,7 +31,7 @@ class Blockers:
         """
         if not (decision.call or decision.declined) or not decision.products[0].params["spec"].loose:
             return None
-        if sums.is_kept_apart(decision.equation, decision):
+        if alternatives.feeds_another(decision.equation, decision):
             return "its result goes straight to another product"
         readers, values = self._readers(decision.jaxpr), decision.equation.outvars
         passed: Step | None = None  # This is the first step on the way that computes something.

@@ -1,1 +1,1 @@
-"""Holds the variant that adds a second, short product to a dense one in the same kernel, as LoRA needs."""
+"""Holds the variant that sums several dense products in one kernel, as LoRA and the gradient of a shared input need."""

@@ -1,6 +1,7 @@
-"""Rewrites a sum of a dense product and a much shorter one, such as LoRA's `x @ w + s * (t @ b)`, as one product.
+"""Rewrites a sum of two products as one. Either may be such a sum already.
 
-Other terms of the sum are added after both products, and a scale on the short product moves onto one of its operands.
+Other terms of the sum are added after both products, and a scale on a short product, as in LoRA's
+`x @ w + s * (t @ b)`, moves onto one of its operands.
 """
 
 import functools
@@ -19,15 +20,24 @@ from jax_cutlass.ir.program import Program, Step, Value, cast, emit
 from jax_cutlass.lowering.dispatch import sizes_of
 from jax_cutlass.plan import Labels
 from jax_cutlass.plan.limits import MAX_EXTENT
+from jax_cutlass.plan.operand import LEFT, RIGHT
 from jax_cutlass.primitives import precisions
 from jax_cutlass.primitives.product import Product, product_p
 from jax_cutlass.primitives.variant import DENSE
 from jax_cutlass.variants.summed.scales import can_move
-from jax_cutlass.variants.summed.variant import Summed
+from jax_cutlass.variants.summed.variant import MAX_PRODUCTS, Summand, Summed
 
-# The second product has at most so many terms, and the first has at least so many times as many.
+# A short product has at most so many terms, and the one beside it has at least so many times as many.
 _MAX_RANK, _MIN_RATIO = 128, 8
 _ADDITIONS, _SCALINGS = ("add", "add_any"), {"mul": lax.mul, "div": lax.div}
+
+
+class Term(NamedTuple):
+    """One product of a sum."""
+
+    operands: Sequence[Value]  # The operand with the rows, and the one with the columns.
+    k_major: tuple[bool, bool]  # Whether the summed axis is innermost in each of those.
+    k: int
 
 
 class Matrices(NamedTuple):
@@ -35,14 +45,17 @@ class Matrices(NamedTuple):
 
     step: Step
     sides: tuple[int, int]  # The positions, among the step's inputs, of the operands with the rows and the columns.
-    k_major: tuple[bool, bool]  # Whether the terms are innermost in each of those.
     m: int
     n: int
-    k: int
+    terms: Sequence[Term]  # There is one unless the product is a sum.
 
     @property
     def operands(self) -> list[Value]:
-        return [self.step.inputs[side] for side in self.sides]
+        return list(self.terms[0].operands)
+
+    @property
+    def k(self) -> int:
+        return sum(term.k for term in self.terms)
 
     @property
     def spec(self) -> Product:
@@ -55,7 +68,8 @@ def as_matrices(step: Step) -> Matrices | None:
         return None
     spec: Product = step.params["spec"]
     dtype, sizes = step.inputs[0].aval.dtype.name, sizes_of(step)
-    is_plain = spec.variant == DENSE and spec.loose and not (spec.config or spec.quantizer or spec.sharding)
+    is_dense = spec.variant == DENSE or isinstance(spec.variant, Summed)
+    is_plain = is_dense and spec.loose and not (spec.config or spec.quantizer or spec.sharding)
     is_narrow = dtype in operations.NARROW_FLOATS and step.inputs[1].aval.dtype == dtype
     has_kernel = spec.implementation != "xla" and not precisions.refusal(dtype, spec.precision)
     is_static = all(isinstance(extent, int) for extent in sizes.values())
@@ -68,16 +82,35 @@ def as_matrices(step: Step) -> Matrices | None:
     terms = tuple(x for x in lhs if x in rhs)
     m, n, k = (math.prod(sizes[x] for x in each) for each in (rows, columns, terms))
     in_order = lhs in (rows + terms, terms + rows) and rhs in (columns + terms, terms + columns)
-    if not in_order or out != rows + columns or min(m, n, k) < 2 or k > MAX_EXTENT // 2:
+    if not in_order or out != rows + columns or min(m, n, k) < 2 or k > MAX_EXTENT // MAX_PRODUCTS:
         return None
-    return Matrices(step, sides, (lhs[-1] in terms, rhs[-1] in terms), m, n, k)
+    found = [Term([step.inputs[side] for side in sides], (lhs[-1] in terms, rhs[-1] in terms), k)]
+    for each, *operands in spec.variant.paired(step.inputs[2:]) if isinstance(spec.variant, Summed) else ():
+        found.append(Term(operands, (each.lhs[-1] == each.summed, each.rhs[-1] == each.summed), sizes[each.summed]))
+    return Matrices(step, sides, m, n, found)
 
 
-def ordered(one: Matrices, other: Matrices) -> tuple[Matrices, Matrices] | None:
-    """Returns the long product and then the short one, or None if the two cannot share a kernel."""
+def with_short(one: Matrices, other: Matrices) -> tuple[Matrices, Matrices] | None:
+    """Returns a long product and then a short one, or None unless these are two such that can share a kernel."""
     short, long = sorted((one, other), key=lambda each: each.k)
-    forms = {(x.m, x.n, x.operands[0].aval.dtype, x.spec.implementation) for x in (one, other)}
-    return (long, short) if len(forms) == 1 and short.k <= min(_MAX_RANK, long.k // _MIN_RATIO) else None
+    is_pair = _are_alike(one, other) and len(one.terms) == len(other.terms) == 1
+    return (long, short) if is_pair and _is_short(short, long) else None
+
+
+def with_long(one: Matrices, other: Matrices) -> tuple[Matrices, Matrices] | None:
+    """Returns two products or sums, of which neither is short, if they can share a kernel that needs no copy."""
+    terms, (shorter, longer) = [*one.terms, *other.terms], sorted((one, other), key=lambda each: each.k)
+    as_stored = len({term.k_major for term in terms}) == 1 and not any((*one.spec.sources, *other.spec.sources))
+    fits = _are_alike(one, other) and len(terms) <= MAX_PRODUCTS
+    return (longer, shorter) if fits and as_stored and not _is_short(shorter, longer) else None
+
+
+def _are_alike(*products: Matrices) -> bool:
+    return len({(x.m, x.n, x.operands[0].aval.dtype, x.spec.implementation) for x in products}) == 1
+
+
+def _is_short(product: Matrices, beside: Matrices) -> bool:
+    return product.k <= min(_MAX_RANK, beside.k // _MIN_RATIO)
 
 
 def merged(
@@ -85,8 +118,8 @@ def merged(
 ) -> Program | None:
     """Returns the program with one product in place of these two, or None unless they are only added to each other.
 
-    `is_rounded` says whether an operand of the short product is the rounded result of another product. `outer` gives
-    the steps that make the program's inputs.
+    `short` is the one with fewer terms. `is_rounded` says whether an operand of it is the rounded result of
+    another product. `outer` gives the steps that make the program's inputs.
     """
     paths = [list(_path(program, each.step.outputs[0])) for each in (long, short)]
     meeting = next((step for step, _ in paths[0] if step in dict(paths[1])), None)
@@ -99,6 +132,8 @@ def merged(
     if any(step.name in _SCALINGS for step, _ in (*of_long, *of_short[first_addition:])):
         return None
     scales = [(step, _source(other, makers)) for step, other in of_short if other and step.name in _SCALINGS]
+    if scales and not (len(short.terms) == 1 and _is_short(short, long)):  # A pass over a long operand costs too much.
+        return None
     addends = [(step, other) for step, other in (*of_long, *of_short) if other and step.name in _ADDITIONS]
     shape = result.aval.shape
     row_axes = next((count for count in range(len(shape)) if math.prod(shape[:count]) == long.m), None)
@@ -171,15 +206,13 @@ def _product(
 ) -> Value:
     """Appends the sum of both products, with the type of `like`, whose first `row_axes` axes are rows. Returns it."""
     out = tuple(range(like.aval.ndim))
-    sizes = dict(enumerate((*like.aval.shape, long.k, short.k)))
+    sizes = dict(enumerate((*like.aval.shape, *(term.k for term in (*long.terms, *short.terms)))))
 
-    def shaped(
-        product: Matrices, operands: Sequence[Value], summed: int, kept: Labels
-    ) -> tuple[list[Labels], list[Value]]:
+    def shaped(term: Term, like: Step, summed: int, kept: Labels) -> tuple[Summand, list[Value]]:
         free = tuple(x for x in kept if x < row_axes), tuple(x for x in kept if x >= row_axes)
-        labels = [(*own, summed) if k_major else (summed, *own) for own, k_major in zip(free, product.k_major)]
+        labels = [(*own, summed) if k_major else (summed, *own) for own, k_major in zip(free, term.k_major)]
         shapes = (tuple(sizes[x] for x in own) for own in labels)
-        return labels, [_reshaped(x, shape, product.step, steps) for x, shape in zip(operands, shapes)]
+        return Summand(*labels), [_reshaped(x, shape, like, steps) for x, shape in zip(term.operands, shapes)]
 
     operands, smaller = short.operands, int(short.n <= short.m)
     written = [x for x, side in zip(operands, short.sides) if short.spec.sources[side]]
@@ -187,13 +220,15 @@ def _product(
         written.append(operands[smaller])
         scaled = functools.partial(_scaled, [step.name for step, _ in scales])
         (operands[smaller],) = emit(scaled, [operands[smaller], *(x for _, x in scales)], short.step, steps)
-    (lhs, rhs), first = shaped(long, long.operands, len(out), out)
-    labels, second = shaped(short, operands, len(out) + 1, views.labels_of(views.label(like, out)))
+    (lhs, rhs), first = shaped(long.terms[0], long.step, len(out), out)
+    terms = enumerate((*long.terms[1:], short.terms[0]._replace(operands=operands), *short.terms[1:]), len(out) + 1)
+    later = [shaped(term, short.step, summed, views.labels_of(views.label(like, out))) for summed, term in terms]
     passes = tuple(x.aval.size * x.aval.dtype.itemsize for x in dict.fromkeys(written))
-    variant = Summed(labels[0], labels[1], first[0].aval.dtype.name, passes)
+    variant = Summed(tuple(summand for summand, _ in later), first[0].aval.dtype.name, passes)
+    named = [pair[side] for side in (LEFT, RIGHT) for _, pair in later]
     sources = tuple(long.spec.sources[side] for side in long.sides)
     spec = replace(long.spec, lhs=lhs, rhs=rhs, out=out, dtype=like.aval.dtype, variant=variant, sources=sources)
-    steps.append(Step(product_p, {"spec": spec}, [*first, *second], [Value(like.aval)], long.step.origin))
+    steps.append(Step(product_p, {"spec": spec}, [*first, *named], [Value(like.aval)], long.step.origin))
     return steps[-1].outputs[0]
 
 

@@ -1,8 +1,10 @@
-"""Defines the variant for `A1 @ B1 + A2 @ B2`. Only lowering makes one, so it has no rules for JAX or for shards."""
+"""Defines the variant for `A1 @ B1 + A2 @ B2 + ...`. Only lowering makes one, so it has no rules for JAX or shards."""
 
+import itertools
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,62 +23,88 @@ from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import DENSE, DrawSizes, Variant
 from jax_cutlass.runtime.recipe import Argument, TensorMap
 
+T = TypeVar("T")
+_ORDINALS = "second", "third", "fourth"
+MAX_PRODUCTS = 1 + len(_ORDINALS)
 
-@dataclass(frozen=True)
-class Summed(Variant):
-    """The variant of a dense product to which its kernel adds a second one, whose operands are its named operands.
 
-    Each product sums over one label of its own. They have the same labels for rows and columns, and no batch.
-    """
+class Summand(NamedTuple):
+    """The labels of a later product's operands, which have no axes of extent 1."""
 
-    lhs: Labels  # The labels of the second product's operands, which have no axes of extent 1.
+    lhs: Labels
     rhs: Labels
-    dtype: str  # All four operands have this dtype.
-    passes: tuple[int, ...] = ()  # The bytes of each operand of the second product that XLA first scales or converts.
-
-    commutes = can_gate = False
-    policies = OwnPolicies("sums of two products", "variants/summed/cuda", ("hopper",))
 
     @property
     def summed(self) -> int:
-        """The label that the second product sums over."""
+        """The label that it sums over."""
         (label,) = {*self.lhs} & {*self.rhs}
         return label
+
+
+@dataclass(frozen=True)
+class Summed(Variant):
+    """The variant of a dense product to which its kernel adds others, whose operands are its named operands.
+
+    Each product sums over one label of its own. They have the same labels for rows and columns, and no batch. The named
+    operands are the later products' left ones, and then their right ones.
+    """
+
+    later: tuple[Summand, ...]
+    dtype: str  # All operands have this dtype.
+    passes: tuple[int, ...] = ()  # The bytes of each operand of a later product that XLA first scales or converts.
+
+    commutes = can_gate = False
+    policies = OwnPolicies("sums of products", "variants/summed/cuda", ("hopper",))
+
+    def paired(self, others: Sequence[T]) -> Iterator[tuple[Summand, T, T]]:
+        """Yields each later product with its left and right operand, given the named operands."""
+        return zip(self.later, others[: len(self.later)], others[len(self.later) :], strict=True)
 
     # Planning, the source and the launch.
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        named = (LEFT, "second_lhs", self.lhs), (RIGHT, "second_rhs", self.rhs)
-        return tuple(Operand(side, name, self.dtype, tuple((x, 1) for x in labels)) for side, name, labels in named)
+        return tuple(
+            Operand(side, f"{ordinal}_{name}", self.dtype, tuple((x, 1) for x in summand[side]))
+            for side, name in ((LEFT, "lhs"), (RIGHT, "rhs"))
+            for ordinal, summand in zip(_ORDINALS, self.later)
+        )
+
+    def _terms(self, layout: Layout) -> list[int]:
+        """Returns the K of each product."""
+        return [layout.extent("k"), *(layout.sizes[each.summed] for each in self.later)]
+
+    def _starts(self, layout: Layout, tile_k: int) -> list[int]:
+        """Returns the K coordinate of each later product's first term, which starts a step."""
+        return list(itertools.accumulate(round_up(k, tile_k) for k in self._terms(layout)[:-1]))
 
     def problem(self, dense: Problem, layout: Layout) -> Problem:
-        """Returns the problem whose K is the first product's, rounded up to whole steps, and then the second's."""
-        return replace(dense, k=round_up(dense.k, dense.math.tile_k) + layout.sizes[self.summed])
+        """Returns the problem whose K is that of each product in turn."""
+        return replace(dense, k=self._starts(layout, dense.math.tile_k)[-1] + self._terms(layout)[-1])
 
     def complete(self, kernel: Kernel) -> Kernel:
-        # One main loop reads both products, so the second's operands must lie as the first's do.
-        majors = kernel.problem.k_major_a, kernel.problem.k_major_b
-        needs = (Needs(k_major, aligned=True, k_minor=not k_major) for k_major in majors)
-        placed, a, b = self._second(kernel).place_operands(*needs)
-        assert (placed.k_major_a, placed.k_major_b) == majors
-        return replace(kernel, others=(b, a) if kernel.layout.swapped else (a, b))
-
-    def _second(self, kernel: Kernel) -> Kernel:
-        """Returns the kernel as it would be for the second product alone, with the same tiles and the same roles."""
-        layout = replace(kernel.layout, groups={**kernel.layout.groups, "k": (self.summed,)})
-        fused = replace(kernel.fused, lhs=self.lhs, rhs=self.rhs, variant=DENSE)
-        return replace(kernel, layout=layout, fused=fused, operands=kernel.others)
+        # One main loop reads all products, so the later ones' operands must lie as the first's do.
+        majors, pairs = (kernel.problem.k_major_a, kernel.problem.k_major_b), []
+        for summand in self.later:
+            needs = (Needs(k_major, aligned=True, k_minor=not k_major) for k_major in majors)
+            placed, a, b = _alone(kernel, summand).place_operands(*needs)
+            assert (placed.k_major_a, placed.k_major_b) == majors
+            pairs.append((b, a) if kernel.layout.swapped else (a, b))
+        return replace(kernel, others=tuple(pair[side] for side in (LEFT, RIGHT) for pair in pairs))
 
     def additions(self, kernel: Kernel) -> Additions:
         parameters: dict[str, Argument] = {}
-        for name, found in zip("ab", launch.operands(self._second(kernel)).parameters.values(), strict=True):
-            assert isinstance(found, TensorMap)
-            buffer = len(kernel.operands) + len(kernel.inputs) + found.buffer
-            parameters[f"TensorMap second_{name}"] = replace(found, buffer=buffer)
-        parameters["int second_start"] = struct.pack("<i", kernel.problem.k - kernel.layout.sizes[self.summed])
-        arguments = "nullptr, SecondProduct{&second_a, &second_b, second_start}.address()"
-        return Additions("_summed", pointers=Binding(arguments, parameters))
+        count, starts = len(self.later), self._starts(kernel.layout, kernel.problem.math.tile_k)
+        for index, (summand, *placements) in enumerate(self.paired(kernel.others)):
+            maps = launch.operands(_alone(kernel, summand, *placements)).parameters.values()
+            for name, found in zip("ab", maps, strict=True):
+                assert isinstance(found, TensorMap)
+                buffer = len(kernel.operands) + len(kernel.inputs) + found.buffer * count + index
+                parameters[f"TensorMap {_ORDINALS[index]}_{name}"] = replace(found, buffer=buffer)
+            parameters[f"int {_ORDINALS[index]}_start"] = struct.pack("<i", starts[index])
+        summands = ", ".join(f"Summand{{&{x}_a, &{x}_b, {x}_start}}" for x in _ORDINALS[:count])
+        arguments = f"nullptr, LaterSummands<{count}>{{{{{summands}}}}}.address()"
+        return Additions("_summed", {"LaterSummands": count}, Binding(arguments, parameters))
 
     def key_words(self, draft: Draft) -> Iterable[str]:
         return key.product_words(draft.posed, "summed", self._extents(draft))
@@ -85,40 +113,52 @@ class Summed(Variant):
         return f"{self._extents(kernel)} batch={kernel.problem.batch}"
 
     def _extents(self, draft: Draft) -> str:
-        return f"m={draft.posed.m} n={draft.posed.n} k={draft.layout.extent('k')}+{draft.layout.sizes[self.summed]}"
+        return f"m={draft.posed.m} n={draft.posed.n} k={'+'.join(map(str, self._terms(draft.layout)))}"
 
     def details(self, kernel: Kernel) -> Iterator[str]:
-        yield "one main loop sums both products"
+        yield f"one main loop sums {'both' if len(self.later) == 1 else f'all {len(self.later) + 1}'} products"
 
     def why_copied(self, kernel: Kernel, buffer: int, placement: Placement) -> tuple[str, str]:
-        is_second = 0 <= buffer - len(kernel.operands) - len(kernel.inputs) < len(kernel.others)
-        if is_second and placement.rearranged:
-            return "rearranged", "the second product's operands must lie as the first's do"
+        index = buffer - len(kernel.operands) - len(kernel.inputs)
+        if 0 <= index < len(kernel.others) and placement.rearranged:
+            return (
+                "rearranged",
+                f"the {_ORDINALS[index % len(self.later)]} product's operands must lie as the first's do",
+            )
         return super().why_copied(kernel, buffer, placement)
 
     # The reference and dispatch.
 
     def extents(self, others: Sequence[Value]) -> dict[int, int]:
-        return {self.summed: others[0].aval.shape[self.lhs.index(self.summed)]}
+        return {x.summed: lhs.aval.shape[x.lhs.index(x.summed)] for x, lhs, _ in self.paired(others)}
 
     def reference(self, operands: Sequence[jax.Array], spec: Product) -> jax.Array:
-        first = super().reference(operands[:2], spec)
-        out = tuple(label for label in spec.out if label in self.lhs + self.rhs)
-        second = super().reference(operands[2:], replace(spec, lhs=self.lhs, rhs=self.rhs, out=out))
-        return first + second.reshape(first.shape)
+        total = super().reference(operands[:2], spec)
+        for (lhs, rhs), *own in self.paired(operands[2:]):
+            out = tuple(label for label in spec.out if label in lhs + rhs)
+            total += super().reference(own, replace(spec, lhs=lhs, rhs=rhs, out=out)).reshape(total.shape)
+        return total
 
     def for_tuning(self, arrays: list[jax.Array], sizes: Mapping[int, int], draw: DrawSizes) -> list[jax.Array]:
-        """Rounds the tuner's operands for the second product, so that its checks still have exact sums."""
-        *others, lhs, rhs = arrays
-        return [*others, jnp.round(lhs) / 16, jnp.round(rhs)]
+        """Rounds the tuner's operands for the later products, so that its checks still have exact sums."""
+        count = len(self.later)
+        lefts, rights = arrays[-2 * count : -count], arrays[-count:]
+        return [*arrays[: -2 * count], *(jnp.round(x) / 16 for x in lefts), *map(jnp.round, rights)]
 
     def describe(self, lhs: str, rhs: str, others: Sequence[str]) -> str:
-        return f"{lhs} @ {rhs} + {' @ '.join(others)}"
+        return " + ".join([f"{lhs} @ {rhs}", *(f"{left} @ {right}" for _, left, right in self.paired(others))])
 
     def multiplications(self, spec: Product, sizes: Mapping[int, int]) -> int:
         rows, columns, terms, _ = spec.extents(sizes)
-        return rows * columns * (terms + sizes[self.summed])
+        return rows * columns * (terms + sum(sizes[each.summed] for each in self.later))
 
     def why_slower(self, spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> str | None:
         """Returns None, since fusion/sums.py keeps the products apart wherever that is estimated to be faster."""
         return None
+
+
+def _alone(kernel: Kernel, summand: Summand, *operands: Placement) -> Kernel:
+    """Returns the kernel as it would be for one later product alone, with the same tiles and the same roles."""
+    layout = replace(kernel.layout, groups={**kernel.layout.groups, "k": (summand.summed,)})
+    fused = replace(kernel.fused, lhs=summand.lhs, rhs=summand.rhs, variant=DENSE)
+    return replace(kernel, layout=layout, fused=fused, operands=operands)
