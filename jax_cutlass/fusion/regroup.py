@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from jax.sharding import AxisType
 
-from jax_cutlass.fusion import alternatives, scope, stages, sums
+from jax_cutlass.fusion import alternatives, launches, scope, stages, sums
 from jax_cutlass.fusion.idioms.rewrites import with_final_regions
 from jax_cutlass.fusion.partition import partition
 from jax_cutlass.fusion.rewriter import BODIES, Rewriter
@@ -44,7 +44,7 @@ def regrouped(closed: Any, target: Callable[[], Target]) -> Any:
         # Merging undoes the copies that a derivative made in order to compute an epilogue again.
         program = with_final_regions(program.substituted(_dissolved).merged(_context_if_pure), target)
         program = replace(program, steps=[_finished(step, distinct) for step in program.steps])
-        return sums.with_alternatives(program, grouper)
+        return launches.with_shared_launches(sums.with_alternatives(program, grouper), grouper)
 
     rewriter = Rewriter(functools.partial(tracking_variation, regroup))
     return rewriter.rewrite(live.replace() if closed.jaxpr is closed else closed.replace(jaxpr=live))

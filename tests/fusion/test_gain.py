@@ -8,7 +8,7 @@ from jax import lax, nn
 from support import BF16, F32, assert_same, integers, on_cpu, plan_of, spec
 
 import jax_cutlass as jc
-from jax_cutlass.fusion import regions, siblings
+from jax_cutlass.fusion import launches, regions, siblings
 
 E4M3 = jnp.float8_e4m3fn
 INT4 = jax.eval_shape(lambda w: jc.quantize(w, jnp.int4, block=(128, 1)), spec(8192, 8192))
@@ -129,7 +129,9 @@ def test_a_merged_layout_is_right_in_each_orientation(order, on_kernels):
     assert_same(jax.jit(fused)(q, k), on_cpu(product, q, k))
 
 
-def test_a_product_that_xla_would_hold_inside_its_merged_siblings_gets_a_kernel():
+def test_a_product_that_xla_would_hold_inside_its_merged_siblings_gets_a_kernel(monkeypatch):
+    monkeypatch.setattr(launches, "_gains", lambda merged, apart: False)
+
     def loss(weights, x):
         q, k, v = (x @ w for w in weights[:3])
         q *= lax.rsqrt(jnp.square(q).mean(-1, keepdims=True))

@@ -101,7 +101,8 @@ def custom_attention(x, w):
 
 
 def test_a_custom_call_gets_its_parts_from_kernels():
-    assert result_sizes(plan_of(jc.fuse(custom_attention), spec(M, K), spec(K, 3 * K))) == [M * K] * 3
+    (launch,) = plan_of(jc.fuse(custom_attention), spec(M, K), spec(K, 3 * K))
+    assert launch.path == "cutlass" and launch.description.count(f"-> bfloat16[{M},{K}]") == 3
 
 
 # Each takes `x` and `w`, whose product it needs whole.

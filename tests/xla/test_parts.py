@@ -40,7 +40,8 @@ def test_xla_does_not_merge_parts_that_have_no_epilogue():
         return jnp.split(x @ w.T, 2, -1)
 
     program = deviceless.compiled(jc.fuse(layer), spec(M, K), spec(2 * K, K))
-    assert len(deviceless.kernels(program)) == 2 and not deviceless.copies(program, M * K // 2)
+    (launch,) = deviceless.kernels(program)
+    assert launch.shape.count(f"[{M},{K}]") == 2 and not deviceless.copies(program, M * K // 2)
     assert deviceless.temporary_bytes(program) < M * K
 
 

@@ -4,6 +4,7 @@ Each member is planned as a product of its own, with labels for extents of 1 too
 """
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from jax_cutlass.primitives.variant import Variant
 from jax_cutlass.runtime.recipe import Pointer, Several
 
 _MOST_STAND_INS = 4
+_LEAST_PIECE = 256  # A narrower piece would overstate the waste of partial tiles.
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,13 @@ class Members(Problem):
 
     @functools.cached_property
     def stand_ins(self) -> tuple[tuple[float, Problem], ...]:
-        # Each of the shapes with the most work stands for a batch of such products that has all the work.
+        # Members that differ only in their rows or in their columns are a batch of equal pieces.
+        rows, columns, terms = piece = tuple(math.gcd(*extents) for extents in zip(*self.members))
+        differing = [axis for axis, extents in enumerate(zip(*self.members)) if len({*extents}) > 1]
+        if differing in ([0], [1]) and piece[differing[0]] >= _LEAST_PIECE:
+            count = sum(m * n for m, n, _ in self.members) // (rows * columns)
+            return ((1.0, self.as_dense(m=rows, n=columns, k=terms, batch=count)),)
+        # Otherwise each of the shapes with the most work stands for a batch of such products that has all the work.
         work = Counter[tuple[int, int, int]]()
         for m, n, k in self.members:
             work[m, n, k] += m * n * k
