@@ -38,6 +38,8 @@ _PAIRED_RATE = 0.5  # It has this share if it can still move pairs of 16-bit ite
 _FEW_ROWS, _MANY_TERMS, _SECOND_KERNEL = 256, 512, 2600
 # It streams the weight in one kernel if one tile of this shape holds all rows, and each multiprocessor has such a tile.
 _TILE_ROWS, _TILE_COLUMNS = 64, 128
+# XLA splits the terms of a smaller weight gradient itself, and is slow to add the parts of so many elements and terms.
+_SPLIT_ELEMENTS, _SPLIT_TERMS = 2**19, 4096
 _LONG = 2**37  # Over so many multiplications, the kernels' small lead over cuBLAS is a steady one.
 _SHORT_SUM_BYTES = 4096  # Ping-pong leads cuBLAS by hiding its stores only while a row of an operand is shorter.
 _DECODING = 0.4  # Decoding a weight in the kernel adds at most this share to the time of its multiplications.
@@ -126,7 +128,7 @@ def _library(plain: Problem, kernel: Kernel) -> float:
         cycles *= 0.9  # No kernel of the warp family is known to match it.
     elif sums_rows and kind.unit == "tf32":
         cycles *= 1.6 if is_large else 1.3  # It is slow to transpose both operands.
-    elif sums_rows and is_large:
+    elif sums_rows and (is_large or (plain.m * plain.n >= _SPLIT_ELEMENTS and plain.k >= _SPLIT_TERMS)):
         cycles *= 1.05  # XLA merges weight gradients by copying their cotangents side by side.
     elif plain.k * kind.item_size < _SHORT_SUM_BYTES and heuristic.hides_stores(plain, gpu):
         cycles *= 1.05

@@ -145,6 +145,14 @@ def test_a_product_that_xla_would_hold_inside_its_merged_siblings_gets_a_kernel(
     assert paths(jax.grad(loss))[:3] == ["cutlass", "xla", "xla"]
 
 
+def test_a_small_weight_gradient_of_many_rows_gets_a_kernel():
+    def path(rows, width):
+        (operation,) = plan_of(jc.fuse(lambda x, y: x.T @ y), spec(rows, width), spec(rows, width))
+        return operation.path
+
+    assert [path(8192, 768), path(1024, 768)] == ["cutlass", "xla"]
+
+
 def test_a_gram_matrix_is_not_its_own_sibling(monkeypatch):
     def loss(x, w):
         gram = jnp.einsum("ik,jk->ij", x, x)
