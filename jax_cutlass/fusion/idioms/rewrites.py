@@ -11,6 +11,7 @@ from jax_cutlass.fusion.idioms.dequantizing import with_dequantizations
 from jax_cutlass.fusion.idioms.halves import with_gate_halves
 from jax_cutlass.fusion.idioms.loops import with_products_before_loops
 from jax_cutlass.fusion.idioms.masks import with_masks_of_results
+from jax_cutlass.fusion.idioms.norms import with_sums_in_regions
 from jax_cutlass.fusion.idioms.reductions import (
     with_indices_in_regions,
     with_plain_reductions,
@@ -37,4 +38,5 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     program, lifted = constraints.lifted(program)
     program = pooling.constrained(with_regions(program), pooling.pooled_operands(program))
     program = constraints.restored(program, lifted)
-    return constraints.anchored(with_indices_in_regions(with_original_shapes(program, originals)), dropped)
+    program = with_indices_in_regions(with_original_shapes(program, originals))
+    return constraints.anchored(with_sums_in_regions(program, target), dropped)

@@ -1,0 +1,144 @@
+"""Moves the sums of a norm into the epilogue of the product before it, where that spares XLA a pass.
+
+A norm sums each row and its squares, and then scales that row. If a derivative needs those statistics too, XLA passes
+over the input twice. The kernel that writes the input can take the sums on the way, from its rounded result. So only
+the order of summation changes.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import lax
+
+from jax_cutlass.epilogue import operations
+from jax_cutlass.fusion.idioms.steps import is_fused, is_typed_whole
+from jax_cutlass.fusion.stages import Stage
+from jax_cutlass.fusion.surroundings import Surroundings
+from jax_cutlass.ir import views
+from jax_cutlass.ir.program import Program, Step, Value, enclose, inline
+from jax_cutlass.lowering.dispatch import sizes_of
+from jax_cutlass.lowering.target import Target
+from jax_cutlass.plan.arch import HOPPER
+from jax_cutlass.primitives.product import product_p
+from jax_cutlass.primitives.region import region_p
+from jax_cutlass.primitives.variant import DENSE
+from jax_cutlass.runtime import environment
+
+# A pass over fewer elements takes no longer than the kernel that adds the partial sums. With fewer terms, the product's
+# own time is that of its epilogue.
+_MIN_ELEMENTS, _MIN_TERMS = 2**22, 512
+_REACH = 64  # A search visits at most so many values, which keeps fusion linear in the program.
+
+
+def with_sums_in_regions(program: Program, target: Callable[[], Target]) -> Program:
+    """Returns the program with the sums of each norm in the final region that writes the norm's input."""
+    candidates = {step: product for step in program.steps if (product := _large_product(step))}
+    if not candidates:
+        return program
+    around, extended, moved = Surroundings(program), dict[Step, Step](), set[Step]()
+    # This counts the products up to each step.
+    stages = dict(zip(program.steps, itertools.accumulate(x.primitive in (region_p, product_p) for x in program.steps)))
+    for region, product in candidates.items():
+        steps: list[Step] = []
+        for index, result in enumerate(region.outputs):
+            paths = list(_paths_to_sums(around, result))
+            # A mean alone saves nothing, since XLA then sums the variance in the kernel that scales the rows.
+            is_norm = any(_squares(step) for path in paths for step in path)
+            if is_norm and any(_is_kept(around, stages, x[-1]) for x in paths) and _has_rows(region, product, index):
+                steps += dict.fromkeys(step for path in paths for step in path)
+        if steps:
+            extended[region] = _extended(region, steps)
+            moved.update(step for step in steps if step.name == "reduce_sum")
+    if not extended or not _is_served(target()):
+        return program
+    return replace(program, steps=[extended.get(x, x) for x in program.steps if x not in moved]).pruned()
+
+
+def _is_served(target: Target) -> bool:
+    """Returns whether the sums are known to pay on the target, and may have an order that depends on the tiles.
+
+    On a mesh, the norm may be sharded otherwise than the product, and its sums could then need more collectives.
+    """
+    is_hopper = target.gpu is not None and target.gpu.capability == HOPPER
+    return is_hopper and not (target.partitioned or environment.batch_invariant() or environment.disabled())
+
+
+def _large_product(region: Step) -> Step | None:
+    """Returns the product of a region, if that is one large 16-bit product of matrices whose kernel `fuse` chooses."""
+    if region.primitive is not region_p or not (is_fused(region) and is_typed_whole(region)):
+        return None
+    products = [step for step in region.params["program"].steps if step.primitive is product_p]
+    if len(products) != 1:
+        return None
+    spec, (lhs, rhs, *_) = products[0].params["spec"], products[0].inputs
+    is_plain = spec.variant == DENSE and spec.loose and spec.implementation != "xla" and not spec.config
+    if not (is_plain and lhs.aval.dtype == rhs.aval.dtype and lhs.aval.dtype.name in operations.NARROW_FLOATS):
+        return None
+    rows, columns, terms, batch = spec.extents(sizes_of(products[0]))
+    return products[0] if batch == 1 and rows * columns >= _MIN_ELEMENTS and terms >= _MIN_TERMS else None
+
+
+def _has_rows(region: Step, product: Step, index: int) -> bool:
+    """Returns whether the last axis of this result of the region is one whole side of the product."""
+    program: Program = region.params["program"]
+    dependent, spec = program.downstream(product.outputs), product.params["spec"]
+    epilogue = Stage([product], [x for x in program.steps if not dependent.isdisjoint(x.inputs)]).epilogue()
+    axes = epilogue.axes.get(program.outputs[index], ())
+    if not axes or epilogue.pair is not None or epilogue.refused:
+        return False
+    own = spec.lhs if axes[-1] in spec.lhs else spec.rhs
+    return [x for x in views.labels_of(axes) if x in own] == [axes[-1]]
+
+
+def _paths_to_sums(around: Surroundings, value: Value, path: Sequence[Step] = ()) -> Iterator[Sequence[Step]]:
+    """Yields the steps from the value to each float32 sum over its last axis, of its elements or of their squares.
+
+    None of them rounds to 16 bits, which XLA may or may not do in its own copy of such a value.
+    """
+    for step in around.consumers[value]:
+        if step not in around.fusible or step.outputs[0].aval.dtype != jnp.float32:
+            continue
+        if step.name == "reduce_sum" and tuple(step.params["axes"]) == (value.aval.ndim - 1,):
+            yield (*path, step)
+        elif (operations.widens(step) and not path) or (_squares(step) and not any(map(_squares, path))):
+            yield from _paths_to_sums(around, step.outputs[0], (*path, step))
+
+
+def _squares(step: Step) -> bool:
+    """Returns whether the step squares its first input. Keras does that by a power whose exponent is a float."""
+    if step.name == "pow":
+        return step.inputs[1].aval.ndim == 0 and bool(step.inputs[1].constant == 2)
+    if step.name == "mul":
+        return step.inputs[0] is step.inputs[1] and not operations.refusal(step)
+    return step.name == "square" or (step.name == "integer_pow" and step.params["y"] == 2)
+
+
+def _is_kept(around: Surroundings, stages: Mapping[Step, int], reduction: Step) -> bool:
+    """Returns whether the sums are needed after the next product, as they are by a derivative.
+
+    Otherwise XLA has a single kernel for many a whole norm. The search follows what XLA derives from the sums, up to
+    the full-size arrays that it must write, such as the norm's result.
+    """
+    found = list(reduction.outputs)
+    for value in found:
+        readers, is_small = around.consumers[value], value.aval.size < reduction.inputs[0].aval.size
+        if not is_small and around.must_be_written(value, ()):
+            continue
+        if value in around.returned or any(stages[step] > stages[reduction] for step in readers):
+            return True
+        passing = (x for x in readers if (x in around.elementwise or views.is_reshape(x)) and is_typed_whole(x))
+        found += [x for step in passing for x in step.outputs if x not in found][: _REACH - len(found)]
+    return False
+
+
+def _extended(region: Step, steps: Sequence[Step]) -> Step:
+    """Returns the region with a copy of these steps, which read only its results. Their sums are further results."""
+    sums = [step.outputs[0] for step in steps if step.name == "reduce_sum"]
+    plain = [Step(lax.square_p, {}, x.inputs[:1], x.outputs, x.origin) if _squares(x) else x for x in steps]
+    added, body = enclose(plain, sums), list[Step]()
+    written = dict(zip(region.outputs, inline(region.params["program"], region.inputs, body)))
+    results = [*written.values(), *inline(added, [written[x] for x in added.inputs], body)]
+    params = {**region.params, "program": Program(region.inputs, body, results)}
+    return replace(region, params=params, outputs=[*region.outputs, *sums])
