@@ -10,14 +10,15 @@ import encoded
 import jax
 import libraries
 import numpy as np
-from host import run_function
+import segments
+from host import merge_states, run_function
 from im2col import Image, Scattered
 from structs import unpack, unpack_all
 
 import jax_cutlass.backends.kernels as families
-from jax_cutlass.backends.ports import SCATTERED
+from jax_cutlass.backends.ports import SCATTERED, Kind
 from jax_cutlass.backends.structs import EXTENTS, FACTOR_PITCHES, ITEM, PITCHES, STRIDES
-from jax_cutlass.epilogue.operations import REDUCTIONS
+from jax_cutlass.epilogue.operations import REDUCTIONS, STATES
 from jax_cutlass.fusion import lower
 from jax_cutlass.lowering.target import find_gpu
 from jax_cutlass.runtime import environment, ffi
@@ -91,19 +92,36 @@ def _sides(kernel, buffers, arguments, port, shape):
     }
 
 
+def _parts(kernel, role, extent):
+    """A mask for each part, as reductions.cuh divides the rows between warps and the columns between tiles."""
+    index = np.arange(extent)
+    owner = index // (kernel.parts.rows if role == "m" else kernel.parts.columns)
+    if role == "m" and not kernel.parts.sliced:
+        owner = owner * 4 + index // 16 % 4
+    return owner == np.arange(kernel.parts.count(role, extent))[:, None]
+
+
+def _states_of_parts(values, port, kernel):
+    def states(rows, columns):
+        part = values[..., rows, :][..., columns]
+        part = part.mT if port.reduced == ("m",) else part
+        part = part.reshape(*part.shape[:3], 1, part[0, 0, 0].size) if len(port.reduced) == 2 else part
+        return np.expand_dims(merge_states(STATES[port.reduction], part), 3 if port.reduced == ("m",) else 4)
+
+    rows, columns = (_parts(kernel, *x) if x[0] in port.reduced else [np.s_[:]] for x in zip("mn", values.shape[3:]))
+    return np.block([[states(own, each) for each in columns] for own in rows])
+
+
 def _reduce_in_parts(values, port, kernel):
-    """As reductions.cuh divides the rows between warps and the columns between tiles."""
+    if port.reduction in STATES:
+        return _states_of_parts(values.real, port, kernel)
     combine = {"kSum": np.add, "kMax": np.maximum, "kMin": np.minimum}[REDUCTIONS[port.reduction]]
     limits = (np.iinfo(port.dtype).min, np.iinfo(port.dtype).max) if "int" in port.dtype else (-np.inf, np.inf)
     initial = {np.add: 0, np.maximum: limits[0], np.minimum: limits[1]}[combine]
     values = values.astype(port.dtype)
     for role in port.reduced:
         axis = {"m": 3, "n": 4}[role]
-        index = np.arange(values.shape[axis])
-        owner = index // (kernel.parts.rows if role == "m" else kernel.parts.columns)
-        if role == "m" and not kernel.parts.sliced:
-            owner = owner * 4 + index // 16 % 4
-        parts = (values.compress(owner == part, axis) for part in range(kernel.parts.count(role, len(index))))
+        parts = (values.compress(part, axis) for part in _parts(kernel, role, values.shape[axis]))
         values = np.stack([combine.reduce(part, axis, port.dtype, initial=initial) for part in parts], axis)
     return values
 
@@ -223,13 +241,18 @@ def _computed(kernel, buffers, arguments, ports, accumulators):
     for port in ports:
         if port.buffer < len(kernel.inputs):
             lacks_last = kernel.layout.group_mode == "m_grouped" and "z0" in port.placement.roles
-            views = _sides(kernel, buffers, arguments, port, (*shape[:2], shape[2] - lacks_last, *shape[3:]))
+            own = (*shape[:2], shape[2] - lacks_last, shape[3], port.period or shape[4])
+            views = _sides(kernel, buffers, arguments, port, own)
+            if port.period:
+                views = {name: segments.repeated(kernel, port, x, shape[4]) for name, x in views.items()}
             views = {name: x.read() if isinstance(x, Scattered) else x for name, x in views.items()}
             given |= {name: _with_zeros(x) if lacks_last else x for name, x in views.items()}
-    computed = run_function(kernel.graph, given)
+    computed = segments.run(kernel, ports, given) if kernel.graph.segment else run_function(kernel.graph, given)
     for port in ports:
         if port.buffer >= len(kernel.inputs):
             values = {name: computed[name] for name in port.members}
+            if port.kind is Kind.SEGMENT_OUTPUT:
+                values = {name: x[..., :: kernel.problem.demands.segments.width] for name, x in values.items()}
             if port.reduction:
                 values = {name: _reduce_in_parts(each, port, kernel) for name, each in values.items()}
             for name, view in _sides(kernel, buffers, arguments, port, values[port.members[0]].shape).items():

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from jax_cutlass.backends.headers import FOLDER
+from jax_cutlass.epilogue import rounds
 from jax_cutlass.epilogue.codegen import generate, members
 from jax_cutlass.epilogue.operations import VALUE_TYPES
 
@@ -43,6 +44,10 @@ def run_function(graph, given):
     function = generate(graph)
     inputs = {f"acc{side}": VALUE_TYPES[graph.accumulator] for side in range(graph.accumulators)} | members(graph, "in")
     outputs = members(graph, "out")
+    if graph.segment:
+        inputs |= {"partner": VALUE_TYPES[graph.accumulator], "side": "bool"}
+        for total in range(len(rounds.totals(graph))):
+            inputs[f"totals[{total}]"] = outputs[f"terms[{total}]"] = "float"
     slots = {name: f"(({kind}*)arrays[{i}])[e]" for i, (name, kind) in enumerate((inputs | outputs).items())}
     code = f"""
         #include <math.h>
@@ -65,4 +70,25 @@ def run_function(graph, given):
     pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
     # The C++ library's headers would take most of the time.
     ctypes.CDLL(library(code, "-nostdinc++")).run(function.constants, ctypes.c_long(arrays[0].size), pointers)
+    return results
+
+
+def merge_states(state, values):
+    """Merges each row of float32 values, from first to last, into a state of states.cuh. Returns what is stored."""
+    code = f"""
+        #include <math.h>
+        #include <stdint.h>
+        #include <string.h>
+        #include "epilogue/states.cuh"
+        using namespace jc::math;
+        extern "C" void run(long rows, long count, const float* values, Complex<float>* results) {{
+          for (long row = 0; row < rows; ++row) {{
+            {state} lanes[4] = {{{state}::empty(), {state}::empty(), {state}::empty(), {state}::empty()}};
+            for (long e = 0; e < count; ++e) lanes[e / 2 % 4] = lanes[e / 2 % 4].merged({state}::of(*values++));
+            results[row] = lanes[0].merged(lanes[1]).merged(lanes[2].merged(lanes[3])).stored();
+          }}
+        }}"""
+    values, results = np.ascontiguousarray(values, np.float32), np.empty(values.shape[:-1], np.complex64)
+    sizes, arrays = map(ctypes.c_long, (results.size, values.shape[-1])), (values.ctypes, results.ctypes)
+    ctypes.CDLL(library(code, "-nostdinc++")).run(*sizes, *arrays)
     return results

@@ -34,7 +34,7 @@ def candidates(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
                 if isinstance(split, Resources):
                     found[config] = split
     # Splitting K lifts the epilogue out of the kernel, but is no reason to drop all the others.
-    enough = min(0, max(each.spare_registers for config, each in found.items() if config.split_k == 1))
+    enough = min(0, max((x.spare_registers for config, x in found.items() if config.split_k == 1), default=0))
     return {config: each for config, each in found.items() if each.spare_registers >= enough}
 
 
@@ -72,6 +72,11 @@ def choose(problem: Problem, gpu: Gpu) -> Config:
     rows = next((count for count in _ROW_COUNTS if count >= problem.m), problem.m)
     best = _leaders(replace(problem, m=rows), gpu)[0][1]
     return replace(best, band=order.band(problem, best, gpu))
+
+
+def can_run(problem: Problem, gpu: Gpu) -> bool:
+    """Returns whether any offered config runs the problem."""
+    return bool(_leaders(problem, gpu))
 
 
 def least_cycles(problem: Problem, gpu: Gpu) -> float:

@@ -1,5 +1,6 @@
 """Names a problem for the tuning file. Stored files hold these names, so a change needs a migration."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ def key_of(draft: Draft) -> str:
     parts = (
         *fused.variant.key_words(draft),
         fused.invariant and "invariant",
+        graph.segment and f"segment={math.prod(graph.segment.extents)},{graph.segment.distance}",
         inputs and f"in={','.join(sorted(inputs))}",
         counts and f"ops={counted(counts)}",
         f"out={','.join(sorted(outputs))}",

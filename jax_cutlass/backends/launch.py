@@ -6,10 +6,10 @@ from jax_cutlass.backends import headers
 from jax_cutlass.backends.backend import templates_of
 from jax_cutlass.backends.instance import Binding
 from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.backends.ports import SCATTERED, STORES, Kind, Port, box_bytes
+from jax_cutlass.backends.ports import MAPPED_LOADS, SCATTERED, STORES, Kind, Port, box_bytes
 from jax_cutlass.backends.structs import EXTENTS, STRIDES, pack
 from jax_cutlass.epilogue.codegen import generate
-from jax_cutlass.epilogue.operations import REDUCTIONS
+from jax_cutlass.epilogue.operations import REDUCTIONS, STATES
 from jax_cutlass.plan import ceil_div
 from jax_cutlass.plan.layout import OUTER
 from jax_cutlass.plan.split_k import finish_teams, slices, slot_shape
@@ -129,9 +129,13 @@ def _types(ports: Sequence[Port], constants: str, box_n: int) -> Iterator[str]:
         element = headers.ELEMENTS[port.dtype]
         fields = ", ".join(f"&Function::Values::{member}" for member in port.members)
         template = [constants, f"{'Fields' if len(port.members) == 2 else 'Field'}<{element}, {fields}>"]
+        if port.reduction in STATES:
+            template[1] = f"StateField<math::{STATES[port.reduction]}, {fields}>"
+        if port.period:
+            template.append(str(port.period))
         if port.reduction:
             template += [f"Combine::{REDUCTIONS[port.reduction]}", *(str(x in port.reduced).lower() for x in "mn")]
-        if staging := "load" if port.kind is Kind.MAPPED_INPUT else "store" if port.kind in STORES else None:
+        if staging := "load" if port.kind in MAPPED_LOADS else "store" if port.kind in STORES else None:
             template.append(str(used[staging]))
             used[staging] += box_bytes(box_n, port.placement.item_size)
         yield f"{port.kind.value}<{', '.join(template)}>"

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 
-from jax_cutlass.backends import estimate, heuristic
+from jax_cutlass.backends import estimate, heuristic, segments
 from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.key import key_of
-from jax_cutlass.backends.ports import STORES, Kind, Parts, can_stage, connect, item_sizes
+from jax_cutlass.backends.ports import MAPPED_LOADS, STORES, Kind, Parts, can_stage, connect, item_sizes
 from jax_cutlass.epilogue.graph import Graph
+from jax_cutlass.epilogue.operations import EXPONENTIALS, MOMENTS
 from jax_cutlass.epilogue.simplify import work
 from jax_cutlass.plan import Config, Demands, Gpu, Layout, Problem, tuning_file
 from jax_cutlass.plan.layout import OUTER, PAIR
@@ -21,6 +22,7 @@ from jax_cutlass.plan.tuning_file import Tuned
 from jax_cutlass.runtime import toolchain
 
 MAX_PORTS, MAX_WORK = 24, 1024
+_STATE_WORDS = {EXPONENTIALS: 2, MOMENTS: 4}  # A state takes the registers of so many plain reductions.
 
 
 class TooLarge(Exception):
@@ -38,11 +40,21 @@ def pose(sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config
     """Folds the product into a problem, and names that. Raises TooLarge if no kernel holds the epilogue."""
     variant = fused.variant
     sizes = {**sizes, **{label: extent for each in variant.operands for label, extent in each.sizes(sizes).items()}}
-    first, *others = (_draft(layout, fused, gpu) for layout in variant.folds(sizes, fused, gpu, config))
+    drafts = [_draft(layout, fused, gpu) for layout in variant.folds(sizes, fused, gpu, config)]
+    if fused.graph.segment and not (drafts := [x for x in drafts if _holds_segments(x, config)]):
+        raise TooLarge
+    first, *others = drafts
     # A tuning entry keeps the layout that it was timed with.
     if not others or any(tuning_file.find(gpu.model, first.key)):
         return first
     return min([first, *others], key=_untuned_cycles)
+
+
+def _holds_segments(draft: Draft, config: Config | None) -> bool:
+    """Returns whether the config can run the draft's segments, or else some config that the heuristic offers."""
+    posed, gpu = draft.posed, draft.gpu
+    is_refused = config and isinstance(allocate(config, posed.math, posed.demands, gpu.architecture), str)
+    return not is_refused and heuristic.can_run(posed, gpu)
 
 
 def _untuned_cycles(draft: Draft) -> float:
@@ -76,19 +88,21 @@ def _demands(graph: Graph, interleaved: bool, layout: Layout) -> Demands:
     def count(*kinds: Kind) -> int:
         return len(item_sizes(ports, *kinds))
 
+    reducing = Kind.REDUCTION, Kind.SEGMENT_OUTPUT
     demands = Demands(
-        loads=item_sizes(ports, Kind.MAPPED_INPUT),
+        loads=item_sizes(ports, *MAPPED_LOADS),
         stores=item_sizes(ports, *STORES),
-        direct_loads=count(Kind.DIRECT_INPUT, Kind.SCATTERED_INPUT),
+        direct_loads=count(Kind.DIRECT_INPUT, Kind.DIRECT_TABLE, Kind.SCATTERED_INPUT),
         direct_stores=count(Kind.DIRECT_OUTPUT, Kind.WIDE_OUTPUT, Kind.SCATTERED_ITEMS),
         row_vectors=count(Kind.ROW_VECTOR),
         column_vectors=count(Kind.COLUMN_VECTOR),
-        reductions=count(Kind.REDUCTION),
+        reductions=sum(_STATE_WORDS.get(x.reduction or "", 1) for x in ports if x.kind in reducing),
         work=work(graph),
         halves=graph.accumulators,
         interleaved=interleaved,
         width=max(1, *(jnp.dtype(node.dtype).itemsize // 4 for node in graph.nodes)),
         group_mode=layout.group_mode,
+        segments=segments.demands(graph, layout),
     )
     if len(ports) > MAX_PORTS or demands.work > MAX_WORK or not can_stage((), demands.stores):
         raise TooLarge

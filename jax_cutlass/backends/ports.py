@@ -1,35 +1,41 @@
 """Decides how each array of an epilogue lies in memory, and which load or store (port) moves it."""
 
 import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
+import numpy as np
 
+from jax_cutlass.epilogue import rounds
 from jax_cutlass.epilogue.codegen import member
 from jax_cutlass.epilogue.graph import Graph, Input, Output
 from jax_cutlass.epilogue.operations import VALUE_TYPES
-from jax_cutlass.plan import Layout, Placement, ceil_div
-from jax_cutlass.plan.layout import PAIR, PARTS, TMA_ALIGNMENT, Array
+from jax_cutlass.plan import Labels, Layout, Placement, ceil_div
+from jax_cutlass.plan.layout import PAIR, PARTS, TMA_ALIGNMENT, Array, ending_in
 from jax_cutlass.plan.maths import round_up
 
 _MAX_STAGING_BYTES = 16 * 1024  # This much for each warp leaves a tile of 128 by 128 three stages.
 
 
 class Kind(enum.Enum):
-    """The port templates of loads.cuh, stores.cuh, reductions.cuh, scattered.cuh and hopper/epilogue.cuh."""
+    """The port templates of common/, scattered.cuh and hopper/epilogue.cuh."""
 
     SCALAR = "ScalarLoad"
     ROW_VECTOR = "RowVectorLoad"
     COLUMN_VECTOR = "ColumnVectorLoad"
     MAPPED_INPUT = "TmaLoad"
     DIRECT_INPUT = "DirectLoad"
+    MAPPED_TABLE = "TmaTableLoad"
+    DIRECT_TABLE = "DirectTableLoad"
     MAPPED_OUTPUT = "TmaStore"
     CLIPPED_OUTPUT = "ClippedTmaStore"
     VECTOR_OUTPUT = "VectorStore"
     WIDE_OUTPUT = "WideStore"
     DIRECT_OUTPUT = "DirectStore"
     REDUCTION = "ReductionStore"
+    SEGMENT_OUTPUT = "SegmentStore"
     SCATTERED_INPUT = "ScatteredLoad"
     SCATTERED_VECTORS = "ScatteredVectorStore"
     SCATTERED_ITEMS = "ScatteredStore"
@@ -38,6 +44,8 @@ class Kind(enum.Enum):
 # These stores pass through shared memory.
 STORES = (Kind.MAPPED_OUTPUT, Kind.CLIPPED_OUTPUT, Kind.VECTOR_OUTPUT, Kind.DIRECT_OUTPUT, Kind.SCATTERED_VECTORS)
 SCATTERED = (Kind.SCATTERED_INPUT, Kind.SCATTERED_VECTORS, Kind.SCATTERED_ITEMS)
+# Each load by TMA maps to the one by which threads read the same array.
+MAPPED_LOADS = {Kind.MAPPED_INPUT: Kind.DIRECT_INPUT, Kind.MAPPED_TABLE: Kind.DIRECT_TABLE}
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,15 @@ class Parts:
         return (
             ceil_div(extent, self.columns) if role == "n" else ceil_div(extent, self.rows) * (1 if self.sliced else 4)
         )
+
+    def sizes(self, role: str, extent: int) -> np.ndarray:
+        """Returns how many of so many rows or columns each part has."""
+        unit = self.columns if role == "n" else self.rows
+        sizes = np.minimum(extent - np.arange(0, extent, unit), unit)
+        if role == "n" or self.sliced:
+            return sizes
+        # The four warps take 16 rows each in turn.
+        return (sizes[:, None] // 64 * 16 + np.clip(sizes[:, None] % 64 - np.arange(0, 64, 16), 0, 16)).ravel()
 
 
 @dataclass(frozen=True)
@@ -72,10 +89,11 @@ class Port:
     offset: int = 0  # This is in bytes.
     reduction: str | None = None
     reduced: tuple[str, ...] = ()  # The roles that it reduces: "m", "n" or both.
+    period: int = 0  # A table has so many columns, which repeat along the rows.
 
     @property
     def mapped(self) -> bool:
-        return self.kind in (Kind.MAPPED_INPUT, Kind.MAPPED_OUTPUT, Kind.CLIPPED_OUTPUT)
+        return self.kind in (*MAPPED_LOADS, Kind.MAPPED_OUTPUT, Kind.CLIPPED_OUTPUT)
 
     @property
     def addressed(self) -> bool:
@@ -88,9 +106,18 @@ def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[tupl
     buffers: list[Buffer] = []
     ports: list[Port] = []
     for index, array in enumerate(graph.inputs):
-        buffers.append(_whole(layout, array))
-        ports += _ports(layout, buffers, "in", index)
+        buffer, port = _table(graph, layout, index) or (_whole(layout, array), None)
+        # XLA exchanges the halves of an array that is read at the partner's column.
+        buffers.append(replace(buffer, placement=replace(buffer.placement, rearranged=True)) if array.flipped else buffer)
+        ports += [port] if port else _ports(layout, buffers, "in", index)
+    # What TMA loads can be read only once, and in the last pass over the accumulators.
+    early = rounds.early_inputs(graph)
+    ports = [replace(x, kind=MAPPED_LOADS.get(x.kind, x.kind)) if x.buffer in early else x for x in ports]
     for index, output in enumerate(graph.outputs):
+        if graph.segment and graph.is_per_segment(output):
+            buffers.append(_whole(_with_columns(layout, layout.groups["n"][: -len(graph.segment.labels)]), output))
+            ports += [replace(port, kind=Kind.SEGMENT_OUTPUT) for port in _ports(layout, buffers, "out", index)]
+            continue
         buffer, reduced = _partial_results(layout, output, parts) if output.reduction else (_whole(layout, output), ())
         buffers.append(buffer)
         found = _ports(layout, buffers, "out", index)
@@ -99,7 +126,7 @@ def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[tupl
         ports += found
 
     if not tma or layout.group_mode == "grouped":
-        by_threads = {Kind.MAPPED_INPUT: Kind.DIRECT_INPUT, Kind.MAPPED_OUTPUT: Kind.VECTOR_OUTPUT}
+        by_threads = {**MAPPED_LOADS, Kind.MAPPED_OUTPUT: Kind.VECTOR_OUTPUT}
         return tuple(buffers), tuple(replace(port, kind=by_threads.get(port.kind, port.kind)) for port in ports)
 
     if layout.group_mode == "m_grouped":
@@ -109,11 +136,11 @@ def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[tupl
     stores = item_sizes(ports, *STORES)
     loads: list[int] = []
     for index, port in enumerate(ports):
-        if port.kind is Kind.MAPPED_INPUT:
+        if port.kind in MAPPED_LOADS:
             if can_stage((*loads, port.placement.item_size), stores):
                 loads.append(port.placement.item_size)
             else:
-                ports[index] = replace(port, kind=Kind.DIRECT_INPUT)
+                ports[index] = replace(port, kind=MAPPED_LOADS[port.kind])
     return tuple(buffers), tuple(ports)
 
 
@@ -151,6 +178,27 @@ def _kind(layout: Layout, placement: Placement, direction: str) -> Kind:
 
 def _whole(layout: Layout, array: Input | Output) -> Buffer:
     return Buffer(array.dtype, layout.place(Array(array.labels, jnp.dtype(array.dtype).itemsize)))
+
+
+def _with_columns(layout: Layout, labels: Labels) -> Layout:
+    return replace(layout, groups={**layout.groups, "n": labels})
+
+
+def _table(graph: Graph, layout: Layout, index: int) -> tuple[Buffer, Port] | None:
+    """Returns the buffer and the port of an input if it is a table: a matrix that is the same for every segment."""
+    array, columns = graph.inputs[index], layout.groups["n"]
+    roles, item_size = layout.roles_of(array.labels), jnp.dtype(array.dtype).itemsize
+    if not graph.segment or not {"m", "n"} <= {*roles} or columns[0] in array.labels:
+        return None
+    first = min(columns.index(label) for label in array.labels if label in columns)
+    # No box of TMA's may cross the end of a period, so the table is repeated within the segment if that helps.
+    box = 64 if item_size <= 2 else 32
+    starts = range(first, min(first, len(columns) - len(graph.segment.labels)) - 1, -1)
+    boxed = [x for x in starts if item_size <= 4 and math.prod(layout.sizes[y] for y in columns[x:]) % box == 0]
+    own = _with_columns(layout, columns[boxed[0] if boxed else first :])
+    placement = own.arrange(Array(array.labels, item_size), ending_in(roles, "n"))
+    kind, members = Kind.MAPPED_TABLE if boxed else Kind.DIRECT_TABLE, (member("in", index, 0),)
+    return Buffer(array.dtype, placement), Port(kind, index, array.dtype, members, placement, period=own.extent("n"))
 
 
 def _partial_results(layout: Layout, output: Output, parts: Parts) -> tuple[Buffer, tuple[str, ...]]:

@@ -27,6 +27,17 @@ def of_split(config: Config, demands: Demands) -> Iterator[str]:
         yield "divides K, which a convolution of a spread image does not: drop cluster_k, split_k and stream_k"
 
 
+def of_segments(config: Config, demands: Demands) -> Iterator[str]:
+    """Refuses an epilogue that works along segments unless each warp that runs it holds whole ones."""
+    if not (segments := demands.segments):
+        return
+    work = f"the epilogue works along {segments.width} columns"
+    if not segments.width_in(columns := demands.shape(config).warp_columns):
+        yield f"gives each warp {columns} columns, and {work}: use one that gives it a multiple of that"
+    if (config.split_k > 1 or config.stream_k) and not segments.width_in(32):
+        yield f"finishes its tiles 32 columns at a time, and {work}: drop split_k and stream_k"
+
+
 def of_gate(config: Config, demands: Demands, field: str, unit: int) -> Iterator[str]:
     """Refuses a gated product unless each half gets a multiple of `unit` columns of the config's `field`."""
     if getattr(config, field) % (unit * demands.halves):

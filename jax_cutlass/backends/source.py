@@ -1,6 +1,6 @@
 """Generates the source that instantiates a family's templates. It holds no extents, so shapes share cubins."""
 
-from jax_cutlass.backends import headers, launch, scale_factors
+from jax_cutlass.backends import headers, launch, scale_factors, segments
 from jax_cutlass.backends.backend import templates_of
 from jax_cutlass.backends.instance import Binding, declared
 from jax_cutlass.backends.kernel import Kernel
@@ -54,6 +54,8 @@ def emit(kernel: Kernel) -> Source:
         "SplitK": bool(kernel.finish_ports),
         "SharedBytes": kernel.resources.shared_bytes,
     }
+    main |= segments.constants(kernel.graph, problem.demands.segments, shape.warp_columns, kernel.ports)
+    finish |= segments.constants(kernel.graph, problem.demands.segments, 32, kernel.finish_ports)
     # The atoms for integers take unsigned ones, which also wrap around.
     total = f"using Sum = {VALUE_TYPES[problem.math.accumulator].replace('int32', 'uint32')};"
     # A skewed kernel loses more from one resident block fewer than from a few spills in a large epilogue.

@@ -1,14 +1,19 @@
 """Brings arrays into the placements that a kernel reads, and its results back out of theirs."""
 
-from collections.abc import Mapping
+import functools
+import math
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jax_cutlass.backends.ports import Parts
+from jax_cutlass.epilogue import states
 from jax_cutlass.epilogue.graph import Output
-from jax_cutlass.epilogue.operations import REDUCTIONS
-from jax_cutlass.plan import Labels, Placement
+from jax_cutlass.epilogue.operations import REDUCTIONS, STATES
+from jax_cutlass.plan import Labels, Layout, Placement
 from jax_cutlass.plan.layout import PARTS, Pad
 
 _FINISHES = {"kSum": lax.reduce_sum, "kMax": lax.reduce_max, "kMin": lax.reduce_min}
@@ -32,14 +37,25 @@ def stored(array: jax.Array, labels: Labels, placement: Placement, sizes: Mappin
     return jnp.pad(array, [(0, 0)] * len(leading) + [(0, placement.padding)])
 
 
-def restored(array: jax.Array, output: Output, placement: Placement, sizes: Mapping[int, int]) -> jax.Array:
+def restored(array: jax.Array, output: Output, placement: Placement, layout: Layout, parts: Parts) -> jax.Array:
     """Returns the result, given what the kernel wrote. XLA combines the partial results of a reduction."""
     if not (placement.rearranged or output.reduction):
         return array
-    parts = {PARTS[role]: extent for role, extent in zip(placement.roles, placement.shape) if role in PARTS}
-    array = array.reshape([parts.get(label) or sizes[label] for label in placement.labels])
-    if output.reduction:
-        axes = [axis for axis, label in enumerate(placement.labels) if label not in output.labels]
+    counts = {PARTS[role]: extent for role, extent in zip(placement.roles, placement.shape) if role in PARTS}
+    array = array.reshape([counts.get(label) or layout.sizes[label] for label in placement.labels])
+    axes = [axis for axis, label in enumerate(placement.labels) if label not in output.labels]
+    if output.reduction in STATES:
+        sizes = {PARTS[role]: parts.sizes(role, layout.extent(role)) for role in PARTS if PARTS[role] in counts}
+        array = _merged(output.reduction, array, axes, [sizes.get(label) for label in placement.labels])
+    elif output.reduction:
         array = _FINISHES[REDUCTIONS[output.reduction]](array, axes).astype(output.dtype)
     order = [label for label in placement.labels if label in output.labels]
     return array.transpose([order.index(label) for label in output.labels])
+
+
+def _merged(name: str, array: jax.Array, axes: Sequence[int], sizes: Sequence[np.ndarray | None]) -> jax.Array:
+    """Merges the states along these axes. Each axis that counts parts has their sizes."""
+    counts = math.prod(np.ix_(*(np.ones(1) if each is None else each for each in sizes))).astype(np.float32)
+    count = math.prod(array.shape[axis] if sizes[axis] is None else int(np.sum(sizes[axis])) for axis in axes)
+    total, greatest = (functools.partial(x, axis=tuple(axes), keepdims=True) for x in (jnp.sum, jnp.max))
+    return lax.squeeze(states.merged(name, array, counts, count, total, greatest), axes)

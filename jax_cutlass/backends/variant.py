@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
-from jax_cutlass.backends import key
+from jax_cutlass.backends import key, segments
 from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.instance import Binding
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
@@ -48,6 +48,8 @@ class KernelVariant:
     def folds(self, sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config | None) -> list[Layout]:
         """Returns the ways to give each label its role. The first copies least, and the cost model chooses."""
         graph, math = fused.graph, fused.math
+        if graph.segment:
+            return segments.folds(sizes, fused)
         # Swapping complex operands reorders the two terms of each imaginary part.
         may_swap = graph.accumulators == 1 and not (fused.invariant and math.is_complex) and len({*math.dtypes}) == 1
         folded = functools.partial(fold, sizes, pair=graph.pair, one_sum=fused.invariant)

@@ -2,13 +2,17 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from jax_cutlass.epilogue import rounds
 from jax_cutlass.epilogue.graph import Graph, Input, Node, Output, constant_of
 from jax_cutlass.epilogue.operations import COMPLEX, OPERATIONS, ROUNDED_FLOATS, VALUE_TYPES
+
+# These are the function that combines two terms of each kind of total, and the bits of the float that it starts from.
+_COMBINING = {"segment_sum": ("add", 0), "segment_max": ("maximum", 0xFF800000), "segment_min": ("minimum", 0x7F800000)}
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,11 @@ def generate(graph: Graph) -> Function:
     value where its store rounds anyway.
     """
     constants: list[bytes] = []
-    body = []
+    body, totals = [], rounds.totals(graph)
     for index, node in enumerate(graph.nodes):
+        if index in totals:
+            node = replace(node, attribute=[*totals].index(index))
+            body.append(f"v.terms[{node.attribute}] = x{node.args[0]};")
         expression = _expression(node, constants)
         if _is_rounded(node):
             body.append(f"const float exact{index} = {expression};")
@@ -61,11 +68,15 @@ def generate(graph: Graph) -> Function:
     declared = (
         dict.fromkeys(("acc0", "acc1"), VALUE_TYPES[graph.accumulator]) | members(graph, "in") | members(graph, "out")
     )
+    if graph.segment:
+        declared |= {"partner": VALUE_TYPES[graph.accumulator], "side": "bool"}
+        declared |= {f"{name}[{len(totals)}]": "float" for name in ("terms", "totals") if totals}
     packed = b"".join(constants) or bytes(4)
     lines = [
         "struct Function {",
         f"  uint32_t constants[{len(packed) // 4}];",
         f"  struct Values {{ {' '.join(f'{kind} {name};' for name, kind in declared.items())} }};",
+        *(f"  {line}" for line in _about_totals(graph)),
         "  JC_MATH void operator()(Values& v) const {",
         "    using namespace jc::math;",
         *(f"    {line}" for line in body),
@@ -73,6 +84,25 @@ def generate(graph: Graph) -> Function:
         "};",
     ]
     return Function("\n".join(lines), packed)
+
+
+def _about_totals(graph: Graph) -> list[str]:
+    """Returns the static members that tell segments.cuh in which round each total is taken, and how."""
+    if not graph.segment:
+        return []
+    totals = rounds.totals(graph)
+    kinds = [_COMBINING[graph.nodes[index].op] for index in totals]
+
+    def by_total(choices: Sequence[object]) -> str:
+        return "{ return " + "".join(f"total == {i} ? {each} : " for i, each in enumerate(choices)) + "0; }"
+
+    return [
+        f"static constexpr int kTotals = {len(totals)}, kRounds = {len({*totals.values()})};",
+        "static constexpr int round_of(int total) " + by_total([*totals.values()]),
+        "static JC_MATH float identity(int total) " + by_total([f"jc::math::bit_cast<float>({x}u)" for _, x in kinds]),
+        "static JC_MATH float combine(int total, float x, float y) "
+        + by_total([f"jc::math::{name}(x, y)" for name, _ in kinds]),
+    ]
 
 
 def _is_rounded(node: Node) -> bool:
@@ -85,6 +115,8 @@ def _expression(node: Node, constants: list[bytes]) -> str:
     kind = VALUE_TYPES[node.dtype]
     if node.op == "accumulator":
         return f"v.acc{node.attribute}"
+    if node.op in ("partner", "side"):
+        return f"v.{node.op}"
     if node.op == "input":
         assert isinstance(node.attribute, tuple)
         return f"v.{member('in', *node.attribute)}"

@@ -1,9 +1,13 @@
-"""Represents an epilogue as a dataflow graph for one element, with the arrays that feed it. It holds no extents.
+"""Represents an epilogue as a dataflow graph for one element, with the arrays that feed it. It fits any shape.
 
 A gated epilogue works on two gate halves at once. An array that holds both has an axis of
 extent 2 with the label `Graph.pair`, and each of its halves is a separate value in the graph.
+
+An epilogue may instead work along a segment of each row, such as a head. Its nodes then include totals of the segment,
+and the leaves "partner" and "side": the accumulator in the segment's other half, and which half the element is in.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 
@@ -42,6 +46,7 @@ class Input:
 
     dtype: str
     labels: Labels
+    flipped: bool = False  # Whether an element reads it at its partner's column.
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,20 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """The last labels of the product's columns, along which totals run and partners lie. Code depends on the extents."""
+
+    labels: Labels
+    extents: tuple[int, ...]
+    pair: int | None = None  # The label, of extent 2, in which an element and its partner differ.
+
+    @property
+    def distance(self) -> int:
+        """How many columns lie between partners, or 0 if there are none."""
+        return 0 if self.pair is None else math.prod(self.extents[self.labels.index(self.pair) + 1 :])
+
+
+@dataclass(frozen=True)
 class Graph:
     """An epilogue, with its nodes in topological order."""
 
@@ -66,12 +85,17 @@ class Graph:
     accumulators: int = 1  # This is 2 if the product supplies both gate halves.
     pair: int | None = None  # The label of the gate halves' axis, if it has one.
     accumulator: str = "float32"  # The dtype of the accumulators.
+    segment: Segment | None = None
 
     def relabelled(self, change: Callable[[Labels], Labels]) -> "Graph":
         """Returns the graph with `change` applied to the labels of the product and of every input and output."""
         inputs = tuple(replace(array, labels=change(array.labels)) for array in self.inputs)
         outputs = tuple(replace(array, labels=change(array.labels)) for array in self.outputs)
         return replace(self, inputs=inputs, outputs=outputs, labels=change(self.labels))
+
+    def is_per_segment(self, output: Output) -> bool:
+        """Returns whether the output has one value for each segment, which a kernel finishes itself."""
+        return self.segment is not None and not output.reduction and self.segment.labels[0] not in output.labels
 
     def halves(self, array: Input | Output) -> int:
         """Returns 2 if the array holds both gate halves, and 1 otherwise."""

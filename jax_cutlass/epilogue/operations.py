@@ -34,6 +34,13 @@ HIGHEST = "highest"
 # These name the primitives that join and separate gate halves.
 STACK, UNSTACK = "jax_cutlass_stack", "jax_cutlass_unstack"
 
+# These name the reductions that keep a state, which states.py describes. Each maps to its struct in states.cuh.
+EXPONENTIALS, MOMENTS = "jax_cutlass_exponentials", "jax_cutlass_moments"
+STATES = {EXPONENTIALS: "Exponentials", MOMENTS: "Moments"}
+
+# Each total of a segment maps to the reduction that it is.
+TOTALS = {"segment_sum": "reduce_sum", "segment_max": "reduce_max", "segment_min": "reduce_min"}
+
 # Each reduction maps to its value of `Combine` in reductions.cuh.
 REDUCTIONS = {
     "reduce_sum": "kSum",
@@ -41,6 +48,7 @@ REDUCTIONS = {
     "reduce_min": "kMin",
     "reduce_or": "kMax",
     "reduce_and": "kMin",
+    **dict.fromkeys(STATES, "kMerge"),
 }
 
 
@@ -109,10 +117,13 @@ OPERATIONS = {
     "quick_logistic": Formula("quick_logistic({0})", 6),
     "quick_falling": Formula("quick_falling({0})", 5),
     "quick_erfc": Formula("quick_erfc({0})", 18),
+    # Nor are these, which work along a segment. The side that "by_side" selects by is a constant in the kernel.
+    "by_side": Formula("{0} ? {2} : {1}", 0),
+    **{name: Formula("v.totals[{attribute}]") for name in TOTALS},
 }
 # These operations are allowed on complex numbers, since they are exact or round as XLA's do.
 _ON_COMPLEX = {"add", "add_any", "sub", "mul", "neg", "abs", "square", "eq", "ne", "select_n", "convert_element_type"}
-_ON_COMPLEX |= {"conj", "real", "imag", "complex", "reduce_sum", "reduce_max"}
+_ON_COMPLEX |= {"conj", "real", "imag", "complex", "reduce_sum", "reduce_max", *STATES}
 _MAX_EXPONENT = 2**31 - 1  # The template of integer_pow takes its exponent as an int, and negates it.
 _name_of = functools.cache(operator.attrgetter("name"))  # NumPy works out a dtype's name anew each time.
 

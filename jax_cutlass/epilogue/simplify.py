@@ -3,13 +3,15 @@
 from collections import Counter
 from dataclasses import replace
 
-from jax_cutlass.epilogue import gelu, operations
+from jax_cutlass.epilogue import gelu, operations, rounds
 from jax_cutlass.epilogue.graph import Graph, Node
-from jax_cutlass.epilogue.operations import COMPLEX, HIGHEST, NARROW_FLOATS, VALUE_TYPES
+from jax_cutlass.epilogue.operations import COMPLEX, HIGHEST, NARROW_FLOATS, STATES, VALUE_TYPES
 
-_STEPS = ("floor", "ceil", "round", "rem", "sign")
+# An extreme is among these, since it must be one of the values that its readers see.
+_STEPS = ("floor", "ceil", "round", "rem", "sign", "segment_max", "segment_min")
 _SUMS = ("add", "add_any", "sub")
 _MAX_FREE = 32
+_MERGE_WORK = 10  # It takes about so many instructions to merge a value into a state.
 
 
 def simplify(graph: Graph, loose: bool = False) -> Graph:
@@ -92,7 +94,9 @@ def work(graph: Graph) -> int:
 
     A few casts and sign changes count as free, but a long chain of them does not.
     """
-    costs = [operations.work(node.op, node.attribute) for node in graph.nodes if node.args]
+    nodes = (graph.nodes[index] for index in rounds.per_element(graph))
+    costs = [operations.work(node.op, node.attribute) for node in nodes if node.args]
+    costs += [_MERGE_WORK for output in graph.outputs if output.reduction in STATES]
     return sum(costs) + 2 * max(0, costs.count(0) - _MAX_FREE)
 
 

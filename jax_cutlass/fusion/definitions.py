@@ -46,7 +46,7 @@ def recomputation(
         is_wanted = value not in extra and (readers or value in around.returned)
         # A view or a widened copy of the waist has the kernel's very bits.
         if is_wanted and around.source(value) not in waist:
-            is_hidden = value not in around.returned and all(_hides(step, value, around) for step in readers)
+            is_hidden = value not in around.returned and all(hides(step, value, around) for step in readers)
             (factors if is_hidden and around.source(value) not in extra else exposed).append(value)
 
     behind_exposed, behind_factors = _reads(exposed, makers, extra), _reads(factors, makers, extra)
@@ -69,10 +69,10 @@ def can_repeat(around: Surroundings, repeated: Collection[Value], steps: Collect
     """
     uses = [(step, x) for step in steps if step.outputs[0] not in repeated for x in step.inputs if x in repeated]
     is_private = all(x not in around.returned and {*around.consumers[x]} <= {*steps} for x in repeated)
-    return is_private or all(_hides(step, value, around) for step, value in uses)
+    return is_private or all(hides(step, value, around) for step, value in uses)
 
 
-def _hides(step: Step, value: Value, around: Surroundings) -> bool:
+def hides(step: Step, value: Value, around: Surroundings) -> bool:
     """Returns whether the step only scales or masks another full-size array by the value, or sums all of it."""
     if step.name == "select_n":
         return step.inputs[0] is value

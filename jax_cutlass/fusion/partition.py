@@ -1,21 +1,25 @@
 """Rewrites a region's program so that each product, with the elementwise work that follows it, is one kernel."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from jax_cutlass.backends import kernels
 from jax_cutlass.backends.planning import MAX_PORTS, MAX_WORK
 from jax_cutlass.epilogue import operations
-from jax_cutlass.epilogue.build import build
+from jax_cutlass.epilogue.build import Builder
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.epilogue.simplify import simplify, work
 from jax_cutlass.fusion import alternatives
 from jax_cutlass.fusion.absorbing import is_free, upstream
 from jax_cutlass.fusion.dots import with_kernel_operands
 from jax_cutlass.fusion.idioms.reductions import with_original_reductions
+from jax_cutlass.fusion.idioms.states import with_states
+from jax_cutlass.fusion.segments.graphs import SegmentBuilder
+from jax_cutlass.fusion.segments.tracking import SegmentEpilogue, along_segments
 from jax_cutlass.fusion.sources import stored_dtype
 from jax_cutlass.fusion.stages import Stage, divide
 from jax_cutlass.ir import views
@@ -39,6 +43,14 @@ class _Overflow(Exception):
     """Signals an epilogue too large for a kernel. Its argument is the share of its steps that is worth trying next."""
 
 
+class _Fitted(NamedTuple):
+    """The call of a stage's kernel, the steps that XLA runs after it, and why those are not fused."""
+
+    call: Step
+    after: Sequence[Step]
+    unfused: list[tuple[Step, str]]
+
+
 def partition(program: Program, target: Target, reuse: Collection[int] = ()) -> tuple[Program, list[Decision]]:
     """Returns the program with kernel steps in place of products, and the decision for each product.
 
@@ -50,6 +62,7 @@ def partition(program: Program, target: Target, reuse: Collection[int] = ()) -> 
     program, grouped = grouped_call.planned(program.undifferentiable(), target)
     program = with_kernel_operands(program, target).merged(operations.is_elementwise)
     program = quantized_rewrite.on_values(quantized_rewrite.with_quantizers(program), target)
+    program = with_states(program) if target.gpu and not environment.disabled() else program
     plan = functools.partial(_with_kernels, target, reuse)
     fused, decisions = conv_rewriting.planned(program, plan) if target.gpu else plan(program, {})
     return fused, grouped + decisions
@@ -91,44 +104,62 @@ class _Planner:
 
     def plan(self, stage: Stage, wanted: Sequence[Value]) -> tuple[list[Step], list[Decision]]:
         """Returns the steps that compute the wanted values of a stage, and what became of its products."""
-        call, after, unfused = self._fitted(stage, wanted)
-        first, planned, mesh = stage.products[0], call.params["call"], call.params["mesh"]
-        too_large = dispatch.why_too_large(first, planned)
-        reason = too_large or dispatch.why_slower(first, planned, sharded=mesh is not None)
-        if reason is None:
+        first, may_join = stage.products[0], _any_step
+        if epilogue := along_segments(stage):
+            if (fitted := self._along_segments(stage, epilogue, wanted)) and not _why_declined(first, fitted.call):
+                return [fitted.call, *fitted.after], [Decision(stage.products, None, fitted.call, unfused=fitted.unfused)]
+            if first.params["spec"].for_gain:  # XLA's pass for the segments takes in the work that leads up to them.
+                may_join = _is_narrow
+        call, after, unfused = self._fitted(stage, wanted, may_join)
+        planned, mesh = call.params["call"], call.params["mesh"]
+        if (reason := _why_declined(first, call)) is None:
             return [call, *after], [Decision(stage.products, None, call, unfused=unfused)]
         if mesh and not first.params["spec"].variant.xla_can_partition():
             # The call is still divided over the mesh, and XLA computes each shard.
             call.params = {**call.params, "call": replace(planned, spec=replace(planned.spec, implementation="xla"))}
             return [call, *after], [Decision(stage.products, reason, declined=call)]
         decisions = [Decision([step], reason) for step in stage.products]
-        decisions[0].declined = None if too_large else call
+        decisions[0].declined = None if dispatch.why_too_large(first, planned) else call
         return list(Program((), [*stage.products, *stage.steps], ()).returning(wanted).steps), decisions
 
-    def _fitted(self, stage: Stage, wanted: Sequence[Value]) -> tuple[Step, Sequence[Step], list[tuple[Step, str]]]:
-        """Returns the call of the longest epilogue that fits, the steps after it, and why those are not fused.
+    def _along_segments(self, stage: Stage, epilogue: SegmentEpilogue, wanted: Sequence[Value]) -> _Fitted | None:
+        """Returns the call that runs all of an epilogue along segments, or None if no kernel can."""
+        inside, (rest, results) = set(epilogue.steps.values()), _divided(stage, epilogue, wanted)
+        if not all(epilogue.is_whole(value) or epilogue.is_small(value) for value in results):
+            return None
+        # A table is not computed again for each segment.
+        absorbed = [x for x in self._absorbed(inside, False) if x not in inside and x.name != operations.UNSTACK]
+        try:
+            call, sources = self._call(stage.products, epilogue, absorbed, results)
+        except _Overflow:
+            return None
+        kernel = call.params["call"].kernel
+        return None if kernel.unfused and not kernel.tuned else _Fitted(call, rest, self._unfused(epilogue, sources))
+
+    def _fitted(self, stage: Stage, wanted: Sequence[Value], may_join: Callable[[Step], bool]) -> _Fitted:
+        """Returns the call of the longest epilogue that fits, and whose steps may all join it.
 
         An epilogue that is too large first gives up the outside steps that compute, and then its own last steps.
         """
-        epilogue, computing = self.epilogues[stage], True
+        epilogue, computing = self.epilogues[stage] if may_join is _any_step else stage.epilogue(may_join), True
         while True:
-            inside = set(epilogue.steps.values())
-            rest = Program((), [step for step in stage.steps if step not in inside], ()).returning(wanted).steps
-            read = {*wanted, *enclose(rest, ()).inputs}
-            results = [value for value in (*epilogue.products, *epilogue.steps) if value in read]
+            inside, (rest, results) = set(epilogue.steps.values()), _divided(stage, epilogue, wanted)
             try:
                 call, sources = self._call(stage.products, epilogue, self._absorbed(inside, computing), results)
-                break
+                return _Fitted(call, rest, self._unfused(epilogue, sources))
             except _Overflow as overflow:
                 share = 1 if computing else overflow.args[0]
-                epilogue, computing = stage.epilogue(limit=int(len(epilogue.steps) * share)), False
+                epilogue, computing = stage.epilogue(may_join, int(len(epilogue.steps) * share)), False
+
+    def _unfused(self, epilogue: Epilogue, sources: Sequence[Value]) -> list[tuple[Step, str]]:
+        """Returns the steps that XLA runs for the kernel's inputs or on its results, each with the reason."""
         ahead = self._in_order(filter(_needs_xla, upstream(sources, self.makers, self.unclaimed.__contains__)))
         unfused = [(step, operations.refusal(step) or "") for step in ahead]
         # Reshaping a result is free.
         unfused += [
             (x, why) for x, why in epilogue.refused.items() if x.name != "reshape" or self.consumers[x.outputs[0]]
         ]
-        return call, rest, unfused
+        return unfused
 
     def _call(
         self, products: Sequence[Step], epilogue: Epilogue, absorbed: Sequence[Step], results: list[Value]
@@ -139,12 +170,18 @@ class _Planner:
         assert self.target.gpu
         math = dispatch.math_of(step, self.target.gpu)
         coarse = [x for x in results if x in self.coarse]
-        stored = functools.partial(spec.variant.epilogue_input, step, self.makers)
-        traced, sources = build(epilogue, absorbed, results, coarse, math.accumulator, stored)
         lhs, rhs = (views.labels_of(views.label(*each)) for each in zip(step.inputs, (spec.lhs, spec.rhs)))
+        sizes: Mapping[int, int] = dispatch.sizes_of(step)
+        if isinstance(epilogue, SegmentEpilogue):
+            builder = SegmentBuilder(epilogue, results, math.accumulator, max(sizes) + 1)
+            traced, sources = builder.build(absorbed, coarse)
+            lhs, rhs, sizes = builder.split(lhs), builder.split(rhs), {**sizes, **builder.sizes}
+        else:
+            stored = functools.partial(spec.variant.epilogue_input, step, self.makers)
+            traced, sources = Builder(epilogue, results, math.accumulator, stored).build(absorbed, coarse)
         converted = (stored_dtype(x, self.makers) or known for x, known in zip(step.inputs, spec.sources))
         spec = replace(spec, lhs=lhs, rhs=rhs, sharding=None, sources=tuple(converted))
-        spec, traced, sizes = spec.variant.for_kernel(step, spec, traced, dispatch.sizes_of(step))
+        spec, traced, sizes = spec.variant.for_kernel(step, spec, traced, sizes)
         graph = simplify(traced, spec.loose)
         names = tuple(node.op for node in traced.nodes if node.args)
         invariant = environment.batch_invariant()
@@ -210,6 +247,29 @@ class _Planner:
         return found
 
 
+def _divided(stage: Stage, epilogue: Epilogue, wanted: Sequence[Value]) -> tuple[Sequence[Step], list[Value]]:
+    """Returns the steps that XLA runs after the epilogue for the wanted values, and the results of its kernel."""
+    inside = set(epilogue.steps.values())
+    rest = Program((), [step for step in stage.steps if step not in inside], ()).returning(wanted).steps
+    read = {*wanted, *enclose(rest, ()).inputs}
+    return rest, [value for value in (*epilogue.products, *epilogue.steps) if value in read]
+
+
+def _why_declined(product: Step, call: Step) -> str | None:
+    """Returns why the planned kernel is not to run, if it is not."""
+    planned, is_sharded = call.params["call"], call.params["mesh"] is not None
+    return dispatch.why_too_large(product, planned) or dispatch.why_slower(product, planned, is_sharded)
+
+
+def _any_step(step: Step) -> bool:
+    return True
+
+
+def _is_narrow(step: Step) -> bool:
+    """Returns whether a kernel that stops after the step writes no more than before it."""
+    return not operations.widens(step) and step.name not in operations.REDUCTIONS
+
+
 def _planned(
     sizes: Mapping[int, int], fused: kernels.FusedProduct, gpu: Gpu, spec: Product
 ) -> tuple[kernels.Kernel, Product]:
@@ -241,7 +301,8 @@ def _alias(fused: Program, reusable: Sequence[Value]) -> None:
         aliases: dict[int, int] = {}
         for position, result in enumerate(kernel.outputs):
             for index, source in enumerate(kernel.inputs, start=len(kernel.operands)):
-                whole = not kernel.graph.outputs[position].reduction
+                output = kernel.graph.outputs[position]
+                whole = not (output.reduction or kernel.graph.is_per_segment(output))
                 if whole and source == result and call.inputs[index] in free and index not in aliases:
                     aliases[index] = position
                     break

@@ -19,6 +19,7 @@ from jax_cutlass.fusion import definitions, scope, stages
 from jax_cutlass.fusion.absorbing import upstream
 from jax_cutlass.fusion.dots import with_products
 from jax_cutlass.fusion.reductions import sums_rows, sums_squares
+from jax_cutlass.fusion.segments import choosing
 from jax_cutlass.fusion.siblings import held_siblings
 from jax_cutlass.fusion.sources import stored_dtype
 from jax_cutlass.fusion.stages import Stage
@@ -222,6 +223,9 @@ class _FinalChooser(_Chooser):
 
         A derivative would have to compare its own copy of the product with their results.
         """
+        if along_segments := choosing.chosen(self, stage, self._waist):
+            inside, results = along_segments
+            return [self._region(stage, inside, results), *self._after(stage, results, ())]
         epilogue = stage.epilogue(self.fusible.__contains__)
         steps, reductions = self._affordable(epilogue)
         inside, held = {*steps, *reductions}, [*epilogue.products, *(x for step in steps for x in step.outputs)]

@@ -36,11 +36,17 @@ class Stage:
 
     def epilogue(self, may_join: Callable[[Step], bool] = lambda _: True, limit: float = math.inf) -> Epilogue:
         """Returns the epilogue of all the steps that may and can run on the accumulators, up to `limit` of them."""
-        sums, own = [step.outputs[0] for step in self.products], set(self.values())
+        sums = [step.outputs[0] for step in self.products]
         spec: Product = self.products[0].params["spec"]
         columns = tuple(label for label in spec.rhs if label not in spec.lhs) if spec.variant.can_gate else None
         unreduced = functools.partial(spec.variant.why_unreduced, spec, sizes_of(self.products[0]))
         epilogue = Epilogue(sums, views.label(sums[0], spec.out), columns, unreduced)
+        self.gather(epilogue, may_join, limit)
+        return epilogue
+
+    def gather(self, epilogue: Epilogue, may_join: Callable[[Step], bool], limit: float = math.inf) -> None:
+        """Extends the epilogue by each step that may and can join it, and tells it why the others do not."""
+        own = set(self.values())
         for step in self.steps:
             held = [value in epilogue.axes for value in step.inputs if value in own]
             if step.primitive is product_p or not any(held) or not may_join(step):
@@ -49,7 +55,6 @@ class Stage:
                 epilogue.refused[step] = "it needs a value that XLA finishes from the whole product"
             elif reason := (_FULL if len(epilogue.steps) >= limit else epilogue.extend(step)):
                 epilogue.refused[step] = reason
-        return epilogue
 
 
 def divide(

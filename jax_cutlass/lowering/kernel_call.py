@@ -10,7 +10,7 @@ import jax
 
 from jax_cutlass.backends import kernels, storage
 from jax_cutlass.backends.backend import backend_of
-from jax_cutlass.epilogue.evaluate import evaluate
+from jax_cutlass.epilogue.evaluate import Completing, as_read, evaluate
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.lowering import accuracy
 from jax_cutlass.plan.config import Config
@@ -92,7 +92,10 @@ class Call:
         fused = replace(fused, variant=spec.variant)
         if fused.math.unit == "tf32":
             fused = replace(fused, math=accuracy.math_of(fused.math.dtype, spec, sizes, gpu.architecture))
-        return replace(self, spec=spec, kernel=kernels.plan(sizes, fused, gpu, spec.config))
+        try:
+            return replace(self, spec=spec, kernel=kernels.plan(sizes, fused, gpu, spec.config))
+        except kernels.TooLarge:  # The kernels for that precision may be too narrow for the epilogue's segments.
+            return replace(self, spec=replace(spec, implementation="xla"))
 
     def configured(self, config: Config) -> "Call":
         """Returns the call with its kernel planned again for this config."""
@@ -119,27 +122,35 @@ class Call:
         sums = [reference(*each, spec=self.spec) for each in self.products(operands)]
         return self.finish(self.traced, sums, operands)
 
-    def finish(self, graph: Graph, sums: Sequence[jax.Array], operands: Sequence[jax.Array]) -> list[jax.Array]:
+    def finish(
+        self,
+        graph: Graph,
+        sums: Sequence[jax.Array],
+        operands: Sequence[jax.Array],
+        completing: Completing | None = None,
+    ) -> list[jax.Array]:
         """Runs the epilogue in JAX, given the sums of each product."""
         inputs = operands[len(self.kernel.operands) :][: len(self.traced.inputs)]
         graph, inputs = self.spec.variant.expanded_inputs(graph, inputs, operands, sums[0].shape)
-        return evaluate(graph, sums, inputs)
+        return evaluate(graph, sums, inputs, completing)
 
     def stored(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """Returns the operands as the kernel reads them."""
+        inputs = slice(len(self.kernel.operands), len(self.kernel.operands) + len(self.traced.inputs))
+        operands = [*operands[: inputs.start], *as_read(self.traced, operands[inputs]), *operands[inputs.stop :]]
         return self.spec.variant.stored(self.kernel, operands, self.operand_labels)
 
     def launch(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """Runs the kernel, and returns its results with one axis for each of their labels."""
-        kernel, sizes = self.kernel, self.kernel.layout.sizes
+        kernel = self.kernel
         if kernel.summing:
             operands, summing = vary_alike(*operands), Call(kernel.summing, self.spec, kernel.summing.graph)
             return self.finish(self.traced, [summing.launch(x)[0] for x in self.products(operands)], operands)
         stored, backend = vary_alike(*self.stored(operands)), backend_of(kernel.config)
         written = backend.launch(kernel, kernels.emit(kernel), stored, dict(self.aliases), self.spec.steady)
         return [
-            storage.restored(array, output, buffer.placement, sizes).reshape(self.shape(output.labels))
-            for array, output, buffer in zip(written, kernel.graph.outputs, kernel.outputs)
+            storage.restored(array, output, x.placement, kernel.layout, kernel.parts).reshape(self.shape(output.labels))
+            for array, output, x in zip(written, kernel.graph.outputs, kernel.outputs)
         ]
 
 

@@ -8,7 +8,7 @@ from jax_cutlass.lowering import accuracy
 from jax_cutlass.plan import Gpu, Problem, tuning_file
 from jax_cutlass.primitives.product import Product
 
-_EPILOGUE_WORDS = re.compile(r" (in|ops|out)=\S+")
+_EPILOGUE_WORDS = re.compile(r" (segment|in|ops|out)=\S+")
 _OPERAND_WORDS = re.compile(r" (weights|blocks|left)=")
 _EXTENTS = re.compile(
     r"(?P<name>(?!gated)\w+ )?(?P<gated>gated )?(?P<multiplier>\S+) m=(?P<m>\d+) n=(?P<n>\d+) (?P<terms>k=.*?)"

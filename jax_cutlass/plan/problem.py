@@ -33,6 +33,20 @@ class Im2col(NamedTuple):
     packed: bool = False  # Whether a stage's lines hold several taps, so that threads must gather them.
 
 
+class Segments(NamedTuple):
+    """What an epilogue that works along segments of its rows asks of a kernel: that each lies within one warp."""
+
+    width: int
+    totals: int  # How many reductions of each segment it takes.
+    lone: bool  # Whether the matrix is one segment wide.
+
+    def width_in(self, columns: int) -> int | None:
+        """Returns how many of a warp's columns a segment takes, or None if the warp cannot hold whole ones."""
+        if columns % self.width == 0 and (self.width % 8 == 0 or not self.totals):
+            return self.width
+        return columns if self.lone and self.width <= columns else None
+
+
 class OwnPolicies(NamedTuple):
     """Where a variant keeps the policies that replace a family's. Any kernel for which it has none refuses it."""
 
@@ -65,6 +79,7 @@ class Demands:
     dequant: Dequant | None = None  # The main loop dequantizes B in registers.
     block_scales: BlockScales | None = None  # The main loop applies scale factors as it promotes its sums.
     left_values: str | None = None  # The dtype of A, if it is microscaled as B is.
+    segments: Segments | None = None
 
     def shape(self, config: Config) -> Geometry:
         """Returns the config's geometry, with the part of a stage that a quantized B takes."""
@@ -83,6 +98,9 @@ class Demands:
         vectors += self.column_vectors * 2 * shape.row_blocks
         moving = 2 * sum(self.loads) + 24 * self.direct_loads + 2 * max(sum(self.stores) - 2, 0)
         computing = 8 * self.reductions + min(self.work // 4, 32) + 16 * (not self.unrolled(shape))
+        if self.segments:
+            across = ceil_div(shape.warp_columns, self.segments.width)
+            computing += self.segments.totals * 2 * shape.row_blocks * across
         is_listed = self.group_mode or (self.im2col and self.im2col.phased)
         listed = 32 if self.group_mode == "grouped" else 12 if is_listed else 0
         listed += 16 * bool(self.im2col and self.im2col.packed)  # A producer that gathers takes these.

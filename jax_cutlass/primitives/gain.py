@@ -184,7 +184,7 @@ def _generated(plain: Problem, spec: Product, kernel: Kernel, operand_bytes: flo
     demands, gpu = kernel.posed.demands, kernel.gpu
     is_loop = min(plain.m, plain.n, plain.k) == 1 or plain.m * plain.n * plain.k * plain.batch <= _TINY
     is_simple = demands.work <= _GENERATED_WORK and demands.halves == 1 and not demands.reductions
-    holds = is_loop or (is_simple and len(kernel.outputs) == 1)
+    holds = is_loop or (is_simple and len(kernel.outputs) == 1 and not demands.segments)
     results = sum(versus_xla.epilogue_bytes(kernel)) if holds else plain.m * plain.n * plain.batch * spec.dtype.itemsize
     if _sums_lines(kernel.posed) and plain.k >= _MANY_TERMS and not any(spec.sources):
         return _START / 2 + cost.moving(operand_bytes + results, gpu)  # A reduction of rows has the memory's full rate.

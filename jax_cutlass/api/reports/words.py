@@ -17,6 +17,7 @@ from jax_cutlass.ir.program import Program, Step, Value
 _SILENT = ("convert_element_type", "reduce_precision", "reshape", operations.STACK, operations.UNSTACK)
 _PLAIN_NAMES = {"add_any": "add", "mul": "multiply", "sub": "subtract", "div": "divide", "select_n": "where"}
 _PLAIN_NAMES |= {"logistic": "sigmoid", "integer_pow": "power"}
+_PLAIN_NAMES |= {operations.EXPONENTIALS: "logsumexp", operations.MOMENTS: "variance"}
 
 
 class Vocabulary:

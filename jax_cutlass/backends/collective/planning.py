@@ -89,6 +89,7 @@ def _folded(sizes: Mapping[int, int], fused: FusedProduct) -> Layout:
     """Returns a layout of the product that has at most one batch axis and one summed axis."""
     graph, scaled = fused.graph, bool(fused.scale_factors)
     whole = [output.labels for output in graph.outputs if not output.reduction and graph.accumulators == 1]
+    whole = [] if graph.segment else whole
     arrays = [fused.lhs, fused.rhs, whole[0] if whole else graph.labels, *(array.labels for array in graph.inputs)]
     layout = fold(sizes, arrays, None, may_swap=not scaled, one_sum=scaled, merges=scaled)
     if layout.sums_outer or layout.groups[OUTER[1]]:
@@ -100,6 +101,8 @@ def _why_unfused(graph: Graph, layout: Layout, config: Config) -> str | None:
     """Returns why CUTLASS's epilogue cannot run the graph, or None if it can."""
     if graph.accumulators > 1:
         return "CUTLASS's epilogue takes one product"
+    if graph.segment:
+        return "CUTLASS's epilogue sees one element at a time"
     if len(graph.outputs) > 1 or graph.outputs[0].reduction:
         return "CUTLASS's epilogue has one result, and no reduction"
     arrays: list[Input | Output] = [*graph.inputs, *graph.outputs]

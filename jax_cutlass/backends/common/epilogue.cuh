@@ -3,6 +3,7 @@
 
 #include "backends/common/loads.cuh"
 #include "backends/common/reductions.cuh"
+#include "backends/common/segments.cuh"
 #include "backends/common/stores.cuh"
 
 namespace jc {
@@ -25,12 +26,15 @@ struct DirectEpilogue : Ops... {
   }
 
   JC_INLINE void run(const typename S::Accumulators& acc) {
+    Segments<C, Function> segments;
+    if constexpr (kHasSegments<C>) segments.reduce(warp, tile, function, acc, static_cast<Ops&>(*this)...);
 #pragma unroll(C::kUnrolled ? S::kCount : 1)
     for (int subtile = 0; subtile < S::kCount; ++subtile) {
       typename Function::Values values[S::kPerThread];
       S::as_constant(subtile, [&](int subtile) {
         (Ops::read(warp, tile, subtile, nullptr, values), ...);
         S::take(acc, subtile, warp.lane, values);
+        if constexpr (kHasSegments<C>) segments.give(acc, subtile, values);
       });
 #pragma unroll
       for (auto& element : values) function(element);

@@ -1,13 +1,31 @@
-// The store of a sum, a maximum or a minimum. Each warp writes its part to a place of its own, and XLA combines
-// the parts. So there are no atomics, and every run gives the same bits.
+// The store of a sum, a maximum, a minimum or a state. Each warp writes its part to a place of its own, and XLA
+// combines the parts. So there are no atomics, and every run gives the same bits.
 #pragma once
 
 #include "backends/common/epilogue_op.cuh"
-#include "epilogue/math.cuh"
+#include "epilogue/states.cuh"
 
 namespace jc {
 
-enum class Combine { kSum, kMax, kMin };
+enum class Combine { kSum, kMax, kMin, kMerge };
+
+// The field of a reduction that keeps one of the states of states.cuh. The function leaves its term in a real part.
+template <class State, auto Member>
+struct StateField {
+  struct Element {
+    using Bits = math::Complex<float>;
+    using Value = State;
+    static JC_INLINE Bits encode(State state) { return state.stored(); }
+  };
+
+  static JC_INLINE State get(const auto& values) { return State::of((values.*Member).re); }
+};
+
+template <class State>
+  requires requires { State::empty(); }
+JC_INLINE State shuffle_xor(State state, int bits) {
+  return state.moved([&](float word) { return __shfl_xor_sync(~0u, word, bits); });
+}
 
 // Along an axis that is reduced, the view's coordinate counts parts: see Parts in ports.py. With
 // kSubtileParts each subtile is a part. Otherwise a part is all that a warp has of a tile.
@@ -28,12 +46,17 @@ struct ReductionStore : EpilogueOp<F> {
       return math::add(x, y);
     else if constexpr (How == Combine::kMax)
       return math::maximum(x, y);
-    else
+    else if constexpr (How == Combine::kMin)
       return math::minimum(x, y);
+    else
+      return x.merged(y);
   }
 
   static JC_INLINE Value identity() {
-    return How == Combine::kSum ? Value() : How == Combine::kMax ? T::least() : T::most();
+    if constexpr (How == Combine::kMerge)
+      return Value::empty();
+    else
+      return How == Combine::kSum ? Value() : How == Combine::kMax ? T::least() : T::most();
   }
 
   JC_INLINE void write(const Warp& warp, const Tile& tile, int subtile, const auto& values) {

@@ -28,6 +28,24 @@ struct TmaLoad : EpilogueOp<F> {
   }
 };
 
+// A matrix of `Period` columns that repeats along the rows, as RoPE's tables do.
+template <class C, class F, int Period, int Offset>
+struct TmaTableLoad : EpilogueOp<F> {
+  using S = Subtiles<C>;
+  static_assert(Period % C::kBoxN == 0);
+  static constexpr int kLoadBytes = StagedBox<C, F>::kBytes;
+  const TensorMap& map;
+
+  JC_INLINE void request(const Tile& tile, int box, char* buffer, FullBarrier& done) {
+    const int column = unsigned(tile.column + S::left(box * S::kPerBox)) % Period;
+    Box<C::kBatched>{map, column, tile.row + S::top(box * S::kPerBox), tile.outer}.load(buffer + Offset, done);
+  }
+
+  JC_INLINE void read(const Warp& warp, const Tile&, int subtile, char* buffer, auto& values) {
+    StagedBox<C, F>{buffer + Offset}.get(values, subtile, warp.lane);
+  }
+};
+
 // A result that TMA stores.
 template <class C, class F, int Offset>
 struct TmaStore : StagedStore<C, F, Offset> {
@@ -81,6 +99,8 @@ struct Epilogue : Ops... {
   // A long function has one copy in a loop, or compiling would take minutes and the code overflow its cache.
   JC_INLINE void run(const auto& acc) {
     store_all();
+    Segments<C, Function> segments;
+    if constexpr (kHasSegments<C>) segments.reduce(warp, tile, function, acc, static_cast<Ops&>(*this)...);
 #pragma unroll(C::kUnrolled ? S::kCount : 1)
     for (int subtile = 0; subtile < S::kCount; ++subtile) {
       typename Function::Values values[S::kPerThread];
@@ -88,6 +108,7 @@ struct Epilogue : Ops... {
       S::as_constant(subtile, [&](int subtile) {
         (Ops::read(warp, tile, subtile, load_buffer(loading.slot), values), ...);
         S::take(acc, subtile, warp.lane, values);
+        if constexpr (kHasSegments<C>) segments.give(acc, subtile, values);
       });
       // Asking early means holding all of a subtile's inputs at once. The first subtile frees the registers for that.
       const bool early = C::kUnrolled && subtile > 0;

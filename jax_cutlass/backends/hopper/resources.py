@@ -217,6 +217,7 @@ def _refusals(config: Config, math: Math, demands: Demands, architecture: Archit
         yield f"does not {work} {math.dtype}: use one with schedule={others}'multistage'"
     field, unit = ("tile_m", 64 if is_warpwise(config, demands) else 128) if swapped else ("tile_n", 32)
     yield from refusals.of_gate(config, demands, field, unit)
+    yield from refusals.of_segments(config, demands)
 
 
 def _complex_refusals(config: Config, math: Math, demands: Demands) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from jax_cutlass.backends import splits
@@ -78,6 +79,7 @@ class Warp(TemplateBackend):
         """Returns the tile if it suits the problem's rows and alignment, and for a skewed weight a shallower one."""
         if not _suits(problem, tile):
             return []
+        tile = _widened(tile, problem.demands)
         # Moving a skewed weight into place stalls a whole block, so more blocks gain more than more stages do.
         is_deep = is_skewed(problem, tile) and (tile.stages or 0) > 3
         return [tile, splits.varied(tile, "stages", 3)] if is_deep else [tile]
@@ -101,6 +103,14 @@ class Warp(TemplateBackend):
         if kernel.config.schedule == "gemv" and kernel.problem.math.unit == "tf32":  # It uses no tensor cores.
             return "multiplies at full precision"
         return super().describe_precision(kernel)
+
+
+def _widened(tile: Config, demands: Demands) -> Config:
+    """Returns the tile with warps that are twice as wide and half as tall, if only those hold a whole segment."""
+    segments = demands.segments
+    if not segments or tile.warp_n != 64 or tile.tile_n < 128 or segments.width_in(64):
+        return tile
+    return replace(tile, warp_m=max(geometry(tile).row_blocks * 8, 16), warp_n=128)
 
 
 def _suits(whole: Problem, tile: Config) -> bool:

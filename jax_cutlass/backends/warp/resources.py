@@ -46,6 +46,7 @@ def _refusals(config: Config, math: Math, demands: Demands, architecture: Archit
             yield f"does not run {work}: use another schedule"
     yield from refusals.of_split(config, demands)
     yield from refusals.of_gate(config, demands, "tile_n" if config.schedule == "gemv" else "warp_n", 32)
+    yield from refusals.of_segments(config, demands)
 
 
 def _multistage(

@@ -104,12 +104,12 @@ def _followed(step: Step, held: Sequence[Value], found: dict[Value, Axes]) -> Ax
     if step.name in DERIVATIVE_CALLS and not _has_one_shape(step):
         return None
     if views.is_reshape(step) or views.is_view(step):
-        return _regrouped(axes, shape) if step.outputs[0].aval.size == source.size else None
+        return regrouped(axes, shape) if step.outputs[0].aval.size == source.size else None
     if not stages.is_elementwise(step) or shape != source.shape:
         return None
     for value in step.inputs if step.name in _FACTORS else ():
         if value in found and value.aval.shape == shape:  # In the same shape, the kernel can compute the value again.
-            _regrouped(axes, [extent for axis in extents(found[value]) for extent in axis])
+            regrouped(axes, [extent for axis in extents(found[value]) for extent in axis])
     return axes
 
 
@@ -119,7 +119,7 @@ def _has_one_shape(call: Step) -> bool:
     return {getattr(aval, "shape", None) for aval in body.avals()} <= {(), call.outputs[0].aval.shape}
 
 
-def _regrouped(axes: Axes, shape: Sequence[int]) -> Axes | None:
+def regrouped(axes: Axes, shape: Sequence[int]) -> Axes | None:
     """Returns the factors of each axis after a reshape, and splits those that it must. Returns None if it cannot."""
     pending, found = leaves(factor for axis in axes for factor in axis)[::-1], []
     for extent in shape:

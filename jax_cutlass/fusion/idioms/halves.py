@@ -85,7 +85,7 @@ def _gates(program: Program, products: Mapping[Value, Step]) -> dict[Value, _Hal
     met: set[_Half] = set()
     for step in program.steps:
         if step.inputs and step.inputs[0] in products and is_fused(step) and is_typed_whole(step):
-            for result, half in zip(step.outputs, _halves(step)):
+            for result, half in zip(step.outputs, halves_of(step)):
                 if _halves_a_side(half, products[half.array]):
                     halves[result], reached[result] = half, {half}
         if (found := {half for x in step.inputs for half in reached.get(x, ())}) and passes_elements(step):
@@ -94,7 +94,7 @@ def _gates(program: Program, products: Mapping[Value, Step]) -> dict[Value, _Hal
     return {value: half for value, half in halves.items() if half in met}
 
 
-def _halves(step: Step) -> Iterator[_Half]:
+def halves_of(step: Step) -> Iterator[_Half]:
     """Yields the half that each of the step's results is, if they are halves of its operand."""
     whole, params = step.inputs[0], step.params
     if step.name in ("split", "unstack"):
@@ -130,13 +130,13 @@ def _joined(step: Step, makers: Mapping[Value, Step]) -> tuple[Sequence[Value], 
         return step.inputs, _Cut(int(step.params["dimension" if step.name == "concatenate" else "axis"]))
     if step.name != "add_any":
         return None
-    halves = sorted(filter(None, (_padded(value, makers) for value in step.inputs)), key=lambda half: half.number)
+    halves = sorted(filter(None, (padded_half(value, makers) for value in step.inputs)), key=lambda half: half.number)
     if [half.number for half in halves] != [0, 1] or len({(half.cut, half.array.aval) for half in halves}) != 1:
         return None
     return [half.array for half in halves], halves[0].cut
 
 
-def _padded(value: Value, makers: Mapping[Value, Step]) -> _Half | None:
+def padded_half(value: Value, makers: Mapping[Value, Step]) -> _Half | None:
     """Returns the half that the value holds, if its other half is zeros that were padded on."""
     while (step := makers.get(value)) and views.is_reshape(step):
         value = step.inputs[0]

@@ -21,6 +21,7 @@ from jax_cutlass.fusion.idioms.reshapes import with_original_shapes, without_res
 from jax_cutlass.fusion.idioms.scaled_matmuls import as_dots
 from jax_cutlass.fusion.idioms.scalings import as_multiplications
 from jax_cutlass.fusion.idioms.slices import with_sliced_operands
+from jax_cutlass.fusion.idioms.states import with_states_if_unwritten
 from jax_cutlass.fusion.regions import with_regions
 from jax_cutlass.ir.program import Program
 from jax_cutlass.lowering.target import Target
@@ -33,7 +34,7 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     program = as_multiplications(constraints.without_auto_axes(program))
     program = with_casts_before_broadcasts(with_masks_of_results(with_dequantizations(program)))
     program = with_joined_operands(with_sliced_operands(with_gate_halves(program), target), target)
-    program = with_products_before_loops(program, target)
+    program = with_states_if_unwritten(with_products_before_loops(program, target))
     program, originals = without_reshapes(with_plain_reductions(with_plain_reductions_in_regions(program)))
     program, lifted = constraints.lifted(program)
     program = pooling.constrained(with_regions(program), pooling.pooled_operands(program))

@@ -12,7 +12,8 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_cutlass.epilogue.operations import REDUCTIONS
+from jax_cutlass.epilogue import states
+from jax_cutlass.epilogue.operations import REDUCTIONS, STATES
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.plan.layout import Labels
 from jax_cutlass.plan.operand import NEITHER
@@ -58,7 +59,7 @@ class Division:
             label: names for label, names in lhs.items() if label not in call.spec.out and rhs.get(label) == names
         }
         results = sorted(results, key=len, reverse=True)
-        undivided = {call.traced.pair, *call.spec.variant.whole_labels()}
+        undivided = {call.traced.pair, call.traced.segment and call.traced.segment.pair, *call.spec.variant.whole_labels()}
 
         def divides(label: int, names: Iterable[Any]) -> bool:
             extent, rest = divmod(call.shape((label,))[0], math.prod(mesh.shape[x] for x in names))
@@ -106,17 +107,30 @@ class Division:
         """Runs one device's part. Each array has one axis for each of its labels."""
         call, variant = self.call, self.call.spec.variant
         own = variant.on_shard(call.kernel, operands, functools.partial(self._share, self.axes))
-        if self._summed_names:
+        along = call.traced.segment.labels if call.traced.segment else ()
+        if self._summed_names or self._names(along):
             sums = [self._summed(*each) for each in call.products(own)]
             after = functools.partial(self._share, {label: self._names([label]) for label in call.spec.out})
-            results = call.finish(call.traced, sums, variant.on_shard(call.kernel, operands, after))
+            completing = functools.partial(self._reduced, along)
+            results = call.finish(call.traced, sums, variant.on_shard(call.kernel, operands, after), completing)
         else:
             extents = {x: n for labels, array in zip(call.operand_labels, own) for x, n in zip(labels, array.shape)}
             results = call.resized(self._extents | extents).run(own)
         for index, output in enumerate(call.traced.outputs):
-            if output.reduction and (names := self._names(x for x in call.spec.out if x not in output.labels)):
-                results[index] = _COLLECTIVES[REDUCTIONS[output.reduction]](results[index], names)
+            if output.reduction:
+                lacking = tuple(label for label in call.spec.out if label not in output.labels)
+                results[index] = self._reduced(lacking, output.reduction, results[index])
         return results
+
+    def _reduced(self, labels: Labels, reduction: str, array: jax.Array) -> jax.Array:
+        """Returns a reduction over these labels, given that of this device's part of them."""
+        if not (names := self._names(labels)):
+            return array
+        if reduction not in STATES:
+            return _COLLECTIVES[REDUCTIONS[reduction]](array, names)
+        count, devices = math.prod(self.call.shape(labels)), math.prod(self.mesh.shape[name] for name in names)
+        total, greatest = (functools.partial(each, axis_name=names) for each in (lax.psum, lax.pmax))
+        return states.merged(reduction, array, float(count // devices), count, total, greatest)
 
     @property
     def _summed_names(self) -> tuple[Any, ...]:

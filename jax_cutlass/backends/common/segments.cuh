@@ -1,0 +1,146 @@
+// Lets an epilogue look along a segment of a row, such as a head: it gets totals of the segment, and the sum in a
+// partner column. A warp holds whole segments, and four lanes share each row, so a total takes two shuffles and a
+// partner none. The function stays one of a single element. It runs once more for each round of totals, and the
+// compiler keeps of it only what those need.
+#pragma once
+
+#include "backends/common/reductions.cuh"
+
+namespace jc {
+
+template <class C>
+constexpr bool kHasSegments = requires { C::kSegmentWidth; };
+
+// kSegmentWidth divides a warp's columns. With kSegmentMasked, the matrix has one segment, which is narrower.
+template <class C, class Function, bool = kHasSegments<C>>
+struct Segments {
+  using S = Subtiles<C>;
+  static constexpr int kWidth = C::kSegmentWidth, kDistance = C::kPartnerDistance, kTotals = Function::kTotals;
+  static constexpr int kRows = 2 * C::kRowBlocks, kAcross = kTotals > 0 ? S::kColumns / kWidth : 1;
+  static_assert(S::kColumns % kWidth == 0 && (kTotals == 0 || kWidth % 8 == 0));
+  static_assert(C::kHalves == 1 && (kDistance == 1 || kDistance % 8 == 0));
+
+  float totals[most(kTotals, 1)][kRows * kAcross];
+
+  // The first of the eight columns that hold an element, from the warp's first on.
+  static constexpr int eight(int subtile, int e) { return S::left(subtile) + e / 4 * 8; }
+  static constexpr int slot(int subtile, int e) {
+    return (2 * S::block(subtile) + e / 2 % 2) * kAcross + eight(subtile, e) / kWidth;
+  }
+
+  // Completes the values of a subtile, whose own sums they already have.
+  JC_INLINE void give(const auto& all, int subtile, auto& values) const {
+    if constexpr (kDistance > 0) {
+      const auto& acc = all[S::block(subtile)];
+#pragma unroll
+      for (int e = 0; e < S::kPerThread; ++e) {
+        const int own = eight(subtile, e);
+        const bool side = kDistance == 1 ? e % 2 : own / kDistance % 2;
+        // Only a column beyond the matrix can have its partner beyond the warp's.
+        const int other = least(side ? own - kDistance : own + kDistance, S::kColumns - 8);
+        values[e].side = side;
+        values[e].partner = acc[kDistance == 1 ? own / 2 + (e % 4 ^ 1) : other / 2 + e % 4];
+      }
+    }
+#pragma unroll
+    for (int total = 0; total < kTotals; ++total)
+#pragma unroll
+      for (int e = 0; e < S::kPerThread; ++e) values[e].totals[total] = totals[total][slot(subtile, e)];
+  }
+
+  // Computes the totals. The bits of kEarlyPorts mark the loads that they need, which can all be read repeatedly.
+  template <class... Ops>
+  JC_INLINE void reduce(const Warp& warp, const Tile& tile, const Function& function, const auto& acc, Ops&... ops) {
+#pragma unroll
+    for (int total = 0; total < kTotals; ++total)
+#pragma unroll
+      for (float& each : totals[total]) each = Function::identity(total);
+#pragma unroll
+    for (int round = 0; round < Function::kRounds; ++round) {
+#pragma unroll(C::kUnrolled ? S::kCount : 1)
+      for (int subtile = 0; subtile < S::kCount; ++subtile) {
+        typename Function::Values values[S::kPerThread] = {};
+        S::as_constant(subtile, [&](int subtile) {
+          int port = 0;
+          ((C::kEarlyPorts >> port++ & 1 ? ops.read(warp, tile, subtile, nullptr, values) : void()), ...);
+          S::take(acc, subtile, warp.lane, values);
+          give(acc, subtile, values);
+        });
+#pragma unroll
+        for (auto& element : values) function(element);
+        S::as_constant(subtile, [&](int subtile) { add(warp, tile, round, subtile, values); });
+      }
+      share(round);
+    }
+  }
+
+  JC_INLINE void add(const Warp& warp, const Tile& tile, int round, int subtile, const auto& values) {
+    const int columns = warp.extents.n - tile.column - S::column(0, warp.lane);
+#pragma unroll
+    for (int total = 0; total < kTotals; ++total) {
+      if (Function::round_of(total) != round) continue;
+#pragma unroll
+      for (int e = 0; e < S::kPerThread; ++e) {
+        const bool inside = !C::kSegmentMasked || S::left(subtile) + S::column(e, 0) < columns;
+        float& held = totals[total][slot(subtile, e)];
+        held = Function::combine(total, held, inside ? values[e].terms[total] : Function::identity(total));
+      }
+    }
+  }
+
+  // The four lanes of a row end with the same bits, since each step combines the same two numbers in both its lanes.
+  JC_INLINE void share(int round) {
+#pragma unroll
+    for (int total = 0; total < kTotals; ++total) {
+      if (Function::round_of(total) != round) continue;
+#pragma unroll
+      for (float& each : totals[total]) {
+        each = Function::combine(total, each, shuffle_xor(each, 1));
+        each = Function::combine(total, each, shuffle_xor(each, 2));
+      }
+    }
+  }
+};
+
+template <class C, class Function>
+struct Segments<C, Function, false> {};
+
+// A result with one value for each segment.
+template <class C, class F>
+struct SegmentStore : EpilogueOp<F> {
+  using S = Subtiles<C>;
+  View<typename F::Bits> view;
+
+  JC_INLINE void write(const Warp& warp, const Tile& tile, int subtile, const auto& values) {
+#pragma unroll
+    for (int e = 0; e < S::kPerThread; e += 2) {
+      const int along = S::left(subtile) + S::column(e, 0);
+      if (along % C::kSegmentWidth != 0) continue;
+      const int row = tile.row + S::top(subtile) + S::row(e, warp.lane), column = tile.column + along;
+      if (warp.lane % 4 == 0 && row < S::row_end(warp, tile) && column < warp.extents.n)
+        *view.at(row, unsigned(column) / C::kSegmentWidth, tile.outer) = F::encode(values[e]);
+    }
+  }
+};
+
+// A matrix of `Period` columns that repeats along the rows, as RoPE's tables do. Each thread reads its own elements.
+template <class C, class F, int Period>
+struct DirectTableLoad : EpilogueOp<F> {
+  using S = Subtiles<C>;
+  View<typename F::Bits> view;
+
+  JC_INLINE void read(const Warp& warp, const Tile& tile, int subtile, char*, auto& values) {
+    // Where the tile starts with a period, most of each column is a constant.
+    const unsigned left = (S::kColumns % Period == 0 ? 0 : tile.column) + S::left(subtile);
+    const unsigned own = unsigned(warp.lane) % 4 * 2;
+#pragma unroll
+    for (int e = 0; e < S::kPerThread; ++e) {
+      const int row = least(tile.row + S::top(subtile) + S::row(e, warp.lane), warp.extents.m - 1);
+      const unsigned column = Period % 8 == 0 ? (left + e / 4 * 8) % Period + e % 2 + own
+                                              : (left + S::column(e, 0) + own) % Period;
+      F::set(values[e], view.at(row, 0, tile.outer)[column]);  // a table's rows are contiguous
+    }
+  }
+};
+
+}  // namespace jc
