@@ -241,10 +241,10 @@ def _computed(kernel, buffers, arguments, ports, accumulators):
     for port in ports:
         if port.buffer < len(kernel.inputs):
             lacks_last = kernel.layout.group_mode == "m_grouped" and "z0" in port.placement.roles
-            own = (*shape[:2], shape[2] - lacks_last, shape[3], port.period or shape[4])
+            own = (*shape[:2], shape[2] - lacks_last, shape[3], port.placement.shape[-1] if port.table else shape[4])
             views = _sides(kernel, buffers, arguments, port, own)
-            if port.period:
-                views = {name: segments.repeated(kernel, port, x, shape[4]) for name, x in views.items()}
+            if port.table:
+                views = {name: segments.repeated(port.table, x, shape[4]) for name, x in views.items()}
             views = {name: x.read() if isinstance(x, Scattered) else x for name, x in views.items()}
             given |= {name: _with_zeros(x) if lacks_last else x for name, x in views.items()}
     computed = segments.run(kernel, ports, given) if kernel.graph.segment else run_function(kernel.graph, given)

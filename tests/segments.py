@@ -3,18 +3,16 @@
 import numpy as np
 from host import run_function
 
-from jax_cutlass.backends.ports import Kind
 from jax_cutlass.backends.segments import constants
 from jax_cutlass.epilogue import rounds
 
 _COMBINE = {"segment_sum": np.add, "segment_max": np.maximum, "segment_min": np.minimum}
 
 
-def repeated(kernel, port, table, columns):
-    """A table at each of the matrix's columns."""
-    assert table.strides[-1] == table.itemsize
-    assert port.kind is Kind.DIRECT_TABLE or port.period % kernel.resources.staging.box_n == 0
-    return table[..., np.arange(columns) % port.period]
+def repeated(table, items, columns):
+    """A table's item for each of the matrix's columns."""
+    assert items.strides[-1] == items.itemsize and not any(x % min(table.load_bytes, 16) for x in items.strides[:-1])
+    return items[..., np.arange(columns) % table.period // (1 + table.is_paired)]
 
 
 def run(kernel, ports, given):

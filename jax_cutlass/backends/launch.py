@@ -6,7 +6,7 @@ from jax_cutlass.backends import headers
 from jax_cutlass.backends.backend import templates_of
 from jax_cutlass.backends.instance import Binding
 from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.backends.ports import MAPPED_LOADS, SCATTERED, STORES, Kind, Port, box_bytes
+from jax_cutlass.backends.ports import SCATTERED, STORES, Kind, Port, box_bytes
 from jax_cutlass.backends.structs import EXTENTS, STRIDES, pack
 from jax_cutlass.epilogue.codegen import generate
 from jax_cutlass.epilogue.operations import REDUCTIONS, STATES
@@ -107,7 +107,7 @@ def _ports(kernel: Kernel, ports: Sequence[Port], constants: str, box_n: int) ->
         if port.addressed:
             bits = "uint32_t" if len(port.members) == 2 else f"{headers.ELEMENTS[port.dtype]}::Bits"
             in_vectors = port.kind in (Kind.VECTOR_OUTPUT, Kind.CLIPPED_OUTPUT, Kind.SCATTERED_VECTORS)
-            alignment = 16 if in_vectors else placement.item_size
+            alignment = 16 if in_vectors else min(port.table.load_bytes, 16) if port.table else placement.item_size
             row, column, *outer = map(placement.stride, ("m", "n", *OUTER))
             parameters[f"{bits}* {name}"] = Pointer(buffer, placement.size_bytes - port.offset, alignment, port.offset)
             parameters[f"Strides {name}_strides"] = pack(STRIDES, row=row, column=column, outer=outer)
@@ -131,11 +131,11 @@ def _types(ports: Sequence[Port], constants: str, box_n: int) -> Iterator[str]:
         template = [constants, f"{'Fields' if len(port.members) == 2 else 'Field'}<{element}, {fields}>"]
         if port.reduction in STATES:
             template[1] = f"StateField<math::{STATES[port.reduction]}, {fields}>"
-        if port.period:
-            template.append(str(port.period))
+        if port.table:
+            template += [str(port.table.period), str(port.table.is_paired).lower()]
         if port.reduction:
             template += [f"Combine::{REDUCTIONS[port.reduction]}", *(str(x in port.reduced).lower() for x in "mn")]
-        if staging := "load" if port.kind in MAPPED_LOADS else "store" if port.kind in STORES else None:
+        if staging := "load" if port.kind is Kind.MAPPED_INPUT else "store" if port.kind in STORES else None:
             template.append(str(used[staging]))
             used[staging] += box_bytes(box_n, port.placement.item_size)
         yield f"{port.kind.value}<{', '.join(template)}>"

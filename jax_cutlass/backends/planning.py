@@ -11,7 +11,7 @@ from jax_cutlass.backends import estimate, heuristic, segments
 from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.key import key_of
-from jax_cutlass.backends.ports import MAPPED_LOADS, STORES, Kind, Parts, can_stage, connect, item_sizes
+from jax_cutlass.backends.ports import STORES, Kind, Parts, can_stage, connect, item_sizes
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.epilogue.operations import EXPONENTIALS, MOMENTS
 from jax_cutlass.epilogue.simplify import work
@@ -22,7 +22,7 @@ from jax_cutlass.plan.tuning_file import Tuned
 from jax_cutlass.runtime import toolchain
 
 MAX_PORTS, MAX_WORK = 24, 1024
-_STATE_WORDS = {EXPONENTIALS: 2, MOMENTS: 4}  # A state takes the registers of so many plain reductions.
+_STATE_WORDS = {EXPONENTIALS: 3, MOMENTS: 5}  # A state takes the registers of so many plain reductions.
 
 
 class TooLarge(Exception):
@@ -90,9 +90,9 @@ def _demands(graph: Graph, interleaved: bool, layout: Layout) -> Demands:
 
     reducing = Kind.REDUCTION, Kind.SEGMENT_OUTPUT
     demands = Demands(
-        loads=item_sizes(ports, *MAPPED_LOADS),
+        loads=item_sizes(ports, Kind.MAPPED_INPUT),
         stores=item_sizes(ports, *STORES),
-        direct_loads=count(Kind.DIRECT_INPUT, Kind.DIRECT_TABLE, Kind.SCATTERED_INPUT),
+        direct_loads=count(Kind.DIRECT_INPUT, Kind.SCATTERED_INPUT),
         direct_stores=count(Kind.DIRECT_OUTPUT, Kind.WIDE_OUTPUT, Kind.SCATTERED_ITEMS),
         row_vectors=count(Kind.ROW_VECTOR),
         column_vectors=count(Kind.COLUMN_VECTOR),
@@ -102,7 +102,7 @@ def _demands(graph: Graph, interleaved: bool, layout: Layout) -> Demands:
         interleaved=interleaved,
         width=max(1, *(jnp.dtype(node.dtype).itemsize // 4 for node in graph.nodes)),
         group_mode=layout.group_mode,
-        segments=segments.demands(graph, layout),
+        segments=segments.demands(graph, layout, ports),
     )
     if len(ports) > MAX_PORTS or demands.work > MAX_WORK or not can_stage((), demands.stores):
         raise TooLarge

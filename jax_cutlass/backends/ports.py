@@ -15,6 +15,7 @@ from jax_cutlass.epilogue.operations import VALUE_TYPES
 from jax_cutlass.plan import Labels, Layout, Placement, ceil_div
 from jax_cutlass.plan.layout import PAIR, PARTS, TMA_ALIGNMENT, Array, ending_in
 from jax_cutlass.plan.maths import round_up
+from jax_cutlass.plan.problem import Table
 
 _MAX_STAGING_BYTES = 16 * 1024  # This much for each warp leaves a tile of 128 by 128 three stages.
 
@@ -27,8 +28,7 @@ class Kind(enum.Enum):
     COLUMN_VECTOR = "ColumnVectorLoad"
     MAPPED_INPUT = "TmaLoad"
     DIRECT_INPUT = "DirectLoad"
-    MAPPED_TABLE = "TmaTableLoad"
-    DIRECT_TABLE = "DirectTableLoad"
+    TABLE = "TableLoad"
     MAPPED_OUTPUT = "TmaStore"
     CLIPPED_OUTPUT = "ClippedTmaStore"
     VECTOR_OUTPUT = "VectorStore"
@@ -44,8 +44,6 @@ class Kind(enum.Enum):
 # These stores pass through shared memory.
 STORES = (Kind.MAPPED_OUTPUT, Kind.CLIPPED_OUTPUT, Kind.VECTOR_OUTPUT, Kind.DIRECT_OUTPUT, Kind.SCATTERED_VECTORS)
 SCATTERED = (Kind.SCATTERED_INPUT, Kind.SCATTERED_VECTORS, Kind.SCATTERED_ITEMS)
-# Each load by TMA maps to the one by which threads read the same array.
-MAPPED_LOADS = {Kind.MAPPED_INPUT: Kind.DIRECT_INPUT, Kind.MAPPED_TABLE: Kind.DIRECT_TABLE}
 
 
 @dataclass(frozen=True)
@@ -89,11 +87,11 @@ class Port:
     offset: int = 0  # This is in bytes.
     reduction: str | None = None
     reduced: tuple[str, ...] = ()  # The roles that it reduces: "m", "n" or both.
-    period: int = 0  # A table has so many columns, which repeat along the rows.
+    table: Table | None = None
 
     @property
     def mapped(self) -> bool:
-        return self.kind in (*MAPPED_LOADS, Kind.MAPPED_OUTPUT, Kind.CLIPPED_OUTPUT)
+        return self.kind in (Kind.MAPPED_INPUT, Kind.MAPPED_OUTPUT, Kind.CLIPPED_OUTPUT)
 
     @property
     def addressed(self) -> bool:
@@ -112,7 +110,7 @@ def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[tupl
         ports += [port] if port else _ports(layout, buffers, "in", index)
     # What TMA loads can be read only once, and in the last pass over the accumulators.
     early = rounds.early_inputs(graph)
-    ports = [replace(x, kind=MAPPED_LOADS.get(x.kind, x.kind)) if x.buffer in early else x for x in ports]
+    ports = [replace(x, kind=Kind.DIRECT_INPUT) if x.mapped and x.buffer in early else x for x in ports]
     for index, output in enumerate(graph.outputs):
         if graph.segment and graph.is_per_segment(output):
             buffers.append(_whole(_with_columns(layout, layout.groups["n"][: -len(graph.segment.labels)]), output))
@@ -126,7 +124,7 @@ def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[tupl
         ports += found
 
     if not tma or layout.group_mode == "grouped":
-        by_threads = {**MAPPED_LOADS, Kind.MAPPED_OUTPUT: Kind.VECTOR_OUTPUT}
+        by_threads = {Kind.MAPPED_INPUT: Kind.DIRECT_INPUT, Kind.MAPPED_OUTPUT: Kind.VECTOR_OUTPUT}
         return tuple(buffers), tuple(replace(port, kind=by_threads.get(port.kind, port.kind)) for port in ports)
 
     if layout.group_mode == "m_grouped":
@@ -136,11 +134,11 @@ def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[tupl
     stores = item_sizes(ports, *STORES)
     loads: list[int] = []
     for index, port in enumerate(ports):
-        if port.kind in MAPPED_LOADS:
+        if port.kind is Kind.MAPPED_INPUT:
             if can_stage((*loads, port.placement.item_size), stores):
                 loads.append(port.placement.item_size)
             else:
-                ports[index] = replace(port, kind=MAPPED_LOADS[port.kind])
+                ports[index] = replace(port, kind=Kind.DIRECT_INPUT)
     return tuple(buffers), tuple(ports)
 
 
@@ -191,14 +189,15 @@ def _table(graph: Graph, layout: Layout, index: int) -> tuple[Buffer, Port] | No
     if not graph.segment or not {"m", "n"} <= {*roles} or columns[0] in array.labels:
         return None
     first = min(columns.index(label) for label in array.labels if label in columns)
-    # No box of TMA's may cross the end of a period, so the table is repeated within the segment if that helps.
-    box = 64 if item_size <= 2 else 32
-    starts = range(first, min(first, len(columns) - len(graph.segment.labels)) - 1, -1)
-    boxed = [x for x in starts if item_size <= 4 and math.prod(layout.sizes[y] for y in columns[x:]) % box == 0]
-    own = _with_columns(layout, columns[boxed[0] if boxed else first :])
+    # Threads take two columns at a time, so a period of odd length is repeated.
+    periods = {start: math.prod(layout.sizes[x] for x in columns[start:]) for start in range(1, first + 1)}
+    if not (start := max((each for each in periods if periods[each] % 2 == 0), default=0)):
+        return None
+    is_paired = layout.sizes[columns[-1]] == 2 and columns[-1] not in array.labels
+    own = _with_columns(layout, columns[start : len(columns) - is_paired])
     placement = own.arrange(Array(array.labels, item_size), ending_in(roles, "n"))
-    kind, members = Kind.MAPPED_TABLE if boxed else Kind.DIRECT_TABLE, (member("in", index, 0),)
-    return Buffer(array.dtype, placement), Port(kind, index, array.dtype, members, placement, period=own.extent("n"))
+    table, members = Table(periods[start], is_paired, item_size), (member("in", index, 0),)
+    return Buffer(array.dtype, placement), Port(Kind.TABLE, index, array.dtype, members, placement, table=table)
 
 
 def _partial_results(layout: Layout, output: Output, parts: Parts) -> tuple[Buffer, tuple[str, ...]]:

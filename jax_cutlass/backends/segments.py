@@ -43,12 +43,12 @@ def folds(sizes: Mapping[int, int], fused: FusedProduct) -> list[Layout]:
     return [plain] if fused.invariant or batch <= {*a} & {*b} else [plain, merged]
 
 
-def demands(graph: Graph, layout: Layout) -> Segments | None:
+def demands(graph: Graph, layout: Layout, ports: Sequence[Port]) -> Segments | None:
     """Returns what the graph's segments demand of a kernel, if it has any."""
     if not (segment := graph.segment):
         return None
-    width = math.prod(segment.extents)
-    return Segments(width, len(rounds.totals(graph)), lone=layout.extent("n") == width)
+    width, tables = math.prod(segment.extents), tuple(port.table for port in ports if port.table)
+    return Segments(width, len(rounds.totals(graph)), layout.extent("n") == width, tables)
 
 
 def constants(graph: Graph, segments: Segments | None, columns: int, ports: Sequence[Port]) -> dict[str, int]:

@@ -70,7 +70,7 @@ def generate(graph: Graph) -> Function:
     )
     if graph.segment:
         declared |= {"partner": VALUE_TYPES[graph.accumulator], "side": "bool"}
-        declared |= {f"{name}[{len(totals)}]": "float" for name in ("terms", "totals") if totals}
+        declared |= {f"{name}[{max(len(totals), 1)}]": "float" for name in ("terms", "totals")}
     packed = b"".join(constants) or bytes(4)
     lines = [
         "struct Function {",

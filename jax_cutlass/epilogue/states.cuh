@@ -21,9 +21,9 @@ struct Exponentials {
     return {maximum(largest, other.largest), (leads ? other.sum : sum) * scale + (leads ? sum : other.sum)};
   }
 
-  template <class Move>
-  JC_MATH Exponentials moved(Move move) const {
-    return {move(largest), move(sum)};
+  template <class F>
+  JC_MATH Exponentials zipped(Exponentials other, F f) const {
+    return {f(largest, other.largest), f(sum, other.sum)};
   }
 };
 
@@ -43,9 +43,9 @@ struct Moments {
     return {origin, distance + step, squares + other.squares + step * count * gap, both};
   }
 
-  template <class Move>
-  JC_MATH Moments moved(Move move) const {
-    return {move(first), move(distance), move(squares), move(count)};
+  template <class F>
+  JC_MATH Moments zipped(Moments other, F f) const {
+    return {f(first, other.first), f(distance, other.distance), f(squares, other.squares), f(count, other.count)};
   }
 };
 

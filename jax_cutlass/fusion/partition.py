@@ -134,7 +134,8 @@ class _Planner:
         except _Overflow:
             return None
         kernel = call.params["call"].kernel
-        return None if kernel.unfused and not kernel.tuned else _Fitted(call, rest, self._unfused(epilogue, sources))
+        spills = call.params["call"].may_use_xla and kernel.resources.spare_registers < 0
+        return None if (kernel.unfused or spills) and not kernel.tuned else _Fitted(call, rest, self._unfused(epilogue, sources))
 
     def _fitted(self, stage: Stage, wanted: Sequence[Value], may_join: Callable[[Step], bool]) -> _Fitted:
         """Returns the call of the longest epilogue that fits, and whose steps may all join it.

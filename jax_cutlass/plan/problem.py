@@ -33,12 +33,31 @@ class Im2col(NamedTuple):
     packed: bool = False  # Whether a stage's lines hold several taps, so that threads must gather them.
 
 
+class Table(NamedTuple):
+    """A matrix that repeats along its rows, and of which each thread keeps its items in registers."""
+
+    period: int
+    is_paired: bool  # Whether two neighbouring columns share an item.
+    item_size: int
+
+    @property
+    def load_bytes(self) -> int:
+        """The bytes that a thread loads for two neighbouring columns."""
+        return self.item_size if self.is_paired else 2 * self.item_size
+
+    def loads(self, shape: Geometry) -> int:
+        """Returns how many loads a thread makes for each tile."""
+        repeats = self.period % 8 == 0 and shape.warp_columns % self.period == 0
+        return 2 * shape.row_blocks * (self.period if repeats else shape.warp_columns) // 8
+
+
 class Segments(NamedTuple):
     """What an epilogue that works along segments of its rows asks of a kernel: that each lies within one warp."""
 
     width: int
     totals: int  # How many reductions of each segment it takes.
     lone: bool  # Whether the matrix is one segment wide.
+    tables: tuple[Table, ...] = ()
 
     def width_in(self, columns: int) -> int | None:
         """Returns how many of a warp's columns a segment takes, or None if the warp cannot hold whole ones."""
@@ -92,6 +111,11 @@ class Demands:
         """Returns whether the epilogue's code has a copy of the function for each subtile."""
         return shape.accumulators // self.halves * self.work * self.width <= _MAX_UNROLLED_WORK
 
+    def table_registers(self, shape: Geometry) -> int:
+        """Returns the registers in which a thread holds the epilogue's tables, from within the main loop on."""
+        tables = self.segments.tables if self.segments else ()
+        return sum(table.loads(shape) * ceil_div(table.load_bytes, 4) for table in tables)
+
     def registers(self, shape: Geometry) -> int:
         """Estimates the registers that a thread needs beyond those of the plainest kernel."""
         vectors = self.row_vectors * 2 * ceil_div(shape.warp_columns // self.halves, 64)
@@ -104,7 +128,8 @@ class Demands:
         is_listed = self.group_mode or (self.im2col and self.im2col.phased)
         listed = 32 if self.group_mode == "grouped" else 12 if is_listed else 0
         listed += 16 * bool(self.im2col and self.im2col.packed)  # A producer that gathers takes these.
-        return (vectors + moving + computing + 10 * self.interleaved) * self.width + 16 * (self.width - 1) + listed
+        values = (vectors + moving + computing + 10 * self.interleaved) * self.width + 16 * (self.width - 1)
+        return values + listed + self.table_registers(shape)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ struct StateField {
 template <class State>
   requires requires { State::empty(); }
 JC_INLINE State shuffle_xor(State state, int bits) {
-  return state.moved([&](float word) { return __shfl_xor_sync(~0u, word, bits); });
+  return state.zipped(state, [&](float word, float) { return __shfl_xor_sync(~0u, word, bits); });
 }
 
 // Along an axis that is reduced, the view's coordinate counts parts: see Parts in ports.py. With
@@ -115,8 +115,14 @@ struct ReductionStore : EpilogueOp<F> {
       const bool upper = warp.lane & bit;
 #pragma unroll
       for (int i = 0; i < half; ++i) {
-        const Value kept = upper ? parts[half + i] : parts[i], given = upper ? parts[i] : parts[half + i];
-        parts[i] = combine(kept, shuffle_xor(given, bit));
+        if constexpr (How == Combine::kMerge) {  // a choice between two structs would put them in local memory
+          const auto choose = [&](float low, float high) { return upper ? high : low; };
+          const Value kept = parts[i].zipped(parts[half + i], choose), given = parts[half + i].zipped(parts[i], choose);
+          parts[i] = combine(kept, shuffle_xor(given, bit));
+        } else {
+          const Value kept = upper ? parts[half + i] : parts[i], given = upper ? parts[i] : parts[half + i];
+          parts[i] = combine(kept, shuffle_xor(given, bit));
+        }
       }
     }
 #pragma unroll

@@ -48,6 +48,11 @@ struct Segments {
       for (int e = 0; e < S::kPerThread; ++e) values[e].totals[total] = totals[total][slot(subtile, e)];
   }
 
+  // Keeps the compiler from holding what a round has computed for the next, which would take a register for each sum.
+  static JC_INLINE void hide(auto& sum) {
+    if constexpr (sizeof(sum) == 4) asm volatile("" : "+r"(reinterpret_cast<uint32_t&>(sum)));
+  }
+
   // Computes the totals. The bits of kEarlyPorts mark the loads that they need, which can all be read repeatedly.
   template <class... Ops>
   JC_INLINE void reduce(const Warp& warp, const Tile& tile, const Function& function, const auto& acc, Ops&... ops) {
@@ -67,7 +72,7 @@ struct Segments {
           give(acc, subtile, values);
         });
 #pragma unroll
-        for (auto& element : values) function(element);
+        for (auto& element : values) hide(element.acc0), function(element);
         S::as_constant(subtile, [&](int subtile) { add(warp, tile, round, subtile, values); });
       }
       share(round);
@@ -123,22 +128,46 @@ struct SegmentStore : EpilogueOp<F> {
   }
 };
 
-// A matrix of `Period` columns that repeats along the rows, as RoPE's tables do. Each thread reads its own elements.
-template <class C, class F, int Period>
-struct DirectTableLoad : EpilogueOp<F> {
+// A matrix that repeats along its rows every `Period` columns, as RoPE's tables do. With `Paired` it has one item for
+// each two neighbouring columns. A thread fetches its items of one period during the main loop, and keeps them for all
+// the tile's segments: to fetch them for each would cost as much as the pass over memory that fusion saves.
+template <class C, class F, int Period, bool Paired>
+struct TableLoad : EpilogueOp<F> {
   using S = Subtiles<C>;
-  View<typename F::Bits> view;
+  using Bits = typename F::Bits;
+  static constexpr int kItem = sizeof(Bits);
+  static constexpr bool kRepeats = Period % 8 == 0 && S::kColumns % Period == 0;
+  static constexpr int kHeld = kRepeats ? Period : S::kColumns;  // columns
+  static_assert(Period % 2 == 0);
+  // What a thread loads for two neighbouring columns.
+  using Two = FirstOf<When<Paired, Bits>, When<kItem == 1, uint16_t>, When<kItem == 2, uint32_t>, Vector<Bits, 2>>;
 
-  JC_INLINE void read(const Warp& warp, const Tile& tile, int subtile, char*, auto& values) {
-    // Where the tile starts with a period, most of each column is a constant.
-    const unsigned left = (S::kColumns % Period == 0 ? 0 : tile.column) + S::left(subtile);
-    const unsigned own = unsigned(warp.lane) % 4 * 2;
+  View<Bits> view;
+  Word<Two> held[2 * C::kRowBlocks][kHeld / 8];
+
+  JC_INLINE void begin(const Warp& warp, const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < 2 * C::kRowBlocks; ++i) {
+      const int row = tile.row + i / 2 * C::kBlockPitch + S::row(2 * i, warp.lane);
+      const Two* line = reinterpret_cast<const Two*>(view.at(least(row, warp.extents.m - 1), 0, tile.outer));
+#pragma unroll
+      for (int eight = 0; eight < kHeld / 8; ++eight) {
+        const unsigned own = eight * 4 + warp.lane % 4;
+        held[i][eight] = line[kRepeats ? own : (unsigned(tile.column) / 2 + own) % (Period / 2)];
+      }
+    }
+  }
+
+  JC_INLINE void read(const Warp&, const Tile&, int subtile, char*, auto& values) {
 #pragma unroll
     for (int e = 0; e < S::kPerThread; ++e) {
-      const int row = least(tile.row + S::top(subtile) + S::row(e, warp.lane), warp.extents.m - 1);
-      const unsigned column = Period % 8 == 0 ? (left + e / 4 * 8) % Period + e % 2 + own
-                                              : (left + S::column(e, 0) + own) % Period;
-      F::set(values[e], view.at(row, 0, tile.outer)[column]);  // a table's rows are contiguous
+      const auto& two = held[2 * S::block(subtile) + e / 2 % 2][(S::left(subtile) + e / 4 * 8) % kHeld / 8];
+      if constexpr (Paired)
+        F::set(values[e], two);
+      else if constexpr (kItem < 4)
+        F::set(values[e], two >> e % 2 * 8 * kItem);
+      else
+        F::set(values[e], two[e % 2]);
     }
   }
 };

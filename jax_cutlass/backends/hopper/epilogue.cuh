@@ -28,24 +28,6 @@ struct TmaLoad : EpilogueOp<F> {
   }
 };
 
-// A matrix of `Period` columns that repeats along the rows, as RoPE's tables do.
-template <class C, class F, int Period, int Offset>
-struct TmaTableLoad : EpilogueOp<F> {
-  using S = Subtiles<C>;
-  static_assert(Period % C::kBoxN == 0);
-  static constexpr int kLoadBytes = StagedBox<C, F>::kBytes;
-  const TensorMap& map;
-
-  JC_INLINE void request(const Tile& tile, int box, char* buffer, FullBarrier& done) {
-    const int column = unsigned(tile.column + S::left(box * S::kPerBox)) % Period;
-    Box<C::kBatched>{map, column, tile.row + S::top(box * S::kPerBox), tile.outer}.load(buffer + Offset, done);
-  }
-
-  JC_INLINE void read(const Warp& warp, const Tile&, int subtile, char* buffer, auto& values) {
-    StagedBox<C, F>{buffer + Offset}.get(values, subtile, warp.lane);
-  }
-};
-
 // A result that TMA stores.
 template <class C, class F, int Offset>
 struct TmaStore : StagedStore<C, F, Offset> {

@@ -52,8 +52,6 @@ def port_map(kernel: Kernel, buffer: int, port: Port) -> TensorMap:
     assert kernel.resources.staging
     box = (kernel.resources.staging.box_n, 16)
     found = replace(_map(kernel.layout, buffer, port.placement, ("n", "m"), box), offset=port.offset)
-    if port.period:
-        return replace(found, extents=(port.period, *found.extents[1:]))
     # Ragged rows that are in no group have the one after the last.
     return _along_groups(found, kernel.problem.groups + 1, 0) if kernel.layout.group_mode == "m_grouped" else found
 
