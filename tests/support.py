@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from jax_cutlass import Config, explain
 from jax_cutlass.cli import app
+from jax_cutlass.lowering.kernel_call import watching
 from jax_cutlass.runtime import ffi
 from jax_cutlass.runtime.compiler import build
 
@@ -63,6 +64,12 @@ def on_cpu(function, *args):
 def plan_of(function, *args):
     """The operations on an H100."""
     return explain(function, *args, arch="sm90").operations
+
+
+def with_kernels(function, *args):
+    """The results of the jitted function, and the kernels that gave them."""
+    with watching() as calls:
+        return jax.jit(lambda *args: function(*args))(*args), [call.kernel for call in calls]
 
 
 def lower_for_cuda(function, *args, **options):

@@ -82,6 +82,8 @@ def emit(kernel: Kernel) -> Source:
     flags = [f"-arch=sm_{kernel.gpu.capability}{backend.arch_suffix}", "-prec-div=false", "-prec-sqrt=false"]
     if problem.invariant:  # Otherwise, kernels could differ in which products and sums the compiler merges.
         flags.append("-fmad=false")
+    elif any(node.op in ("segment_max", "segment_min") for node in kernel.graph.nodes):
+        flags.append("-fmad=false")  # An extreme must be one of the values, which each round computes again.
     return Source(name, "\n".join(lines), (*flags, *instance.flags), headers.FOLDER, headers.SKIPPED)
 
 

@@ -111,10 +111,12 @@ class Demands:
         """Returns whether the epilogue's code has a copy of the function for each subtile."""
         return shape.accumulators // self.halves * self.work * self.width <= _MAX_UNROLLED_WORK
 
-    def table_registers(self, shape: Geometry) -> int:
-        """Returns the registers in which a thread holds the epilogue's tables, from within the main loop on."""
-        tables = self.segments.tables if self.segments else ()
-        return sum(table.loads(shape) * ceil_div(table.load_bytes, 4) for table in tables)
+    def segment_registers(self, shape: Geometry) -> int:
+        """Returns the registers in which a thread holds the tables and the totals of a tile's segments."""
+        if not self.segments:
+            return 0
+        totals = self.segments.totals * 2 * shape.row_blocks * ceil_div(shape.warp_columns, self.segments.width)
+        return totals + sum(table.loads(shape) * ceil_div(table.load_bytes, 4) for table in self.segments.tables)
 
     def registers(self, shape: Geometry) -> int:
         """Estimates the registers that a thread needs beyond those of the plainest kernel."""
@@ -122,14 +124,11 @@ class Demands:
         vectors += self.column_vectors * 2 * shape.row_blocks
         moving = 2 * sum(self.loads) + 24 * self.direct_loads + 2 * max(sum(self.stores) - 2, 0)
         computing = 8 * self.reductions + min(self.work // 4, 32) + 16 * (not self.unrolled(shape))
-        if self.segments:
-            across = ceil_div(shape.warp_columns, self.segments.width)
-            computing += self.segments.totals * 2 * shape.row_blocks * across
         is_listed = self.group_mode or (self.im2col and self.im2col.phased)
         listed = 32 if self.group_mode == "grouped" else 12 if is_listed else 0
         listed += 16 * bool(self.im2col and self.im2col.packed)  # A producer that gathers takes these.
         values = (vectors + moving + computing + 10 * self.interleaved) * self.width + 16 * (self.width - 1)
-        return values + listed + self.table_registers(shape)
+        return values + listed + self.segment_registers(shape)
 
 
 @dataclass(frozen=True)

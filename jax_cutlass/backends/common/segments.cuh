@@ -49,8 +49,11 @@ struct Segments {
   }
 
   // Keeps the compiler from holding what a round has computed for the next, which would take a register for each sum.
-  static JC_INLINE void hide(auto& sum) {
-    if constexpr (sizeof(sum) == 4) asm volatile("" : "+r"(reinterpret_cast<uint32_t&>(sum)));
+  // ptxas sees through empty assembly, but cannot know that an extent has no sign.
+  template <class Sum>
+  static JC_INLINE void hide(const Warp& warp, int round, Sum& sum) {
+    const uint32_t zero = (warp.extents.m >> 31) & (round + 1);
+    if constexpr (sizeof(Sum) == 4) sum = math::bit_cast<Sum>(math::bit_cast<uint32_t>(sum) ^ zero);
   }
 
   // Computes the totals. The bits of kEarlyPorts mark the loads that they need, which can all be read repeatedly.
@@ -72,7 +75,7 @@ struct Segments {
           give(acc, subtile, values);
         });
 #pragma unroll
-        for (auto& element : values) hide(element.acc0), function(element);
+        for (auto& element : values) hide(warp, round, element.acc0), function(element);
         S::as_constant(subtile, [&](int subtile) { add(warp, tile, round, subtile, values); });
       }
       share(round);

@@ -97,7 +97,7 @@ def _divided(config: Config, demands: Demands, math: Math, resident: int) -> Res
         demands = Demands(stores=(), halves=demands.halves)
     held = shape.accumulators // demands.halves * sum(max(size, 2) for size in demands.stores) // 4
     room = max_accumulators(shape) - shape.accumulators - _loop_registers(shape, demands, math.promotes)
-    fits = 0 < held <= room - demands.table_registers(shape) and (held <= spare or demands.unrolled(shape))
+    fits = 0 < held <= room - demands.segment_registers(shape) and (held <= spare or demands.unrolled(shape))
     defer = config.schedule == "cooperative" and config.cluster_k == 1 and fits
     # Given registers, ptxas computes all of a gated tile before it stores any, and spills if there are several results.
     clears = demands.work > 2 and (demands.halves == 1 or len(demands.stores) == 1)
