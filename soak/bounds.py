@@ -66,6 +66,24 @@ class Bounded:
     def max(self, axis: Any = None) -> "Bounded":
         return Bounded(self.value.max(axis), np.broadcast_to(self.error, self.value.shape).max(axis), self.eps)
 
+    def moved(self, move: Callable[[Any], Any]) -> "Bounded":
+        """`move` only rearranges elements."""
+        return Bounded(move(self.value), move(np.broadcast_to(self.error, self.value.shape)), self.eps)
+
+    def power(self, exponent: float) -> "Bounded":
+        """Of values that stay positive, for a negative exponent. The GPU's roots and quotients err by a few places."""
+        value = self.value**exponent
+        return Bounded(value, (self.value - self.error) ** exponent - value + 8 * self.eps * value, self.eps)
+
+    def logsumexp(self) -> "Bounded":
+        value, largest = special.logsumexp(self.value, -1), abs(self).max(-1)
+        return Bounded(value, largest.error + self.eps * (64 + 8 * largest.value), self.eps)
+
+    def var(self) -> "Bounded":
+        largest, value = abs(self).max(-1), self.value.var(-1)
+        error = largest.error + 4 * self.eps * largest.value  # A deviation moves no more than the elements do.
+        return Bounded(value, error * (2 * value**0.5 + error) + 64 * self.eps * value, self.eps)
+
     def activated(self, name: str) -> "Bounded":
         """The quick forms err by a few millionths of their value. `1 + tanh` cancels, so `x` counts too."""
         value = _ACTIVATIONS[name](self.value)

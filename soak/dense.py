@@ -11,7 +11,7 @@ import numpy as np
 import jax_cutlass as jc
 from soak.bounds import Bounded, wide
 from soak.draws import DTYPES, FLOAT8, FLOATS, HALVES, INTEGERS, NUMBERS, Draw, Problem
-from soak.epilogues import FUNCTIONS, KEYWORDS, REDUCTIONS, Epilogue
+from soak.epilogues import FUNCTIONS, KEYWORDS, REDUCTIONS, ROWS, Epilogue, columns_for
 
 # The batch axes of each operand. Each letter has 2 or 3 entries.
 _BATCHES = (*[("", "")] * 6, ("b", "b"), ("b", "b"), ("b", ""), ("", "b"), ("b1", "1h"), ("bh", "h"))
@@ -46,8 +46,10 @@ def gemm(draw: Draw) -> Problem:
     left, right = (tuple(map(sizes.__getitem__, axes)) for axes in draw.choose("batch", *_BATCHES))
     batch = np.broadcast_shapes(left, right)
     m, n, k = draw.extents(math.prod(batch), math.prod(right), flips["trans_a"])
+    forms = (None, None, *KEYWORDS, *FUNCTIONS, *REDUCTIONS, *ROWS)
+    n = columns_for(draw, forms, n)
     a, b = draw.array(*left, m, k), draw.array(*right, k, n)
-    epilogue = Epilogue(draw, (None, None, *KEYWORDS, *FUNCTIONS, *REDUCTIONS), (*batch, m, n), 2 * k**0.5)
+    epilogue = Epilogue(draw, forms, (*batch, m, n), 2 * k**0.5)
     return Problem(
         lambda a, b, *arrays, **kernel: jc.gemm(a, b, **flips, **epilogue.keywords(arrays), **draw.options, **kernel),
         [_stored(a, flips["trans_a"]), _stored(b, flips["trans_b"]), *epilogue.arrays],
@@ -71,7 +73,7 @@ def einsum(draw: Draw) -> Problem:
         multiply = functools.partial(jc.dot_general, dimension_numbers=numbers)
     a, b = (draw.array(*map(sizes.__getitem__, own)) for own in (left, right))
     terms, options = math.prod(map(sizes.__getitem__, summed)), draw.options  # int32 for integers, whatever follows
-    epilogue = Epilogue(draw, (None, None, *FUNCTIONS, *REDUCTIONS), [sizes[x] for x in out], 2 * terms**0.5)
+    epilogue = Epilogue(draw, (None, None, *FUNCTIONS, *REDUCTIONS, *ROWS), [sizes[x] for x in out], 2 * terms**0.5)
     reference = functools.partial(np.einsum, f"{left},{right}->{out}", optimize=True)
     return Problem(
         lambda a, b, *arrays, **kernel: multiply(a, b, **epilogue.keywords(arrays), **options, **kernel),

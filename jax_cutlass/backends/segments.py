@@ -48,7 +48,7 @@ def demands(graph: Graph, layout: Layout, ports: Sequence[Port]) -> Segments | N
     if not (segment := graph.segment):
         return None
     width, tables = math.prod(segment.extents), tuple(port.table for port in ports if port.table)
-    return Segments(width, len(rounds.totals(graph)), layout.extent("n") == width, tables)
+    return Segments(width, segment.distance, len(rounds.totals(graph)), layout.extent("n") == width, tables)
 
 
 def constants(graph: Graph, segments: Segments | None, columns: int, ports: Sequence[Port]) -> dict[str, int]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh
 
 from jax_cutlass.backends import kernels
 from jax_cutlass.backends.planning import MAX_PORTS, MAX_WORK
@@ -106,13 +107,13 @@ class _Planner:
         """Returns the steps that compute the wanted values of a stage, and what became of its products."""
         first, may_join = stage.products[0], _any_step
         if epilogue := along_segments(stage):
-            if (fitted := self._along_segments(stage, epilogue, wanted)) and not _why_declined(first, fitted.call):
+            if fitted := self._along_segments(stage, epilogue, wanted):
                 return [fitted.call, *fitted.after], [Decision(stage.products, None, fitted.call, unfused=fitted.unfused)]
             if first.params["spec"].for_gain:  # XLA's pass for the segments takes in the work that leads up to them.
                 may_join = _is_narrow
         call, after, unfused = self._fitted(stage, wanted, may_join)
         planned, mesh = call.params["call"], call.params["mesh"]
-        if (reason := _why_declined(first, call)) is None:
+        if (reason := _why_declined(first, planned, mesh)) is None:
             return [call, *after], [Decision(stage.products, None, call, unfused=unfused)]
         if mesh and not first.params["spec"].variant.xla_can_partition():
             # The call is still divided over the mesh, and XLA computes each shard.
@@ -123,7 +124,7 @@ class _Planner:
         return list(Program((), [*stage.products, *stage.steps], ()).returning(wanted).steps), decisions
 
     def _along_segments(self, stage: Stage, epilogue: SegmentEpilogue, wanted: Sequence[Value]) -> _Fitted | None:
-        """Returns the call that runs all of an epilogue along segments, or None if no kernel can."""
+        """Returns the call that runs all of an epilogue along segments, or None if no kernel can, or none gains."""
         inside, (rest, results) = set(epilogue.steps.values()), _divided(stage, epilogue, wanted)
         if not all(epilogue.is_whole(value) or epilogue.is_small(value) for value in results):
             return None
@@ -133,9 +134,15 @@ class _Planner:
             call, sources = self._call(stage.products, epilogue, absorbed, results)
         except _Overflow:
             return None
-        kernel = call.params["call"].kernel
-        spills = call.params["call"].may_use_xla and kernel.resources.spare_registers < 0
-        return None if (kernel.unfused or spills) and not kernel.tuned else _Fitted(call, rest, self._unfused(epilogue, sources))
+        planned: Call = call.params["call"]
+        spills = planned.may_use_xla and planned.kernel.resources.spare_registers < 0
+        if (spills or planned.kernel.unfused) and not planned.kernel.tuned:
+            return None
+        # Even an explicit operation must gain, since it can still have a kernel for the work before the segments.
+        gaining = replace(planned, spec=replace(planned.spec, for_gain=True))
+        if _why_declined(stage.products[0], gaining, call.params["mesh"]):
+            return None
+        return _Fitted(call, rest, self._unfused(epilogue, sources))
 
     def _fitted(self, stage: Stage, wanted: Sequence[Value], may_join: Callable[[Step], bool]) -> _Fitted:
         """Returns the call of the longest epilogue that fits, and whose steps may all join it.
@@ -256,10 +263,9 @@ def _divided(stage: Stage, epilogue: Epilogue, wanted: Sequence[Value]) -> tuple
     return rest, [value for value in (*epilogue.products, *epilogue.steps) if value in read]
 
 
-def _why_declined(product: Step, call: Step) -> str | None:
+def _why_declined(product: Step, call: Call, mesh: AbstractMesh | None) -> str | None:
     """Returns why the planned kernel is not to run, if it is not."""
-    planned, is_sharded = call.params["call"], call.params["mesh"] is not None
-    return dispatch.why_too_large(product, planned) or dispatch.why_slower(product, planned, is_sharded)
+    return dispatch.why_too_large(product, call) or dispatch.why_slower(product, call, sharded=mesh is not None)
 
 
 def _any_step(step: Step) -> bool:

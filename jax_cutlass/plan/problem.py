@@ -55,6 +55,7 @@ class Segments(NamedTuple):
     """What an epilogue that works along segments of its rows asks of a kernel: that each lies within one warp."""
 
     width: int
+    distance: int  # How many columns lie between partners, or 0 if there are none.
     totals: int  # How many reductions of each segment it takes.
     lone: bool  # Whether the matrix is one segment wide.
     tables: tuple[Table, ...] = ()
@@ -112,11 +113,13 @@ class Demands:
         return shape.accumulators // self.halves * self.work * self.width <= _MAX_UNROLLED_WORK
 
     def segment_registers(self, shape: Geometry) -> int:
-        """Returns the registers in which a thread holds the tables and the totals of a tile's segments."""
+        """Returns the registers in which a thread holds the totals, the partners and the tables of a tile."""
         if not self.segments:
             return 0
         totals = self.segments.totals * 2 * shape.row_blocks * ceil_div(shape.warp_columns, self.segments.width)
-        return totals + sum(table.loads(shape) * ceil_div(table.load_bytes, 4) for table in self.segments.tables)
+        waiting = self.segments.distance // 4 * shape.row_blocks  # Sums are not freed until their partners are done.
+        tables = sum(table.loads(shape) * ceil_div(table.load_bytes, 4) for table in self.segments.tables)
+        return totals + waiting + tables
 
     def registers(self, shape: Geometry) -> int:
         """Estimates the registers that a thread needs beyond those of the plainest kernel."""

@@ -11,6 +11,16 @@ namespace jc {
 template <class C>
 constexpr bool kHasSegments = requires { C::kSegmentWidth; };
 
+// Returns the value, which the compiler takes for another at each `use`. It would otherwise keep what it has computed
+// from the value for the next use, and spill. ptxas sees through empty assembly, but not that an extent has no sign.
+template <class T>
+JC_INLINE T anew(const Warp& warp, int use, T value) {
+  if constexpr (sizeof(T) == 4)
+    return math::bit_cast<T>(math::bit_cast<uint32_t>(value) ^ (warp.extents.m >> 31 & use + 1));
+  else
+    return value;
+}
+
 // kSegmentWidth divides a warp's columns. With kSegmentMasked, the matrix has one segment, which is narrower.
 template <class C, class Function, bool = kHasSegments<C>>
 struct Segments {
@@ -48,14 +58,6 @@ struct Segments {
       for (int e = 0; e < S::kPerThread; ++e) values[e].totals[total] = totals[total][slot(subtile, e)];
   }
 
-  // Keeps the compiler from holding what a round has computed for the next, which would take a register for each sum.
-  // ptxas sees through empty assembly, but cannot know that an extent has no sign.
-  template <class Sum>
-  static JC_INLINE void hide(const Warp& warp, int round, Sum& sum) {
-    const uint32_t zero = (warp.extents.m >> 31) & (round + 1);
-    if constexpr (sizeof(Sum) == 4) sum = math::bit_cast<Sum>(math::bit_cast<uint32_t>(sum) ^ zero);
-  }
-
   // Computes the totals. The bits of kEarlyPorts mark the loads that they need, which can all be read repeatedly.
   template <class... Ops>
   JC_INLINE void reduce(const Warp& warp, const Tile& tile, const Function& function, const auto& acc, Ops&... ops) {
@@ -75,7 +77,7 @@ struct Segments {
           give(acc, subtile, values);
         });
 #pragma unroll
-        for (auto& element : values) hide(warp, round, element.acc0), function(element);
+        for (auto& element : values) element.acc0 = anew(warp, round, element.acc0), function(element);
         S::as_constant(subtile, [&](int subtile) { add(warp, tile, round, subtile, values); });
       }
       share(round);
@@ -161,14 +163,14 @@ struct TableLoad : EpilogueOp<F> {
     }
   }
 
-  JC_INLINE void read(const Warp&, const Tile&, int subtile, char*, auto& values) {
+  JC_INLINE void read(const Warp& warp, const Tile&, int subtile, char*, auto& values) {
 #pragma unroll
     for (int e = 0; e < S::kPerThread; ++e) {
       const auto& two = held[2 * S::block(subtile) + e / 2 % 2][(S::left(subtile) + e / 4 * 8) % kHeld / 8];
       if constexpr (Paired)
         F::set(values[e], two);
       else if constexpr (kItem < 4)
-        F::set(values[e], two >> e % 2 * 8 * kItem);
+        F::set(values[e], anew(warp, subtile, two) >> e % 2 * 8 * kItem);
       else
         F::set(values[e], two[e % 2]);
     }

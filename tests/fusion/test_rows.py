@@ -1,0 +1,155 @@
+"""What `fuse` does with work along the rows of a product: norms of heads, RoPE, `logsumexp` and variances."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import shards
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from row_patterns import PATTERNS, heads, rms_norm, rope_by_split
+from support import F32, assert_close, normal, on_cpu, plan_of, relative_error, spec, wide, with_kernels
+
+import jax_cutlass as jc
+
+rng = np.random.default_rng(0)
+QUICK = ("normed_halves", "rope_by_strides", "by_maximum")
+ALL = [pytest.param(name, marks=[pytest.mark.thorough] * (name not in QUICK)) for name in PATTERNS]
+
+
+def projection(pattern, width):
+    return lambda x, w, *others: PATTERNS[pattern](heads(x @ w, width), *others)
+
+
+def arguments(width=32, count=4, batch=2):
+    tables = (normal(rng, 72, width // 2, dtype=F32) for _ in range(2))
+    return normal(rng, batch, 72, 64), normal(rng, 64, count * width, scale=1 / 8), normal(rng, width), *tables
+
+
+def large(width=64, rows=2048):
+    return spec(4, rows, 2048), spec(2048, 2048), spec(width), *[spec(rows, width // 2, dtype=F32)] * 2
+
+
+def with_backward(function):
+    def both(cotangent, x, w, *others):
+        result, backward = jax.vjp(lambda x, w, scale: function(x, w, scale, *others[1:]), x, w, others[0])
+        return result, backward(cotangent)
+
+    return both
+
+
+def assert_as_accurate(results, function, *args):
+    exact = on_cpu(function, *jax.tree.map(wide, args))
+    for ours, theirs, wanted in zip(*map(jax.tree.leaves, (results, on_cpu(function, *args), exact)), strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if np.any(wanted):
+            assert relative_error(ours, wanted) <= 2 * relative_error(theirs, wanted) + 2**-8
+
+
+@pytest.mark.parametrize("pattern", ALL)
+def test_forward_and_backward(pattern, on_kernels):
+    function, args = projection(pattern, 32), arguments()
+    results, (kernel,) = with_kernels(jc.fuse(function), *args)
+    assert kernel.graph.segment and len(kernel.outputs) == len(jax.tree.leaves(results))
+    assert_as_accurate(results, function, *args)
+
+    cotangent = jax.tree.map(lambda x: normal(rng, *x.shape, dtype=x.dtype), results)
+    for ours in (with_backward(jc.fuse(function)), jc.fuse(with_backward(function))):
+        results, kernels = with_kernels(ours, cotangent, *args)
+        assert any(kernel.graph.segment for kernel in kernels)
+        assert_as_accurate(results, with_backward(function), cotangent, *args)
+
+
+def test_a_backward_product_applies_the_inverse_rotation(on_kernels):
+    def loss(x, w, _, cos, sin, keys):
+        scores = jnp.einsum("bshd,tdh->bst", rope_by_split(heads(x @ w, 32), cos, sin), keys.transpose(0, 2, 1))
+        return jnp.square(scores.astype(F32)).mean()
+
+    args = (*arguments(), normal(rng, 40, 4, 32))
+    results, kernels = with_kernels(jax.grad(jc.fuse(loss), (0, 1)), *args)
+    assert sum(bool(kernel.graph.segment) for kernel in kernels) == 2
+    assert_as_accurate(results, jax.grad(loss, (0, 1)), *args)
+
+
+def test_a_value_on_the_way_has_one_definition(on_kernels):
+    def function(x, w, others):
+        h = jnp.tanh(heads(x @ w, 32))
+        shifted = jnp.exp(h - h.max(-1, keepdims=True))
+        total = shifted.sum(-1, keepdims=True)
+        return shifted / total, (h * others == h.max(-1, keepdims=True)).any(-1)
+
+    x, w, *_ = arguments()
+    _, found = jax.jit(jc.fuse(function))(x, w, np.ones((2, 72, 4, 32), x.dtype))
+    assert found.all()
+
+
+def test_states_leave_the_product_unwritten(on_kernels):
+    def function(x, w):
+        z = x @ w
+        return jax.nn.logsumexp(z, -1), z.mean(-1), z.var(-1)
+
+    args = normal(rng, 50, 64), normal(rng, 64, 1001)
+    results, (kernel,) = with_kernels(jc.fuse(function), *args)
+    assert all(output.reduction for output in kernel.graph.outputs)
+    assert_as_accurate(results, function, *args)
+
+
+def words(function, *args):
+    return [each.epilogue if each.path == "cutlass" else None for each in plan_of(jc.fuse(function), *args)]
+
+
+@pytest.mark.parametrize("pattern", QUICK)
+def test_a_large_projection_is_expected_to_gain(pattern):
+    (operation,) = plan_of(jc.fuse(projection(pattern, 64)), *large())
+    assert operation.path == "cutlass" and operation.epilogue and not operation.unfused
+
+
+def test_nothing_is_fused_where_no_pass_is_saved():
+    def gated(x, w, scale, cos, sin, gate):  # XLA's pass for the gate can take in the norm.
+        return rms_norm(heads(x @ w, 64), scale) * gate
+
+    def normalized(x, w):  # The row is written in any case, and XLA's one pass takes its variance.
+        z = x @ w
+        return (z - z.mean(-1, keepdims=True)) / z.std(-1, keepdims=True)
+
+    assert not any(words(gated, *large(), spec(4, 2048, 32, 64)))
+    assert not any(words(normalized, *large()[:2]))
+
+
+def test_a_few_rows_keep_their_split_of_k():
+    (operation,) = plan_of(jc.fuse(projection("normed_halves", 128)), spec(4, 1, 16384), spec(16384, 256), *large(128, 1)[2:])
+    assert not operation.epilogue or operation.path == "xla"
+
+
+def _states(x, w, *_):
+    return jax.nn.logsumexp(x @ w, -1), (x @ w).var(-1), (x @ w).var((0, 1))
+
+
+# Of the activations and of the weight.
+STRATEGIES = {"rows": (P("data"), P()), "heads": (P("data"), P(None, "model")), "terms": (P(None, None, "model"), P("model"))}
+
+
+@pytest.mark.parametrize(
+    ("kind", "strategy", "function", "count"),
+    [
+        (AxisType.Auto, "heads", projection("normed_halves", 32), 4),
+        (AxisType.Auto, "terms", projection("normed_pairs", 32), 4),
+        (AxisType.Auto, "heads", projection("softmax", 32), 1),  # Each device has half of a segment.
+        (AxisType.Auto, "heads", _states, 10),
+        (AxisType.Explicit, "heads", projection("normed_halves", 32), 4),
+        (AxisType.Explicit, "rows", projection("by_maximum", 32), 4),
+    ],
+)
+def test_shards_give_the_same_with_no_more_communication(kind, strategy, function, count, launched):
+    mesh, args = shards.mesh_of(kind), [x.astype(F32) for x in arguments(count=count, batch=4)]
+    placed = [jax.device_put(x, NamedSharding(mesh, y)) for x, y in zip(args, (*STRATEGIES[strategy], P(), P(), P()))]
+    with jax.set_mesh(mesh):
+        fused = jc.fuse(function, implementation="cutlass")
+        ours, theirs = (jax.jit(each).lower(*placed).compile() for each in (fused, function))
+        results = ours(*placed)
+    assert_close(results, on_cpu(function, *args), 1e-5)
+    is_whole = strategy != "terms" and count > 1
+    assert launched and any(x.demands.segments or x.demands.reductions for x in launched) == is_whole
+    assert shards.collectives(ours).total() <= shards.collectives(theirs).total() * (1 + (function is _states))
