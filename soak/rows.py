@@ -34,7 +34,7 @@ class Heads:
         self.total = draw.choose("total", "norm", "maximum", None)
         self.rope = draw.choose("rope", "halves", "pairs", None if self.total else "halves")
         self.rope = None if self.width % 2 else self.rope
-        self.shapes = [(self.width,), *[(shape[-2], 1, self.width)] * 2]  # a scale and two tables
+        self.shapes: list[Sequence[int]] = [(self.width,), *[(shape[-2], 1, self.width)] * 2]  # a scale and two tables
 
     def __call__(self, y: Any, scale: Any, cos: Any, sin: Any) -> Any:
         x = _moved(y, lambda y: y.reshape(*y.shape[:-1], -1, self.width))

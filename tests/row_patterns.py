@@ -1,4 +1,4 @@
-"""Work along the rows of a product, in the ways that people write it. `z` is the product, with its heads side by side."""
+"""Work along the rows of a product, in the ways that people write it."""
 
 import jax
 import jax.numpy as jnp

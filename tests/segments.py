@@ -16,7 +16,7 @@ def repeated(table, items, columns):
 
 
 def run(kernel, ports, given):
-    """Runs the function once for each round of totals, with only the inputs that the kernel reads then, and once more."""
+    """Runs the function once for each round of totals, on the inputs that the kernel reads then, and once more."""
     graph, acc = kernel.graph, given["acc0"]
     columns = 32 if ports is kernel.finish_ports else kernel.resources.shape.warp_columns
     own = constants(graph, kernel.problem.demands.segments, columns, ports)

@@ -106,7 +106,9 @@ def connect(graph: Graph, layout: Layout, parts: Parts, tma: bool) -> tuple[tupl
     for index, array in enumerate(graph.inputs):
         buffer, port = _table(graph, layout, index) or (_whole(layout, array), None)
         # XLA exchanges the halves of an array that is read at the partner's column.
-        buffers.append(replace(buffer, placement=replace(buffer.placement, rearranged=True)) if array.flipped else buffer)
+        buffers.append(
+            replace(buffer, placement=replace(buffer.placement, rearranged=True)) if array.flipped else buffer
+        )
         ports += [port] if port else _ports(layout, buffers, "in", index)
     # What TMA loads can be read only once, and in the last pass over the accumulators.
     early = rounds.early_inputs(graph)

@@ -30,7 +30,9 @@ def folds(sizes: Mapping[int, int], fused: FusedProduct) -> list[Layout]:
     def joined(labels: Labels) -> Labels:
         return labels if {*labels}.isdisjoint(segment.labels) else whole(labels)
 
-    inputs = [joined(x.labels) if columns[0] in x.labels else tuple(y for y in x.labels if y in a) for x in graph.inputs]
+    inputs = [
+        joined(x.labels) if columns[0] in x.labels else tuple(y for y in x.labels if y in a) for x in graph.inputs
+    ]
     results = [whole(x.labels) for x in graph.outputs if not x.reduction] or [whole(graph.labels)]
     arrays = [a, b, *results, *inputs, *(joined(x.labels) for x in graph.outputs if x.reduction)]
     plain, merged = (

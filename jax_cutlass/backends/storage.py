@@ -46,16 +46,16 @@ def restored(array: jax.Array, output: Output, placement: Placement, layout: Lay
     axes = [axis for axis, label in enumerate(placement.labels) if label not in output.labels]
     if output.reduction in STATES:
         sizes = {PARTS[role]: parts.sizes(role, layout.extent(role)) for role in PARTS if PARTS[role] in counts}
-        array = _merged(output.reduction, array, axes, [sizes.get(label) for label in placement.labels])
+        array = _merged(output.reduction, array, axes, [sizes.get(label, np.ones(1)) for label in placement.labels])
     elif output.reduction:
         array = _FINISHES[REDUCTIONS[output.reduction]](array, axes).astype(output.dtype)
     order = [label for label in placement.labels if label in output.labels]
     return array.transpose([order.index(label) for label in output.labels])
 
 
-def _merged(name: str, array: jax.Array, axes: Sequence[int], sizes: Sequence[np.ndarray | None]) -> jax.Array:
-    """Merges the states along these axes. Each axis that counts parts has their sizes."""
-    counts = math.prod(np.ix_(*(np.ones(1) if each is None else each for each in sizes))).astype(np.float32)
-    count = math.prod(array.shape[axis] if sizes[axis] is None else int(np.sum(sizes[axis])) for axis in axes)
+def _merged(name: str, array: jax.Array, axes: Sequence[int], sizes: Sequence[np.ndarray]) -> jax.Array:
+    """Merges the states along these axes. Each axis has the sizes of the parts that it counts, or else just a 1."""
+    counts = functools.reduce(np.multiply.outer, sizes).astype(np.float32)
+    count = math.prod(int(np.broadcast_to(sizes[axis], array.shape[axis]).sum()) for axis in axes)
     total, greatest = (functools.partial(x, axis=tuple(axes), keepdims=True) for x in (jnp.sum, jnp.max))
     return lax.squeeze(states.merged(name, array, counts, count, total, greatest), axes)

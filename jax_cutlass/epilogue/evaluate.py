@@ -16,7 +16,6 @@ from jax_cutlass.epilogue.graph import Graph, Node
 from jax_cutlass.epilogue.operations import NARROW_FLOATS, STATES, TOTALS
 from jax_cutlass.plan.layout import Labels
 
-
 # Given a reduction's name and one device's totals of segments, this returns those of the whole segments.
 Completing = Callable[[str, jax.Array], jax.Array]
 

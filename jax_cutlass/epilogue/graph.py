@@ -62,7 +62,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Segment:
-    """The last labels of the product's columns, along which totals run and partners lie. Code depends on the extents."""
+    """The last labels of the product's columns, along which totals run and partners lie. Code holds the extents."""
 
     labels: Labels
     extents: tuple[int, ...]

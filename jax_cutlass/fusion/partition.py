@@ -108,7 +108,9 @@ class _Planner:
         first, may_join = stage.products[0], _any_step
         if epilogue := along_segments(stage):
             if fitted := self._along_segments(stage, epilogue, wanted):
-                return [fitted.call, *fitted.after], [Decision(stage.products, None, fitted.call, unfused=fitted.unfused)]
+                return [fitted.call, *fitted.after], [
+                    Decision(stage.products, None, fitted.call, unfused=fitted.unfused)
+                ]
             if first.params["spec"].for_gain:  # XLA's pass for the segments takes in the work that leads up to them.
                 may_join = _is_narrow
         call, after, unfused = self._fitted(stage, wanted, may_join)

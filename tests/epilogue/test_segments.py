@@ -117,7 +117,9 @@ def test_xla_runs_what_no_warp_can_hold(width, config):
     check(of_heads("normed_halves", width), *arguments(40, 3, width, terms=200), fused=False, config=config)
 
 
-@pytest.mark.parametrize(("dtype", "rope"), some([(BF16, rope_by_rotate_half), (F16, rope_by_strides), (np.int8, rope_by_split)], 1))
+@pytest.mark.parametrize(
+    ("dtype", "rope"), some([(BF16, rope_by_rotate_half), (F16, rope_by_strides), (np.int8, rope_by_split)], 1)
+)
 def test_tables_of_other_dtypes_with_a_position_for_each_token(dtype, rope):
     a, b, *_ = arguments(70, 6, 64, batch=(3,))
     cos, sin = (integers(rng, 3, 70, 32, dtype=dtype) for _ in range(2))
@@ -132,7 +134,9 @@ def test_arrays_before_and_after_the_totals_and_results_of_each_kind(config):
         return x, y, x.max(-1).astype(BF16), x.sum(0), x.min()
 
     a, b, *others = arguments(140, 5, 64)
-    check(epilogue, a, b, *(integers(rng, *x) for x in [(320,), (140, 1), (140, 320), (140, 320)]), *others, config=config)
+    check(
+        epilogue, a, b, *(integers(rng, *x) for x in [(320,), (140, 1), (140, 320), (140, 320)]), *others, config=config
+    )
 
 
 def test_a_long_function_stays_in_a_loop():

@@ -55,7 +55,9 @@ def test_logsumexp_of_huge_masked_and_missing_values():
     offsets = np.zeros((8, 700), np.float32)
     offsets[0, 5], offsets[1], offsets[2, :600], offsets[3] = 3e4, -3e4, -np.inf, -np.inf
     offsets[4, 300], offsets[5, [9, 699]] = np.nan, np.inf
-    result, plain = run(lambda acc, x: jax.nn.logsumexp(acc + x, -1), integers(rng, 8, 16), integers(rng, 16, 700), offsets)
+    result, plain = run(
+        lambda acc, x: jax.nn.logsumexp(acc + x, -1), integers(rng, 8, 16), integers(rng, 16, 700), offsets
+    )
     np.testing.assert_allclose(result, plain, rtol=1e-6)
 
 

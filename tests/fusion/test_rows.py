@@ -1,7 +1,5 @@
 """What `fuse` does with work along the rows of a product: norms of heads, RoPE, `logsumexp` and variances."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -119,7 +117,9 @@ def test_nothing_is_fused_where_no_pass_is_saved():
 
 
 def test_a_few_rows_keep_their_split_of_k():
-    (operation,) = plan_of(jc.fuse(projection("normed_halves", 128)), spec(4, 1, 16384), spec(16384, 256), *large(128, 1)[2:])
+    (operation,) = plan_of(
+        jc.fuse(projection("normed_halves", 128)), spec(4, 1, 16384), spec(16384, 256), *large(128, 1)[2:]
+    )
     assert not operation.epilogue or operation.path == "xla"
 
 
@@ -128,7 +128,11 @@ def _states(x, w, *_):
 
 
 # Of the activations and of the weight.
-STRATEGIES = {"rows": (P("data"), P()), "heads": (P("data"), P(None, "model")), "terms": (P(None, None, "model"), P("model"))}
+STRATEGIES = {
+    "rows": (P("data"), P()),
+    "heads": (P("data"), P(None, "model")),
+    "terms": (P(None, None, "model"), P("model")),
+}
 
 
 @pytest.mark.parametrize(

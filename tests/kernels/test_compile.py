@@ -6,6 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from row_patterns import PATTERNS, heads
 from support import BF16, F16, F32, compiled_kernels, random_config, spec
 
 import jax_cutlass as jc
@@ -179,3 +180,30 @@ def test_the_kernels_of_a_mixture_of_experts_and_of_a_grouped_product(arch):
     assert sorted(source.name.rsplit("_", 1)[1] for source, _ in found) == ["members", "rows", "rows", "sums"]
     for _, binary in found:
         assert_sound(binary)
+
+
+ROW_WORK = {
+    **PATTERNS,
+    "logsumexp": lambda x, *_: jax.nn.logsumexp(x.astype(F32), (2, 3)),
+    "variance": lambda x, *_: x.var((2, 3)),
+    "batch_variance": lambda x, *_: x.var((0, 1)),
+}
+_QUICK_ROW_WORK = ("normed_halves", "sm90"), ("rope_by_strides", "sm80"), ("batch_variance", "sm90")
+
+
+@pytest.mark.parametrize(
+    ("work", "arch"),
+    [
+        pytest.param(work, arch, marks=[pytest.mark.thorough] * ((work, arch) not in _QUICK_ROW_WORK))
+        for work in ROW_WORK
+        for arch in ("sm90", "sm80")
+    ],
+)
+def test_work_along_rows(work, arch):
+    function = jc.fuse(lambda x, w, *others: ROW_WORK[work](heads(x @ w, 128), *others), implementation="cutlass")
+    tables = [spec(2048, 64, dtype=F32)] * 2
+    ((source, binary),) = compiled_kernels(
+        function, spec(4, 2048, 2048), spec(2048, 4096), spec(128), *tables, arch=arch
+    )
+    assert "kSegmentWidth" in source.text or "StateField" in source.text
+    assert_sound(binary)

@@ -108,7 +108,9 @@ def _first(name: str, difference: Step, total: Step, makers: Mapping[Value, Step
         return None
 
     def is_on_the_way(step: Step) -> bool:
-        return (operations.is_elementwise(step) or views.is_reshape(step)) and step.outputs[0].aval.size <= centre.aval.size
+        return (operations.is_elementwise(step) or views.is_reshape(step)) and step.outputs[
+            0
+        ].aval.size <= centre.aval.size
 
     read = [centre, *(x for step in upstream([centre], makers, is_on_the_way) for x in step.inputs)]
     steps = (makers[value] for value in read if value in makers and makers[value].name == _FIRST[name])
@@ -132,7 +134,9 @@ def _rewritten(program: Program, matches: Mapping[Value, _Match]) -> Program:
     found: dict[Value, Value] = {}  # This gives the state for each first reduction, and the centre of each difference.
 
     def rewritten(step: Step, steps: list[Step]) -> Sequence[Value] | None:
-        result = step.outputs[0] if step.outputs else None
+        if not step.outputs:
+            return None
+        result = step.outputs[0]
         if result in firsts:
             state = functools.partial(_state, firsts[result], tuple(step.params["axes"]))
             (found[result],) = emitted(state, step.inputs, step, steps)

@@ -63,7 +63,7 @@ def _exits(around: Surroundings, epilogue: SegmentEpilogue, steps: set[Step]) ->
 
 def _unaliased(around: Surroundings, values: Iterable[Value]) -> list[Value]:
     """Returns the distinct arrays of which the values are reshaped or broadcast forms."""
-    found = {}
+    found: dict[Value, None] = {}
     for value in values:
         while around.is_alias(value):
             value = around.makers[value].inputs[0]
@@ -82,15 +82,17 @@ def _is_exact(around: Surroundings, value: Value, results: Collection[Value]) ->
 
 
 def _is_factor(around: Surroundings, value: Value, inside: Collection[Step]) -> bool:
-    """Returns whether the steps outside the kernel only scale other arrays by the value, or by multiples of it."""
+    """Returns whether multiples of the value only scale other arrays outside the kernel, or add to cotangents."""
     found = [value]
     for each in found:
         if each in around.returned:
             return False
         for step in around.consumers[each]:
             moves = around.is_free(step) or views.is_reshape(step)
-            if moves or (step not in inside and not definitions.hides(step, each, around)):
-                if not moves and step.name not in ("mul", "div", "neg"):
-                    return False
-                found += [x for x in step.outputs if x not in found]
+            # Only a derivative has `add_any`.
+            if not moves and (step in inside or step.name == "add_any" or definitions.hides(step, each, around)):
+                continue
+            if not moves and step.name not in ("mul", "div", "neg"):
+                return False
+            found += [x for x in step.outputs if x not in found]
     return True

@@ -10,7 +10,7 @@ from dataclasses import replace
 from jax_cutlass.epilogue import operations
 from jax_cutlass.epilogue.build import Builder, Element
 from jax_cutlass.epilogue.graph import Graph, Input, Node, Segment
-from jax_cutlass.fusion.idioms.factors import leaves
+from jax_cutlass.fusion.idioms.factors import Factor, leaves
 from jax_cutlass.fusion.segments.tracking import CUTS, JOINS, SegmentEpilogue
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Step, Value
@@ -27,7 +27,7 @@ class SegmentBuilder(Builder):
     def __init__(self, epilogue: SegmentEpilogue, results: Sequence[Value], accumulator: str, unused: int) -> None:
         """No axis of the product has a label from `unused` on."""
         super().__init__(epilogue, results, accumulator, lambda value, axes: (value, axes))
-        self.labels, fresh = {}, itertools.count(unused)
+        self.labels, fresh = dict[Factor, int](), itertools.count(unused)
         for label, factor in epilogue.factors.items():
             self.labels.update(zip(leaves([factor]), itertools.chain([label], fresh)))
         self.sizes = {label: factor.extent for factor, label in self.labels.items()}
@@ -35,7 +35,9 @@ class SegmentBuilder(Builder):
     def split(self, labels: Labels) -> Labels:
         """Returns the labels of one of the product's operands, with one for each factor of an axis."""
         factors = self.epilogue.factors
-        parts = ([self.labels[x] for x in leaves([factors[label]])] if label in factors else [label] for label in labels)
+        parts = (
+            [self.labels[x] for x in leaves([factors[label]])] if label in factors else [label] for label in labels
+        )
         return tuple(itertools.chain(*parts))
 
     def labels_of(self, axes: views.Axes) -> Labels:

@@ -149,7 +149,9 @@ class SegmentEpilogue(Epilogue):
         for factors in ([], lacking, [factor for factor in lacking if factor is not self.halved]):
             if math.prod(extents) == math.prod(factor.extent for factor in factors):
                 found = regrouped([factors], extents)
-                return None if found is None else [found[empty.index(x)] if x in empty else y for x, y in enumerate(axes)]
+                return (
+                    None if found is None else [found[empty.index(x)] if x in empty else y for x, y in enumerate(axes)]
+                )
         return None
 
     def _cut(self, step: Step, axes: Axes) -> Axes | None:

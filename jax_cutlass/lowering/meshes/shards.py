@@ -59,7 +59,11 @@ class Division:
             label: names for label, names in lhs.items() if label not in call.spec.out and rhs.get(label) == names
         }
         results = sorted(results, key=len, reverse=True)
-        undivided = {call.traced.pair, call.traced.segment and call.traced.segment.pair, *call.spec.variant.whole_labels()}
+        undivided = {
+            call.traced.pair,
+            call.traced.segment and call.traced.segment.pair,
+            *call.spec.variant.whole_labels(),
+        }
 
         def divides(label: int, names: Iterable[Any]) -> bool:
             extent, rest = divmod(call.shape((label,))[0], math.prod(mesh.shape[x] for x in names))
