@@ -41,20 +41,19 @@ def pose(sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config
     variant = fused.variant
     sizes = {**sizes, **{label: extent for each in variant.operands for label, extent in each.sizes(sizes).items()}}
     drafts = [_draft(layout, fused, gpu) for layout in variant.folds(sizes, fused, gpu, config)]
-    if fused.graph.segment and not (drafts := [x for x in drafts if _holds_segments(x, config)]):
-        raise TooLarge
-    first, *others = drafts
+    first, *others = _holding_segments(drafts, config) if fused.graph.segment else drafts
     # A tuning entry keeps the layout that it was timed with.
     if not others or any(tuning_file.find(gpu.model, first.key)):
         return first
     return min([first, *others], key=_untuned_cycles)
 
 
-def _holds_segments(draft: Draft, config: Config | None) -> bool:
-    """Returns whether the config can run the draft's segments, or else some config that the heuristic offers."""
-    posed, gpu = draft.posed, draft.gpu
-    is_refused = config and isinstance(allocate(config, posed.math, posed.demands, gpu.architecture), str)
-    return not is_refused and heuristic.can_run(posed, gpu)
+def _holding_segments(drafts: list[Draft], config: Config | None) -> list[Draft]:
+    """Returns the drafts whose segments an offered config holds, and of those the ones that suit `config`, if any do."""
+    if not (drafts := [draft for draft in drafts if heuristic.can_run(draft.posed, draft.gpu)]):
+        raise TooLarge
+    allocated = (config and allocate(config, x.posed.math, x.posed.demands, x.gpu.architecture) for x in drafts)
+    return [draft for draft, each in zip(drafts, allocated) if not isinstance(each, str)] or drafts
 
 
 def _untuned_cycles(draft: Draft) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_cutlass.epilogue import rounds
 from jax_cutlass.epilogue.graph import Graph, Input, Node, Output, constant_of
-from jax_cutlass.epilogue.operations import COMPLEX, OPERATIONS, ROUNDED_FLOATS, VALUE_TYPES
+from jax_cutlass.epilogue.operations import COMPLEX, EXPONENTIALS, OPERATIONS, ROUNDED_FLOATS, VALUE_TYPES
 
 # These are the function that combines two terms of each kind of total, and the bits of the float that it starts from.
 _COMBINING = {"segment_sum": ("add", 0), "segment_max": ("maximum", 0xFF800000), "segment_min": ("minimum", 0x7F800000)}
@@ -63,7 +63,10 @@ def generate(graph: Graph) -> Function:
     for index, output in enumerate(graph.outputs):
         for half, result in enumerate(output.nodes):
             storing_rounds = _is_rounded(graph.nodes[result]) and not output.reduction
-            body.append(f"v.{member('out', index, half)} = {'exact' if storing_rounds else 'x'}{result};")
+            value = f"{'exact' if storing_rounds else 'x'}{result}"
+            if output.reduction == EXPONENTIALS:  # This is the state of one value. That of moments has a 0 there.
+                value = f"{{{value}, 1}}"
+            body.append(f"v.{member('out', index, half)} = {value};")
 
     declared = (
         dict.fromkeys(("acc0", "acc1"), VALUE_TYPES[graph.accumulator]) | members(graph, "in") | members(graph, "out")

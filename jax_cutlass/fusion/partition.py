@@ -111,11 +111,13 @@ class _Planner:
                 return [fitted.call, *fitted.after], [
                     Decision(stage.products, None, fitted.call, unfused=fitted.unfused)
                 ]
-            if first.params["spec"].for_gain:  # XLA's pass for the segments takes in the work that leads up to them.
+            if first.params["spec"].loose:  # XLA's pass for the segments takes in the work that leads up to them.
                 may_join = _is_narrow
         call, after, unfused = self._fitted(stage, wanted, may_join)
         planned, mesh = call.params["call"], call.params["mesh"]
-        if (reason := _why_declined(first, planned, mesh)) is None:
+        outdated_entries.warn(planned.spec, planned.kernel)
+        judged = planned if may_join is _any_step else replace(planned, spec=replace(planned.spec, precedes_pass=True))
+        if (reason := _why_declined(first, judged, mesh)) is None:
             return [call, *after], [Decision(stage.products, None, call, unfused=unfused)]
         if mesh and not first.params["spec"].variant.xla_can_partition():
             # The call is still divided over the mesh, and XLA computes each shard.
@@ -134,7 +136,7 @@ class _Planner:
         absorbed = [x for x in self._absorbed(inside, False) if x not in inside and x.name != operations.UNSTACK]
         try:
             call, sources = self._call(stage.products, epilogue, absorbed, results)
-        except _Overflow:
+        except (_Overflow, ValueError):  # If the plain epilogue's kernel refuses the config too, that raises.
             return None
         planned: Call = call.params["call"]
         spills = planned.may_use_xla and planned.kernel.resources.spare_registers < 0
@@ -144,6 +146,7 @@ class _Planner:
         gaining = replace(planned, spec=replace(planned.spec, for_gain=True))
         if _why_declined(stage.products[0], gaining, call.params["mesh"]):
             return None
+        outdated_entries.warn(planned.spec, planned.kernel)
         return _Fitted(call, rest, self._unfused(epilogue, sources))
 
     def _fitted(self, stage: Stage, wanted: Sequence[Value], may_join: Callable[[Step], bool]) -> _Fitted:
@@ -201,7 +204,6 @@ class _Planner:
         except kernels.TooLarge:
             far_over = len(graph.inputs) + len(graph.outputs) > 2 * MAX_PORTS or work(graph) > 2 * MAX_WORK
             raise _Overflow(1 / 2 if far_over else 7 / 8) from None
-        outdated_entries.warn(spec, kernel)
         extras = [products[weight].inputs[2 + spec.variant.operands.index(x)] for x, weight in fused.extras]
         params = {
             "call": Call(kernel, replace(spec, out=graph.labels), traced),

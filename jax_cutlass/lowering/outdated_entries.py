@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from jax_cutlass.backends import kernels
+from jax_cutlass.epilogue.operations import STATES
 from jax_cutlass.lowering import accuracy
 from jax_cutlass.plan import Gpu, Problem, tuning_file
 from jax_cutlass.primitives.product import Product
@@ -28,9 +29,10 @@ class _Words(NamedTuple):
 
 
 def warn(spec: Product, kernel: kernels.Kernel) -> None:
-    """Warns of each entry for the untuned kernel's product that is in TF32, or that an earlier `fuse` made."""
+    """Warns of each entry for the untuned kernel's product that is in TF32, or that an earlier release made."""
     is_raised = accuracy.is_raised(spec, kernel.problem.math)
-    if kernel.tuned or spec.config or not (is_raised or spec.loose):
+    along_rows = kernel.graph.segment or any(output.reduction in STATES for output in kernel.graph.outputs)
+    if kernel.tuned or spec.config or not (is_raised or spec.loose or along_rows):
         return
     dtype, product = kernel.problem.math.dtype, _product(kernel.key)
     in_tf32 = is_raised and kernel.key.replace(f" {dtype} ", f" {dtype}/tf32 ", 1)
@@ -43,6 +45,8 @@ def warn(spec: Product, kernel: kernels.Kernel) -> None:
                 tuning_file.warn_skipped(file, key, "it needs full precision")
             elif is_earlier and _product(key) == product:
                 tuning_file.warn_skipped(file, key, "fuse now gives the product another epilogue")
+            elif along_rows and entry.fusion != tuning_file.FUSION and _product(key) == product:
+                tuning_file.warn_skipped(file, key, "the product's kernel now runs the work along its rows too")
             elif is_earlier and spec.by_hand and _is_dequantized(key, kernel.key):
                 tuning_file.warn_skipped(file, key, "fuse now gives the kernel its quantized values")
 

@@ -31,6 +31,7 @@ def run(epilogue, a, b, *others, **options):
     ("axes", "config"),
     [
         (-1, None),
+        (0, None),
         (1, "hopper_pingpong_128x128_c1x1_m8"),
         (None, "hopper_cooperative_128x128_c1x1_split3_m8"),
         pytest.param(-1, "warp_multistage_128x128_w64x64_m8", marks=thorough),

@@ -7,7 +7,7 @@ its c. Where no kernel takes the state, XLA computes it by the same two passes a
 
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -22,6 +22,7 @@ from jax_cutlass.fusion.segments.tracking import MAX_WIDTH
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value
 from jax_cutlass.primitives import rules
+from jax_cutlass.primitives.product import product_p
 
 _PRIMITIVES = {name: rules.composite(name, functools.partial(states.of_values, name)) for name in operations.STATES}
 _FIRST = {EXPONENTIALS: "reduce_max", MOMENTS: "reduce_sum"}  # The reduction that the centre comes from.
@@ -56,11 +57,12 @@ def with_states_if_unwritten(program: Program) -> Program:
     return _rewritten(program, {total: matches[total] for total in chosen})
 
 
-def with_states(program: Program, products: Collection[Value]) -> Program:
-    """Rewrites the sums that follow these products, of a region all of whose epilogue is to be fused."""
+def with_states(program: Program) -> Program:
+    """Rewrites the sums that follow the products of a region, all of whose epilogue is to be fused."""
     if not (matches := _matches(program)):
         return program
-    after = program.downstream(products)
+    products = (x for x in program.steps if x.primitive is product_p and x.params["spec"].implementation != "xla")
+    after = program.downstream(step.outputs[0] for step in products)
     return _rewritten(program, {total: match for total, match in matches.items() if total in after})
 
 

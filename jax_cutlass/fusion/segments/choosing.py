@@ -14,6 +14,7 @@ from jax_cutlass.fusion.stages import Stage
 from jax_cutlass.fusion.surroundings import Surroundings
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Step, Value
+from jax_cutlass.variants.quantized.matching import trail
 
 _MAX_WHOLE, _MAX_SMALL = 3, 4  # A kernel writes at most so many results of the product's size, and so many others.
 
@@ -23,7 +24,10 @@ Waist = Callable[[Sequence[Value], Sequence[Step]], tuple[list[Value], int]]
 
 def chosen(around: Surroundings, stage: Stage, waist_of: Waist) -> tuple[set[Step], list[Value]] | None:
     """Returns the steps and the results of the stage's kernel, or None if it is not to work along segments."""
-    product, own = stage.products[0].outputs[0], set(stage.values())
+    first = stage.products[0]
+    if first.params["spec"].quantizer or any(trail(operand, around.makers) for operand in first.inputs[:2]):
+        return None  # Partition will make it a quantized product.
+    product, own = first.outputs[0], set(stage.values())
 
     def may_join(step: Step) -> bool:
         return step in around.fused and all(x in own or around.is_small(x, product) for x in step.inputs)
@@ -92,7 +96,7 @@ def _is_factor(around: Surroundings, value: Value, inside: Collection[Step]) -> 
             # Only a derivative has `add_any`.
             if not moves and (step in inside or step.name == "add_any" or definitions.hides(step, each, around)):
                 continue
-            if not moves and step.name not in ("mul", "div", "neg"):
+            if not moves and step.name not in ("mul", "div", "neg", "convert_element_type"):
                 return False
             found += [x for x in step.outputs if x not in found]
     return True
