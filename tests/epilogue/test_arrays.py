@@ -166,7 +166,7 @@ def test_gated_products(on_kernels, seed):
 @pytest.mark.parametrize(
     "epilogue, name",
     [
-        (lambda acc: acc - acc.max(-1, keepdims=True), "sub"),
+        (lambda acc: acc - acc.max(0, keepdims=True), "sub"),
         (lambda acc: (acc + 1).reshape(-1, 4) * 2, "reshape"),
         (lambda acc: jnp.cumsum(acc, 1), "cumsum"),
         (lambda acc: acc[:, :8] * acc[:, 8:16], "slice"),

@@ -1,5 +1,7 @@
 """Reductions that keep a state: `logsumexp` and the variance, of a product that is not written."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,3 +89,27 @@ def test_derivatives():
     results, kernels = with_kernels(ours, a, b)
     assert {*STATES} <= {output.reduction for output in kernels[0].graph.outputs}
     assert_close(results, on_cpu(gradients(lambda a, b: epilogue(a @ b)), a, b), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["gated", "ragged", "conv"])
+def test_other_kinds_of_product(kind):
+    def states(x):
+        axes = (0, 1, 2) if kind == "conv" else -1
+        return jax.nn.logsumexp(x / 8, axes), x.var(axes)
+
+    def function(a, b, **options):
+        if kind == "gated":
+            return jc.gemm(a, (b, -b), epilogue=lambda x, y: states(x + jnp.abs(y)), **options)
+        if kind == "ragged":
+            return jc.ragged_dot(a, b, jnp.array([30, 0, 35]), epilogue=states, **options)
+        return jc.conv(a, b, epilogue=states, **options)
+
+    shapes = {
+        "gated": [(70, 16), (16, 300)],
+        "ragged": [(70, 16), (3, 16, 300)],
+        "conv": [(3, 9, 11, 16), (3, 3, 16, 24)],
+    }
+    args = [integers(rng, *shape) for shape in shapes[kind]]
+    results, (kernel,) = with_kernels(functools.partial(function, implementation="cutlass"), *args)
+    assert {*STATES} <= {output.reduction for output in kernel.graph.outputs}
+    assert_close(results, on_cpu(functools.partial(function, implementation="xla"), *args), 1e-5)

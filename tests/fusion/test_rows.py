@@ -157,3 +157,25 @@ def test_shards_give_the_same_with_no_more_communication(kind, strategy, functio
     is_whole = strategy != "terms" and count > 1
     assert launched and any(x.demands.segments or x.demands.reductions for x in launched) == is_whole
     assert shards.collectives(ours).total() <= shards.collectives(theirs).total() * (1 + (function is _states))
+
+
+@pytest.mark.parametrize("pattern", ["rope_by_strides", "normed_halves"])
+def test_a_constraint_before_the_work_divides_its_result(pattern, launched):
+    mesh, args = shards.mesh_of(AxisType.Auto), arguments(batch=4)
+
+    def function(x, w, *others):
+        z = jax.lax.with_sharding_constraint(x @ w, P("data", None, "model"))
+        return PATTERNS[pattern](heads(z, 32), *others)
+
+    with jax.set_mesh(mesh):
+        result, plain = jax.jit(jc.fuse(function))(*args), jax.jit(function)(*args)
+    assert result.sharding.is_equivalent_to(plain.sharding, 4) and relative_error(result, plain) < 0.01
+    assert {(x.m * x.batch, x.n, bool(x.demands.segments)) for x in launched} == {(72, 64, True)}
+
+
+def test_a_quantized_weight_leaves_the_heads_to_xla(emulated):
+    x, w, *others = arguments()
+    function, args = projection("rms_norm", 32), (x, jc.quantize(w, jnp.int8), *others)
+    result, kernels = with_kernels(jc.fuse(function), *args)
+    assert all(output.dtype == "bfloat16" for kernel in kernels for output in kernel.graph.outputs)
+    assert relative_error(result, jax.jit(function)(*args)) < 0.01

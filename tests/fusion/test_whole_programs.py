@@ -132,7 +132,7 @@ def test_a_program_that_does_not_use_the_library_is_not_rewritten(monkeypatch):
 def test_equal_layers_are_planned_once(outside, uncompiled):
     def plans(layers):
         loss = lambda x, ws: jnp.sin(functools.reduce(lambda x, w: nn.relu(x @ w), ws, x)).sum()
-        with mock.patch.object(partition, "build", wraps=partition.build) as build:
+        with mock.patch.object(partition, "Builder", wraps=partition.Builder) as build:
             step = jax.grad(jc.fuse(loss), 1) if outside else jc.fuse(jax.grad(loss, 1))
             assert lower_for_cuda(step, X, [W] * layers).as_text().count("@jax_cutlass_launch") == 3 * layers - 1
         return build.call_count

@@ -152,7 +152,7 @@ def chain(count, step):
     ids=["operations", "casts", "results"],
 )
 def test_a_long_epilogue_is_cut_in_few_attempts(epilogue):
-    with mock.patch.object(partition, "build", wraps=partition.build) as attempts:
+    with mock.patch.object(partition, "Builder", wraps=partition.Builder) as attempts:
         (operation,) = plan_of(functools.partial(jc.gemm, epilogue=epilogue), SMALL, SMALL)
     assert "24 arrays, 1024 instructions" in operation.unfused[0] and attempts.call_count <= 20
 

@@ -4,6 +4,7 @@ They are lifted out of a program while its regions are formed. One on a value th
 is put on the results that the kernel computes from that value, which are divided between the devices alike.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -139,13 +140,16 @@ def _carried(region: Program, constraints: Lifted) -> dict[Value, tuple[Step, vi
     own = region.downstream(step.outputs[0] for step in region.steps if step.primitive is product_p)
     found: dict[Value, tuple[Step, views.Axes]] = {}
     for step in region.steps:
-        if reached := next((found[x] for x in step.inputs if x in found), None):
-            constraint, axes = reached
+        if reached := [x for x in step.inputs if x in found]:
+            source = max(reached, key=lambda value: value.aval.size)
+            constraint, axes = found[source]
             if views.is_view(step):
                 axes = views.forward(step, axes) or ()
-            elif step.name == STACK:
+            elif views.is_reshape(step):
+                axes = _reshaped(axes, source.aval.shape, step.outputs[0].aval.shape)
+            elif step.name in (STACK, "stack"):
                 axes = views.inserted(axes, step.params["axis"], _STACKED)
-            elif step.name == UNSTACK or step.name in REDUCTIONS:
+            elif step.name in (UNSTACK, "unstack", *REDUCTIONS):
                 gone = step.params["axes"] if step.name in REDUCTIONS else [step.params["axis"]]
                 axes = tuple(axis for index, axis in enumerate(axes) if index not in gone)
             if len(axes) == step.outputs[0].aval.ndim:  # A scalar that is broadcast has nothing to divide.
@@ -153,6 +157,12 @@ def _carried(region: Program, constraints: Lifted) -> dict[Value, tuple[Step, vi
         for value in own.intersection(step.outputs).intersection(constraints):
             found[value] = constraints[value], views.label(value, range(value.aval.ndim))
     return found
+
+
+def _reshaped(axes: views.Axes, before: Sequence[int], after: Sequence[int]) -> views.Axes:
+    """Returns the axes after a reshape. Each is divided as the one that started at the same place, if one did."""
+    starting = {math.prod(before[:index]): axis for index, axis in enumerate(axes) if before[index] > 1}
+    return tuple(starting.get(math.prod(after[:index])) if extent > 1 else None for index, extent in enumerate(after))
 
 
 def _constrained(value: Value, constraint: Step, axes: views.Axes, steps: list[Step]) -> Value:

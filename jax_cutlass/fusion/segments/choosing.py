@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from jax_cutlass.fusion import definitions
 from jax_cutlass.fusion.absorbing import upstream
-from jax_cutlass.fusion.segments.tracking import SegmentEpilogue, along_segments
+from jax_cutlass.fusion.segments.tracking import MOVES, SegmentEpilogue, along_segments
 from jax_cutlass.fusion.stages import Stage
 from jax_cutlass.fusion.surroundings import Surroundings
 from jax_cutlass.ir import views
@@ -30,7 +30,8 @@ def chosen(around: Surroundings, stage: Stage, waist_of: Waist) -> tuple[set[Ste
     product, own = first.outputs[0], set(stage.values())
 
     def may_join(step: Step) -> bool:
-        return step in around.fused and all(x in own or around.is_small(x, product) for x in step.inputs)
+        is_plain = step in around.fusible or (step in around.fused and step.name in MOVES)
+        return is_plain and all(x in own or around.is_small(x, product) for x in step.inputs)
 
     if not (epilogue := along_segments(stage, may_join)):
         return None

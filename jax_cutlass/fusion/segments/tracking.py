@@ -20,6 +20,7 @@ from jax_cutlass.primitives.variant import DENSE
 
 MAX_WIDTH = 256  # No warp has more columns.
 CUTS, JOINS = ("slice", "split", "unstack"), ("concatenate", "stack", "pad")
+MOVES = (*CUTS, *JOINS, "rev", "reshape")  # Of the steps that an epilogue takes, only these end a plain one.
 _STARTS = (*CUTS, "rev", *operations.TOTALS.values())
 _MIXES = "it combines elements of the product that are neither partners nor one segment of a row"
 
@@ -72,6 +73,8 @@ class SegmentEpilogue(Epilogue):
 
     def extend(self, step: Step) -> str | None:
         source = next(value for value in step.inputs if value in self.axes)
+        if not (step.name in (*MOVES, *operations.REDUCTIONS) or stages.is_elementwise(step)):
+            return operations.refusal(step) or _MIXES
         if reason := operations.dtype_refusal(step):
             return reason
         if step.name in operations.REDUCTIONS:
@@ -80,7 +83,7 @@ class SegmentEpilogue(Epilogue):
         elif (axes := self._followed(step, source)) is not None:
             self._hold(step.outputs, axes)
         else:
-            return _MIXES if step.name in (*CUTS, *JOINS, "rev", "reshape") else operations.refusal(step) or _MIXES
+            return _MIXES
         if step in self.totals or step.name in (*CUTS, "rev") or not self.mixed.isdisjoint(step.inputs):
             self.mixed.update(step.outputs)
         self.steps.update(dict.fromkeys(step.outputs, step))
@@ -133,7 +136,7 @@ class SegmentEpilogue(Epilogue):
             return self._grown([moved.get(axis, []) for axis in range(len(shape))], shape)
         if views.is_reshape(step) or views.is_view(step):
             return regrouped(axes, shape)
-        if not stages.is_elementwise(step):
+        if step.name == "reshape":  # It permutes the axes too.
             return None
         held = [self._axes_of(value) for value in step.inputs if value in self.axes and value.aval.ndim]
         runs = [{tuple(own[axis]) for own in held if own[axis]} for axis in range(len(shape))]
