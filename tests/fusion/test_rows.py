@@ -175,7 +175,7 @@ def test_a_constraint_before_the_work_divides_its_result(pattern, launched):
 
 def test_a_quantized_weight_leaves_the_heads_to_xla(emulated):
     x, w, *others = arguments()
-    function, args = projection("rms_norm", 32), (x, jc.quantize(w, jnp.int8), *others)
+    function, args = projection("rms_norm", 32), (x, jc.quantize(w, jnp.int8, block=(64, 1)), *others)
     result, kernels = with_kernels(jc.fuse(function), *args)
     assert all(output.dtype == "bfloat16" for kernel in kernels for output in kernel.graph.outputs)
     assert relative_error(result, jax.jit(function)(*args)) < 0.01

@@ -17,6 +17,7 @@ from jax_cutlass.ir.program import Step, Value
 from jax_cutlass.variants.quantized.matching import trail
 
 _MAX_WHOLE, _MAX_SMALL = 3, 4  # A kernel writes at most so many results of the product's size, and so many others.
+_SUMS = ("add_any", "reduce_sum")  # A derivative adds its terms by these, and no comparison can rely on their bits.
 
 # Given a product and some of the steps after it, this returns the last values that all of their work passes through.
 Waist = Callable[[Sequence[Value], Sequence[Step]], tuple[list[Value], int]]
@@ -87,15 +88,14 @@ def _is_exact(around: Surroundings, value: Value, results: Collection[Value]) ->
 
 
 def _is_factor(around: Surroundings, value: Value, inside: Collection[Step]) -> bool:
-    """Returns whether multiples of the value only scale other arrays outside the kernel, or add to cotangents."""
+    """Returns whether multiples of the value only scale other arrays outside the kernel, or are summed."""
     found = [value]
     for each in found:
         if each in around.returned:
             return False
         for step in around.consumers[each]:
             moves = around.is_free(step) or views.is_reshape(step)
-            # Only a derivative has `add_any`.
-            if not moves and (step in inside or step.name == "add_any" or definitions.hides(step, each, around)):
+            if not moves and (step in inside or step.name in _SUMS or definitions.hides(step, each, around)):
                 continue
             if not moves and step.name not in ("mul", "div", "neg", "convert_element_type"):
                 return False
