@@ -216,7 +216,7 @@ class _FinalChooser(_Chooser):
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self._held = held_siblings(self, program)
+        self._held, self._along_segments = held_siblings(self, program), set[Step]()
 
     def rewrite(self, stage: Stage) -> list[Step]:
         """Leaves the product unwritten if only reductions leave the kernel.
@@ -225,6 +225,7 @@ class _FinalChooser(_Chooser):
         """
         if along_segments := choosing.chosen(self, stage, self._waist):
             inside, results = along_segments
+            self._along_segments.update(stage.products)
             return [self._region(stage, inside, results), *self._after(stage, results, ())]
         epilogue = stage.epilogue(self.fusible.__contains__)
         steps, reductions = self._affordable(epilogue)
@@ -244,7 +245,8 @@ class _FinalChooser(_Chooser):
         )
         is_read = len(results) == 1 and self.makers[results[0]].name not in operations.REDUCTIONS
         precedes_pass = is_read and not self.must_be_written(results[0], inside)
-        saves_memory = precedes_pass and product in self._held
+        # Work along segments is a pass of XLA's too, unless a kernel takes it.
+        saves_memory = (precedes_pass or product in self._along_segments) and product in self._held
         return with_spec(product, sources=tuple(sources), precedes_pass=precedes_pass, saves_memory=saves_memory)
 
 

@@ -112,6 +112,10 @@ def test_nothing_is_fused_where_no_pass_is_saved():
         z = x @ w
         return (z - z.mean(-1, keepdims=True)) / z.std(-1, keepdims=True)
 
+    def scores(x, w, scale, cos, sin, keys):  # XLA transposes the heads in any case.
+        return jnp.einsum("bshd,bthd->bhst", rope_by_split(heads(x @ w, 64), cos, sin), keys)
+
+    assert not any(words(scores, *large(), spec(4, 2048, 32, 64)))
     assert not any(words(gated, *large(), spec(4, 2048, 32, 64)))
     assert not any(words(normalized, *large()[:2]))
 

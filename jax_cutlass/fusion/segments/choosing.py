@@ -1,6 +1,6 @@
 """Chooses what a kernel writes of a fused function's work along segments, if that work saves XLA a pass over memory.
 
-It does where its result must be in memory, as that of RoPE must for attention, or where only small results are left.
+It does where its result must be in memory, as that of RoPE must for cuDNN's attention, or where only small results are left.
 A derivative also wants values on the way there. The kernel writes those that are small, and the array that the work
 starts from. XLA computes the others again from these, which definitions.py allows only for factors.
 """
@@ -14,6 +14,7 @@ from jax_cutlass.fusion.stages import Stage
 from jax_cutlass.fusion.surroundings import Surroundings
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Step, Value
+from jax_cutlass.primitives.product import product_p
 from jax_cutlass.variants.quantized.matching import trail
 
 _MAX_WHOLE, _MAX_SMALL = 3, 4  # A kernel writes at most so many results of the product's size, and so many others.
@@ -39,7 +40,7 @@ def chosen(around: Surroundings, stage: Stage, waist_of: Waist) -> tuple[set[Ste
     offered = set(epilogue.steps.values())
     exits = _exits(around, epilogue, offered)
     stored = _unaliased(around, (x for x in exits if around.must_be_written(x, offered)))
-    targets = [value for value in stored if value in epilogue.mixed]
+    targets = [value for value in stored if value in epilogue.mixed and not _is_transposed(around, value)]
     if not any(map(epilogue.is_whole, targets)):
         targets = _unaliased(around, exits)
         if any(map(epilogue.is_whole, targets)):
@@ -75,6 +76,25 @@ def _unaliased(around: Surroundings, values: Iterable[Value]) -> list[Value]:
             value = around.makers[value].inputs[0]
         found[value] = None
     return list(found)
+
+
+def _is_transposed(around: Surroundings, value: Value) -> bool:
+    """Returns whether products read the value with a batch axis inside, as attention by `einsum` reads its heads.
+
+    XLA transposes such an operand, in a pass that takes in the work along segments.
+    """
+
+    def transposes(step: Step) -> bool:
+        if views.is_reshape(step) or around.is_free(step):
+            return _is_transposed(around, step.outputs[0])
+        if step.primitive is not product_p or value not in step.inputs[:2]:
+            return False
+        spec = step.params["spec"]
+        labels = views.labels_of(views.label(value, spec.lhs if step.inputs[0] is value else spec.rhs))
+        is_batch = [label in spec.lhs and label in spec.rhs and label in spec.out for label in labels]
+        return is_batch != sorted(is_batch, reverse=True)
+
+    return any(map(transposes, around.consumers[value]))
 
 
 def _is_exact(around: Surroundings, value: Value, results: Collection[Value]) -> bool:
