@@ -49,7 +49,7 @@ def pose(sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config
 
 
 def _holding_segments(drafts: list[Draft], config: Config | None) -> list[Draft]:
-    """Returns the drafts whose segments an offered config holds, and of those the ones that suit `config`, if any do."""
+    """Returns the drafts whose segments an offered config holds, and of those the ones that suit `config`, if any."""
     if not (drafts := [draft for draft in drafts if heuristic.can_run(draft.posed, draft.gpu)]):
         raise TooLarge
     allocated = (config and allocate(config, x.posed.math, x.posed.demands, x.gpu.architecture) for x in drafts)

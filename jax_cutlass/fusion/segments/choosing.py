@@ -1,6 +1,6 @@
 """Chooses what a kernel writes of a fused function's work along segments, if that work saves XLA a pass over memory.
 
-It does where its result must be in memory, as that of RoPE must for cuDNN's attention, or where only small results are left.
+It does where its result must be in memory, as RoPE's must for cuDNN, or where only small results are left.
 A derivative also wants values on the way there. The kernel writes those that are small, and the array that the work
 starts from. XLA computes the others again from these, which definitions.py allows only for factors.
 """
