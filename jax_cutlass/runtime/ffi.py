@@ -41,4 +41,7 @@ def launch(
     cubin = build(source).cubin
     call = jax.ffi.ffi_call(TARGET, list(results), input_output_aliases=dict(aliases))
     encoded, hints = recipe.encode(cubin), staging.encode(len(operands), aliases, steady)
+    if len(aliases) > 1:  # In a fusion of slices, XLA gives one buffer to all results that overwrite equal operands.
+        distinct = jax.lax.optimization_barrier({index: operands[index] for index in aliases})
+        operands = [distinct.get(index, operand) for index, operand in enumerate(operands)]
     return call(*operands, kernel=source.name, cubin=compressed(cubin), recipe=compressed(encoded), staging=hints)

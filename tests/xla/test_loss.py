@@ -43,6 +43,15 @@ def test_only_kernels_touch_the_logits():
     assert deviceless.temporary_bytes(program) < 1.15 * 2 * TOKENS * 50257
 
 
+def test_results_that_overwrite_equal_operands_have_buffers_of_their_own(poisoned):
+    """The poison gives each of the sums an equal operand to overwrite, and the chunks are slices."""
+    x, w, _, labels = shapes(1024)
+    program = deviceless.compiled(lambda *args: jc.linear_cross_entropy(*args, chunk_size=1024), x, w, labels)
+    sliced = [kernel for kernel in deviceless.kernels(program) if deviceless.beside(program, kernel)]
+    assert any(kernel.shape.count("f32") > 1 for kernel in sliced)
+    assert all(len(set(kernel.operands)) == len(kernel.operands) for kernel in sliced)
+
+
 def test_without_a_derivative_no_logits_are_written():
     x, w, _, labels = shapes(65536)
     assert deviceless.temporary_bytes(deviceless.compiled(jc.linear_cross_entropy, x, w, labels)) < TOKENS * 65536 / 16
