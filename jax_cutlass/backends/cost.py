@@ -4,6 +4,7 @@ Each kernel family has its own model of its launch and its critical path. This m
 device memory, and adds XLA's copies of operands and the reduction kernel of split-K.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -54,6 +55,9 @@ def loaded(sections: Mapping[str, Mapping[str, Any]]) -> Rates:
 
 
 RATES = loaded(FITTED)
+# A warp's load from a table touches eight lines, each for a cycle of the memory that the MMAs read. This is not fitted,
+# and benchmarks/row_epilogues.py shows whether the choices that follow from it gain.
+_TABLE_LOAD = 8
 
 
 def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates = RATES) -> float:
@@ -69,6 +73,7 @@ def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rat
         busy = min(1, split.items * resources.shape.cluster / gpu.multiprocessors)
         memory = moving(_traffic(dense, resources.shape, busy, rates), gpu)
         start, path = bounds(dense, config, gpu, resources, split, getattr(rates, kind))
+        path += _TABLE_LOAD * _table_loads(dense, config, resources.shape) / gpu.multiprocessors
         total = start + blend(rates.memory_blend, path, memory)
         if split.spans:
             partials = workspace_bytes(dense, config, split) / gpu.multiprocessors
@@ -86,6 +91,14 @@ def copying(size: float, gpu: Gpu, rates: Rates = RATES) -> float:
 def moving(size: float, gpu: Gpu) -> float:
     """Returns the cycles that the whole GPU takes to move `size` bytes of device memory at full bandwidth."""
     return size / (gpu.architecture.memory_rate * gpu.multiprocessors)
+
+
+def _table_loads(problem: Problem, config: Config, shape: Geometry) -> float:
+    """Returns how many loads from the epilogue's tables all the warps make."""
+    if not problem.demands.segments:
+        return 0
+    warps = problem.tiles(config) * math.prod(shape.cluster_tile) / (32 * shape.accumulators)
+    return warps * sum(table.loads(shape) for table in problem.demands.segments.tables)
 
 
 def _traffic(problem: Problem, shape: Geometry, busy: float, rates: Rates) -> float:

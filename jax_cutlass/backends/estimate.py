@@ -17,9 +17,6 @@ _STRADDLING = 1.25
 # issue at half rate. These are a multiprocessor's cycles for each element. Little of that hides behind a main loop.
 _PAIR_CYCLES = 0.2
 _LEAST_PAIR_CYCLES = 0.4  # Even with the shortest sums, such a kernel takes so many in all.
-# A warp's load from a table touches eight lines, which takes eight cycles of the memory that the MMAs read. This share
-# of them is taken to delay the kernel.
-_TABLE_CYCLES = 8 * 0.5
 _MANY_PARTS = 32  # XLA reduces so many partial results in a kernel that cannot go on to turn the pair into an index.
 
 
@@ -34,20 +31,9 @@ def cycles(kernel: Kernel) -> float:
     if any(each.shape[-1] * each.item_size % 32 == 16 for each in kernel.operands if len(each.shape) > 1):
         own *= _STRADDLING
     own = backend_of(kernel.config).with_waits(kernel, own)
-    own += _TABLE_CYCLES * _table_loads(kernel)
     pairs = _pairs_compared(kernel)
     own = max(own + pairs * _PAIR_CYCLES, pairs * _LEAST_PAIR_CYCLES)
     return own + cost.moving(wasted, kernel.gpu) + sum(cost.copying(size, kernel.gpu) for size in passes)
-
-
-def _table_loads(kernel: Kernel) -> float:
-    """Returns how many loads from tables the warps of each multiprocessor make."""
-    shape, tables = kernel.resources.shape, [port.table for port in kernel.ports if port.table]
-    if not tables:
-        return 0
-    warps = math.prod(shape.cluster_tile) / (32 * shape.accumulators)  # So many share a cluster's tile.
-    loads = sum(table.loads(shape) for table in tables)
-    return loads * warps * kernel.problem.tiles(kernel.config) / kernel.gpu.multiprocessors
 
 
 def _maxima_of_pairs(kernel: Kernel) -> list[Port]:

@@ -29,6 +29,9 @@ struct Gemm {
   static constexpr bool kCopiedByThreads = LoaderA::kCopyingThreads > 0;
   static constexpr int kLead = 6;  // the epilogue's inputs are requested this many steps before they are needed
 
+  // A table's many loads would hold up the MMAs. A ping-pong consumer has time for them while it waits for its turn.
+  static constexpr bool kBeginsEarly = MainLoop::kBusy || (C::kPingPong && kHasSegments<C>);
+
   struct Shared {
     char stages[C::kStages][A::kBytes + C::kPartsB * B::kBytes];
     char staging[kWarps][C::kStagingBytes];                     // each warp's buffers for the epilogue
@@ -127,7 +130,7 @@ struct Gemm {
       typename MainLoop::Accumulators acc;
       MainLoop loop;
       loop.start(acc, block.extents, work, origin, scales, lane);
-      if constexpr (MainLoop::kBusy) begin_epilogue();
+      if constexpr (kBeginsEarly) begin_epilogue();
 
       // Run the main loop.
       if constexpr (MainLoop::kRunsItself) {
@@ -151,7 +154,7 @@ struct Gemm {
           // The tensor cores are busy now, so it costs nothing to store some of the previous tile's deferred results,
           // and to request the inputs of this tile's epilogue.
           epilogue.store_some();
-          if (!MainLoop::kBusy && step == most(work.steps - kLead, 0)) begin_epilogue();
+          if (!kBeginsEarly && step == most(work.steps - kLead, 0)) begin_epilogue();
         }
         // Pass the turn before waiting, so that the other consumer's MMAs queue up behind the last of these.
         if constexpr (C::kPingPong) pass_turn();
