@@ -28,7 +28,7 @@ from jax_cutlass.variants.summed.rewrite import Matrices, as_matrices
 
 _MAX_MEMBERS = 4
 # A grouped kernel cannot split K or swap its operands, which thinner products need. Its lines must need no padding.
-_MIN_EXTENT, _ALIGNMENT = 256, 8
+MIN_EXTENT, _ALIGNMENT = 256, 8
 
 
 class _Member(NamedTuple):
@@ -75,7 +75,7 @@ def _as_member(region: Step) -> _Member | None:
         return None
     matrices = as_matrices(replace(with_spec(product, out=out, dtype=result.aval.dtype), outputs=[result]))
     extents = (matrices.m, matrices.n, matrices.k) if matrices else (0,)
-    if not matrices or min(extents) < _MIN_EXTENT or any(extent % _ALIGNMENT for extent in extents):
+    if not matrices or min(extents) < MIN_EXTENT or any(extent % _ALIGNMENT for extent in extents):
         return None
     return _Member(region, matrices, rest.steps)
 

@@ -108,16 +108,14 @@ class _Planner:
         first, may_join = stage.products[0], _any_step
         if epilogue := along_segments(stage):
             if fitted := self._along_segments(stage, epilogue, wanted):
-                return [fitted.call, *fitted.after], [
-                    Decision(stage.products, None, fitted.call, unfused=fitted.unfused)
-                ]
+                call, after, unfused = fitted
+                return [call, *after], [Decision(stage.products, None, call, unfused=unfused)]
             if first.params["spec"].loose:  # XLA's pass for the segments takes in the work that leads up to them.
                 may_join = _is_narrow
         call, after, unfused = self._fitted(stage, wanted, may_join)
         planned, mesh = call.params["call"], call.params["mesh"]
         outdated_entries.warn(planned.spec, planned.kernel)
-        judged = planned if may_join is _any_step else replace(planned, spec=replace(planned.spec, precedes_pass=True))
-        if (reason := _why_declined(first, judged, mesh)) is None:
+        if (reason := _why_declined(first, planned, mesh)) is None:
             return [call, *after], [Decision(stage.products, None, call, unfused=unfused)]
         if mesh and not first.params["spec"].variant.xla_can_partition():
             # The call is still divided over the mesh, and XLA computes each shard.

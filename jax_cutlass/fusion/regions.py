@@ -8,7 +8,7 @@ it again from the waist. Where that would give a value two definitions, as defin
 stops at the waist.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from jax.extend import core
@@ -20,7 +20,8 @@ from jax_cutlass.fusion.absorbing import upstream
 from jax_cutlass.fusion.dots import with_products
 from jax_cutlass.fusion.reductions import sums_rows, sums_squares
 from jax_cutlass.fusion.segments import choosing
-from jax_cutlass.fusion.siblings import held_siblings
+from jax_cutlass.fusion.segments.trials import Trials
+from jax_cutlass.fusion.siblings import families, held_siblings
 from jax_cutlass.fusion.sources import stored_dtype
 from jax_cutlass.fusion.stages import Stage
 from jax_cutlass.fusion.surroundings import Surroundings, item_bytes
@@ -40,12 +41,12 @@ def with_provisional_regions(program: Program) -> Program:
     return _with_regions(program, _Chooser)
 
 
-def with_regions(program: Program) -> Program:
+def with_regions(program: Program, trials: Trials) -> Program:
     """Returns the program with the regions that are to be lowered. It can no longer be differentiated."""
-    return _with_regions(program, _FinalChooser)
+    return _with_regions(program, lambda whole: _FinalChooser(whole, trials))
 
 
-def _with_regions(program: Program, kind: type["_Chooser"]) -> Program:
+def _with_regions(program: Program, kind: Callable[[Program], "_Chooser"]) -> Program:
     """Returns the program with each product of a fused function, and the work worth fusing into it, in a region."""
     program = with_products(program, lambda step: scope.choice_of(step.origin))
     chooser = kind(program)
@@ -214,9 +215,10 @@ class _Chooser(Surroundings):
 class _FinalChooser(_Chooser):
     """Chooses for a program that is not differentiated again, and all of whose readers of a value are thus known."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, trials: Trials) -> None:
         super().__init__(program)
-        self._held, self._along_segments = held_siblings(self, program), set[Step]()
+        self._held, self._trials = held_siblings(self, program), trials
+        self._siblings = {step for family in families(program) for step in family}
 
     def rewrite(self, stage: Stage) -> list[Step]:
         """Leaves the product unwritten if only reductions leave the kernel.
@@ -225,8 +227,9 @@ class _FinalChooser(_Chooser):
         """
         if along_segments := choosing.chosen(self, stage, self._waist):
             inside, results = along_segments
-            self._along_segments.update(stage.products)
-            return [self._region(stage, inside, results), *self._after(stage, results, ())]
+            has_siblings = stage.products[0] in self._siblings
+            if self._trials.gains(self._program(stage, inside, results), has_siblings):
+                return [self._region(stage, inside, results), *self._after(stage, results, ())]
         epilogue = stage.epilogue(self.fusible.__contains__)
         steps, reductions = self._affordable(epilogue)
         inside, held = {*steps, *reductions}, [*epilogue.products, *(x for step in steps for x in step.outputs)]
@@ -245,8 +248,7 @@ class _FinalChooser(_Chooser):
         )
         is_read = len(results) == 1 and self.makers[results[0]].name not in operations.REDUCTIONS
         precedes_pass = is_read and not self.must_be_written(results[0], inside)
-        # Work along segments is a pass of XLA's too, unless a kernel takes it.
-        saves_memory = (precedes_pass or product in self._along_segments) and product in self._held
+        saves_memory = precedes_pass and product in self._held
         return with_spec(product, sources=tuple(sources), precedes_pass=precedes_pass, saves_memory=saves_memory)
 
 

@@ -12,16 +12,21 @@ from jax_cutlass.ir.program import Order, Program, Step, Value
 from jax_cutlass.primitives.product import product_p
 
 
-def held_siblings(around: Surroundings, program: Program) -> set[Step]:
-    """Returns the products that have a sibling, and whose result leads to a later product and is read after one."""
-    families = defaultdict[tuple[Value, tuple[bool, ...]], list[Step]](list)
-    products = [step for step in program.steps if step.primitive is product_p]
-    for step in products:
+def families(program: Program) -> list[list[Step]]:
+    """Returns each list of several products that use one operand alike."""
+    found = defaultdict[tuple[Value, tuple[bool, ...]], list[Step]](list)
+    for step in (step for step in program.steps if step.primitive is product_p):
         spec = step.params["spec"]
         free_axes = (tuple(label in spec.out for label in labels) for labels in (spec.lhs, spec.rhs))
         for use in dict.fromkeys(zip(step.inputs, free_axes)):  # A Gram matrix has the same use twice.
-            families[use].append(step)
-    ends = {x: around.positions[family[-1]] for family in families.values() if len(family) > 1 for x in family}
+            found[use].append(step)
+    return [family for family in found.values() if len(family) > 1]
+
+
+def held_siblings(around: Surroundings, program: Program) -> set[Step]:
+    """Returns the products that have a sibling, and whose result leads to a later product and is read after one."""
+    products = [step for step in program.steps if step.primitive is product_p]
+    ends = {x: around.positions[family[-1]] for family in families(program) for x in family}
     if not ends:
         return set()
     last_reads = _last_reads(around, program)

@@ -22,7 +22,7 @@ thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
 def always_shared(monkeypatch):
     """Products share a launch, however small they are."""
     monkeypatch.setattr(launches, "_gains", lambda merged, apart: True)
-    monkeypatch.setattr(launches, "_MIN_EXTENT", 8)
+    monkeypatch.setattr(launches, "MIN_EXTENT", 8)
 
 
 def members(calls):

@@ -183,3 +183,16 @@ def test_a_quantized_weight_leaves_the_heads_to_xla(emulated):
     result, kernels = with_kernels(jc.fuse(function), *args)
     assert all(output.dtype == "bfloat16" for kernel in kernels for output in kernel.graph.outputs)
     assert relative_error(result, jax.jit(function)(*args)) < 0.01
+
+
+@pytest.mark.parametrize(("rows", "width"), [(512, 64), (2048, 256)], ids=["small", "too_wide"])
+def test_projections_that_would_not_gain_are_planned_as_without_the_work(rows, width):
+    def projections(work, x, weights, scale, cos, sin):
+        return [work(heads(x @ w, width), cos, sin) for w in weights]
+
+    def plan(work):
+        x, _, *others = large(width, rows)
+        operations = plan_of(jc.fuse(lambda *args: projections(work, *args)), x, [spec(2048, 768)] * 3, *others)
+        return [(each.path, each.config, each.epilogue) for each in operations]
+
+    assert plan(rope_by_split) == plan(lambda x, *_: jnp.cumsum(x, 1))

@@ -23,6 +23,7 @@ from jax_cutlass.fusion.idioms.scalings import as_multiplications
 from jax_cutlass.fusion.idioms.slices import with_sliced_operands
 from jax_cutlass.fusion.idioms.states import with_states_if_unwritten
 from jax_cutlass.fusion.regions import with_regions
+from jax_cutlass.fusion.segments.trials import Trials
 from jax_cutlass.ir.program import Program
 from jax_cutlass.lowering.target import Target
 
@@ -37,7 +38,7 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     program = with_states_if_unwritten(with_products_before_loops(program, target))
     program, originals = without_reshapes(with_plain_reductions(with_plain_reductions_in_regions(program)))
     program, lifted = constraints.lifted(program)
-    program = pooling.constrained(with_regions(program), pooling.pooled_operands(program))
+    program = pooling.constrained(with_regions(program, Trials(target)), pooling.pooled_operands(program))
     program = constraints.restored(program, lifted)
     program = with_indices_in_regions(with_original_shapes(program, originals))
     return constraints.anchored(with_sums_in_regions(program, target), dropped)
