@@ -111,9 +111,12 @@ def _padded(head: Head, arrays: Arrays) -> Arrays:
         return arrays
     missing = round_up(head.vocabulary, STAGE_LINE_BYTES // item_size) - head.vocabulary
 
+    # At 0, a map such as a division may have an infinite slope, which would turn the padding's cotangent into NaN.
+    mode = "edge" if head.logit_map.has_slope else "constant"
+
     def padded(array: jax.Array, axis: int) -> jax.Array:
         widths = [(0, missing if each == axis else 0) for each in range(array.ndim)]
-        return jnp.pad(array, widths) if array.shape[axis] == head.vocabulary else array
+        return jnp.pad(array, widths, mode) if array.shape[axis] == head.vocabulary else array
 
     operands = [padded(each, each.ndim - 1) for each in arrays.operands]
     return arrays._replace(w=padded(arrays.w, head.vocabulary_axis), operands=operands)

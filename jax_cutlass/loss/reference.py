@@ -24,5 +24,6 @@ def from_logits(logits: jax.Array, labels: jax.Array, options: Options) -> Losse
 
 def losses(head: Head, arrays: Arrays) -> Losses:
     """Returns the losses of a head, whose product alone may run on a kernel."""
-    logits = head.logit_map(head.product(arrays.x, arrays.w), arrays.operands)
-    return from_logits(logits[..., : head.vocabulary].astype(head.logit_map.logits.dtype), arrays.labels, head.options)
+    product, *operands = (each[..., : head.vocabulary] for each in (head.product(arrays.x, arrays.w), *arrays.operands))
+    logits = head.logit_map(product, operands).astype(head.logit_map.logits.dtype)
+    return from_logits(logits, arrays.labels, head.options)

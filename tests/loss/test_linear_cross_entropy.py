@@ -175,6 +175,22 @@ def test_an_epilogue_has_the_gradients_of_what_it_closes_over(chunk_size):
     assert_close(jax.jit(ours)(x, heat, gains), jax.jit(losses(plain))(x, heat, gains), 1e-5)
 
 
+@pytest.mark.parametrize("case", ["a learned divisor", "a second derivative"])
+def test_a_padded_vocabulary_makes_no_gradient_nan(case):
+    x, w, labels = head(rng, (6,), 8, 37, F32)
+    divisors = 1 + rng.random(37, F32)
+
+    def derivatives(function):
+        def loss(x, w, divisors):
+            return function(x, w, labels, epilogue=lambda z: jnp.sqrt(jnp.abs(z)) / divisors).mean()
+
+        if case == "a learned divisor":
+            return jax.jit(jax.grad(loss, (0, 1, 2)))(x, w, divisors)
+        return jax.jit(second(functools.partial(loss, divisors=divisors)))(x, w)
+
+    assert_close(derivatives(jc.linear_cross_entropy), derivatives(plain), 1e-3)
+
+
 def test_an_epilogue_that_is_not_elementwise_runs_whole():
     x, w, labels = head(rng, dtype=F32)
     options = {"epilogue": lambda z: jax.nn.softplus(z) / z.std(-1, keepdims=True)}
