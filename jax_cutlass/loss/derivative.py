@@ -29,6 +29,7 @@ class _Weights(NamedTuple):
 
     others: jax.Array
     label: jax.Array
+    is_empty: jax.Array  # All of the token's logits are -inf. Its loss is then not finite, and has no derivative.
 
 
 def why_recomputed(head: Head, dtype: Any) -> str | None:
@@ -51,15 +52,16 @@ def _losses(head: Head, labels: jax.Array, sums: Sums, statistics: Statistics) -
     margin = sums.shift - picked + jnp.log(sums.rest)  # With no label, this is the whole log-sum-exp.
     loss = jnp.where(has_label, jax.nn.softplus(margin), margin)
     others = jnp.where(has_label, jax.nn.sigmoid(margin), 1)
-    weights = _Weights(others, options.label_smoothing - others)
+    label = options.label_smoothing - others
     log_sum = jnp.logaddexp(sums.shift + jnp.log(sums.rest), jnp.where(has_label, picked, -np.inf))
     if options.z_loss:
         loss, pull = loss + options.z_loss * jnp.square(log_sum), 2 * options.z_loss * log_sum
-        weights = _Weights(weights.others + pull * others, weights.label + pull * (1 - others))
+        others, label = others + pull * others, label + pull * (1 - others)
     if statistics.total is not None:
         loss += options.label_smoothing * (picked - statistics.total / head.vocabulary)
     results = Losses(loss, picked, statistics.argmax, None if options.adds_terms else log_sum)
-    return results, weights._replace(label=jnp.where(has_label, weights.label, 0))
+    is_empty = log_sum == -np.inf
+    return results, _Weights(jnp.where(is_empty, 0, others), jnp.where(has_label & ~is_empty, label, 0), is_empty)
 
 
 def _jvp(head: Head, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Losses, Losses]:
@@ -90,6 +92,8 @@ def _jvp(head: Head, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[L
             loss -= head.options.label_smoothing * (along * mean).sum(-1)
         picked += (along * _vectors(head, table, arrays.labels)).sum(-1)
     picked = picked if statistics.picked_slope is None else picked * statistics.picked_slope
+    # In JAX, the `where` that masks a whole row also drops its cotangent, which may be NaN.
+    loss, picked = (jnp.where(weights.is_empty, 0, each) for each in (loss, picked))
     unmoved = None if results.argmax is None else np.zeros(results.argmax.shape, jax.dtypes.float0)
     return results, Losses(loss, picked, unmoved, None if results.logsumexp is None else loss + picked)  # type: ignore[arg-type]
 

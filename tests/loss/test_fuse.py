@@ -115,6 +115,17 @@ def test_a_bad_row_reaches_what_it_reaches_in_jax(any_size, case):
         np.testing.assert_allclose(result, wanted, atol=1e-5)
 
 
+def test_a_token_whose_logits_are_all_masked_has_no_gradient(any_size):
+    def masked(x, w):
+        logits = jnp.where(is_kept[:, None], x @ w, -jnp.inf)
+        return jnp.where(is_kept, from_logits(logits, labels) + jax.nn.logsumexp(logits, -1) ** 2, 0).sum()
+
+    (x, w, labels), is_kept = head(rng, (6,), 8, 40, F32), np.arange(6) > 1
+    labels[0] = -100
+    assert is_replaced(jc.fuse(masked), x, w)
+    assert_close(jax.jit(gradient(jc.fuse(masked)))(x, w), jax.jit(gradient(masked))(x, w), 1e-5)
+
+
 def in_scan(x, w, labels):
     return lax.scan(lambda total, each: (total + jax.checkpoint(loss)(each[0], w, each[1]), None), 0.0, (x, labels))[0]
 
