@@ -1,5 +1,6 @@
 """A language model's head together with its loss."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from jax_cutlass.api.arguments import Implementation
 from jax_cutlass.api.epilogue_arguments import accumulating, scale_and_add
 from jax_cutlass.api.results import Preference
 from jax_cutlass.fusion import lower  # noqa: F401  (lowering has rules)
-from jax_cutlass.loss.cross_entropy import NOT_ELEMENTWISE, Options, cross_entropy, is_elementwise
+from jax_cutlass.loss.cross_entropy import NOT_ELEMENTWISE, Options, cross_entropy, is_elementwise, widened_labels
 from jax_cutlass.primitives.product import Product
 
 _MOST_BYTES = 4 * 2**30
@@ -82,10 +83,14 @@ def linear_cross_entropy(
     if chunk_size is None and isinstance(labels.size * vocabulary, int):
         chunk_size = max(1, _MOST_BYTES // (vocabulary * x.dtype.itemsize))
     loss = cross_entropy(x, w, labels, spec, logits_of, options, chunk_size).loss
+    return _with_missing_labels(loss, widened_labels(labels), vocabulary, ignore_index)
 
-    whole = labels.astype(jnp.promote_types(labels.dtype, jnp.int32))
-    loss = jnp.where((whole >= 0) & (whole < vocabulary), loss, np.nan)
-    return loss if ignore_index is None else jnp.where(whole == ignore_index, 0, loss)
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _with_missing_labels(loss: jax.Array, labels: jax.Array, vocabulary: int, ignore_index: int | None) -> jax.Array:
+    """Gives ignored tokens 0, and other labels out of range NaN. The `jit` hides unused NaNs from `debug_nans`."""
+    loss = jnp.where((labels >= 0) & (labels < vocabulary), loss, np.nan)
+    return loss if ignore_index is None else jnp.where(labels == np.array(ignore_index).astype(labels.dtype), 0, loss)
 
 
 def _checked(x: Any, w: Any, labels: Any, trans_w: bool) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -10,6 +10,7 @@ from jax import lax
 
 from jax_cutlass.loss.head import Arrays, Losses
 from jax_cutlass.plan import ceil_div
+from jax_cutlass.primitives import dtypes
 
 
 def in_chunks(function: Callable[[Arrays], Losses], arrays: Arrays, chunk_size: int) -> Losses:
@@ -24,7 +25,7 @@ def in_chunks(function: Callable[[Arrays], Losses], arrays: Arrays, chunk_size: 
         return jnp.pad(rows, [(0, size * chunks - count), (0, 0)], "edge").reshape(size, chunks, -1).swapaxes(0, 1)
 
     by_token = {i: divided(x) for i, x in enumerate(arrays.operands) if x.size != x.shape[-1]}
-    wide = arrays.w.astype(jnp.promote_types(arrays.w.dtype, jnp.float32))
+    wide = arrays.w.astype(dtypes.accumulator(arrays.w.dtype, arrays.w.dtype))
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def chunk(own: Any) -> Losses:

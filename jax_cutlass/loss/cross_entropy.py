@@ -17,7 +17,7 @@ from jax_cutlass.plan.maths import STAGE_LINE_BYTES, round_up
 from jax_cutlass.primitives.product import Product, product, vary_alike
 from jax_cutlass.variants.ragged.groups import aligned
 
-__all__ = ["Losses", "Options", "cross_entropy", "refusal"]
+__all__ = ["Losses", "Options", "cross_entropy", "is_elementwise", "refusal", "widened_labels"]
 LogitsOf = Callable[[jax.Array], jax.Array]
 _DTYPES = ("bfloat16", "float16", "float32")
 NOT_ELEMENTWISE = "the logits are not an elementwise function of the product, or that has a derivative of its own"
@@ -90,10 +90,15 @@ def _head(x: Any, w: Any, spec: Product, logits_of: LogitsOf, options: Options) 
     return Head(spec, axis, w.shape[axis], found[0], options), found[1]
 
 
+def widened_labels(labels: jax.Array) -> jax.Array:
+    """Returns the labels with at least 32 bits, so that they can be compared with the vocabulary's size."""
+    return labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
+
+
 def _in_range(labels: jax.Array, vocabulary: int) -> jax.Array:
     """Returns the labels in int32, with a number beyond any column in place of those outside the vocabulary."""
-    is_inside = (labels >= 0) & (labels <= min(vocabulary - 1, jnp.iinfo(labels.dtype).max))
-    return jnp.where(is_inside, labels.astype(jnp.int32), np.iinfo(np.int32).max)
+    labels = widened_labels(labels)
+    return jnp.where((labels >= 0) & (labels < vocabulary), labels.astype(jnp.int32), np.iinfo(np.int32).max)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -131,7 +131,8 @@ def _terms(
 def _vectors(head: Head, table: jax.Array, labels: jax.Array) -> jax.Array:
     """Returns each label's vector. It is gathered in float32, since the transpose adds up those of equal labels."""
     by_label = jnp.moveaxis(table.astype(jnp.float32), head.vocabulary_axis, 0)
-    return by_label.at[labels].get(mode="fill", fill_value=0)
+    found = by_label.at[jnp.minimum(labels, head.vocabulary - 1)].get(mode="promise_in_bounds")
+    return jnp.where(labels[..., None] < head.vocabulary, found, 0)
 
 
 def _completed(
@@ -146,9 +147,10 @@ def _completed(
     entry = _ratio(label, others) * rest
     # The label's entry is the largest of its row, so the scale makes up for its rounding.
     rounded = lax.reduce_precision(entry, *(getattr(jnp.finfo(sums.stored.dtype), x) for x in ("nexp", "nmant")))
-    excess = lax.stop_gradient(jnp.where(rounded == 0, 1, entry / rounded))
-    written = entry.astype(sums.stored.dtype)[..., None]
-    matrix = jnp.put_along_axis(sums.stored, labels[..., None], written, -1, inplace=False, mode="drop")
+    excess = lax.stop_gradient(jnp.where(rounded == 0, 1, entry) / jnp.where(rounded == 0, 1, rounded))
+    # A token with no label adds 0 to its last column, since `checkify` would report an index beyond that.
+    places = *jnp.indices(labels.shape, jnp.int32, sparse=True), jnp.minimum(labels, sums.stored.shape[-1] - 1)
+    matrix = sums.stored.at[places].add(entry.astype(sums.stored.dtype), unique_indices=True, mode="promise_in_bounds")
     return matrix, _ratio(others, rest) * excess
 
 

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_cutlass.loss.head import Arrays, Head, Losses, Options, is_label
+from jax_cutlass.primitives import dtypes
 
 
 def from_logits(logits: jax.Array, labels: jax.Array, options: Options) -> Losses:
     """Returns the losses by plain JAX, in at least float32."""
-    wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    wide = logits.astype(dtypes.accumulator(logits.dtype, logits.dtype))
     hit = is_label(labels, jnp.arange(logits.shape[-1], dtype=labels.dtype))
     top = jax.lax.stop_gradient(wide.max(-1))
     spread = jnp.log(jnp.exp(wide - top[..., None]).sum(-1))

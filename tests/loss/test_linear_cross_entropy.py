@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from losses import assert_as_accurate, head, plain, with_gradients
 from support import BF16, F16, F32, assert_close, normal, plan_of, relative_error, spec
 
@@ -189,6 +190,31 @@ def test_a_padded_vocabulary_makes_no_gradient_nan(case):
         return jax.jit(second(functools.partial(loss, divisors=divisors)))(x, w)
 
     assert_close(derivatives(jc.linear_cross_entropy), derivatives(plain), 1e-3)
+
+
+def test_ignored_tokens_alarm_none_of_jaxs_checks():
+    x, w, labels = head(rng, (6,), 8, 40, F32)
+    labels[:2] = -100
+    step = jax.value_and_grad(lambda x, w: jc.linear_cross_entropy(x, w, labels).sum(), (0, 1))
+    assert jax.jit(checkify.checkify(step, checkify.automatic_checks))(x, w)[0].get() is None
+    with jax.debug_nans():
+        assert np.isfinite(step(x, w)[0])
+
+
+@pytest.mark.parametrize("options", [{"chunk_size": 4}, {"implementation": "xla"}])
+def test_it_promotes_no_dtype_implicitly(options):
+    def loss(x, w, labels):
+        return jc.linear_cross_entropy(x, w, labels, epilogue=lambda z: z.astype(BF16), **options).sum()
+
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax.eval_shape(jax.grad(loss), spec(6, 8), spec(8, 40), spec(6, dtype=jnp.int16)).dtype == BF16
+
+
+def test_the_vocabulary_may_be_symbolic():
+    x, w, labels = head(rng, (6,), 8, 40, F32)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("8, words"), F32)
+    exported = jax.export.export(jax.jit(jc.linear_cross_entropy))(x, shape, labels)
+    assert_close(exported.call(x, w, labels), plain(x, w, labels), 1e-5)
 
 
 def test_an_epilogue_that_is_not_elementwise_runs_whole():

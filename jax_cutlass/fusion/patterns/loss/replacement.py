@@ -16,7 +16,7 @@ from jax_cutlass.fusion.patterns.loss.match import Match
 from jax_cutlass.fusion.patterns.loss.picks import Miss
 from jax_cutlass.fusion.patterns.loss.reading import AtLabel, Largest
 from jax_cutlass.ir.program import Value
-from jax_cutlass.loss.cross_entropy import Losses, Options, cross_entropy, refusal
+from jax_cutlass.loss.cross_entropy import Losses, Options, cross_entropy, refusal, widened_labels
 from jax_cutlass.primitives.product import Product, padded, product
 
 
@@ -45,7 +45,7 @@ class Replacement:
             for each in _operands_of(match)
         }
         labels = jnp.broadcast_to(self._operands[match.pick.labels], (*self._x.shape[:-1], 1)).squeeze(-1)
-        self._labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
+        self._labels = widened_labels(labels)
         self._nearest = jnp.clip(self._labels, 0, match.head.vocabulary - 1)
         self._hit = self._labels == self._nearest
 
