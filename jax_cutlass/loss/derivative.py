@@ -176,6 +176,7 @@ def _recomputed(head: Head, arrays: Arrays, sums: Sums, weights: _Weights) -> ja
     return region(epilogue, [])
 
 
+@jax.named_scope("written_logits")
 def _reference_jvp(head: Head, arrays: Arrays, changes: Arrays) -> tuple[Losses, Losses]:
     """Differentiates the reference, which also knows the derivatives by the logit map's other operands."""
     leaves, tree = jax.tree.flatten(arrays)

@@ -243,6 +243,12 @@ def test_explain_says_what_became_of_the_loss():
     assert "float16 lacks the range" in notes(jc.fuse(loss), *(x.update(dtype=F16) for x in LARGE[:2]), LARGE[2])
 
 
+def test_explain_says_that_a_learned_temperature_needs_the_logits():
+    fused = jc.fuse(lambda x, w, labels, heat: from_logits(x @ w * heat, labels).mean())
+    assert "its logits are written" in notes(jax.grad(fused, (0, 1, 3)), *LARGE, spec())
+    assert "runs with its head's product" in notes(jax.grad(fused, (0, 1)), *LARGE, spec())
+
+
 def test_outside_grad_explain_says_where_to_put_fuse(sm90):
     def with_logits(x, w, labels):
         return from_logits(logits := x @ w, labels).mean(), logits

@@ -16,13 +16,14 @@ from jax.extend import core
 
 from jax_cutlass.api.reports.operation import Phase
 from jax_cutlass.fusion import scope
-from jax_cutlass.fusion.patterns.notes import notes_of
+from jax_cutlass.fusion.patterns.notes import Note, notes_of
 from jax_cutlass.ir.program import REGION, Program, Step
 from jax_cutlass.loss import cross_entropy
 
 # Lines of these are not the user's: one in a library of layers would be the same for every layer of a model.
 _LIBRARIES = ("jax", "jax_cutlass", "flax", "equinox", "haiku", "keras", "optax", "einops")
 _RECOMPUTED = "rematted_computation"
+_WRITTEN = "was recognised, but its logits are written for the gradient of an array in them, such as a temperature"
 
 
 def scope_of(equations: Sequence[core.JaxprEqn]) -> str:
@@ -100,9 +101,20 @@ def primitive_name(step: Step) -> str:
 def notes_in(jaxpr: core.Jaxpr) -> tuple[str, ...]:
     """Returns a sentence for each pattern that `fuse` has met in a traced function, such as a loss."""
     equations = (step.origin for step, _ in walk(jaxpr) if step.origin)
-    found = {(note, each.source_info.traceback): each for each in equations for note in notes_of(each)}
-    places = ((note, source_of([equation])) for (note, _), equation in found.items())
-    return tuple(dict.fromkeys(f"The {x.subject}{f' at {place}' if place else ''} {x.outcome}." for x, place in places))
+    found: dict[tuple[Note, Any], list[core.JaxprEqn]] = {}
+    for equation in equations:
+        for note in notes_of(equation):
+            found.setdefault((note, equation.source_info.traceback), []).append(equation)
+    return tuple(dict.fromkeys(_sentence(note, noted) for (note, _), noted in found.items()))
+
+
+def _sentence(note: Note, equations: Sequence[core.JaxprEqn]) -> str:
+    """Words a note. Only JAX's derivative of a recognised loss shows whether that needs its logits after all."""
+    bodies = (body for each in equations for body in core.jaxprs_in_params(each.params))
+    scopes = (_names([step.origin]) for body in bodies for step, _ in walk(body) if step.origin)
+    outcome = _WRITTEN if any("written_logits" in names for names in scopes) else note.outcome
+    place = source_of(equations[-1:])
+    return f"The {note.subject}{f' at {place}' if place else ''} {outcome}."
 
 
 def walk(jaxpr: core.Jaxpr) -> Iterator[tuple[Step, bool]]:
