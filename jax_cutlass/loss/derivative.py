@@ -83,7 +83,7 @@ def _jvp(head: Head, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[L
     for along, table, is_known in _terms(head, x, w, changes, bias_change):
         if is_known:
             rows = region(lambda: (head.weighted_sum(matrix, w) * scale[..., None]).astype(_kept(w)), [])
-            loss += (along * rows).sum(-1)
+            loss += (along * rows.astype(jnp.float32)).sum(-1)
         else:
             loss += (along * head.weighted_sum(matrix, table)).sum(-1) * scale
         if head.options.label_smoothing and not recomputes:

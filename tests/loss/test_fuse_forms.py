@@ -279,6 +279,20 @@ def test_a_form_is_recognised_in_bfloat16(name):
     assert "was recognised" in note
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda z, y: lse(z).astype(F32) - take(z, y).astype(F32),
+        lambda z, y: jnp.einsum("btv,btv->bt", nn.one_hot(y, V, dtype=BF16), nn.log_softmax(z)),
+    ],
+    ids=["a cast", "an einsum"],
+)
+def test_a_form_is_recognised_under_strict_promotion(form):
+    with jax.numpy_dtype_promotion("strict"):
+        (note,) = jc.explain(jc.fuse(lambda x, w, labels: form(x @ w, labels)), *problem(BF16)).notes
+    assert "was recognised" in note
+
+
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_stays_as_it_is(name):
     (form, reason), (x, w, labels) = NEAR_MISSES[name], problem()

@@ -201,13 +201,15 @@ def test_ignored_tokens_alarm_none_of_jaxs_checks():
         assert np.isfinite(step(x, w)[0])
 
 
-@pytest.mark.parametrize("options", [{"chunk_size": 4}, {"implementation": "xla"}])
+@pytest.mark.parametrize("options", [{"chunk_size": 4}, {"implementation": "xla"}, {"label_smoothing": 0.1}])
 def test_it_promotes_no_dtype_implicitly(options):
     def loss(x, w, labels):
-        return jc.linear_cross_entropy(x, w, labels, epilogue=lambda z: z.astype(BF16), **options).sum()
+        narrow = functools.partial(jnp.asarray, dtype=BF16)
+        return jc.linear_cross_entropy(x, w, labels, bias=w[0], epilogue=narrow, z_loss=0.1, **options).sum()
 
     with jax.numpy_dtype_promotion("strict"):
-        assert jax.eval_shape(jax.grad(loss), spec(6, 8), spec(8, 40), spec(6, dtype=jnp.int16)).dtype == BF16
+        gradients = jax.eval_shape(jax.grad(loss, (0, 1)), spec(6, 8), spec(8, 40), spec(6, dtype=jnp.int16))
+    assert [each.dtype for each in gradients] == [BF16, BF16]
 
 
 def test_the_vocabulary_may_be_symbolic():

@@ -31,6 +31,7 @@ from jax_cutlass.fusion.patterns.loss.formulas import (
 from jax_cutlass.fusion.patterns.loss.layout import Layout, viewed
 from jax_cutlass.fusion.patterns.loss.picks import Miss, OneHot, Pick
 from jax_cutlass.ir.program import DERIVATIVE_CALLS, Step, Value, has_effects
+from jax_cutlass.primitives import dtypes
 
 _MAX_OBSTACLES = 3  # The reading goes on past so many, to see whether they are in the way of a loss.
 
@@ -135,7 +136,7 @@ class Reading:
         if None in sums or not jnp.issubdtype(dtype, jnp.floating):
             return None
         found = _combined(step.name, *sums)  # type: ignore[arg-type]
-        if step.name == "convert_element_type" and layout.axis is None and not _may_skip_cast(contents[0], dtype):
+        if step.name == "convert_element_type" and layout.axis is None and not _may_skip_cast(contents[0], step):
             return None
         return State(layout, replace(found, dtype=dtype)) if found else None
 
@@ -176,7 +177,7 @@ class Reading:
         rest = tuple(axis for axis in range(len(first.layout.shape)) if axis not in summed)
         if first.layout.axis not in summed or summed != others or not kept == other_kept == rest:
             return None
-        wide = jnp.result_type(jnp.float32, *(value.aval.dtype for value in step.inputs))
+        wide = dtypes.accumulator(*(value.aval.dtype for value in step.inputs))
         result = Value(step.inputs[0].aval.update(dtype=wide))
         params = {"new_dtype": wide, "weak_type": False, "sharding": None}
         factors = [
@@ -302,8 +303,9 @@ def _combined(name: str, first: Linear, *others: Linear) -> Linear | None:
     return None
 
 
-def _may_skip_cast(linear: Linear, dtype: np.dtype) -> bool:
+def _may_skip_cast(linear: Linear, cast: Step) -> bool:
     """Returns whether the cast of a number for each token is exact, or lies inside the softmax."""
-    if linear.is_exponential or linear.has(*SHIFTS) or jnp.promote_types(linear.dtype, dtype) == dtype:
+    dtype = cast.outputs[0].aval.dtype
+    if linear.is_exponential or linear.has(*SHIFTS) or linear.dtype == dtype or operations.widens(cast):
         return True
     return [(kind, logits.dtype) for kind, logits in linear.terms] == [(Kind.PICKED, dtype)]
