@@ -44,7 +44,8 @@ def notes(function, *args):
 
 @pytest.fixture
 def any_size(monkeypatch, sm90):
-    monkeypatch.setattr(gain, "_OVERHEAD_CYCLES", 0)
+    for name in ("_OVERHEAD_CYCLES", "_SCATTER_BYTES", "_COPY_BYTES"):
+        monkeypatch.setattr(gain, name, 0)
 
 
 def check_on_kernels(function, x, w, labels):
@@ -220,6 +221,22 @@ def test_auto_replaces_only_a_large_loss_on_a_gpu(monkeypatch):
     assert is_replaced(jc.fuse(loss, implementation="cutlass"), *small)
     monkeypatch.setenv("JAX_CUTLASS_BATCH_INVARIANT", "1")
     assert [is_replaced(jc.fuse(loss), *args) for args in (LARGE, small, short)] == [True, True, False]
+
+
+def test_a_pass_over_the_weight_needs_tokens_that_repay_it(sm90):
+    def with_z_loss(x, w, labels):
+        return from_logits(logits := (x @ w).astype(F32), labels) + jax.nn.logsumexp(logits, -1) ** 2
+
+    def with_bias(x, w, labels):
+        return from_logits(x @ w + w[0], labels)
+
+    def replaced(tokens):
+        args = spec(tokens, 4096), spec(4096, 65536), spec(tokens, dtype=jnp.int32)
+        return [is_replaced(jc.fuse(each), *args) for each in (losses, with_bias, with_z_loss)]
+
+    assert replaced(1024) == [True, False, False]
+    assert replaced(4096) == [True, True, False]
+    assert replaced(16384) == [True, True, True]
 
 
 def test_nothing_is_replaced_when_the_library_is_off(monkeypatch, sm90):

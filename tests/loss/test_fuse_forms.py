@@ -21,8 +21,8 @@ CLASSES = np.linspace(1, 2, V, dtype=np.float32)
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch, sm90):
     """Each loss is replaced. On the CPU, its products then run in XLA."""
-    monkeypatch.setattr(gain, "_OVERHEAD_CYCLES", 0)
-    monkeypatch.setattr(gain, "_PASSES", 0)
+    for name in ("_OVERHEAD_CYCLES", "_PASSES", "_SCATTER_BYTES", "_COPY_BYTES"):
+        monkeypatch.setattr(gain, name, 0)
 
 
 def take(z, y, **options):

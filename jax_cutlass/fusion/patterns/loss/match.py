@@ -60,6 +60,12 @@ class Match:
     def smoothing(self) -> float:
         return max(getattr(state.content, "smoothing", 0.0) for state in self.results.values())
 
+    @property
+    def reads_terms(self) -> bool:
+        """Whether the program reads the log-sum-exp or the label's logit, and not only their difference."""
+        states = (state for state in self.results.values() if not isinstance(state.content, Largest))
+        return any(x.count(Kind.LOG_SUM, Kind.LOGIT, Kind.PICKED) for state in states for x in _sums_in(state))
+
 
 def heads(program: Program) -> Iterator[Head]:
     """Yields the products that lead to an exponential element by element, with each axis that could be a vocabulary."""
