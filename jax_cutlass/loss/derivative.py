@@ -29,6 +29,7 @@ class _Weights(NamedTuple):
 
     others: jax.Array
     label: jax.Array
+    is_empty: jax.Array  # All of the token's logits are -inf. Its loss is then not finite, and has no derivative.
 
 
 def why_recomputed(head: Head, dtype: Any) -> str | None:
@@ -51,15 +52,16 @@ def _losses(head: Head, labels: jax.Array, sums: Sums, statistics: Statistics) -
     margin = sums.shift - picked + jnp.log(sums.rest)  # With no label, this is the whole log-sum-exp.
     loss = jnp.where(has_label, jax.nn.softplus(margin), margin)
     others = jnp.where(has_label, jax.nn.sigmoid(margin), 1)
-    weights = _Weights(others, options.label_smoothing - others)
+    label = options.label_smoothing - others
     log_sum = jnp.logaddexp(sums.shift + jnp.log(sums.rest), jnp.where(has_label, picked, -np.inf))
     if options.z_loss:
         loss, pull = loss + options.z_loss * jnp.square(log_sum), 2 * options.z_loss * log_sum
-        weights = _Weights(weights.others + pull * others, weights.label + pull * (1 - others))
+        others, label = others + pull * others, label + pull * (1 - others)
     if statistics.total is not None:
         loss += options.label_smoothing * (picked - statistics.total / head.vocabulary)
     results = Losses(loss, picked, statistics.argmax, None if options.adds_terms else log_sum)
-    return results, weights._replace(label=jnp.where(has_label, weights.label, 0))
+    is_empty = log_sum == -np.inf
+    return results, _Weights(jnp.where(is_empty, 0, others), jnp.where(has_label & ~is_empty, label, 0), is_empty)
 
 
 def _jvp(head: Head, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Losses, Losses]:
@@ -81,7 +83,7 @@ def _jvp(head: Head, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[L
     for along, table, is_known in _terms(head, x, w, changes, bias_change):
         if is_known:
             rows = region(lambda: (head.weighted_sum(matrix, w) * scale[..., None]).astype(_kept(w)), [])
-            loss += (along * rows).sum(-1)
+            loss += (along * rows.astype(jnp.float32)).sum(-1)
         else:
             loss += (along * head.weighted_sum(matrix, table)).sum(-1) * scale
         if head.options.label_smoothing and not recomputes:
@@ -90,6 +92,8 @@ def _jvp(head: Head, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[L
             loss -= head.options.label_smoothing * (along * mean).sum(-1)
         picked += (along * _vectors(head, table, arrays.labels)).sum(-1)
     picked = picked if statistics.picked_slope is None else picked * statistics.picked_slope
+    # In JAX, the `where` that masks a whole row also drops its cotangent, which may be NaN.
+    loss, picked = (jnp.where(weights.is_empty, 0, each) for each in (loss, picked))
     unmoved = None if results.argmax is None else np.zeros(results.argmax.shape, jax.dtypes.float0)
     return results, Losses(loss, picked, unmoved, None if results.logsumexp is None else loss + picked)  # type: ignore[arg-type]
 
@@ -127,7 +131,8 @@ def _terms(
 def _vectors(head: Head, table: jax.Array, labels: jax.Array) -> jax.Array:
     """Returns each label's vector. It is gathered in float32, since the transpose adds up those of equal labels."""
     by_label = jnp.moveaxis(table.astype(jnp.float32), head.vocabulary_axis, 0)
-    return by_label.at[labels].get(mode="fill", fill_value=0)
+    found = by_label.at[jnp.minimum(labels, head.vocabulary - 1)].get(mode="promise_in_bounds")
+    return jnp.where(labels[..., None] < head.vocabulary, found, 0)
 
 
 def _completed(
@@ -142,9 +147,10 @@ def _completed(
     entry = _ratio(label, others) * rest
     # The label's entry is the largest of its row, so the scale makes up for its rounding.
     rounded = lax.reduce_precision(entry, *(getattr(jnp.finfo(sums.stored.dtype), x) for x in ("nexp", "nmant")))
-    excess = lax.stop_gradient(jnp.where(rounded == 0, 1, entry / rounded))
-    written = entry.astype(sums.stored.dtype)[..., None]
-    matrix = jnp.put_along_axis(sums.stored, labels[..., None], written, -1, inplace=False, mode="drop")
+    excess = lax.stop_gradient(jnp.where(rounded == 0, 1, entry) / jnp.where(rounded == 0, 1, rounded))
+    # A token with no label adds 0 to its last column, since `checkify` would report an index beyond that.
+    places = *jnp.indices(labels.shape, jnp.int32, sparse=True), jnp.minimum(labels, sums.stored.shape[-1] - 1)
+    matrix = sums.stored.at[places].add(entry.astype(sums.stored.dtype), unique_indices=True, mode="promise_in_bounds")
     return matrix, _ratio(others, rest) * excess
 
 
@@ -170,6 +176,7 @@ def _recomputed(head: Head, arrays: Arrays, sums: Sums, weights: _Weights) -> ja
     return region(epilogue, [])
 
 
+@jax.named_scope("written_logits")
 def _reference_jvp(head: Head, arrays: Arrays, changes: Arrays) -> tuple[Losses, Losses]:
     """Differentiates the reference, which also knows the derivatives by the logit map's other operands."""
     leaves, tree = jax.tree.flatten(arrays)

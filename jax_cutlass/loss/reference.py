@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_cutlass.loss.head import Arrays, Head, Losses, Options, is_label
+from jax_cutlass.primitives import dtypes
 
 
 def from_logits(logits: jax.Array, labels: jax.Array, options: Options) -> Losses:
     """Returns the losses by plain JAX, in at least float32."""
-    wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    wide = logits.astype(dtypes.accumulator(logits.dtype, logits.dtype))
     hit = is_label(labels, jnp.arange(logits.shape[-1], dtype=labels.dtype))
     top = jax.lax.stop_gradient(wide.max(-1))
     spread = jnp.log(jnp.exp(wide - top[..., None]).sum(-1))
@@ -24,5 +25,6 @@ def from_logits(logits: jax.Array, labels: jax.Array, options: Options) -> Losse
 
 def losses(head: Head, arrays: Arrays) -> Losses:
     """Returns the losses of a head, whose product alone may run on a kernel."""
-    logits = head.logit_map(head.product(arrays.x, arrays.w), arrays.operands)
-    return from_logits(logits[..., : head.vocabulary].astype(head.logit_map.logits.dtype), arrays.labels, head.options)
+    product, *operands = (each[..., : head.vocabulary] for each in (head.product(arrays.x, arrays.w), *arrays.operands))
+    logits = head.logit_map(product, operands).astype(head.logit_map.logits.dtype)
+    return from_logits(logits, arrays.labels, head.options)

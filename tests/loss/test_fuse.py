@@ -44,7 +44,8 @@ def notes(function, *args):
 
 @pytest.fixture
 def any_size(monkeypatch, sm90):
-    monkeypatch.setattr(gain, "_OVERHEAD_CYCLES", 0)
+    for name in ("_OVERHEAD_CYCLES", "_SCATTER_BYTES", "_COPY_BYTES"):
+        monkeypatch.setattr(gain, name, 0)
 
 
 def check_on_kernels(function, x, w, labels):
@@ -113,6 +114,17 @@ def test_a_bad_row_reaches_what_it_reaches_in_jax(any_size, case):
     assert is_replaced(jc.fuse(masked), x, w)
     for result, wanted in zip(*(jax.jit(with_gradients(each))(x, w) for each in (jc.fuse(masked), masked))):
         np.testing.assert_allclose(result, wanted, atol=1e-5)
+
+
+def test_a_token_whose_logits_are_all_masked_has_no_gradient(any_size):
+    def masked(x, w):
+        logits = jnp.where(is_kept[:, None], x @ w, -jnp.inf)
+        return jnp.where(is_kept, from_logits(logits, labels) + jax.nn.logsumexp(logits, -1) ** 2, 0).sum()
+
+    (x, w, labels), is_kept = head(rng, (6,), 8, 40, F32), np.arange(6) > 1
+    labels[0] = -100
+    assert is_replaced(jc.fuse(masked), x, w)
+    assert_close(jax.jit(gradient(jc.fuse(masked)))(x, w), jax.jit(gradient(masked))(x, w), 1e-5)
 
 
 def in_scan(x, w, labels):
@@ -211,6 +223,22 @@ def test_auto_replaces_only_a_large_loss_on_a_gpu(monkeypatch):
     assert [is_replaced(jc.fuse(loss), *args) for args in (LARGE, small, short)] == [True, True, False]
 
 
+def test_a_pass_over_the_weight_needs_tokens_that_repay_it(sm90):
+    def with_z_loss(x, w, labels):
+        return from_logits(logits := (x @ w).astype(F32), labels) + jax.nn.logsumexp(logits, -1) ** 2
+
+    def with_bias(x, w, labels):
+        return from_logits(x @ w + w[0], labels)
+
+    def replaced(tokens):
+        args = spec(tokens, 4096), spec(4096, 65536), spec(tokens, dtype=jnp.int32)
+        return [is_replaced(jc.fuse(each), *args) for each in (losses, with_bias, with_z_loss)]
+
+    assert replaced(1024) == [True, False, False]
+    assert replaced(4096) == [True, True, False]
+    assert replaced(16384) == [True, True, True]
+
+
 def test_nothing_is_replaced_when_the_library_is_off(monkeypatch, sm90):
     assert not is_replaced(jc.fuse(loss, implementation="xla"), *LARGE)
     assert not is_replaced(jc.fuse(lambda *args: jc.fuse(loss, implementation="xla")(*args)), *LARGE)
@@ -230,6 +258,12 @@ def test_explain_says_what_became_of_the_loss():
     assert explanation.operations[1].epilogue == ("cross_entropy",)
     assert str(explanation).count("rarely run") == 2
     assert "float16 lacks the range" in notes(jc.fuse(loss), *(x.update(dtype=F16) for x in LARGE[:2]), LARGE[2])
+
+
+def test_explain_says_that_a_learned_temperature_needs_the_logits():
+    fused = jc.fuse(lambda x, w, labels, heat: from_logits(x @ w * heat, labels).mean())
+    assert "its logits are written" in notes(jax.grad(fused, (0, 1, 3)), *LARGE, spec())
+    assert "runs with its head's product" in notes(jax.grad(fused, (0, 1)), *LARGE, spec())
 
 
 def test_outside_grad_explain_says_where_to_put_fuse(sm90):

@@ -21,8 +21,8 @@ CLASSES = np.linspace(1, 2, V, dtype=np.float32)
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch, sm90):
     """Each loss is replaced. On the CPU, its products then run in XLA."""
-    monkeypatch.setattr(gain, "_OVERHEAD_CYCLES", 0)
-    monkeypatch.setattr(gain, "_PASSES", 0)
+    for name in ("_OVERHEAD_CYCLES", "_PASSES", "_SCATTER_BYTES", "_COPY_BYTES"):
+        monkeypatch.setattr(gain, name, 0)
 
 
 def take(z, y, **options):
@@ -276,6 +276,20 @@ def test_a_head_is_found(name):
 def test_a_form_is_recognised_in_bfloat16(name):
     form = (QUICK | THOROUGH)[name]
     (note,) = jc.explain(jc.fuse(lambda x, w, labels: form(x @ w, labels)), *problem(BF16)).notes
+    assert "was recognised" in note
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda z, y: lse(z).astype(F32) - take(z, y).astype(F32),
+        lambda z, y: jnp.einsum("btv,btv->bt", nn.one_hot(y, V, dtype=BF16), nn.log_softmax(z)),
+    ],
+    ids=["a cast", "an einsum"],
+)
+def test_a_form_is_recognised_under_strict_promotion(form):
+    with jax.numpy_dtype_promotion("strict"):
+        (note,) = jc.explain(jc.fuse(lambda x, w, labels: form(x @ w, labels)), *problem(BF16)).notes
     assert "was recognised" in note
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from losses import assert_as_accurate, head, plain, with_gradients
 from support import BF16, F16, F32, assert_close, normal, plan_of, relative_error, spec
 
@@ -173,6 +174,49 @@ def test_an_epilogue_has_the_gradients_of_what_it_closes_over(chunk_size):
 
     ours = losses(jc.linear_cross_entropy, chunk_size=chunk_size)
     assert_close(jax.jit(ours)(x, heat, gains), jax.jit(losses(plain))(x, heat, gains), 1e-5)
+
+
+@pytest.mark.parametrize("case", ["a learned divisor", "a second derivative"])
+def test_a_padded_vocabulary_makes_no_gradient_nan(case):
+    x, w, labels = head(rng, (6,), 8, 37, F32)
+    divisors = 1 + rng.random(37, F32)
+
+    def derivatives(function):
+        def loss(x, w, divisors):
+            return function(x, w, labels, epilogue=lambda z: jnp.sqrt(jnp.abs(z)) / divisors).mean()
+
+        if case == "a learned divisor":
+            return jax.jit(jax.grad(loss, (0, 1, 2)))(x, w, divisors)
+        return jax.jit(second(functools.partial(loss, divisors=divisors)))(x, w)
+
+    assert_close(derivatives(jc.linear_cross_entropy), derivatives(plain), 1e-3)
+
+
+def test_ignored_tokens_alarm_none_of_jaxs_checks():
+    x, w, labels = head(rng, (6,), 8, 40, F32)
+    labels[:2] = -100
+    step = jax.value_and_grad(lambda x, w: jc.linear_cross_entropy(x, w, labels).sum(), (0, 1))
+    assert jax.jit(checkify.checkify(step, checkify.automatic_checks))(x, w)[0].get() is None
+    with jax.debug_nans():
+        assert np.isfinite(step(x, w)[0])
+
+
+@pytest.mark.parametrize("options", [{"chunk_size": 4}, {"implementation": "xla"}, {"label_smoothing": 0.1}])
+def test_it_promotes_no_dtype_implicitly(options):
+    def loss(x, w, labels):
+        narrow = functools.partial(jnp.asarray, dtype=BF16)
+        return jc.linear_cross_entropy(x, w, labels, bias=w[0], epilogue=narrow, z_loss=0.1, **options).sum()
+
+    with jax.numpy_dtype_promotion("strict"):
+        gradients = jax.eval_shape(jax.grad(loss, (0, 1)), spec(6, 8), spec(8, 40), spec(6, dtype=jnp.int16))
+    assert [each.dtype for each in gradients] == [BF16, BF16]
+
+
+def test_the_vocabulary_may_be_symbolic():
+    x, w, labels = head(rng, (6,), 8, 40, F32)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("8, words"), F32)
+    exported = jax.export.export(jax.jit(jc.linear_cross_entropy))(x, shape, labels)
+    assert_close(exported.call(x, w, labels), plain(x, w, labels), 1e-5)
 
 
 def test_an_epilogue_that_is_not_elementwise_runs_whole():
