@@ -34,8 +34,8 @@ def cross_entropy(
 ) -> Losses:
     """Returns each token's losses for the logits `logits_of(product(x, w, spec))`, whose last axis is the vocabulary.
 
-    A label outside the vocabulary picks nothing, so its loss is the log-sum-exp. The logits of at most `chunk_size`
-    tokens are held at once, if `logits_of` is elementwise.
+    A label outside the vocabulary picks nothing, as a one-hot of zeros does, but the log-sum-exp counts.
+    The logits of at most `chunk_size` tokens are held at once, if `logits_of` is elementwise.
     """
     found = _head(x, w, spec, logits_of, options)
     vocabulary = w.shape[spec.rhs.index(spec.out[-1])]

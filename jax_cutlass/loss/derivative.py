@@ -15,7 +15,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_cutlass.loss import reference
-from jax_cutlass.loss.forward import STORED_SCALE, Logits, Statistics, Sums, all_columns, forward
+from jax_cutlass.loss.forward import STORED_SCALE, Logits, Statistics, Sums, all_columns, forward, sample
 from jax_cutlass.loss.head import Arrays, Head, Losses
 from jax_cutlass.plan.layout import TMA_ALIGNMENT
 from jax_cutlass.primitives.region import region
@@ -30,6 +30,14 @@ class _Weights(NamedTuple):
     others: jax.Array
     label: jax.Array
     is_empty: jax.Array  # All of the token's logits are -inf. Its loss is then not finite, and has no derivative.
+
+
+class _Rows(NamedTuple):
+    """The derivative of each token's loss by its row of the product, which is `scale` times its row of `matrix`."""
+
+    matrix: jax.Array
+    scale: jax.Array
+    surplus: jax.Array | None = None  # What rounding has added to the sum of that row, as far as it is known.
 
 
 def why_recomputed(head: Head, dtype: Any) -> str | None:
@@ -50,8 +58,8 @@ def losses(head: Head, arrays: Arrays) -> Losses:
 def _losses(head: Head, labels: jax.Array, sums: Sums, statistics: Statistics) -> tuple[Losses, _Weights]:
     options, picked, has_label = head.options, statistics.picked, labels < head.vocabulary
     margin = sums.shift - picked + jnp.log(sums.rest)  # With no label, this is the whole log-sum-exp.
-    loss = jnp.where(has_label, jax.nn.softplus(margin), margin)
-    others = jnp.where(has_label, jax.nn.sigmoid(margin), 1)
+    loss = jnp.where(has_label, jax.nn.softplus(margin), options.unlabelled_weight * margin)
+    others = jnp.where(has_label, jax.nn.sigmoid(margin), options.unlabelled_weight)
     label = options.label_smoothing - others
     log_sum = jnp.logaddexp(sums.shift + jnp.log(sums.rest), jnp.where(has_label, picked, -np.inf))
     if options.z_loss:
@@ -59,7 +67,7 @@ def _losses(head: Head, labels: jax.Array, sums: Sums, statistics: Statistics) -
         others, label = others + pull * others, label + pull * (1 - others)
     if statistics.total is not None:
         loss += options.label_smoothing * (picked - statistics.total / head.vocabulary)
-    results = Losses(loss, picked, statistics.argmax, None if options.adds_terms else log_sum)
+    results = Losses(loss, statistics.argmax, *((picked, log_sum) if options.separate else ()))
     is_empty = log_sum == -np.inf
     return results, _Weights(jnp.where(is_empty, 0, others), jnp.where(has_label & ~is_empty, label, 0), is_empty)
 
@@ -72,30 +80,36 @@ def _jvp(head: Head, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[L
     recomputes = why_recomputed(head, arrays.w.dtype) is not None
     sums, statistics = forward(head, arrays, stores=not recomputes)
     results, weights = _losses(head, arrays.labels, sums, statistics)
+    # Each of the separate terms has a cotangent of its own, so the matrix then holds only what they share.
+    ones = jnp.ones_like(sums.rest)
+    held = weights._replace(others=ones, label=0 * ones) if head.options.separate else weights
     if recomputes:
-        matrix, scale = _recomputed(head, arrays, sums, weights), jnp.ones_like(sums.rest)
+        rows = _Rows(_recomputed(head, arrays, sums, held), ones)
     else:
-        matrix, scale = _completed(arrays.labels, sums, weights, statistics.picked_slope)
+        rows = _completed(arrays.labels, sums, held, statistics.picked_slope)
 
-    x, w = arrays.x.astype(jnp.float32), arrays.w
-    loss = picked = jnp.zeros_like(results.loss)
+    x, w, smooths = arrays.x.astype(jnp.float32), arrays.w, head.options.label_smoothing and not recomputes
+    # The derivative by `x` stays wide if terms that may cancel are added to it, or a small cotangent could underflow.
+    kept = jnp.float32 if smooths or head.options.separate or w.dtype == np.float16 else w.dtype
+    change = picked = jnp.zeros_like(ones)
     bias_change = None if bias is None or not _moves(changes.operands[bias]) else changes.operands[bias]
     for along, table, is_known in _terms(head, x, w, changes, bias_change):
         if is_known:
-            rows = region(lambda: (head.weighted_sum(matrix, w) * scale[..., None]).astype(_kept(w)), [])
-            loss += (along * rows.astype(jnp.float32)).sum(-1)
+            change += (along * _by_x(head, arrays, rows, kept).astype(jnp.float32)).sum(-1)
         else:
-            loss += (along * head.weighted_sum(matrix, table)).sum(-1) * scale
-        if head.options.label_smoothing and not recomputes:
-            unpadded = lax.slice_in_dim(table, 0, head.vocabulary, axis=head.vocabulary_axis)
-            mean = jnp.expand_dims(unpadded.mean(head.vocabulary_axis, jnp.float32), range(x.ndim - 1))
-            loss -= head.options.label_smoothing * (along * mean).sum(-1)
-        picked += (along * _vectors(head, table, arrays.labels)).sum(-1)
+            change += (along * head.weighted_sum(rows.matrix, table)).sum(-1) * rows.scale
+        if smooths:
+            change -= head.options.label_smoothing * (along * _mean_vector(head, table, x.ndim)).sum(-1)
+        if head.options.separate:
+            picked += (along * _vectors(head, table, arrays.labels)).sum(-1)
     picked = picked if statistics.picked_slope is None else picked * statistics.picked_slope
     # In JAX, the `where` that masks a whole row also drops its cotangent, which may be NaN.
-    loss, picked = (jnp.where(weights.is_empty, 0, each) for each in (loss, picked))
-    unmoved = None if results.argmax is None else np.zeros(results.argmax.shape, jax.dtypes.float0)
-    return results, Losses(loss, picked, unmoved, None if results.logsumexp is None else loss + picked)  # type: ignore[arg-type]
+    change, picked = (jnp.where(weights.is_empty, 0, each) for each in (change, picked))
+    unmoved: Any = None if results.argmax is None else np.zeros(results.argmax.shape, jax.dtypes.float0)
+    if not head.options.separate:
+        return results, Losses(change, unmoved)
+    loss = weights.others * change + weights.label * picked
+    return results, Losses(loss, unmoved, picked, weights.others * change + (1 - weights.others) * picked)
 
 
 losses.defjvp(_jvp, symbolic_zeros=True)
@@ -103,11 +117,6 @@ losses.defjvp(_jvp, symbolic_zeros=True)
 
 def _moves(tangent: Any) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
-
-
-def _kept(w: jax.Array) -> Any:
-    """Returns the dtype of the derivative by `x`, until its cotangent is known. A small one underflows in float16."""
-    return jnp.float32 if w.dtype == np.float16 else w.dtype
 
 
 def _terms(
@@ -128,6 +137,27 @@ def _terms(
     return terms
 
 
+def _by_x(head: Head, arrays: Arrays, rows: _Rows, dtype: Any) -> jax.Array:
+    """Returns the derivative of each token's loss by its features.
+
+    What the vocabulary's vectors have in common cancels in it, but for a row's surplus. So that is taken out again.
+    """
+    sampled = lax.stop_gradient(sample(head, arrays, all_columns(head, arrays))[0].w)
+    common = _mean_vector(head, sampled, arrays.x.ndim)
+
+    def epilogue() -> jax.Array:
+        sums = head.weighted_sum(rows.matrix, arrays.w) * rows.scale[..., None]
+        return (sums if rows.surplus is None else sums - rows.surplus[..., None] * common).astype(dtype)
+
+    return region(epilogue, [])
+
+
+def _mean_vector(head: Head, table: jax.Array, rank: int) -> jax.Array:
+    """Returns the mean of the table's vectors, with this rank. Any padding holds zeros, and does not count."""
+    count = min(head.vocabulary, table.shape[head.vocabulary_axis])
+    return jnp.expand_dims(table.sum(head.vocabulary_axis, jnp.float32) / count, range(rank - 1))
+
+
 def _vectors(head: Head, table: jax.Array, labels: jax.Array) -> jax.Array:
     """Returns each label's vector. It is gathered in float32, since the transpose adds up those of equal labels."""
     by_label = jnp.moveaxis(table.astype(jnp.float32), head.vocabulary_axis, 0)
@@ -135,10 +165,8 @@ def _vectors(head: Head, table: jax.Array, labels: jax.Array) -> jax.Array:
     return jnp.where(labels[..., None] < head.vocabulary, found, 0)
 
 
-def _completed(
-    labels: jax.Array, sums: Sums, weights: _Weights, slope: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the stored matrix with each label's entry written into it, and each row's scale."""
+def _completed(labels: jax.Array, sums: Sums, weights: _Weights, slope: jax.Array | None) -> _Rows:
+    """Returns the stored matrix with each label's entry written into it."""
     assert sums.stored is not None
     rest = jnp.where(sums.rest == 0, 1, sums.rest) * STORED_SCALE
     label = weights.label if slope is None else weights.label * slope
@@ -151,7 +179,10 @@ def _completed(
     # A token with no label adds 0 to its last column, since `checkify` would report an index beyond that.
     places = *jnp.indices(labels.shape, jnp.int32, sparse=True), jnp.minimum(labels, sums.stored.shape[-1] - 1)
     matrix = sums.stored.at[places].add(entry.astype(sums.stored.dtype), unique_indices=True, mode="promise_in_bounds")
-    return matrix, _ratio(others, rest) * excess
+    growth = excess if sums.stored_sum is None else excess * jnp.where(sums.rest == 0, 1, sums.stored_sum / rest)
+    return _Rows(
+        matrix, _ratio(others, rest) * excess, lax.stop_gradient(others * (growth - 1)) if slope is None else None
+    )
 
 
 @jax.custom_jvp

@@ -32,6 +32,7 @@ class Sums(NamedTuple):
     shift: jax.Array
     rest: jax.Array  # The sum of their exponentials, after the shift.
     stored: jax.Array | None  # Those exponentials, each times its slope and STORED_SCALE. The label's entry is 0.
+    stored_sum: jax.Array | None = None  # Their sum as they are rounded, where plain JAX would not round them.
 
 
 class Statistics(NamedTuple):
@@ -93,8 +94,11 @@ def forward(head: Head, arrays: Arrays, stores: bool) -> tuple[Sums, Statistics]
 
     def exponentiated(logits: Logits, shift: jax.Array) -> Sums:
         powers = logits.exponentials(shift)
-        stored = logits.sloped(powers * STORED_SCALE).astype(arrays.w.dtype) if stores else None
-        return Sums(shift, powers.sum(-1), stored)
+        if not stores:
+            return Sums(shift, powers.sum(-1), None)
+        stored = logits.sloped(powers * STORED_SCALE).astype(arrays.w.dtype)
+        is_summed = head.spec.loose and head.spec.dtype.itemsize > stored.dtype.itemsize
+        return Sums(shift, powers.sum(-1), stored, jnp.sum(stored, -1, jnp.float32) if is_summed else None)
 
     def first(shift: jax.Array) -> tuple[Sums, Statistics]:
         logits = Logits(head, arrays, columns)
@@ -113,7 +117,7 @@ def forward(head: Head, arrays: Arrays, stores: bool) -> tuple[Sums, Statistics]
         shift = jnp.where(is_off, _maximum(head, arrays, columns), sums.shift)
         return region(again, [shift, sums.stored], reuse=[1]) if stores else region(again, [shift])
 
-    sums, statistics = region(first, [_maximum(head, *_sample(head, arrays, columns))])
+    sums, statistics = region(first, [_maximum(head, *sample(head, arrays, columns))])
     is_off = (sums.rest < _LEAST_SUM) | (sums.rest > _MOST_SUM)
     return lax.cond(_any(is_off), repaired, lambda sums: sums, sums), statistics
 
@@ -125,7 +129,7 @@ def _maximum(head: Head, arrays: Arrays, columns: jax.Array) -> jax.Array:
     return jnp.maximum(largest, np.finfo(np.float32).min)
 
 
-def _sample(head: Head, arrays: Arrays, columns: jax.Array) -> tuple[Arrays, jax.Array]:
+def sample(head: Head, arrays: Arrays, columns: jax.Array) -> tuple[Arrays, jax.Array]:
     """Returns the head's arrays for the sample of its columns, and those columns."""
     count, runs = len(columns), math.gcd(len(columns), _RUNS)
 

@@ -14,24 +14,26 @@ from jax_cutlass.primitives.product import Product, product
 
 @dataclass(frozen=True)
 class Options:
-    """The terms of the loss besides the cross-entropy, and whether the largest logit's index is wanted too."""
+    """The terms of the loss besides the cross-entropy, and the other results that are wanted."""
 
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     argmax: bool = False
+    separate: bool = False  # Whether the cross-entropy's two terms are wanted too. It can then have no others.
 
     @property
-    def adds_terms(self) -> bool:
-        return bool(self.label_smoothing or self.z_loss)
+    def unlabelled_weight(self) -> float:
+        """The weight of the log-sum-exp for a token with no label. Under smoothing, only the even share is left."""
+        return self.label_smoothing or 1.0
 
 
 class Losses(NamedTuple):
-    """Each token's loss and its label's logit, with any index of its largest logit, and its log-sum-exp."""
+    """Each token's loss, with whichever of its other results were asked for."""
 
     loss: jax.Array
-    picked: jax.Array
-    argmax: jax.Array | None
-    logsumexp: jax.Array | None  # It is None if the loss has further terms.
+    argmax: jax.Array | None = None
+    picked: jax.Array | None = None  # This is the label's logit.
+    logsumexp: jax.Array | None = None
 
 
 class Arrays(NamedTuple):

@@ -14,13 +14,13 @@ def from_logits(logits: jax.Array, labels: jax.Array, options: Options) -> Losse
     top = jax.lax.stop_gradient(wide.max(-1))
     spread = jnp.log(jnp.exp(wide - top[..., None]).sum(-1))
     picked = jnp.where(hit, wide, 0).sum(-1)
-    loss = top - picked + spread
+    loss = jnp.where(labels < logits.shape[-1], 1, options.unlabelled_weight) * (top - picked + spread)
     if options.label_smoothing:
         loss += options.label_smoothing * (picked - wide.mean(-1))
     if options.z_loss:
         loss += options.z_loss * jnp.square(top + spread)
     argmax = jax.lax.argmax(logits, labels.ndim, jnp.int32) if options.argmax else None
-    return Losses(loss, picked, argmax, None if options.adds_terms else top + spread)
+    return Losses(loss, argmax, picked, top + spread) if options.separate else Losses(loss, argmax)
 
 
 def losses(head: Head, arrays: Arrays) -> Losses:

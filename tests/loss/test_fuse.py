@@ -294,3 +294,22 @@ def test_the_search_is_linear_in_the_program(monkeypatch):
         return visit(self, step)
 
     assert 0 < visits(64) < 2.2 * visits(32)
+
+
+@pytest.mark.parametrize("term", ["loss", "smoothed", "logsumexp"])
+def test_float32_logits_have_accurate_gradients_where_the_words_have_much_in_common(any_size, term):
+    x, w, labels = head(rng, (64,), 32, 512, scale=0.6)
+    w = (w + 6 * rng.standard_normal((32, 1))).astype(BF16)
+
+    def terms(x, w):
+        logits = jnp.dot(x, w, preferred_element_type=jnp.promote_types(x.dtype, F32))
+        if term == "smoothed":
+            return -((0.9 * jax.nn.one_hot(labels, 512) + 0.1 / 512) * jax.nn.log_softmax(logits)).sum(-1), ()
+        losses = from_logits(logits, labels)
+        return (losses, ()) if term == "loss" else (jax.nn.logsumexp(logits, -1), losses)
+
+    def gradients(function):
+        return lambda x, w: with_gradients(lambda x, w: function(x, w)[0])(x, w)[1:]
+
+    assert is_replaced(jc.fuse(terms), x, w)
+    assert_as_accurate(gradients(jc.fuse(terms)), gradients(terms), x, w)

@@ -194,7 +194,7 @@ NEAR_MISSES = {
     ),
     "a shift's derivative": (lambda z, y: of_shifted(shifted(z, stop=lambda top: top), y), "shift does not cancel"),
     "labels from the logits": (lambda z, y: usual(z, z.argmax(-1)), "depend on logits"),
-    "smoothing under a cap": (lambda z, y: smoothed(jnp.tanh(z), y), "smoothed"),
+    "smoothing under a cap": (lambda z, y: smoothed(jnp.tanh(z), y), "label smoothing"),
 }
 
 

@@ -34,6 +34,17 @@ def test_only_kernels_touch_the_logits():
     assert deviceless.temporary_bytes(program) < 1.15 * 2 * TOKENS * VOCABULARY
 
 
+def test_smoothed_labels_write_nothing_else_of_the_weights_size():
+    def smoothed(x, w, labels):
+        targets = 0.9 * jax.nn.one_hot(labels, VOCABULARY) + 0.1 / VOCABULARY
+        return -(targets * jax.nn.log_softmax((x @ w).astype(F32))).sum(-1).mean()
+
+    shapes = spec(2048, 2048), spec(2048, VOCABULARY), spec(2048, dtype=jnp.int32)
+    program = deviceless.compiled(jax.grad(jc.fuse(smoothed), 1), *shapes)
+    assert deviceless.instructions(program, "conditional")  # The loss was replaced.
+    assert deviceless.temporary_bytes(program) < 1.2 * 2 * 2048 * VOCABULARY
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(("tokens", "words"), [("gpus", None), (None, "gpus")], ids=["tokens", "vocabulary"])
 def test_shards_exchange_little_more_than_in_plain_jax(tokens, words):

@@ -11,7 +11,7 @@ from jax.extend.source_info_util import NameStack
 
 from jax_cutlass.fusion import dots, scope, stages
 from jax_cutlass.fusion.patterns.graph import Graph
-from jax_cutlass.fusion.patterns.loss.formulas import SHIFTS, Applied, Formula, Kind, Linear, Operand, parts
+from jax_cutlass.fusion.patterns.loss.formulas import SHIFTS, Formula, Kind, Linear, parts
 from jax_cutlass.fusion.patterns.loss.layout import Layout, Move
 from jax_cutlass.fusion.patterns.loss.picks import Pick
 from jax_cutlass.fusion.patterns.loss.reading import AtLabel, Largest, Reading, State
@@ -243,14 +243,4 @@ def _why_inexact(match: Match, reading: Reading) -> str | None:
         terms = {(Kind.LOGIT, match.logits): 1, (Kind.LOG_SUM, match.logits): -1}
         if len(needed) != 1 or not isinstance(formula, Linear) or formula.terms != terms or formula.is_exponential:
             return "its labels are smoothed, and it is not only a sum of log-probabilities"
-        if not all(_adds_columns(part) for part in parts(match.logits)):
-            return "its labels are smoothed, and its logits are more than a product and a bias"
     return None
-
-
-def _adds_columns(part: Formula) -> bool:
-    """Returns whether this part of a formula commutes with the mean over the columns, but for rounding."""
-    if isinstance(part, Applied):
-        is_cast = part.step.name == "convert_element_type" and part.dtype.name in ("bfloat16", "float16", "float32")
-        return is_cast or part.step.name in ("add", "name")
-    return not isinstance(part, Operand) or part.value.aval.dtype.name in ("bfloat16", "float16", "float32")

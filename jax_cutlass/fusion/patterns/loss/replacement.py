@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cutlass.fusion.patterns.loss.formulas import Formula, Kind, Linear, Operand, Sums, arranged, evaluate, parts
+from jax_cutlass.fusion.patterns.loss.formulas import Formula, Kind, Linear, Operand, arranged, evaluate, parts
 from jax_cutlass.fusion.patterns.loss.layout import without
 from jax_cutlass.fusion.patterns.loss.match import Match
 from jax_cutlass.fusion.patterns.loss.picks import Miss
@@ -39,7 +39,8 @@ class Replacement:
         self._match, self._arrays = match, dict(zip(inputs_of(match), arrays, strict=True))
         self._x, self._w, self._spec = self._head()
         self._contents = [state.content for state in match.results.values()]
-        self._options = Options(match.smoothing, argmax=any(isinstance(each, Largest) for each in self._contents))
+        argmax = any(isinstance(each, Largest) for each in self._contents)
+        self._options = Options(match.smoothing, argmax=argmax, separate=match.reads_terms)
         self._operands = {
             each: arranged(each, self._array(each.value), match.moves, jax.typeof(self._x))
             for each in _operands_of(match)
@@ -118,7 +119,7 @@ class Replacement:
             return self._losses.argmax
         if isinstance(content, Linear):
             return self._sum(content)
-        found = self._smoothed(content) if content.smoothing else self._at_label(content.formula)
+        found = -content.scale * self._losses.loss if content.smoothing else self._at_label(content.formula)
         return found.reshape(content.tokens).sum(content.summed) if content.summed else found
 
     def _sum(self, linear: Linear) -> jax.Array:
@@ -164,27 +165,6 @@ class Replacement:
             return found
         other = jnp.asarray(pick.fill, found.dtype) if pick.miss is Miss.FILL else lax.stop_gradient(found)
         return jnp.where(self._hit, found, other)
-
-    def _smoothed(self, content: AtLabel) -> jax.Array:
-        """Returns the sum of the log-probabilities under smoothed labels.
-
-        A missing label leaves only the evenly spread weight. The smoothed loss has no more of the log-sum-exp to give
-        up than its mean logit shows, and that is the product with the mean column.
-        """
-        axis, smoothing = self._spec.rhs.index(self._spec.out[-1]), content.smoothing
-        column = self._w.mean(axis, jnp.float32).reshape(*(1 for _ in self._x.shape[:-1]), -1)
-        means: dict[Formula, Any] = {}
-        for part in parts(self._match.logits):  # These only add and cast.
-            if isinstance(part, Sums):
-                means[part] = (self._x.astype(jnp.float32) * column).sum(-1)
-            elif isinstance(part, Operand):
-                array = jnp.asarray(self._operands[part], jnp.float32)
-                means[part] = array.mean(-1) if array.ndim else array
-            else:
-                means[part] = sum(means[operand] for operand in part.operands)  # type: ignore[union-attr]
-        loss = self._losses.loss
-        missing = smoothing * (loss - (1 - smoothing) * means[self._match.logits])
-        return -content.scale * jnp.where(self._hit, loss, missing)
 
 
 def _constrained(array: jax.Array, sharding: NamedSharding, entries: tuple[Any, ...], free: int) -> jax.Array:
