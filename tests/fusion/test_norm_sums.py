@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,10 +50,34 @@ def one_row(x, scale, _):
     return (scale * (wide * lax.rsqrt(jnp.mean(wide * wide) + 1e-5))).astype(x.dtype)
 
 
+def equinox_norm(kind, x, scale, bias):
+    layer = equinox.tree_at(lambda x: (x.weight, x.bias), kind(x.shape[-1]), (scale, bias))
+    return jax.vmap(jax.vmap(layer))(x)
+
+
+def by_deviation(x, scale, bias):
+    """Normalizes one row by hand, with the unbiased deviation."""
+    return ((widened(x) - widened(x).mean()) / (widened(x).std(ddof=1) + 1e-6) * scale + bias).astype(x.dtype)
+
+
+def about_first(x, scale, _):
+    """Divides by the distance from the row's first element, which is not its mean."""
+    gaps = widened(x) - widened(x[..., :1])
+    return (gaps * lax.rsqrt(jnp.mean(gaps * gaps, -1, keepdims=True)) * scale).astype(x.dtype)
+
+
+equinox_layer = functools.partial(equinox_norm, equinox.nn.LayerNorm)
+flax_two_passes = functools.partial(flax_layer, use_fast_variance=False)
+
 # Each has the count of its sums.
 NORMS = {
     "Flax's RMSNorm": (flax_rms, 1),
     "Flax's LayerNorm": (flax_layer, 2),
+    "Equinox's LayerNorm": (equinox_layer, 2),
+    "Equinox's RMSNorm": (functools.partial(equinox_norm, equinox.nn.RMSNorm), 1),
+    "Flax's LayerNorm in two passes": (flax_two_passes, 2),
+    "std": (jax.vmap(jax.vmap(by_deviation, (0, None, None)), (0, None, None)), 2),
+    "another centre": (about_first, 1),
     "scaled after rounding": (scaled_after_rounding, 1),
     "a float exponent, as in Keras": (functools.partial(scaled_after_rounding, exponent=2.0), 1),
     "standardize": (lambda x, scale, bias: (nn.standardize(widened(x)) * scale + bias).astype(x.dtype), 2),
@@ -91,7 +116,7 @@ def gradient(norm):
 
 
 @pytest.mark.parametrize("inside", [True, thorough(False)])
-@pytest.mark.parametrize("name", [*list(NORMS)[:2], *map(thorough, list(NORMS)[2:])])
+@pytest.mark.parametrize("name", [*list(NORMS)[:3], *map(thorough, list(NORMS)[3:])])
 def test_the_kernel_before_a_norm_takes_its_sums(name, inside, on_kernels, any_size):
     norm, *counts = NORMS[name]
     fused = jax.grad(jc.fuse(loss_of(norm)), (0, 1, 2)) if inside else jc.fuse(gradient(norm))
@@ -116,13 +141,29 @@ HAZARDS = {
     "a column of 1e4": lambda: with_residual(lambda x: np.where(np.arange(WIDTH) == 7, 1e4, x)),
     "float16 whose squares overflow": lambda: with_residual(lambda x: 1000 * x, F16),
     "a row of zeros": lambda: with_constant_row(0),
+    "a constant row": lambda: with_constant_row(8192),
 }
 
 
-@pytest.mark.parametrize("norm", [thorough(flax_rms), flax_layer])
+@pytest.mark.parametrize("norm", [thorough(flax_rms), flax_layer, equinox_layer, thorough(flax_two_passes)])
 @pytest.mark.parametrize("name", [*list(HAZARDS)[:1], *map(thorough, list(HAZARDS)[1:])])
 def test_hard_inputs_are_as_accurate_as_in_jax(name, norm, emulated, any_size):
     assert len(row_sums(calls_within_bound(gradient(norm), jc.fuse(gradient(norm)), *HAZARDS[name]()))) == 1
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("arguments", [drawn, *HAZARDS.values()], ids=["normal", *HAZARDS])
+@pytest.mark.parametrize("name, count", [("LayerNormalization", 2), ("RMSNormalization", 1)])
+def test_the_kernel_before_a_keras_norm_takes_its_sums(name, count, arguments, emulated, any_size, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    kind = getattr(pytest.importorskip("keras").layers, name)
+
+    def norm(x, *weights):
+        layer = kind(dtype=x.dtype.name)
+        layer.build(x.shape)
+        return layer.stateless_call(weights[:count], [], x)[0]
+
+    assert row_sums(calls_within_bound(gradient(norm), jc.fuse(gradient(norm)), *arguments())) == [count]
 
 
 def test_the_mean_is_that_of_the_values_as_they_are_stored(emulated, any_size):
@@ -144,13 +185,14 @@ def with_statistics(function):
     return both
 
 
-def test_a_nan_stays_in_its_row(emulated, any_size):
+@pytest.mark.parametrize("norm", [flax_layer, thorough(equinox_layer)])
+def test_a_nan_stays_in_its_row(norm, emulated, any_size):
     params, x, residual = drawn()
     residual[1, 3, 5] = np.nan
     with kernel_call.watching() as calls:
-        results = jax.jit(jc.fuse(gradient(flax_layer)))(params, x, residual)
+        results = jax.jit(jc.fuse(gradient(norm)))(params, x, residual)
     assert row_sums(calls) == [2]
-    plain = on_cpu(gradient(flax_layer), params, x, residual)
+    plain = on_cpu(gradient(norm), params, x, residual)
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(np.isnan(a), np.isnan(b)), results, plain)
 
 
@@ -172,6 +214,7 @@ TRANSFORMED = {
     "vmap": lambda params, *args: jax.vmap(gradient(flax_rms), (None, 0, 0))(params, *args),
     "a second derivative": jax.grad(lambda *args: jnp.sum(widened(gradient(flax_rms)(*args)[2]) ** 2), (0, 2)),
     "scan and remat": jax.grad(scanned, (0, 1, 2)),
+    "vmap of a variance": lambda params, *args: jax.vmap(gradient(flax_two_passes), (None, 0, 0))(params, *args),
     "inner values": with_inner_values,
     "stop_gradient": gradient(lambda x, scale, _: x * lax.stop_gradient(flax_rms(x, scale, _))),
 }
@@ -192,7 +235,8 @@ MISSES = {
     "another axis": over(1),
     "two axes": over((1, 2)),
     "a softmax": lambda x, *_: nn.softmax(widened(x)).astype(x.dtype),
-    "a variance about the mean": functools.partial(flax_layer, use_fast_variance=False),
+    "a centre for each column": lambda x, scale, bias: (over(-1)(widened(x) - bias) * scale).astype(x.dtype),
+    "a variance with frozen weights": lambda x, *weights: equinox_layer(x, *lax.stop_gradient(weights)),
     "cubes": functools.partial(scaled_after_rounding, exponent=3.0),
     "squares in 16 bits": lambda x, *_: x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True)),
 }

@@ -1,5 +1,7 @@
 """XLA's GPU compiler is left one pass for a norm of a training step."""
 
+import functools
+
 import deviceless
 import jax
 import jax.numpy as jnp
@@ -12,12 +14,13 @@ import jax_cutlass as jc
 pytestmark = pytest.mark.thorough
 ROWS, WIDTH, HIDDEN = 8192, 1024, 2048
 SHAPES = (spec(HIDDEN, WIDTH), spec(WIDTH), spec(WIDTH, HIDDEN)), spec(ROWS, HIDDEN), spec(ROWS, WIDTH)
+RMS_NORM = linen.RMSNorm(dtype=BF16)
 
 
-def loss(params, x, residual):
+def loss(params, x, residual, norm=RMS_NORM):
     down, scale, up = params
     h = residual + x @ down
-    y = linen.RMSNorm(dtype=BF16).apply({"params": {"scale": scale}}, h)
+    y = norm.apply({"params": {"scale": scale}}, h)
     return jnp.sum(jnp.sin((jax.nn.gelu(y @ up) @ down).astype(F32)))
 
 
@@ -27,6 +30,24 @@ def passes(program):
     main = {x.name: x for x in everything if x.computation == everything[-1].computation}
     fusions = (x for x in main.values() if x.opcode == "fusion" and "gemm" not in x.name)
     return sum(any(y.elements == ROWS * WIDTH for y in (x, *map(main.get, x.operands))) for x in fusions)
+
+
+def traffic(program):
+    """Returns the bytes for each element of the norm that XLA's own kernels read and write, in arrays of its size."""
+    everything = deviceless.instructions(program)
+    main = {x.name: x for x in everything if x.computation == everything[-1].computation}
+    fusions = (x for x in main.values() if x.opcode == "fusion" and "gemm" not in x.name)
+    arrays = (y for x in fusions for y in (x, *map(main.get, x.operands)) if y.elements == ROWS * WIDTH)
+    return sum(4 if x.shape.startswith("f32") else 2 for x in arrays)
+
+
+def test_a_variance_leaves_less_traffic_in_no_more_memory_than_xlas(monkeypatch):
+    function = functools.partial(loss, norm=linen.LayerNorm(dtype=BF16, use_bias=False, use_fast_variance=False))
+    gradient = lambda wrap: deviceless.compiled(jax.grad(wrap(function), (0, 1, 2)), *SHAPES)
+    fused = gradient(jc.fuse)
+    assert deviceless.temporary_bytes(fused) <= deviceless.temporary_bytes(gradient(lambda x: x))
+    monkeypatch.setattr("jax_cutlass.fusion.idioms.norms._MIN_TERMS", 2**31)
+    assert traffic(fused) < traffic(gradient(jc.fuse))
 
 
 def test_a_pass_is_saved_in_no_more_memory_than_xlas(monkeypatch):

@@ -2,9 +2,11 @@
 
 A norm sums each row and its squares, and then scales that row. If a derivative needs those statistics too, XLA passes
 over the input twice. The kernel that writes the input can take the sums on the way, from its rounded result. So only
-the order of summation changes.
+the order of summation changes. A variance about the mean would have to wait for the whole row, so the kernel keeps the
+state of its moments instead.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass.epilogue import operations
-from jax_cutlass.fusion.idioms.steps import is_fused, is_typed_whole
+from jax_cutlass.fusion.idioms import states
+from jax_cutlass.fusion.idioms.steps import emitted, is_fused, is_typed_whole
 from jax_cutlass.fusion.stages import Stage
 from jax_cutlass.fusion.surroundings import Surroundings
 from jax_cutlass.ir import views
@@ -31,29 +34,53 @@ from jax_cutlass.runtime import environment
 _MIN_ELEMENTS, _MIN_TERMS = 2**22, 512
 _REACH = 64  # A search visits at most so many values, which keeps fusion linear in the program.
 
+_Path = Sequence[Step]  # The steps from a norm's input to one of its sums.
+
 
 def with_sums_in_regions(program: Program, target: Callable[[], Target]) -> Program:
     """Returns the program with the sums of each norm in the final region that writes the norm's input."""
     candidates = {step: product for step in program.steps if (product := _large_product(step))}
     if not candidates:
         return program
-    around, extended, moved = Surroundings(program), dict[Step, Step](), set[Step]()
+    around, chosen = Surroundings(program), dict[Step, list[_Path]]()
     # This counts the products up to each step.
     stages = dict(zip(program.steps, itertools.accumulate(x.primitive in (region_p, product_p) for x in program.steps)))
     for region, product in candidates.items():
-        steps: list[Step] = []
         for index, result in enumerate(region.outputs):
             paths = list(_paths_to_sums(around, result))
+            if any(map(_difference, paths)) and not _has_column_sums(around, result):
+                continue
             # A mean alone saves nothing, since XLA then sums the variance in the kernel that scales the rows.
             is_norm = any(_squares(step) for path in paths for step in path)
             if is_norm and any(_is_kept(around, stages, x[-1]) for x in paths) and _has_rows(region, product, index):
-                steps += dict.fromkeys(step for path in paths for step in path)
-        if steps:
-            extended[region] = _extended(region, steps)
-            moved.update(step for step in steps if step.name == "reduce_sum")
-    if not extended or not _is_served(target()):
+                chosen.setdefault(region, []).extend(paths)
+    if not chosen or not _is_served(target()):
         return program
-    return replace(program, steps=[extended.get(x, x) for x in program.steps if x not in moved]).pruned()
+    return _moved(program, chosen)
+
+
+def _moved(program: Program, chosen: Mapping[Step, Sequence[_Path]]) -> Program:
+    """Returns the program with the sum of each path taken by the region from whose result the path starts."""
+    replacements: dict[Step, list[Step]] = {}
+    for region, paths in chosen.items():
+        inside: list[Step] = []
+        for path in paths:
+            taken, replacements[path[-1]] = _divided(path)
+            inside += taken
+        replacements[region] = [_extended(region, list(dict.fromkeys(inside)))]
+    return replace(program, steps=[x for step in program.steps for x in replacements.get(step, [step])]).pruned()
+
+
+def _divided(path: _Path) -> tuple[list[Step], list[Step]]:
+    """Returns the steps of a sum that a kernel takes, and those by which XLA finishes it."""
+    if not (difference := _difference(path)):
+        return list(path), []
+    (values, centre), total = difference.inputs, path[-1]
+    taken, finishing = list(path[: path.index(difference)]), list[Step]()
+    moments = functools.partial(states.state_of_values, operations.MOMENTS, (values.aval.ndim - 1,))
+    about = functools.partial(states.sum_about, operations.MOMENTS, values.aval.shape[-1], total.outputs[0].aval.dtype)
+    emitted(about, [*emitted(moments, [values], total, taken), centre], total, finishing)
+    return taken, [*finishing[:-1], replace(finishing[-1], outputs=total.outputs)]
 
 
 def _is_served(target: Target) -> bool:
@@ -92,18 +119,34 @@ def _has_rows(region: Step, product: Step, index: int) -> bool:
     return [x for x in views.labels_of(axes) if x in own] == [axes[-1]]
 
 
-def _paths_to_sums(around: Surroundings, value: Value, path: Sequence[Step] = ()) -> Iterator[Sequence[Step]]:
-    """Yields the steps from the value to each float32 sum over its last axis, of its elements or of their squares.
+def _paths_to_sums(around: Surroundings, value: Value, path: _Path = ()) -> Iterator[_Path]:
+    """Yields the steps from the value to each float32 sum over its last axis.
 
-    None of them rounds to 16 bits, which XLA may or may not do in its own copy of such a value.
+    Its terms are the elements, their squares, or the squares of their distances from a centre of the row. None of the
+    steps rounds to 16 bits, which XLA may or may not do in its own copy of such a value.
     """
+    is_centred, is_squared = _difference(path) is not None, any(map(_squares, path))
     for step in around.consumers[value]:
         if step not in around.fusible or step.outputs[0].aval.dtype != jnp.float32:
             continue
         if step.name == "reduce_sum" and tuple(step.params["axes"]) == (value.aval.ndim - 1,):
-            yield (*path, step)
-        elif (operations.widens(step) and not path) or (_squares(step) and not any(map(_squares, path))):
+            if is_squared or not is_centred:
+                yield (*path, step)
+        elif not is_squared and (
+            _squares(step) or (operations.widens(step) and not path) or (_centres(step, value) and not is_centred)
+        ):
             yield from _paths_to_sums(around, step.outputs[0], (*path, step))
+
+
+def _difference(path: _Path) -> Step | None:
+    """Returns the step of the path that subtracts a centre, if there is one."""
+    return next((step for step in path if step.name == "sub"), None)
+
+
+def _centres(step: Step, value: Value) -> bool:
+    """Returns whether the step subtracts one number from each row of the value."""
+    row = (*value.aval.shape[:-1], 1)
+    return step.name == "sub" and step.inputs[0] is value and step.inputs[1].aval.shape == row and is_typed_whole(step)
 
 
 def _squares(step: Step) -> bool:
@@ -133,9 +176,25 @@ def _is_kept(around: Surroundings, stages: Mapping[Step, int], reduction: Step) 
     return False
 
 
+def _has_column_sums(around: Surroundings, value: Value) -> bool:
+    """Returns whether float32 work on the value's elements is summed over rows, as for the gradient of a norm's weight.
+
+    Without such sums XLA often has one kernel for a norm with a variance about the mean, and one for its derivative.
+    It loses the second if it does not compute the statistics itself.
+    """
+    found = [value]
+    for each in found:
+        readers = [x for x in around.consumers[each] if x in around.fusible and x.outputs[0].aval.dtype == jnp.float32]
+        if any(step.name == "reduce_sum" and value.aval.ndim - 1 not in step.params["axes"] for step in readers):
+            return True
+        whole = (step.outputs[0] for step in readers if step.outputs[0].aval.shape == value.aval.shape)
+        found += [x for x in whole if x not in found][: _REACH - len(found)]
+    return False
+
+
 def _extended(region: Step, steps: Sequence[Step]) -> Step:
     """Returns the region with a copy of these steps, which read only its results. Their sums are further results."""
-    sums = [step.outputs[0] for step in steps if step.name == "reduce_sum"]
+    sums = [step.outputs[0] for step in steps if step.name in ("reduce_sum", operations.MOMENTS)]
     plain = [Step(lax.square_p, {}, x.inputs[:1], x.outputs, x.origin) if _squares(x) else x for x in steps]
     added, body = enclose(plain, sums), list[Step]()
     written = dict(zip(region.outputs, inline(region.params["program"], region.inputs, body)))

@@ -140,7 +140,7 @@ def _rewritten(program: Program, matches: Mapping[Value, _Match]) -> Program:
             return None
         result = step.outputs[0]
         if result in firsts:
-            state = functools.partial(_state, firsts[result], tuple(step.params["axes"]))
+            state = functools.partial(state_of_values, firsts[result], tuple(step.params["axes"]))
             (found[result],) = emitted(state, step.inputs, step, steps)
             if firsts[result] == EXPONENTIALS:
                 return emitted(lambda x: lax.real(x).astype(step.outputs[0].aval.dtype), [found[result]], step, steps)
@@ -149,18 +149,19 @@ def _rewritten(program: Program, matches: Mapping[Value, _Match]) -> Program:
         elif result in matches:
             name, difference, first = matches[result]
             count = step.inputs[0].aval.size // result.aval.size
-            total = functools.partial(_total, name, count, result.aval.dtype)
+            total = functools.partial(sum_about, name, count, result.aval.dtype)
             return emitted(total, [found[first.outputs[0]], found[difference.outputs[0]]], step, steps)
         return None
 
     return program.substituted(rewritten).pruned()
 
 
-def _state(name: str, axes: tuple[int, ...], values: jax.Array) -> jax.Array:
+def state_of_values(name: str, axes: tuple[int, ...], values: jax.Array) -> jax.Array:
+    """Returns the state of the values along these axes, by a primitive that an epilogue can hold."""
     return _PRIMITIVES[name].bind(values.astype(jnp.float32), axes=axes)
 
 
-def _total(name: str, count: int, dtype: jnp.dtype, state: jax.Array, centre: jax.Array) -> jax.Array:
+def sum_about(name: str, count: int, dtype: jnp.dtype, state: jax.Array, centre: jax.Array) -> jax.Array:
     """Returns the sum about this centre, given the state, whose own sum is about its real part."""
     gap, own = lax.real(state) - centre.astype(jnp.float32).reshape(state.shape), lax.imag(state)
     return (own * jnp.exp(gap) if name == EXPONENTIALS else own + float(count) * gap * gap).astype(dtype)
