@@ -54,7 +54,7 @@ def with_sums_in_regions(program: Program, target: Callable[[], Target]) -> Prog
             is_norm = any(_squares(step) for path in paths for step in path)
             if is_norm and any(_is_kept(around, stages, x[-1]) for x in paths) and _has_rows(region, product, index):
                 chosen.setdefault(region, []).extend(paths)
-    if not chosen or not _is_served(target()):
+    if not chosen or not is_served(target()):
         return program
     return _moved(program, chosen)
 
@@ -83,7 +83,17 @@ def _divided(path: _Path) -> tuple[list[Step], list[Step]]:
     return taken, [*finishing[:-1], replace(finishing[-1], outputs=total.outputs)]
 
 
-def _is_served(target: Target) -> bool:
+def sums_of_squares(around: Surroundings, region: Step, result: Value) -> list[Value]:
+    """Returns the sums of this result's squares that the region's kernel takes if a later product needs them."""
+    if not ((product := _large_product(region)) and _has_rows(region, product, region.outputs.index(result))):
+        return []
+    paths = list(_paths_to_sums(around, result))
+    if any(map(_difference, paths)):
+        return []
+    return [path[-1].outputs[0] for path in paths if any(map(_squares, path))]
+
+
+def is_served(target: Target) -> bool:
     """Returns whether the sums are known to pay on the target, and may have an order that depends on the tiles.
 
     On a mesh, the norm may be sharded otherwise than the product, and its sums could then need more collectives.
