@@ -58,4 +58,5 @@ def _merged(name: str, array: jax.Array, axes: Sequence[int], sizes: Sequence[np
     counts = functools.reduce(np.multiply.outer, sizes).astype(np.float32)
     count = math.prod(int(np.broadcast_to(sizes[axis], array.shape[axis]).sum()) for axis in axes)
     total, greatest = (functools.partial(x, axis=tuple(axes), keepdims=True) for x in (jnp.sum, jnp.max))
-    return lax.squeeze(states.merged(name, array, counts, count, total, greatest), axes)
+    first = array[tuple(slice(1 if axis in axes else None) for axis in range(array.ndim))]
+    return lax.squeeze(states.merged(name, array, counts, count, total, greatest, lax.real(first)), axes)

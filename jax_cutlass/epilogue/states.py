@@ -26,15 +26,21 @@ def of_values(name: str, values: jax.Array, *, axes: Sequence[int]) -> jax.Array
     return lax.complex(mean, lax.reduce_sum(lax.square(values - lax.expand_dims(mean, axes)), axes))
 
 
-def merged(name: str, states: jax.Array, counts: Any, count: int, total: Across, greatest: Across) -> jax.Array:
-    """Returns the state of `count` values, given the states of their parts, and how many values each part has."""
+def merged(
+    name: str, states: jax.Array, counts: Any, count: int, total: Across, greatest: Across, origin: Any = 0.0
+) -> jax.Array:
+    """Returns the state of `count` values, given the states of their parts, and how many values each part has.
+
+    Means are averaged as distances from `origin`. If that is one of them, equal values have no variance at all.
+    """
     first, second = lax.real(states), lax.imag(states)
     if name == EXPONENTIALS:
         largest = greatest(first)
         # A part that has a NaN also has it in its sum, so nothing is lost if a collective's maximum drops it.
         return lax.complex(largest, total(jnp.where(jnp.isnan(first), first, second) * _exp_of_gap(first, largest)))
-    mean = total(first * (counts / count))
-    return lax.complex(mean, total(second + counts * (first - mean) * (first - mean)))
+    distances = first - origin
+    mean = total(distances * (counts / count))
+    return lax.complex(origin + mean, total(second + counts * (distances - mean) * (distances - mean)))
 
 
 def _exp_of_gap(values: jax.Array, largest: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import F32, assert_close, integers, normal, on_cpu, relative_error, with_kernels
+from support import BF16, F32, assert_close, integers, normal, on_cpu, relative_error, with_kernels
 
 import jax_cutlass as jc
 from jax_cutlass.epilogue.operations import STATES
@@ -75,6 +75,22 @@ def test_variance_is_as_accurate_as_in_two_passes(offsets):
     exact = (a.astype(np.float64) @ b.astype(np.float64) * np.float32(0.0313) + offsets).var(-1)
     ours, theirs = (relative_error(x, exact) for x in run(epilogue, a, b, offsets))
     assert ours <= 2 * theirs + 2**-24
+
+
+@pytest.mark.parametrize("axes", [-1, None])
+def test_equal_values_have_no_variance(axes):
+    result, _ = run(lambda acc: acc.std(axes), np.ones((24, 96), BF16), np.ones((96, 450), BF16))
+    assert not np.any(result)
+
+
+def test_squares_about_a_guarded_mean_are_infinite_where_a_value_is():
+    def epilogue(acc):
+        x = acc + offsets
+        return jnp.square(x - jnp.clip(x.mean(-1, keepdims=True), -1, 1)).sum(-1)
+
+    a, b, offsets = integers(rng, 8, 16), integers(rng, 16, 300), np.where(np.eye(8, 300, -4), np.inf, 0)
+    result, (_,) = with_kernels(functools.partial(jc.gemm, epilogue=epilogue, implementation="cutlass"), a, b)
+    np.testing.assert_allclose(result, epilogue(a.astype(F32) @ b.astype(F32)), rtol=1e-5)
 
 
 def test_derivatives():

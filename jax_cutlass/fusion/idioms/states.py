@@ -1,8 +1,9 @@
 """Rewrites a reduction that waits for another of the same array into one that keeps a state, and needs one pass.
 
 With the largest value M and S = sum(exp(x - M)), `sum(exp(x - c))` is S exp(M - c) for any c. With the mean m and
-Q = sum((x - m)**2), `sum((x - c)**2)` is Q + n (m - c)**2. So it does not matter how `logsumexp` or `var` guards
-its c. Where no kernel takes the state, XLA computes it by the same two passes as the original.
+Q = sum((x - m)**2), `sum((x - c)**2)` is Q + n (m - c)**2. So it does not matter how `logsumexp` guards its c.
+But Q is NaN if a value is infinite, which is right only if c is infinite too, so a variance's c must be a plain mean.
+Where no kernel takes the state, XLA computes it by the same two passes as the original.
 """
 
 import functools
@@ -26,6 +27,7 @@ from jax_cutlass.primitives.product import product_p
 
 _PRIMITIVES = {name: rules.composite(name, functools.partial(states.of_values, name)) for name in operations.STATES}
 _FIRST = {EXPONENTIALS: "reduce_max", MOMENTS: "reduce_sum"}  # The reduction that the centre comes from.
+_AVERAGING = ("div", "mul", "convert_element_type")  # These lead from a sum to a mean.
 
 
 class _Match(NamedTuple):
@@ -110,9 +112,9 @@ def _first(name: str, difference: Step, total: Step, makers: Mapping[Value, Step
         return None
 
     def is_on_the_way(step: Step) -> bool:
-        return (operations.is_elementwise(step) or views.is_reshape(step)) and step.outputs[
-            0
-        ].aval.size <= centre.aval.size
+        is_allowed = operations.is_elementwise(step) if name == EXPONENTIALS else step.name in _AVERAGING
+        moves = views.is_view(step) or views.is_reshape(step)
+        return (is_allowed or moves) and step.outputs[0].aval.size <= centre.aval.size
 
     read = [centre, *(x for step in upstream([centre], makers, is_on_the_way) for x in step.inputs)]
     steps = (makers[value] for value in read if value in makers and makers[value].name == _FIRST[name])
