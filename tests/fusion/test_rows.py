@@ -196,3 +196,31 @@ def test_projections_that_would_not_gain_are_planned_as_without_the_work(rows, w
         return [(each.path, each.config, each.epilogue) for each in operations]
 
     assert plan(rope_by_split) == plan(lambda x, *_: jnp.cumsum(x, 1))
+
+
+def _biased(x, w, bias, cos, sin):  # The bias is as large as a product of one row.
+    return rope_by_split(heads(x @ w + bias, 64), cos, sin)
+
+
+def _scores(x, w, bias, cos, sin):  # XLA need not transpose the heads of one token.
+    return jnp.einsum(
+        "bshd,bthd->bhst", rope_by_split(heads(x @ w, 64), cos, sin), jnp.ones((len(x), 8, 4, 64), x.dtype)
+    )
+
+
+@pytest.mark.parametrize("function", [_biased, _scores])
+def test_under_batch_invariance_any_count_of_rows_is_fused(function, emulated, monkeypatch):
+    monkeypatch.setenv("JAX_CUTLASS_BATCH_INVARIANT", "1")
+    for batch, rows in (1, 1), (3, 1), (2, 32), (2, 40):
+        args = spec(batch, rows, 32), spec(32, 256), spec(256), *[spec(rows, 32, dtype=F32)] * 2
+        emulated.clear()
+        jax.jit(jc.fuse(function)).lower(*args)
+        assert any(kernel.graph.segment for kernel in emulated), (batch, rows)
+
+
+def test_a_head_as_wide_as_the_rows_are_many_is_no_gate(on_kernels):
+    function, (x, w, scale, cos, sin) = projection("rope_by_split", 32), arguments()
+    args = x[:, :16], w, scale, cos[:16], sin[:16]
+    result, (kernel,) = with_kernels(jc.fuse(function), *args)
+    assert kernel.graph.segment
+    assert_as_accurate(result, function, *args)

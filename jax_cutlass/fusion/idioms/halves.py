@@ -5,6 +5,7 @@ concatenation, a stack, or a sum of two arrays that are padded with zeros.
 """
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -119,7 +120,9 @@ def _halves_a_side(half: _Half, product: Step) -> bool:
         return False
     beside = (*shape[max(axis - 1, 0) : axis], *shape[axis + 1 : axis + 2], shape[-1])
     extents = {2 * extent for extent in (1, *beside)} if shape[axis] == 2 else {shape[axis]}
-    return not extents.isdisjoint(sides_of(product))
+    rows, columns = sides_of(product)
+    is_along_columns = any(math.prod(shape[start:]) == columns for start in range(axis + 1))
+    return columns in extents or (rows in extents and not is_along_columns)
 
 
 def _joined(step: Step, makers: Mapping[Value, Step]) -> tuple[Sequence[Value], _Cut] | None:

@@ -15,6 +15,7 @@ from jax_cutlass.fusion.surroundings import Surroundings
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Step, Value
 from jax_cutlass.primitives.product import product_p
+from jax_cutlass.runtime import environment
 from jax_cutlass.variants.quantized.matching import trail
 
 _MAX_WHOLE, _MAX_SMALL = 3, 4  # A kernel writes at most so many results of the product's size, and so many others.
@@ -30,17 +31,21 @@ def chosen(around: Surroundings, stage: Stage, waist_of: Waist) -> tuple[set[Ste
     if first.params["spec"].quantizer or any(trail(operand, around.makers) for operand in first.inputs[:2]):
         return None  # Partition will make it a quantized product.
     product, own = first.outputs[0], set(stage.values())
+    # A bias is as large as one row, and XLA need not transpose one token. Under batch invariance, neither may matter.
+    invariant = environment.batch_invariant()
 
     def may_join(step: Step) -> bool:
         is_plain = step in around.fusible or (step in around.fused and step.name in MOVES)
-        return is_plain and all(x in own or around.is_small(x, product) for x in step.inputs)
+        return is_plain and all(invariant or x in own or around.is_small(x, product) for x in step.inputs)
 
     if not (epilogue := along_segments(stage, may_join)):
         return None
     offered = set(epilogue.steps.values())
     exits = _exits(around, epilogue, offered)
     stored = _unaliased(around, (x for x in exits if around.must_be_written(x, offered)))
-    targets = [value for value in stored if value in epilogue.mixed and not _is_transposed(around, value)]
+    targets = [
+        value for value in stored if value in epilogue.mixed and (invariant or not _is_transposed(around, value))
+    ]
     if not any(map(epilogue.is_whole, targets)):
         targets = _unaliased(around, exits)
         if any(map(epilogue.is_whole, targets)):
