@@ -11,6 +11,7 @@ from row_patterns import PATTERNS, heads, rms_norm, rope_by_split
 from support import F32, assert_close, normal, on_cpu, plan_of, relative_error, spec, wide, with_kernels
 
 import jax_cutlass as jc
+from jax_cutlass.epilogue.operations import STATES
 
 rng = np.random.default_rng(0)
 QUICK = ("normed_halves", "rope_by_strides", "by_maximum")
@@ -91,6 +92,18 @@ def test_states_leave_the_product_unwritten(on_kernels):
     args = normal(rng, 50, 64), normal(rng, 64, 1001)
     results, (kernel,) = with_kernels(jc.fuse(function), *args)
     assert all(output.reduction for output in kernel.graph.outputs)
+    assert_as_accurate(results, function, *args)
+
+
+@pytest.mark.parametrize("axis", [0, 2], ids=["batch", "heads"])
+def test_a_short_reduction_keeps_no_state(axis, emulated):
+    def function(x, w):
+        z = heads(x @ w, 32).astype(F32)
+        return jax.nn.logsumexp(z, axis), z.var(axis)
+
+    args = arguments()[:2]
+    results, (kernel,) = with_kernels(jc.fuse(function, implementation="cutlass"), *args)
+    assert not any(output.reduction in STATES for output in kernel.graph.outputs)
     assert_as_accurate(results, function, *args)
 
 

@@ -39,7 +39,7 @@ class _Match(NamedTuple):
 
 
 def with_states_if_unwritten(program: Program) -> Program:
-    """Rewrites a fused function's sums where that lets a kernel leave its product unwritten."""
+    """Rewrites a fused function's long sums where that lets a kernel leave its product unwritten."""
     if not (matches := _matches(program)):
         return program
     products, consumers = lineage(program), program.consumers()
@@ -55,7 +55,9 @@ def with_states_if_unwritten(program: Program) -> Program:
 
     makers = program.makers()
     values = {total: _narrowest(match.difference.inputs[0], makers) for total, match in matches.items()}
-    chosen = [x for x, y in values.items() if y in products and is_fused(makers[x]) and is_only_reduced(y)]
+    # A kernel reduces a few batches or heads by writing a state for each element, which is larger than the product.
+    long = (x for x, y in values.items() if y in products and y.aval.size > MAX_WIDTH * x.aval.size)
+    chosen = [x for x in long if is_fused(makers[x]) and is_only_reduced(values[x])]
     return _rewritten(program, {total: matches[total] for total in chosen})
 
 
