@@ -20,6 +20,7 @@ SUITES = (
     "programs",
     "models",
     "fused",
+    "row_epilogues",
     "dense",
     "decode",
     "kinds",

@@ -33,6 +33,7 @@ SELECTIONS = (
     Selection("a head and its loss under fuse", "XLA", "loss", "^`fuse`$", "^(?!.*repair)"),
     Selection("training steps under fuse", "XLA", "models", "Speed"),
     Selection("products with activations, and MLP layers", "XLA", "fused", "Speed"),
+    Selection("RoPE, norms of heads and other work along rows", "XLA", "row_epilogues", "Speed"),
     Selection("plain products", "XLA", "dense", _DIRECTIONS, "^(?!.*unaligned)"),
     Selection("plain products", "CUTLASS's own", "dense", _DIRECTIONS, "^(?!.*unaligned)", place=1),
     Selection("GPT-2's unaligned head", "XLA", "dense", _DIRECTIONS, "unaligned"),
