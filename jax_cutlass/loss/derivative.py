@@ -142,8 +142,10 @@ def _by_x(head: Head, arrays: Arrays, rows: _Rows, dtype: Any) -> jax.Array:
 
     What the vocabulary's vectors have in common cancels in it, but for a row's surplus. So that is taken out again.
     """
-    sampled = lax.stop_gradient(sample(head, arrays, all_columns(head, arrays))[0].w)
-    common = _mean_vector(head, sampled, arrays.x.ndim)
+    sampled = lax.stop_gradient(sample(head, arrays, all_columns(head, arrays))[0].w).astype(jnp.float32)
+    mean, mean_square = (_mean_vector(head, each, arrays.x.ndim) for each in (sampled, jnp.square(sampled)))
+    # A mean within one deviation of 0 may come from a few large vectors, whose words need not be likely.
+    common = jnp.where(2 * jnp.square(mean) > mean_square, mean, 0)
 
     def epilogue() -> jax.Array:
         sums = head.weighted_sum(rows.matrix, arrays.w) * rows.scale[..., None]

@@ -313,3 +313,11 @@ def test_float32_logits_have_accurate_gradients_where_the_words_have_much_in_com
 
     assert is_replaced(jc.fuse(terms), x, w)
     assert_as_accurate(gradients(jc.fuse(terms)), gradients(terms), x, w)
+
+
+def test_a_large_vector_of_an_unlikely_word_leaves_the_gradients_accurate(any_size):
+    x, w, labels = head(np.random.default_rng(0), (64,), 32, 512)
+    x[:, 0], w[0, 0] = 1, -3e3
+    function = functools.partial(losses, labels=np.maximum(labels, 1))
+    assert is_replaced(jc.fuse(function), x, w)
+    assert_as_accurate(with_gradients(jc.fuse(function)), with_gradients(function), x, w)
