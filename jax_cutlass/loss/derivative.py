@@ -167,6 +167,7 @@ def _vectors(head: Head, table: jax.Array, labels: jax.Array) -> jax.Array:
     return jnp.where(labels[..., None] < head.vocabulary, found, 0)
 
 
+@jax.custom_jvp
 def _completed(labels: jax.Array, sums: Sums, weights: _Weights, slope: jax.Array | None) -> _Rows:
     """Returns the stored matrix with each label's entry written into it."""
     assert sums.stored is not None
@@ -185,6 +186,27 @@ def _completed(labels: jax.Array, sums: Sums, weights: _Weights, slope: jax.Arra
     return _Rows(
         matrix, _ratio(others, rest) * excess, lax.stop_gradient(others * (growth - 1)) if slope is None else None
     )
+
+
+@_completed.defjvp
+def _completed_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_Rows, _Rows]:
+    """Puts all of a second derivative into the matrix, and holds the scale still.
+
+    Otherwise the changes of the scale and of the label's entry would have to cancel, after the latter is rounded.
+    """
+    rows = _completed(*primals)
+    scale = jnp.where(rows.scale == 0, 1, rows.scale)
+
+    def matrix(labels: jax.Array, sums: Sums, weights: _Weights, slope: jax.Array | None) -> jax.Array:
+        assert sums.stored is not None
+        rest = jnp.where(sums.rest == 0, 1, sums.rest) * STORED_SCALE
+        others = _ratio(_ratio(weights.others, rest), scale)
+        label = _ratio(weights.label if slope is None else weights.label * slope, scale)
+        hit = labels[..., None] == lax.broadcasted_iota(jnp.int32, sums.stored.shape, labels.ndim)
+        wide = jnp.where(hit, label[..., None], sums.stored.astype(jnp.float32) * others[..., None])
+        return wide.astype(sums.stored.dtype)
+
+    return rows, jax.tree.map(jnp.zeros_like, rows)._replace(matrix=jax.jvp(matrix, primals, tangents)[1])
 
 
 @jax.custom_jvp

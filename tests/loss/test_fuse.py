@@ -321,3 +321,20 @@ def test_a_large_vector_of_an_unlikely_word_leaves_the_gradients_accurate(any_si
     function = functools.partial(losses, labels=np.maximum(labels, 1))
     assert is_replaced(jc.fuse(function), x, w)
     assert_as_accurate(with_gradients(jc.fuse(function)), with_gradients(function), x, w)
+
+
+@pytest.mark.parametrize("case", ["plain", "capped", "a certain label"])
+def test_second_derivatives_are_as_accurate_as_jax(any_size, case):
+    x, w, labels = head(np.random.default_rng(0), (64,), 32, 512)
+    if case == "a certain label":
+        x[0] = 80 * w[:, labels[0]]
+
+    def function(x, w):
+        return from_logits(8 * jnp.tanh(x @ w / 8) if case == "capped" else x @ w, labels)
+
+    def penalized(function):
+        squares = lambda x: jnp.sum(x.astype(jnp.promote_types(x.dtype, F32)) ** 2)
+        return jax.grad(lambda *args: sum(map(squares, with_gradients(function)(*args)[1:])), (0, 1))
+
+    assert is_replaced(jc.fuse(function), x, w)
+    assert_as_accurate(penalized(jc.fuse(function)), penalized(function), x, w)
