@@ -194,3 +194,12 @@ def test_the_norm_stays_with_xla_elsewhere(cause, monkeypatch):
     elif cause == "no gain":
         monkeypatch.setattr(row_scales, "cost", types.SimpleNamespace(moving=lambda *_: -np.inf))
     assert not has_scales(block(), params, x, residual, arch="sm80" if cause == "sm80" else "sm90")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype, terms", [(jnp.int8, -1), (jnp.int4, 32)])
+def test_the_next_weight_may_be_quantized(dtype, terms, emulated, any_size):
+    params, x, residual = drawn()
+    weight = jc.quantize(params[3], dtype, block=(terms, 1))
+    function = block(layer=lambda y, *_: nn.gelu(y @ weight.dequantize().astype(y.dtype)))
+    assert check(function, params, x, residual)
