@@ -17,7 +17,8 @@ from jax_cutlass.backends import cost, heuristic
 from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion import alternatives
 from jax_cutlass.fusion.idioms.steps import is_typed_whole
-from jax_cutlass.ir.program import Order, Program, Step, Value, emit
+from jax_cutlass.fusion.waiting import Waiting
+from jax_cutlass.ir.program import Program, Step, Value, emit
 from jax_cutlass.lowering.dispatch import Decision
 from jax_cutlass.primitives import gain
 from jax_cutlass.primitives.product import Product, product_p, with_spec
@@ -83,19 +84,16 @@ def _as_member(region: Step) -> _Member | None:
 def _families(program: Program, members: dict[Step, _Member]) -> Iterator[list[Step]]:
     """Yields the regions of products that are alike, share an operand, and can run together in no more memory.
 
-    So their operands must all wait for the same product, and no result may be consumed before the last one is made.
+    So their operands must all wait for the same product, few may be written only for the launch, and no result may be
+    consumed before the last one is made.
     """
-    order, families = Order(), defaultdict[Hashable, list[Step]](list)
-    for index, step in enumerate(program.steps):
-        ready = order.place(step)
-        if step.primitive in (region_p, product_p):
-            order.latest.update(dict.fromkeys(step.outputs, index))
-        if member := members.get(step):
-            assert step.origin
-            matrices = member.matrices
-            form = _spec(matrices), matrices.operands[0].aval.dtype, step.origin.ctx, ready
-            for side, operand in enumerate(matrices.operands):
-                families[form, side, operand].append(step)
+    waiting, families = Waiting(program), defaultdict[tuple[Hashable, int, Value], list[Step]](list)
+    for step, member in members.items():
+        assert step.origin
+        matrices = member.matrices
+        form = _spec(matrices), matrices.operands[0].aval.dtype, step.origin.ctx, waiting.waits[step]
+        for side, operand in enumerate(matrices.operands):
+            families[form, side, operand].append(step)
     positions, consumers = {step: index for index, step in enumerate(program.steps)}, program.consumers()
     returned, taken = set(program.outputs), set[Step]()
 
@@ -106,12 +104,28 @@ def _families(program: Program, members: dict[Step, _Member]) -> Iterator[list[S
         kept = (x for x in between.downstream([result]) if x.aval.size >= result.aval.size)
         return any(x in returned or any(positions[y] > positions[last] for y in consumers[x]) for x in kept)
 
-    for family in families.values():
+    def is_held(array: Value, region: Step) -> bool:
+        """Returns whether the array is written for the region alone. One after the last product replaces its result."""
+        follows = waiting.ready(array) == waiting.waits[region] != -1
+        return waiting.is_made(array) and not (follows or waiting.is_made_with_others(array) or waiting.is_kept(array))
+
+    def holds_more(family: Sequence[Step], side: int) -> bool:
+        """Returns whether the operands on this side that must wait for the last one are larger than any result."""
+        products = [members[region].matrices for region in family]
+        arrays = {waiting.array(each.operands[side], {}) for each in products}
+        held = sorted(x.aval.size for x in arrays if is_held(x, family[0]))
+        return sum(held[:-1]) > max(each.m * each.n for each in products)
+
+    for (_, shared, _), family in families.items():
         # A product that outweighs all its siblings fills the GPU alone, and their tiles would only add a partial wave.
         sizes = [members[region].matrices.m * members[region].matrices.n for region in family]
         family = [region for region, size in zip(family, sizes) if 2 * size <= sum(sizes)]
         is_free = 1 < len(family) <= _MAX_MEMBERS and taken.isdisjoint(family)
-        if is_free and all(outlives(region, family[-1]) for region in family[:-1]):
+        if (
+            is_free
+            and not holds_more(family, 1 - shared)
+            and all(outlives(region, family[-1]) for region in family[:-1])
+        ):
             taken.update(family)
             yield family
 

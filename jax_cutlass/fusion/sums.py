@@ -8,8 +8,9 @@ from jax_cutlass.backends import cost
 from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion import alternatives
 from jax_cutlass.fusion.alternatives import call_of, inlined, is_light
+from jax_cutlass.fusion.waiting import Waiting
 from jax_cutlass.ir import views
-from jax_cutlass.ir.program import Order, Program, Step, Value, enclose
+from jax_cutlass.ir.program import Program, Step, Value, enclose
 from jax_cutlass.lowering.dispatch import Decision
 from jax_cutlass.primitives import gain
 from jax_cutlass.primitives.product import product_p
@@ -54,12 +55,7 @@ class _Merger:
         # The regions that change together. The first is one that had a long product.
         self.groups: dict[Step, tuple[Step, ...]] = {}
         self.settled: set[Step] = set()  # These regions change no more.
-        self.order = Order()  # This numbers the last product that each value waits for.
-        for index, step in enumerate(program.steps):
-            if step.primitive in (region_p, product_p):
-                self.order.latest.update(dict.fromkeys(step.outputs, index))
-            else:
-                self.order.place(step)
+        self.waiting = Waiting(program)
 
     def merge_into(self, target: Step, pairing: _Pairing) -> None:
         """Merges the products that only this region reads, each with one of its own or else with each other."""
@@ -117,28 +113,22 @@ class _Merger:
     def _holds_more(self, one: rewrite.Matrices, other: rewrite.Matrices, inner: Mapping[Value, Step]) -> bool:
         """Returns whether the operands that would wait for the last product take more memory than a partial sum.
 
-        Those that are in memory by then anyway are not counted. They are the program's inputs, and the arrays that are
-        made together with others or have other readers, unless a product comes between them and the last operand.
+        Those that are in memory by then anyway are not counted. They are the program's inputs, what a derivative keeps
+        of their copies, and the arrays that come after the same product as the last operand, if those are made together
+        or other products read them too.
         """
+        waiting = self.waiting
 
-        def stored(value: Value) -> Value:
-            while (step := inner.get(value) or self.makers.get(value)) and views.is_reshape(step):
-                if self.readers[value] > 1:
-                    break
-                value = step.inputs[0]
-            return value
+        def is_held(array: Value) -> bool:
+            if not waiting.is_made(array):
+                return array in inner
+            if waiting.ready(array) == -1:
+                return not (waiting.is_made_with_others(array) or waiting.is_kept(array))
+            return waiting.ready(array) != last or not (waiting.is_made_with_others(array) or waiting.is_shared(array))
 
-        def ready(value: Value) -> int:
-            return self.order.latest.get(value, -1)
-
-        def is_held(value: Value) -> bool:
-            maker = self.makers.get(value)
-            is_shared = maker and (self.readers[value] > 1 or len(maker.outputs) > 1)
-            return bool(maker or value in inner) and not (is_shared and ready(value) in (-1, last))
-
-        terms = [list(map(stored, term.operands)) for term in (*one.terms, *other.terms)]
-        last = max(ready(x) for operands in terms for x in operands)
-        held = sorted((max(map(ready, each)), sum(x.aval.size for x in each if is_held(x))) for each in terms)
+        terms = [[waiting.array(x, inner) for x in term.operands] for term in (*one.terms, *other.terms)]
+        last = max(waiting.ready(x) for operands in terms for x in operands)
+        held = sorted((max(map(waiting.ready, each)), sum(x.aval.size for x in each if is_held(x))) for each in terms)
         return sum(size for _, size in held[:-1]) > one.m * one.n
 
     def _is_rounded(self, value: Value) -> bool:

@@ -108,6 +108,19 @@ def weight_gradients(x, *cotangents):
     return [x.T @ each for each in cotangents]
 
 
+def test_large_operands_that_xla_could_write_in_turn_stay_apart(always_shared):
+    masked = lambda x, *ws: [x @ (w * (w > 0)) for w in ws]
+    weights = [spec(128, 64)] * 3
+    assert planned(jc.fuse(masked), spec(256, 128), *weights) == [3]
+    assert not planned(jc.fuse(masked), spec(248, 128), *weights)
+
+    def with_derivative(x, *ws):  # It keeps the masked weights anyway.
+        results, pull = jax.vjp(lambda x: masked(x, *ws), x)
+        return pull(lax.optimization_barrier(results))
+
+    assert planned(jc.fuse(with_derivative), spec(248, 128), *weights) == [3]
+
+
 SMALL_WEIGHTS = [spec(8192, 768)] * 4
 
 

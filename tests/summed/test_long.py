@@ -121,6 +121,13 @@ APART = {
     "a scale": lambda x, y, v, w: x @ v + 2 * (y @ w),
     "weights that lie differently": lambda x, y, v, w: x @ v + y @ w.reshape(64, 256).T,
     "wide operands that would wait": lambda x, y, v, w: jnp.sin(x) @ v + jnp.sin(y) @ w,
+    "wide operands that only a pass reads too": lambda x, y, v, w: (
+        (a := jnp.sin(x)) @ v + (b := jnp.sin(y)) @ w,
+        a.max() + b.max(),
+    ),
+    "wide parts that XLA would copy": lambda x, y, v, w: lax.add(
+        *map(jnp.matmul, jnp.split(jnp.tile(x, (1, 2)).cumsum(1), 2, 1), (v, w))
+    ),
     "a product that is returned too": lambda x, y, v, w: (z := x @ v, z + y @ w),
 }
 

@@ -2,6 +2,8 @@
 
 import deviceless
 import jax
+import jax.numpy as jnp
+import pytest
 from support import spec
 
 import jax_cutlass as jc
@@ -29,3 +31,23 @@ def test_a_sharded_program_has_no_more_collectives():
     shapes = [placed(w, None, "tensor") for w in SHAPES[0]], placed(SHAPES[1], "data")
     plain, fused = (deviceless.compiled(x, *shapes) for x in (both_passes, jc.fuse(both_passes)))
     assert deviceless.collectives(fused) <= deviceless.collectives(plain)
+
+
+def with_maxima(xs, weights):
+    operands = list(map(jnp.sin, xs))
+    return sum(map(jnp.matmul, operands, weights)), [each.max() for each in operands]
+
+
+WEIGHTS = [spec(2048, 1024)] * 4
+WRITTEN = {
+    "masked weights": (lambda x, ws: [x @ (w * (w > 0)) for w in ws], spec(256, 16384), [spec(16384, 4096)] * 3),
+    "parts": (lambda x, ws: sum(map(jnp.matmul, jnp.split(x, 4, 1), ws)), spec(16384, 8192), WEIGHTS),
+    "another reader": (with_maxima, [spec(16384, 2048)] * 4, WEIGHTS),
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_operands_that_xla_writes_in_turn_are_not_held_together(name):
+    function, *shapes = WRITTEN[name]
+    plain, fused = (deviceless.compiled(x, *shapes) for x in (function, jc.fuse(function)))
+    assert deviceless.temporary_bytes(fused) <= deviceless.temporary_bytes(plain)
