@@ -15,6 +15,7 @@ from typing import NamedTuple
 from jax.extend import core
 
 from jax_cutlass.backends import heuristic
+from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.epilogue import operations
 from jax_cutlass.ir import scopes, views
 from jax_cutlass.ir.program import Program, Step, Value, enclose, has_effects, inline
@@ -23,11 +24,9 @@ from jax_cutlass.lowering.dispatch import Decision
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan import tuning_file
-from jax_cutlass.plan.arch import HOPPER
 from jax_cutlass.primitives import gain
 from jax_cutlass.primitives.region import region_p
 from jax_cutlass.primitives.variant import DENSE
-from jax_cutlass.runtime import environment
 
 Plan = tuple[Program, list[Decision]]
 Partition = Callable[[Program, Target, Collection[int]], Plan]
@@ -40,9 +39,8 @@ _alternatives_p = core.Primitive("jax_cutlass_alternatives")
 class Merge(NamedTuple):
     """A way to merge products."""
 
-    gains: Callable[
-        [Sequence[Decision], Sequence[Decision]], bool
-    ]  # This compares the merged products with the others.
+    # This takes the decisions for the merged products, and then those for the products apart.
+    gains: Callable[[Sequence[Decision], Sequence[Decision]], bool]
     change: str  # This tells why a tuning entry for one of the products no longer applies.
 
 
@@ -111,11 +109,12 @@ def has_alternatives(program: Program) -> bool:
 
 
 def feeds_another(equation: core.JaxprEqn, decision: Decision) -> bool:
-    """Returns whether the decision is for a product of such a region that is not merged, and so leads to the others."""
+    """Returns whether the decision is for a product, such as LoRA's first, that leads to a region's merged ones."""
     return equation.primitive is region_p and has_alternatives(equation.params["program"]) and not _is_merged(decision)
 
 
 def is_light(step: Step) -> bool:
+    """Returns whether the step is a reshape, or is elementwise and neither splits nor joins the halves of a gate."""
     is_half = step.name in (operations.STACK, operations.UNSTACK)
     return views.is_reshape(step) or (operations.is_elementwise(step) and not is_half)
 
@@ -153,9 +152,7 @@ def chosen(program: Program, target: Target, partition: Partition) -> Plan:
 def _merged_plan(program: Program, target: Target, partition: Partition) -> Plan | None:
     """Returns the plan of a region's merged products, or None if they are better apart."""
     params = program.steps[0].params
-    is_served = target.gpu and target.gpu.capability == HOPPER and not target.partitioned
-    # Under batch invariance, the estimate would make the order of summation depend on the count of rows.
-    if not is_served or environment.batch_invariant() or environment.disabled():
+    if not target.allows_rewrites:
         return None
     merged, merge = _partitioned(params["merged"], target, partition), params["merge"]
     new = [call for each in merged[1] if _is_merged(each) and (call := call_of(each))]
@@ -198,13 +195,17 @@ def call_of(decision: Decision) -> Call | None:
     return step.params["call"] if step else None
 
 
+def untuned(call: Call) -> Kernel:
+    """Returns the kernel that the call would have with no tuning entry, which is the one that the estimates know."""
+    kernel = call.kernel
+    return call.configured(heuristic.choose(kernel.posed, kernel.gpu)).kernel if kernel.tuned else kernel
+
+
 def times(decision: Decision) -> gain.Times:
     """Returns the estimated times of a product with its epilogue. No tuning entry changes them."""
     call, product = call_of(decision), decision.products[0]
     assert call
-    kernel = call.kernel
-    kernel = call.configured(heuristic.choose(kernel.posed, kernel.gpu)).kernel if kernel.tuned else kernel
-    return gain.times(call.spec, kernel, product.params["spec"].extents(dispatch.sizes_of(product)))
+    return gain.times(call.spec, untuned(call), product.params["spec"].extents(dispatch.sizes_of(product)))
 
 
 def cycles(decision: Decision) -> float:

@@ -5,20 +5,17 @@ too small to fill the GPU. XLA would merge them by copying their other operands 
 reads each operand and writes each result in its own place.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
-
-from jax_cutlass.backends import cost, heuristic
+from jax_cutlass.backends import cost
 from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion import alternatives
 from jax_cutlass.fusion.idioms.steps import is_typed_whole
 from jax_cutlass.fusion.waiting import Waiting
-from jax_cutlass.ir.program import Program, Step, Value, emit
+from jax_cutlass.ir.program import Program, Step, Value, reshaped
 from jax_cutlass.lowering.dispatch import Decision
 from jax_cutlass.primitives import gain
 from jax_cutlass.primitives.product import Product, product_p, with_spec
@@ -140,19 +137,16 @@ def _spec(matrices: Matrices) -> Product:
 def _merged(members: Sequence[_Member]) -> Step:
     """Returns a region that computes the members' products in one launch, and leaves the rest to XLA."""
     like, spec, steps = members[0].region, _spec(members[0].matrices), list[Step]()
-
-    def reshaped(value: Value, shape: tuple[int, ...]) -> Value:
-        return emit(functools.partial(_reshape, shape), [value], like, steps)[0]
-
     operands, results = list[Value](), list[Value]()
     for each in (member.matrices for member in members):
         sizes = {ROWS: each.m, COLUMNS: each.n, TERMS: each.k}
-        operands += [reshaped(x, tuple(sizes[y] for y in own)) for x, own in zip(each.operands, (spec.lhs, spec.rhs))]
+        shapes = (tuple(sizes[label] for label in own) for own in (spec.lhs, spec.rhs))
+        operands += [reshaped(x, shape, like, steps) for x, shape in zip(each.operands, shapes)]
         results.append(Value(each.step.outputs[0].aval.update(shape=(each.m, each.n))))
     steps.append(Step(grouped_p, {"spec": spec}, operands, results, like.origin))
     for member, result in zip(members, results):
         (original,) = member.matrices.step.outputs
-        shaped = reshaped(result, original.aval.shape)
+        shaped = reshaped(result, original.aval.shape, like, steps)
         steps[:] = [replace(x, outputs=[original if y is shaped else y for y in x.outputs]) for x in steps]
         steps += member.rest
     inputs = list(dict.fromkeys(x for member in members for x in member.region.inputs))
@@ -160,17 +154,12 @@ def _merged(members: Sequence[_Member]) -> Step:
     return Step(region_p, {"program": program, "reuse": ()}, program.inputs, program.outputs, like.origin)
 
 
-def _reshape(shape: tuple[int, ...], array: jax.Array) -> list[jax.Array]:
-    return [array.reshape(shape)]
-
-
 def _gains(merged: Sequence[Decision], apart: Sequence[Decision]) -> bool:
     """Returns whether one launch, with XLA's passes for any squared norms, is estimated to be faster."""
     calls = [call for each in (*merged, *apart) if (call := alternatives.call_of(each))]
     if len(merged) != 1 or len(calls) != 1 + len(apart):
         return False
-    kernel = calls[0].kernel
-    kernel = calls[0].configured(heuristic.choose(kernel.posed, kernel.gpu)).kernel if kernel.tuned else kernel
+    kernel = alternatives.untuned(calls[0])
     reduced = (x.products[0].outputs[0].aval for x, call in zip(apart, calls[1:]) if len(call.kernel.outputs) > 1)
     passes = sum(cost.copying(aval.size * aval.dtype.itemsize / 2, kernel.gpu) for aval in reduced)
     own = cost.cycles(kernel.problem, kernel.config, kernel.gpu, kernel.resources)

@@ -318,6 +318,11 @@ def emit(function: Callable[..., Any], inputs: Sequence[Value], like: Step, step
     return inline(traced, [*(Value(jax.typeof(x), x) for x in captured), *inputs], steps)
 
 
+def reshaped(value: Value, shape: tuple[int, ...], like: Step, steps: list[Step]) -> Value:
+    """Returns the value in this shape. If that takes a step, it is appended in the context of `like`."""
+    return value if value.aval.shape == shape else emit(lambda x: [lax.reshape(x, shape)], [value], like, steps)[0]
+
+
 def _flatten(closed: Any, inputs: Sequence[Value], steps: list[Step], calls: Collection[str]) -> list[Value]:
     """Appends the steps of a closed jaxpr, and of the regions and `calls` in it. Returns its outputs."""
     jaxpr = closed.jaxpr

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from jax_cutlass.ir.program import equations
 from jax_cutlass.plan import gpu_models
-from jax_cutlass.plan.arch import Gpu, parse_capability
+from jax_cutlass.plan.arch import HOPPER, Gpu, parse_capability
 from jax_cutlass.runtime import driver, environment
 
 
@@ -28,6 +28,15 @@ class Target:
     @property
     def partitioned(self) -> bool:
         return self.shards > 1
+
+    @property
+    def allows_rewrites(self) -> bool:
+        """Whether products may be divided, merged or given sums where an estimate favours that, as on one Hopper GPU.
+
+        Under batch invariance, an estimate would make the order of summation depend on the count of rows.
+        """
+        is_hopper = self.gpu is not None and self.gpu.capability == HOPPER
+        return is_hopper and not (self.partitioned or environment.batch_invariant() or environment.disabled())
 
 
 @dataclass(frozen=True)

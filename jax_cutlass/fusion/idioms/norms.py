@@ -20,11 +20,9 @@ from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value, enclose, inline
 from jax_cutlass.lowering.dispatch import sizes_of
 from jax_cutlass.lowering.target import Target
-from jax_cutlass.plan.arch import HOPPER
 from jax_cutlass.primitives.product import product_p
 from jax_cutlass.primitives.region import region_p
 from jax_cutlass.primitives.variant import DENSE
-from jax_cutlass.runtime import environment
 
 # A pass over fewer elements takes no longer than the kernel that adds the partial sums. With fewer terms, the product's
 # own time is that of its epilogue.
@@ -51,18 +49,10 @@ def with_sums_in_regions(program: Program, target: Callable[[], Target]) -> Prog
         if steps:
             extended[region] = _extended(region, steps)
             moved.update(step for step in steps if step.name == "reduce_sum")
-    if not extended or not _is_served(target()):
+    # On a mesh, the norm may be sharded otherwise than the product, and its sums could then need more collectives.
+    if not extended or not target().allows_rewrites:
         return program
     return replace(program, steps=[extended.get(x, x) for x in program.steps if x not in moved]).pruned()
-
-
-def _is_served(target: Target) -> bool:
-    """Returns whether the sums are known to pay on the target, and may have an order that depends on the tiles.
-
-    On a mesh, the norm may be sharded otherwise than the product, and its sums could then need more collectives.
-    """
-    is_hopper = target.gpu is not None and target.gpu.capability == HOPPER
-    return is_hopper and not (target.partitioned or environment.batch_invariant() or environment.disabled())
 
 
 def _large_product(region: Step) -> Step | None:

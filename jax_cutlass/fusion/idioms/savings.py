@@ -19,9 +19,7 @@ from jax_cutlass.lowering import outdated_entries
 from jax_cutlass.lowering.dispatch import math_of, sizes_of
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan import Demands, Gpu, Problem
-from jax_cutlass.plan.arch import HOPPER
 from jax_cutlass.primitives.product import product_p
-from jax_cutlass.runtime import environment
 from jax_cutlass.variants.quantized.matching import trail
 
 _LEAST_GAIN = 1.1  # This leaves room for the epilogue, which the estimate takes to be free.
@@ -43,10 +41,9 @@ class Savings:
 
     @functools.cached_property
     def _gpu(self) -> Gpu | None:
-        """The GPU, if the estimate holds for it. Under batch invariance, no plan may depend on the count of rows."""
+        """The GPU, if the estimate holds for it."""
         target = self._target()
-        is_served = target.gpu and target.gpu.capability == HOPPER and not target.partitioned
-        return target.gpu if is_served and not (environment.batch_invariant() or environment.disabled()) else None
+        return target.gpu if target.allows_rewrites else None
 
     def may_resize(self, product: Step, axis: int) -> bool:
         """Returns whether the step is a plain 16-bit product, whose result may get another extent along the axis."""

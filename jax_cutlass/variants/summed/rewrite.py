@@ -16,7 +16,7 @@ from jax import lax
 
 from jax_cutlass.epilogue import operations
 from jax_cutlass.ir import views
-from jax_cutlass.ir.program import Program, Step, Value, cast, emit
+from jax_cutlass.ir.program import Program, Step, Value, cast, emit, reshaped
 from jax_cutlass.lowering.dispatch import sizes_of
 from jax_cutlass.plan import Labels
 from jax_cutlass.plan.limits import MAX_EXTENT
@@ -151,7 +151,7 @@ def merged(
     for (step, addend), own in zip(addends, shapes):
         if own is None:
             return None
-        addend = _reshaped(addend, own, step, steps)
+        addend = reshaped(addend, own, step, steps)
         addend = addend if addend.aval.dtype == result.aval.dtype else cast(addend, result.aval.dtype, steps)
         steps.append(replace(step, inputs=[total, addend], outputs=[Value(result.aval)]))
         (total,) = steps[-1].outputs
@@ -212,7 +212,7 @@ def _product(
         free = tuple(x for x in kept if x < row_axes), tuple(x for x in kept if x >= row_axes)
         labels = [(*own, summed) if k_major else (summed, *own) for own, k_major in zip(free, term.k_major)]
         shapes = (tuple(sizes[x] for x in own) for own in labels)
-        return Summand(*labels), [_reshaped(x, shape, like, steps) for x, shape in zip(term.operands, shapes)]
+        return Summand(*labels), [reshaped(x, shape, like, steps) for x, shape in zip(term.operands, shapes)]
 
     operands, smaller = short.operands, int(short.n <= short.m)
     written = [x for x, side in zip(operands, short.sides) if short.spec.sources[side]]
@@ -238,7 +238,3 @@ def _scaled(names: Sequence[str], operand: jax.Array, *scales: jax.Array) -> lis
     for name, scale in zip(names, scales):
         wide = _SCALINGS[name](wide, jnp.asarray(scale, jnp.float32).reshape(()))
     return [wide.astype(operand.dtype)]
-
-
-def _reshaped(value: Value, shape: tuple[int, ...], like: Step, steps: list[Step]) -> Value:
-    return value if value.aval.shape == shape else emit(lambda x: [lax.reshape(x, shape)], [value], like, steps)[0]
