@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 from jax_cutlass.runtime import environment
 
 VERSION = 1
-FUSION = 2  # This goes up when `fuse` gives the products of an unchanged program other epilogues.
+FUSION = 3  # This goes up when `fuse` gives the products of an unchanged program other epilogues.
 _LOCK_TIMEOUT_S = 60
 _NUMBER = (int, float, type(None))
 # The types of each field, and the same in words.
