@@ -1,10 +1,13 @@
 """Keeps small test programs on kernels, where the estimate of gain would leave them to XLA."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 from jax_cutlass.backends.kernel import Kernel
+from jax_cutlass.fusion import launches, sums
+from jax_cutlass.fusion.idioms import norms
 from jax_cutlass.primitives import gain, versus_xla
 from jax_cutlass.primitives.product import Product
 
@@ -17,3 +20,14 @@ def any_gain() -> contextlib.AbstractContextManager[Any]:
         return judge(spec, kernel, times) if versus_xla.is_bare(spec, kernel) else None
 
     return mock.patch.object(gain, "judge", lenient)
+
+
+@contextlib.contextmanager
+def any_merge() -> Iterator[None]:
+    """Within this, products are summed, share a launch and take a norm's sums, however small they are."""
+    with (
+        mock.patch.object(sums, "_gains", lambda merged, apart: True),
+        mock.patch.multiple(launches, _gains=lambda merged, apart: True, _MIN_EXTENT=8),
+        mock.patch.multiple(norms, _MIN_ELEMENTS=0, _MIN_TERMS=0),
+    ):
+        yield

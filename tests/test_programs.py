@@ -8,6 +8,8 @@ import pytest
 import tf32
 
 import jax_cutlass as jc
+from jax_cutlass.lowering import kernel_call
+from jax_cutlass.variants.summed.variant import Summed
 from soak import __main__ as command
 from soak.bounds import Wrong
 from soak.cases import PROGRAM_SHAPES
@@ -25,6 +27,7 @@ FINDERS = {
     "an integer by a float, and a lost symbolic zero": [225, 175, 240],
     "an update of a kernel's result": [1020],
 }
+MERGING = 285  # This program has siblings and a norm under a gradient.
 
 
 class EmulatedTrial(ProgramTrial):
@@ -64,6 +67,14 @@ def test_the_programs_that_found_a_fault_keep_to_the_bound(fault, checked, on_ke
     assert sum(map(checked, programs)) > 0
 
 
+def test_the_programs_reach_long_sums_shared_launches_and_the_sums_of_a_norm(checked, sm90):
+    with kernel_call.watching() as calls:
+        checked(generate(0, MERGING))
+    assert any(call.kernel.members for call in calls)
+    assert any(isinstance(x.spec.variant, Summed) and len(x.spec.variant.later) > 1 for x in calls)
+    assert any("square" in x.kernel.fused.steps and x.kernel.graph.outputs[-1].reduction for x in calls)
+
+
 def test_a_number_names_one_program_and_the_soak_has_every_feature():
     programs = [generate(0, number) for number in range(0, 2000, PROGRAM_SHAPES)]
     assert programs[: len(FIRST)] == FIRST and generate(1, 0).source != FIRST[0].source
@@ -72,7 +83,7 @@ def test_a_number_names_one_program_and_the_soak_has_every_feature():
     features = (
         *("several readers", "comparison", "reduction", "top_k", "in-place update", "loop", "cond", "checkpoint"),
         *("mixed dtypes", "integer operand", "degenerate shape", "stop_gradient", "ragged dot", "convolution"),
-        *("outer product", "matrix-vector product", "row-by-row product"),
+        *("outer product", "matrix-vector product", "row-by-row product", "siblings", "sum of products", "norm"),
     )
     for feature in features:
         modes = {x.mode for x in programs if feature in x.features}

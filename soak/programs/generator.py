@@ -11,7 +11,7 @@ from typing import Literal
 from soak.cases import PROGRAM_SHAPES
 from soak.programs import blocks, operations
 from soak.programs.graph import Graph, Value
-from soak.programs.program import FLOATS, Program
+from soak.programs.program import FLOATS, MERGING, Program
 
 _FIXED = {"one": (1,), "two": (2,), "taps": (3,), "layers": (2, 3), "groups": (2, 3, 5), "b": (2, 3, 4)}
 _ONE, _TINY, _ODD, _ALIGNED = (1,), range(2, 9), range(33, 64, 2), range(64, 129, 16)
@@ -19,7 +19,7 @@ _WIDE = range(192, 321, 32)
 # A result can overwrite an operand that is still to be read only if some tiles start after others have finished. So
 # these shapes have several tiles along each row, and more tiles than a GPU has multiprocessors.
 _LARGE = {"m": range(8704, 9729, 256), "n": (384, 512), "k": (512,), "layers": (2,)}
-_LARGE_EVERY = 24  # structures
+_LARGE_EVERY, _MERGING_EVERY = 24, 8  # structures
 _MODES = {"fuse(f)": 6, "fuse(grad(f))": 6, "grad(fuse(f))": 4, "jvp(fuse(f))": 2}
 
 
@@ -31,7 +31,19 @@ def _small_graph(rng: random.Random) -> Graph:
         graph.features.add("degenerate shape")
     shapes = {("m", "k"): 12, ("b", "m", "k"): 3, ("k",): 2, ("b", "taps", "m", "k"): 0.5}
     axes = graph.weighted({axes: weight for axes, weight in shapes.items() if graph.fits(axes)})
-    value = graph.input("x", axes, graph.weighted({"f32": 5, "bf16": 4, "f16": 1.5}))
+    return _with_blocks(graph, graph.input("x", axes, graph.weighted({"f32": 5, "bf16": 4, "f16": 1.5})))
+
+
+def _merging_graph(rng: random.Random) -> Graph:
+    """Returns a graph in 16 bits, most of whose products are siblings, terms of a sum, or the input of a norm."""
+    kinds: list[Sequence[int]] = [_ODD, range(40, 137, 8)]
+    graph = Graph(rng, {**_FIXED, **dict(zip("mnk", rng.choices(kinds, [1, 8], k=3)))}, most_elements=2**17)
+    graph.features.add(MERGING)
+    axes = graph.weighted({("m", "k"): 2, ("b", "m", "k"): 1})
+    return _with_blocks(graph, graph.input("x", axes, graph.weighted({"bf16": 3, "f16": 1})))
+
+
+def _with_blocks(graph: Graph, value: Value) -> Graph:
     products = graph.weighted({1: 4, 2: 6, 3: 0.7})
     while graph.products < products:
         value = blocks.block(graph, value)
@@ -103,7 +115,10 @@ def _main(graph: Graph, mode: str) -> list[str]:
 def generate(seed: int, number: int) -> Program:
     structure = number // PROGRAM_SHAPES
     rng = random.Random(f"structure {seed} {structure}")
-    graph = _large_graph(rng) if structure % _LARGE_EVERY == _LARGE_EVERY // 4 else _small_graph(rng)
+    if structure % _LARGE_EVERY == _LARGE_EVERY // 4:
+        graph = _large_graph(rng)
+    else:
+        graph = _merging_graph(rng) if structure % _MERGING_EVERY == 1 else _small_graph(rng)
     mode = graph.weighted(_MODES | {"fuse(f)": 30} if "many tiles" in graph.features else _MODES)
     main = _main(graph, mode)
     source = "\n".join([f"def f({', '.join(x.name for x in graph.inputs)}):", *graph.lines, *main])

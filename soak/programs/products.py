@@ -1,9 +1,10 @@
 """The products of a random program. Each takes a value, and multiplies it so that entries stay near unit size."""
 
 import string
+from collections.abc import Sequence
 
 from soak.programs.graph import Graph, Value, promoted
-from soak.programs.program import Axes
+from soak.programs.program import MERGING, Axes
 
 _FEATURE_AXES = ("m", "n", "k")
 
@@ -113,7 +114,55 @@ def gate(graph: Graph, value: Value, keep_shape: bool = False) -> Value:
     return graph.let(f"{activation}({value} @ {first}) * ({value} @ {second})", value, axes=axes)
 
 
+def _alike(graph: Graph, values: Sequence[Value], column: str) -> list[Value]:
+    """Multiplies each value by a weight. Most of those lie alike, as they must for the products to share a kernel."""
+    usual, results = (graph.chance(0.3), _options(graph, values[0].dtype)[0]), []
+    for value in values:
+        transposed, options = (graph.chance(0.5), "") if graph.chance(0.08) else usual
+        summed = value.axes[-1]
+        weight, scale = _operand(graph, value, (column, summed) if transposed else (summed, column), (summed,))
+        product = f"jnp.matmul({value}, {weight}{'.T' if transposed else ''}{options}){scale}"
+        dtype = "f32" if "f32" in options else promoted(value, weight)
+        results.append(graph.let(product, value, axes=(*value.axes[:-1], column), dtype=dtype))
+    return results
+
+
+def siblings(graph: Graph, value: Value, keep_shape: bool = False) -> Value:
+    """Projects the value several times, as to queries, keys and values. No epilogue can follow the projections."""
+    graph.features.add("siblings")
+    column = value.axes[-1] if keep_shape else graph.pick("n", "k")
+    parts = _alike(graph, [value] * graph.pick(2, 3, 3, 4), column)
+    mixed = " + ".join(f"jnp.roll({part}, {shift}, -1)" for shift, part in enumerate(parts, 1))
+    return graph.let(f"({mixed}) / 2", parts[0], dtype=promoted(*parts))
+
+
+def total(graph: Graph, value: Value, keep_shape: bool = False) -> Value:
+    """Adds up products of the value and of other arrays, perhaps with a bias or a residual among them."""
+    graph.features.add("sum of products")
+    rows, column = value.axes[:-1], value.axes[-1] if keep_shape else graph.pick("n", "k")
+    others = (graph.input("x", (*rows, graph.pick("n", "k")), value.dtype) for _ in range(graph.pick(1, 1, 2, 3, 4)))
+    terms = _alike(graph, [value, *others], column)
+    if graph.chance(0.4):
+        terms.append(graph.input("c", graph.pick((column,), (*rows, column)), terms[0].dtype))
+    first, *later = graph.rng.sample(terms, len(terms))
+    text = "".join(f" {graph.weighted({'+': 14, '-': 1, '+ 0.5 *': 1})} {term}" for term in later)
+    return graph.let(f"({first}{text}) / 2", terms[0], dtype=promoted(*terms))
+
+
+def normalized(graph: Graph, value: Value, keep_shape: bool = False) -> Value:
+    """Applies two products with an RMSNorm or a LayerNorm between them, whose statistics are in float32."""
+    graph.features.add("norm")
+    inner = graph.weighted({matmul: 3, total: 1})(graph, value, keep_shape)
+    wide = graph.cast(inner, "f32")
+    form = graph.pick(
+        "{0} * lax.rsqrt(jnp.square({0}).mean(-1, keepdims=True) + 0.125)", "jax.nn.standardize({0}, epsilon=0.125)"
+    )
+    return matmul(graph, graph.cast(graph.let(form.format(wide), wide), inner.dtype), keep_shape)
+
+
 def product(graph: Graph, value: Value, keep_shape: bool = False) -> Value:
     graph.products += 1
-    make = graph.weighted({matmul: 10, einsum: 7, ragged_dot: 1.2, convolution: 1.2, gate: 0.8})
-    return make(graph, value, keep_shape)
+    weights = {matmul: 10, einsum: 7, ragged_dot: 1.2, convolution: 1.2, gate: 0.8}
+    if MERGING in graph.features and value.axes[-1] in _FEATURE_AXES:
+        weights |= {siblings: 30, total: 30, normalized: 20}
+    return graph.weighted(weights)(graph, value, keep_shape)

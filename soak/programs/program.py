@@ -11,6 +11,7 @@ import numpy as np
 
 DTYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32, "i8": jnp.int8, "i32": jnp.int32}
 FLOATS = ("bf16", "f16", "f32")
+MERGING = "merged products"  # A program with this feature has products that could share a kernel, at any size.
 Axes = tuple[str, ...]  # Each axis is the name of its extent.
 
 

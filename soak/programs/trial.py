@@ -1,5 +1,6 @@
 """Compiles a program under `fuse`, in plain JAX and in float64, and compares the three on random inputs."""
 
+import contextlib
 import functools
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
@@ -12,11 +13,11 @@ import numpy as np
 
 import jax_cutlass as jc
 from jax_cutlass.lowering.kernel_call import watching
-from soak.any_gain import any_gain
+from soak.any_gain import any_gain, any_merge
 from soak.bounds import Wrong
 from soak.problems import facts_of, lowered
 from soak.programs.bound import Errors
-from soak.programs.program import Program
+from soak.programs.program import MERGING, Program
 from soak.workers import UNDECIDED
 
 Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
@@ -41,7 +42,7 @@ class ProgramTrial:
     def run(self, launching: bool = True) -> None:
         """Raises `Wrong` unless each result keeps to the bound. Without `launching`, only compiles the kernels."""
         try:
-            with any_gain():
+            with any_gain(), any_merge() if MERGING in self.program.features else contextlib.nullcontext():
                 fused = self._lower(launching)
         finally:
             self.facts["about"] = textwrap.indent(str(self.program), "    ").lstrip()
