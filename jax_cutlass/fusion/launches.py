@@ -5,19 +5,17 @@ too small to fill the GPU. XLA would merge them by copying their other operands 
 reads each operand and writes each result in its own place.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
-
-from jax_cutlass.backends import cost, heuristic
+from jax_cutlass.backends import cost
 from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion import alternatives
 from jax_cutlass.fusion.idioms.steps import is_typed_whole
-from jax_cutlass.ir.program import Order, Program, Step, Value, emit
+from jax_cutlass.fusion.waiting import Waiting
+from jax_cutlass.ir.program import Program, Step, Value, reshaped
 from jax_cutlass.lowering.dispatch import Decision
 from jax_cutlass.primitives import gain
 from jax_cutlass.primitives.product import Product, product_p, with_spec
@@ -83,19 +81,16 @@ def _as_member(region: Step) -> _Member | None:
 def _families(program: Program, members: dict[Step, _Member]) -> Iterator[list[Step]]:
     """Yields the regions of products that are alike, share an operand, and can run together in no more memory.
 
-    So their operands must all wait for the same product, and no result may be consumed before the last one is made.
+    So their operands must all wait for the same product, few may be written only for the launch, and no result may be
+    consumed before the last one is made.
     """
-    order, families = Order(), defaultdict[Hashable, list[Step]](list)
-    for index, step in enumerate(program.steps):
-        ready = order.place(step)
-        if step.primitive in (region_p, product_p):
-            order.latest.update(dict.fromkeys(step.outputs, index))
-        if member := members.get(step):
-            assert step.origin
-            matrices = member.matrices
-            form = _spec(matrices), matrices.operands[0].aval.dtype, step.origin.ctx, ready
-            for side, operand in enumerate(matrices.operands):
-                families[form, side, operand].append(step)
+    waiting, families = Waiting(program), defaultdict[tuple[Hashable, int, Value], list[Step]](list)
+    for step, member in members.items():
+        assert step.origin
+        matrices = member.matrices
+        form = _spec(matrices), matrices.operands[0].aval.dtype, step.origin.ctx, waiting.waits[step]
+        for side, operand in enumerate(matrices.operands):
+            families[form, side, operand].append(step)
     positions, consumers = {step: index for index, step in enumerate(program.steps)}, program.consumers()
     returned, taken = set(program.outputs), set[Step]()
 
@@ -106,12 +101,28 @@ def _families(program: Program, members: dict[Step, _Member]) -> Iterator[list[S
         kept = (x for x in between.downstream([result]) if x.aval.size >= result.aval.size)
         return any(x in returned or any(positions[y] > positions[last] for y in consumers[x]) for x in kept)
 
-    for family in families.values():
+    def is_held(array: Value, region: Step) -> bool:
+        """Returns whether the array is written for the region alone. One after the last product replaces its result."""
+        follows = waiting.ready(array) == waiting.waits[region] != -1
+        return waiting.is_made(array) and not (follows or waiting.is_made_with_others(array) or waiting.is_kept(array))
+
+    def holds_more(family: Sequence[Step], side: int) -> bool:
+        """Returns whether the operands on this side that must wait for the last one are larger than any result."""
+        products = [members[region].matrices for region in family]
+        arrays = {waiting.array(each.operands[side], {}) for each in products}
+        held = sorted(x.aval.size for x in arrays if is_held(x, family[0]))
+        return sum(held[:-1]) > max(each.m * each.n for each in products)
+
+    for (_, shared, _), family in families.items():
         # A product that outweighs all its siblings fills the GPU alone, and their tiles would only add a partial wave.
         sizes = [members[region].matrices.m * members[region].matrices.n for region in family]
         family = [region for region, size in zip(family, sizes) if 2 * size <= sum(sizes)]
         is_free = 1 < len(family) <= _MAX_MEMBERS and taken.isdisjoint(family)
-        if is_free and all(outlives(region, family[-1]) for region in family[:-1]):
+        if (
+            is_free
+            and not holds_more(family, 1 - shared)
+            and all(outlives(region, family[-1]) for region in family[:-1])
+        ):
             taken.update(family)
             yield family
 
@@ -126,19 +137,16 @@ def _spec(matrices: Matrices) -> Product:
 def _merged(members: Sequence[_Member]) -> Step:
     """Returns a region that computes the members' products in one launch, and leaves the rest to XLA."""
     like, spec, steps = members[0].region, _spec(members[0].matrices), list[Step]()
-
-    def reshaped(value: Value, shape: tuple[int, ...]) -> Value:
-        return emit(functools.partial(_reshape, shape), [value], like, steps)[0]
-
     operands, results = list[Value](), list[Value]()
     for each in (member.matrices for member in members):
         sizes = {ROWS: each.m, COLUMNS: each.n, TERMS: each.k}
-        operands += [reshaped(x, tuple(sizes[y] for y in own)) for x, own in zip(each.operands, (spec.lhs, spec.rhs))]
+        shapes = (tuple(sizes[label] for label in own) for own in (spec.lhs, spec.rhs))
+        operands += [reshaped(x, shape, like, steps) for x, shape in zip(each.operands, shapes)]
         results.append(Value(each.step.outputs[0].aval.update(shape=(each.m, each.n))))
     steps.append(Step(grouped_p, {"spec": spec}, operands, results, like.origin))
     for member, result in zip(members, results):
         (original,) = member.matrices.step.outputs
-        shaped = reshaped(result, original.aval.shape)
+        shaped = reshaped(result, original.aval.shape, like, steps)
         steps[:] = [replace(x, outputs=[original if y is shaped else y for y in x.outputs]) for x in steps]
         steps += member.rest
     inputs = list(dict.fromkeys(x for member in members for x in member.region.inputs))
@@ -146,17 +154,12 @@ def _merged(members: Sequence[_Member]) -> Step:
     return Step(region_p, {"program": program, "reuse": ()}, program.inputs, program.outputs, like.origin)
 
 
-def _reshape(shape: tuple[int, ...], array: jax.Array) -> list[jax.Array]:
-    return [array.reshape(shape)]
-
-
 def _gains(merged: Sequence[Decision], apart: Sequence[Decision]) -> bool:
     """Returns whether one launch, with XLA's passes for any squared norms, is estimated to be faster."""
     calls = [call for each in (*merged, *apart) if (call := alternatives.call_of(each))]
     if len(merged) != 1 or len(calls) != 1 + len(apart):
         return False
-    kernel = calls[0].kernel
-    kernel = calls[0].configured(heuristic.choose(kernel.posed, kernel.gpu)).kernel if kernel.tuned else kernel
+    kernel = alternatives.untuned(calls[0])
     reduced = (x.products[0].outputs[0].aval for x, call in zip(apart, calls[1:]) if len(call.kernel.outputs) > 1)
     passes = sum(cost.copying(aval.size * aval.dtype.itemsize / 2, kernel.gpu) for aval in reduced)
     own = cost.cycles(kernel.problem, kernel.config, kernel.gpu, kernel.resources)

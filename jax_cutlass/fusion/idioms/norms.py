@@ -23,11 +23,9 @@ from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value, enclose, inline
 from jax_cutlass.lowering.dispatch import sizes_of
 from jax_cutlass.lowering.target import Target
-from jax_cutlass.plan.arch import HOPPER
 from jax_cutlass.primitives.product import product_p
 from jax_cutlass.primitives.region import region_p
 from jax_cutlass.primitives.variant import DENSE
-from jax_cutlass.runtime import environment
 
 # A pass over fewer elements takes no longer than the kernel that adds the partial sums. With fewer terms, the product's
 # own time is that of its epilogue.
@@ -54,7 +52,8 @@ def with_sums_in_regions(program: Program, target: Callable[[], Target]) -> Prog
             is_norm = any(_squares(step) for path in paths for step in path)
             if is_norm and any(_is_kept(around, stages, x[-1]) for x in paths) and _has_rows(region, product, index):
                 chosen.setdefault(region, []).extend(paths)
-    if not chosen or not is_served(target()):
+    # On a mesh, the norm may be sharded otherwise than the product, and its sums could then need more collectives.
+    if not chosen or not target().allows_rewrites:
         return program
     return _moved(program, chosen)
 
@@ -91,15 +90,6 @@ def sums_of_squares(around: Surroundings, region: Step, result: Value) -> list[V
     if any(map(_difference, paths)):
         return []
     return [path[-1].outputs[0] for path in paths if any(map(_squares, path))]
-
-
-def is_served(target: Target) -> bool:
-    """Returns whether the sums are known to pay on the target, and may have an order that depends on the tiles.
-
-    On a mesh, the norm may be sharded otherwise than the product, and its sums could then need more collectives.
-    """
-    is_hopper = target.gpu is not None and target.gpu.capability == HOPPER
-    return is_hopper and not (target.partitioned or environment.batch_invariant() or environment.disabled())
 
 
 def _large_product(region: Step) -> Step | None:

@@ -50,7 +50,7 @@ def with_scales_after_products(program: Program, target: Callable[[], Target]) -
         return program
     around, estimates, replacements = Surroundings(program), _Estimates(target), dict[Step, list[Step]]()
     for reader, operand in readers:
-        if not (factors := _norm(around, reader, operand)) or not norms.is_served(target()):
+        if not (factors := _norm(around, reader, operand)) or not target().allows_rewrites:
             continue
         writer = around.makers[factors.whole[0]]
         if writer in replacements or reader in replacements:
