@@ -124,11 +124,12 @@ def _library(plain: Problem, kernel: Kernel) -> float:
     if kind.parts_on_wgmma:  # For complex64 in TF32, it lies between the two families.
         return (1.5 if gpu.architecture.has_wgmma else 0.6) * cycles
     sums_rows, is_large = not (posed.k_major_a or posed.k_major_b), plain.m * plain.n >= 2**20
+    is_split = plain.batch == 1 and plain.m * plain.n >= _SPLIT_ELEMENTS and plain.k >= _SPLIT_TERMS
     if not on_wgmma:
         cycles *= 0.9  # No kernel of the warp family is known to match it.
     elif sums_rows and kind.unit == "tf32":
         cycles *= 1.6 if is_large else 1.3  # It is slow to transpose both operands.
-    elif sums_rows and (is_large or (plain.m * plain.n >= _SPLIT_ELEMENTS and plain.k >= _SPLIT_TERMS)):
+    elif sums_rows and (is_large or is_split):
         cycles *= 1.05  # XLA merges weight gradients by copying their cotangents side by side.
     elif plain.k * kind.item_size < _SHORT_SUM_BYTES and heuristic.hides_stores(plain, gpu):
         cycles *= 1.05

@@ -153,6 +153,13 @@ def test_a_small_weight_gradient_of_many_rows_gets_a_kernel():
     assert [path(8192, 768), path(1024, 768)] == ["cutlass", "xla"]
 
 
+def test_the_gradient_of_attentions_values_stays_with_xla():
+    """A kernel would read the forward pass's weights as they lie, so XLA would keep them and not compute them again."""
+    gradient = jc.fuse(lambda dy, weights: jnp.einsum("btkgh,btkgs->bskh", dy, weights))
+    (operation,) = plan_of(gradient, spec(2, 2048, 4, 2, 256), spec(2, 2048, 4, 2, 2048))
+    assert operation.path == "xla"
+
+
 def test_a_gram_matrix_is_not_its_own_sibling(monkeypatch):
     def loss(x, w):
         gram = jnp.einsum("ik,jk->ij", x, x)
