@@ -27,7 +27,7 @@ def any_merge() -> Iterator[None]:
     """Within this, products are summed, share a launch and take a norm's sums, however small they are."""
     with (
         mock.patch.object(sums, "_gains", lambda merged, apart: True),
-        mock.patch.multiple(launches, _gains=lambda merged, apart: True, _MIN_EXTENT=8),
+        mock.patch.multiple(launches, _gains=lambda merged, apart: True, MIN_EXTENT=8),
         mock.patch.multiple(norms, _MIN_ELEMENTS=0, _MIN_TERMS=0),
     ):
         yield
