@@ -1,6 +1,9 @@
 """Warns of tuning entries that no longer apply, since the library now plans their products under other keys."""
 
+import contextlib
+import contextvars
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_cutlass.backends import kernels
@@ -15,6 +18,7 @@ _EXTENTS = re.compile(
     r"(?P<name>(?!gated)\w+ )?(?P<gated>gated )?(?P<multiplier>\S+) m=(?P<m>\d+) n=(?P<n>\d+) (?P<terms>k=.*?)"
     r"(?: batch=(?P<batch>\d+))? (?P<layout>layout=.*)"
 )
+_IS_TRIAL = contextvars.ContextVar("is_trial", default=False)
 
 
 class _Words(NamedTuple):
@@ -28,11 +32,21 @@ class _Words(NamedTuple):
     layout: str
 
 
+@contextlib.contextmanager
+def on_trial() -> Iterator[None]:
+    """Within this, kernels are planned only for an estimate. They may never run, so they outdate no entry."""
+    token = _IS_TRIAL.set(True)
+    try:
+        yield
+    finally:
+        _IS_TRIAL.reset(token)
+
+
 def warn(spec: Product, kernel: kernels.Kernel) -> None:
     """Warns of each entry for the untuned kernel's product that is in TF32, or that an earlier release made."""
     is_raised = accuracy.is_raised(spec, kernel.problem.math)
     along_rows = kernel.graph.segment or any(output.reduction in STATES for output in kernel.graph.outputs)
-    if kernel.tuned or spec.config or not (is_raised or spec.loose or along_rows):
+    if _IS_TRIAL.get() or kernel.tuned or spec.config or not (is_raised or spec.loose or along_rows):
         return
     dtype, product = kernel.problem.math.dtype, _product(kernel.key)
     in_tf32 = is_raised and kernel.key.replace(f" {dtype} ", f" {dtype}/tf32 ", 1)

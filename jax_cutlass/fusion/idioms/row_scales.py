@@ -23,6 +23,7 @@ from jax_cutlass.fusion.partition import partition
 from jax_cutlass.fusion.surroundings import Surroundings
 from jax_cutlass.ir import scopes, views
 from jax_cutlass.ir.program import Program, Step, Value, inline
+from jax_cutlass.lowering import outdated_entries
 from jax_cutlass.lowering.dispatch import Unsupported
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.primitives import versus_xla
@@ -213,7 +214,7 @@ def _kernel_cycles(region: Program, target: Target, is_old: bool) -> float | Non
     A kernel as it was is not replaced if it is tuned, or if it has no epilogue, and so may share a launch.
     """
     try:
-        with scopes.as_traced(region.avals()):
+        with scopes.as_traced(region.avals()), outdated_entries.on_trial():
             _, (decision, *others) = partition(region, target)
     except Unsupported:  # Lowering raises it again, with a traceback.
         return None
