@@ -19,12 +19,10 @@ from jax_cutlass.fusion import alternatives
 from jax_cutlass.fusion.absorbing import upstream
 from jax_cutlass.fusion.idioms import norms
 from jax_cutlass.fusion.idioms.steps import emitted, is_fused, is_local
-from jax_cutlass.fusion.partition import partition
 from jax_cutlass.fusion.surroundings import Surroundings
-from jax_cutlass.ir import scopes, views
+from jax_cutlass.fusion.trial import decisions_on_trial
+from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value, inline
-from jax_cutlass.lowering import outdated_entries
-from jax_cutlass.lowering.dispatch import Unsupported
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.primitives import versus_xla
 from jax_cutlass.primitives.product import Product, product_p, with_spec
@@ -213,12 +211,8 @@ def _kernel_cycles(region: Program, target: Target, is_old: bool) -> float | Non
 
     A kernel as it was is not replaced if it is tuned, or if it has no epilogue, and so may share a launch.
     """
-    try:
-        with scopes.as_traced(region.avals()), outdated_entries.on_trial():
-            _, (decision, *others) = partition(region, target)
-    except Unsupported:  # Lowering raises it again, with a traceback.
-        return None
-    if others or decision.unfused or not decision.call:
+    decisions = decisions_on_trial(region, target)
+    if len(decisions) != 1 or (decision := decisions[0]).unfused or not decision.call:
         return None
     call = decision.call.params["call"]
     if is_old and (call.kernel.tuned or versus_xla.is_bare(call.spec, call.kernel)):

@@ -14,7 +14,7 @@ _PASSES = 6  # The replacement reads or writes an array like the tokens about so
 # For each of the head's weights, a step moves about so many bytes more if the labels' rows are scattered into its
 # gradient in float32, or if that gradient is copied. Where those are repaid, so is the memory that they take.
 _SCATTER_BYTES, _COPY_BYTES = 20, 5
-_OVERHEAD_CYCLES = 140_000  # Its small launches and its check on the host take about 80 microseconds.
+_OVERHEAD_CYCLES = 140_000  # Its small launches and its branch take about 80 microseconds.
 _INVARIANT_TOKENS = 4096  # Under batch invariance, the estimate is for so many tokens, whatever their count is.
 
 
