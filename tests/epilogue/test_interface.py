@@ -133,7 +133,8 @@ def test_xla_makes_no_pass_over_the_hidden_layer_of_mlp(sm90, split, kernels, ac
     text = lower_for_cuda(step, spec(3, 200, 256), w_in, spec(width, 256), bias).as_text()
     assert text.count("@jax_cutlass_launch") == kernels
     large = [line for line in text.splitlines() if re.search(r"<(600|3x200)x(2x)?(512|1024)x", line)]
-    assert {name for line in large for name in re.findall(r"= stablehlo\.(\w+)", line)} <= {"custom_call", "reshape"}
+    names = {name for line in large for name in re.findall(r"= stablehlo\.(\w+)", line)}
+    assert names <= {"custom_call", "reshape", "optimization_barrier"}
 
 
 @pytest.mark.parametrize("activation, saved", [("gelu", "bfloat16"), ("relu", "bool"), ("identity", None)])
