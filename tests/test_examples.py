@@ -42,7 +42,9 @@ def test_the_loss_falls_as_with_stock_layers(name, count, run):
 @pytest.mark.thorough
 def test_a_language_model_learns_the_same_under_fuse(run):
     output = run("train_language_model.py")
-    plain, fused = ([*map(float, line.split())] for line in re.findall(r"^(?:plain|fused) loss (.*)", output, re.MULTILINE))
+    plain, fused = (
+        [*map(float, line.split())] for line in re.findall(r"^(?:plain|fused) loss (.*)", output, re.MULTILINE)
+    )
     assert fused == pytest.approx(plain, rel=0.02) and fused[-1] < 0.7 * fused[0]
 
 

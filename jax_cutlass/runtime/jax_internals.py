@@ -392,3 +392,11 @@ def intercept_custom_calls(call: Callable[..., Any]) -> None:
         for kind in () if call in _interceptors else (jax.custom_jvp, jax.custom_vjp):
             _intercept(kind, "__call__", call)
         _interceptors.add(call)
+
+
+def is_logsumexp(primitive: str, params: Mapping[str, Any]) -> bool:
+    """Returns whether an equation is a call of JAX's own `logsumexp` with its custom derivative."""
+    if primitive != "custom_jvp_call":
+        return False
+    source = params["call_jaxpr"].jaxpr.debug_info
+    return source.func_name == "_logsumexp_impl" and (source.func_filename or "").startswith(jax.__path__[0])

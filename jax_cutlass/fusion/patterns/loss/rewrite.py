@@ -9,6 +9,7 @@ from jax import lax
 from jax.extend import core
 
 from jax_cutlass.fusion.patterns.graph import Graph, spliced
+from jax_cutlass.fusion.patterns.loss.calls import with_closed_calls, with_open_calls
 from jax_cutlass.fusion.patterns.loss.gain import why_no_gain
 from jax_cutlass.fusion.patterns.loss.match import Match, heads, is_differentiated, matched, with_open_heads
 from jax_cutlass.fusion.patterns.loss.replacement import Replacement, inputs_of
@@ -24,14 +25,16 @@ _OUTSIDE = "would be fused with fuse inside grad, as in loss = jax_cutlass.fuse(
 
 def with_losses(program: Program) -> Program:
     """Returns the program with the operation of `loss/` in place of each loss that is to run on it."""
-    opened = with_open_heads(program)
+    opened, calls = with_open_calls(with_open_heads(program))
     whole, live = functools.cache(lambda: Graph(opened)), functools.cache(lambda: Graph(opened.pruned()))
     # Where only a gradient is returned, the loss that it comes from is dead. Elsewhere, a dead reader is no obstacle.
     tried = ((head, whole() if is_differentiated(head) else live()) for head in heads(opened))
     found = [
         (head.step, each) for head, graph in tried if head.step in graph.positions and (each := matched(graph, head))
     ]
-    return tracking_variation(lambda _: _rewritten(live(), found), program) if found else program
+    if not found:
+        return program
+    return with_closed_calls(tracking_variation(lambda _: _rewritten(live(), found), program), calls)
 
 
 def _rewritten(graph: Graph, found: Sequence[tuple[Step, Match | str]]) -> Program:

@@ -1,0 +1,32 @@
+"""Lets the search read through JAX's own `logsumexp`, which has a custom derivative from jax 0.12 on.
+
+That derivative is the function's true one, so a replacement keeps it. Any call that is not replaced gets it back.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from jax import lax
+
+from jax_cutlass.fusion import scope
+from jax_cutlass.ir.program import Program, Step
+from jax_cutlass.runtime import jax_internals
+
+
+def with_open_calls(program: Program) -> tuple[Program, dict[Step, Step]]:
+    """Returns the program with the steps of each such call in its place, and the calls by their last steps."""
+    steps, calls = list[Step](), dict[Step, Step]()
+    for step in program.steps:
+        if not (step.origin and len(step.outputs) == 1 and jax_internals.is_logsumexp(step.name, step.params)):
+            steps.append(step)
+            continue
+        body, names = Program((), [step], step.outputs).undifferentiable(), step.origin.source_info.name_stack
+        steps += [replace(each, origin=scope.renamed(each.origin or step.origin, names)) for each in body.steps]
+        steps.append(Step(lax.copy_p, {}, body.outputs, step.outputs, step.origin))
+        calls[steps[-1]] = step
+    return replace(program, steps=steps), calls
+
+
+def with_closed_calls(program: Program, calls: Mapping[Step, Step]) -> Program:
+    """Returns the program with the calls again whose results it still computes."""
+    return replace(program, steps=[calls.get(step, step) for step in program.steps]).pruned() if calls else program
