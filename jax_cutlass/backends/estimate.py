@@ -17,6 +17,9 @@ _STRADDLING = 1.25
 # issue at half rate. These are a multiprocessor's cycles for each element. Little of that hides behind a main loop.
 _PAIR_CYCLES = 0.2
 _LEAST_PAIR_CYCLES = 0.4  # Even with the shortest sums, such a kernel takes so many in all.
+# Each total of a segment takes two shuffles. Those of segments narrower than a subtile do not hide behind a main loop,
+# and take a multiprocessor so many cycles each.
+_TOTAL_CYCLES, _SUBTILE_COLUMNS = 5, 32
 _MANY_PARTS = 32  # XLA reduces so many partial results in a kernel that cannot go on to turn the pair into an index.
 
 
@@ -30,10 +33,18 @@ def cycles(kernel: Kernel) -> float:
     own = cost.cycles(kernel.problem, kernel.config, kernel.gpu, kernel.resources)
     if any(each.shape[-1] * each.item_size % 32 == 16 for each in kernel.operands if len(each.shape) > 1):
         own *= _STRADDLING
-    own = backend_of(kernel.config).with_waits(kernel, own)
+    own = backend_of(kernel.config).with_waits(kernel, own) + _TOTAL_CYCLES * _narrow_totals(kernel)
     pairs = _pairs_compared(kernel)
     own = max(own + pairs * _PAIR_CYCLES, pairs * _LEAST_PAIR_CYCLES)
     return own + cost.moving(wasted, kernel.gpu) + sum(cost.copying(size, kernel.gpu) for size in passes)
+
+
+def _narrow_totals(kernel: Kernel) -> float:
+    """Returns how many totals of segments narrower than a subtile each multiprocessor takes."""
+    posed, segments = kernel.posed, kernel.posed.demands.segments
+    if not segments or segments.width >= _SUBTILE_COLUMNS:
+        return 0
+    return segments.totals * posed.m * posed.n * posed.batch / segments.width / kernel.gpu.multiprocessors
 
 
 def _maxima_of_pairs(kernel: Kernel) -> list[Port]:
