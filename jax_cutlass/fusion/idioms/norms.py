@@ -82,16 +82,6 @@ def _divided(path: _Path) -> tuple[list[Step], list[Step]]:
     return taken, [*finishing[:-1], replace(finishing[-1], outputs=total.outputs)]
 
 
-def sums_of_squares(around: Surroundings, region: Step, result: Value) -> list[Value]:
-    """Returns the sums of this result's squares that the region's kernel takes if a later product needs them."""
-    if not ((product := _large_product(region)) and _has_rows(region, product, region.outputs.index(result))):
-        return []
-    paths = list(_paths_to_sums(around, result))
-    if any(map(_difference, paths)):
-        return []
-    return [path[-1].outputs[0] for path in paths if any(map(_squares, path))]
-
-
 def _large_product(region: Step) -> Step | None:
     """Returns the product of a region, if that is one large 16-bit product of matrices whose kernel `fuse` chooses."""
     if region.primitive is not region_p or not (is_fused(region) and is_typed_whole(region)):

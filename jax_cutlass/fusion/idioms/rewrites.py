@@ -18,7 +18,6 @@ from jax_cutlass.fusion.idioms.reductions import (
     with_plain_reductions_in_regions,
 )
 from jax_cutlass.fusion.idioms.reshapes import with_original_shapes, without_reshapes
-from jax_cutlass.fusion.idioms.row_scales import with_scales_after_products
 from jax_cutlass.fusion.idioms.scaled_matmuls import as_dots
 from jax_cutlass.fusion.idioms.scalings import as_multiplications
 from jax_cutlass.fusion.idioms.slices import with_sliced_operands
@@ -42,5 +41,4 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     program = pooling.constrained(with_regions(program, Trials(target)), pooling.pooled_operands(program))
     program = constraints.restored(program, lifted)
     program = with_indices_in_regions(with_original_shapes(program, originals))
-    program = with_scales_after_products(program, target)
     return constraints.anchored(with_sums_in_regions(program, target), dropped)

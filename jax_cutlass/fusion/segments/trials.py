@@ -7,8 +7,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from jax_cutlass.fusion.launches import MIN_EXTENT
-from jax_cutlass.fusion.trial import decisions_on_trial
+from jax_cutlass.fusion.partition import partition
+from jax_cutlass.ir import scopes
 from jax_cutlass.ir.program import Program
+from jax_cutlass.lowering import outdated_entries
+from jax_cutlass.lowering.dispatch import Unsupported
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.lowering.target import Target
 
@@ -36,5 +39,10 @@ class Trials:
 
 
 def _call_along_segments(region: Program, target: Target) -> Call | None:
-    calls = (each.call.params["call"] for each in decisions_on_trial(region, target) if each.call)
+    try:
+        with scopes.as_traced(region.avals()), outdated_entries.on_trial():
+            _, decisions = partition(region, target)
+    except Unsupported:  # Lowering raises it again, with a traceback.
+        return None
+    calls = (each.call.params["call"] for each in decisions if each.call)
     return next((call for call in calls if call.kernel.graph.segment), None)
