@@ -19,6 +19,7 @@ from jax_cutlass.fusion import alternatives, launches, scope, stages, sums
 from jax_cutlass.fusion.idioms.rewrites import with_final_regions
 from jax_cutlass.fusion.partition import partition
 from jax_cutlass.fusion.rewriter import BODIES, Rewriter
+from jax_cutlass.fusion.softmax_calls import with_open_calls
 from jax_cutlass.ir.program import DOTS, IDENTITIES, Program, Step, Value, has_effects, holds, inline
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.primitives.product import product_p
@@ -41,6 +42,7 @@ def regrouped(closed: Any, target: Callable[[], Target]) -> Any:
     grouper = alternatives.Grouper(target, partition, distinct)
 
     def regroup(program: Program) -> Program:
+        program, _ = with_open_calls(program)
         # Merging undoes the copies that a derivative made in order to compute an epilogue again.
         program = with_final_regions(program.substituted(_dissolved).merged(_context_if_pure), target)
         program = replace(program, steps=[_finished(step, distinct) for step in program.steps])

@@ -394,9 +394,11 @@ def intercept_custom_calls(call: Callable[..., Any]) -> None:
         _interceptors.add(call)
 
 
-def is_logsumexp(primitive: str, params: Mapping[str, Any]) -> bool:
-    """Returns whether an equation is a call of JAX's own `logsumexp` with its custom derivative."""
+def is_softmax(primitive: str, params: Mapping[str, Any]) -> bool:
+    """Returns whether an equation is a call of JAX's own `logsumexp` or `softmax`, with its custom derivative."""
     if primitive != "custom_jvp_call":
         return False
     source = params["call_jaxpr"].jaxpr.debug_info
-    return source.func_name == "_logsumexp_impl" and (source.func_filename or "").startswith(jax.__path__[0])
+    return source.func_name in ("_logsumexp_impl", "_softmax") and (source.func_filename or "").startswith(
+        jax.__path__[0]
+    )

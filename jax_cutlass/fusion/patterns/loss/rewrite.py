@@ -9,12 +9,12 @@ from jax import lax
 from jax.extend import core
 
 from jax_cutlass.fusion.patterns.graph import Graph, spliced
-from jax_cutlass.fusion.patterns.loss.calls import with_closed_calls, with_open_calls
 from jax_cutlass.fusion.patterns.loss.gain import why_no_gain
 from jax_cutlass.fusion.patterns.loss.match import Match, heads, is_differentiated, matched, with_open_heads
 from jax_cutlass.fusion.patterns.loss.replacement import Replacement, inputs_of
 from jax_cutlass.fusion.patterns.notes import Note, noted
 from jax_cutlass.fusion.regroup import tracking_variation
+from jax_cutlass.fusion.softmax_calls import with_closed_calls, with_open_calls
 from jax_cutlass.ir import closures, scopes
 from jax_cutlass.ir.program import Program, Step, Value
 from jax_cutlass.runtime import jax_internals

@@ -1,6 +1,6 @@
-"""Lets the search read through JAX's own `logsumexp`, which has a custom derivative from jax 0.12 on.
+"""Lets fusion read through JAX's own `logsumexp` and `softmax`, which have custom derivatives from jax 0.12 on.
 
-That derivative is the function's true one, so a replacement keeps it. Any call that is not replaced gets it back.
+Those are the true derivatives, so a pattern's replacement keeps them. A call that is not replaced gets its own back.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,8 @@ def with_open_calls(program: Program) -> tuple[Program, dict[Step, Step]]:
     """Returns the program with the steps of each such call in its place, and the calls by their last steps."""
     steps, calls = list[Step](), dict[Step, Step]()
     for step in program.steps:
-        if not (step.origin and len(step.outputs) == 1 and jax_internals.is_logsumexp(step.name, step.params)):
+        is_fused = scope.choice_of(step.origin) and len(step.outputs) == 1
+        if not (step.origin and is_fused and jax_internals.is_softmax(step.name, step.params)):
             steps.append(step)
             continue
         body, names = Program((), [step], step.outputs).undifferentiable(), step.origin.source_info.name_stack
