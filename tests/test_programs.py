@@ -72,7 +72,9 @@ def test_the_programs_reach_long_sums_shared_launches_and_the_sums_of_a_norm(che
         checked(generate(0, MERGING))
     assert any(call.kernel.members for call in calls)
     assert any(isinstance(x.spec.variant, Summed) and len(x.spec.variant.later) > 1 for x in calls)
-    assert any("square" in x.kernel.fused.steps and x.kernel.graph.outputs[-1].reduction for x in calls)
+    # As jax 0.11 writes this short norm, the kernel takes all of it.
+    norms = [x.kernel.graph for x in calls if "square" in x.kernel.fused.steps]
+    assert any(graph.outputs[-1].reduction or graph.segment for graph in norms)
 
 
 def test_a_number_names_one_program_and_the_soak_has_every_feature():

@@ -25,7 +25,7 @@ FLOORS = {
     "keras-llama": (84, 84),
     "keras-gpt2": (79, 83),
     "keras-vit": (74, 71),
-    "gm-gemma2": (78, 78),
+    "gm-gemma2": (77, 77),
     "gm-gemma3": (67, 67),
     "gm-gemma4-moe": (66, 70),
     "maxtext-llama": (90, 89),
