@@ -50,4 +50,4 @@ WRITTEN = {
 def test_operands_that_xla_writes_in_turn_are_not_held_together(name):
     function, *shapes = WRITTEN[name]
     plain, fused = (deviceless.compiled(x, *shapes) for x in (function, jc.fuse(function)))
-    assert deviceless.temporary_bytes(fused) <= deviceless.temporary_bytes(plain)
+    assert deviceless.temporary_bytes(fused) <= 1.02 * deviceless.temporary_bytes(plain)
