@@ -22,6 +22,13 @@ def is_positive_mask(step: Step) -> bool:
     return step.name == "gt" and is_zero(step.inputs[1])
 
 
+def is_square(step: Step) -> bool:
+    """Returns whether the step is `square(x)`, `x ** 2` with an integer exponent, or `x * x`."""
+    if step.name == "mul":
+        return step.inputs[0] is step.inputs[1]
+    return step.name == "square" or (step.name == "integer_pow" and step.params["y"] == 2)
+
+
 def upstream(values: Iterable[Value], makers: Mapping[Value, Step], takes: Callable[[Step], bool]) -> set[Step]:
     """Returns the steps that lead to the values, going back for as long as `takes` accepts them.
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 
+from jax_cutlass.fusion.absorbing import is_square
 from jax_cutlass.fusion.surroundings import Surroundings
 from jax_cutlass.ir.program import Step, Value
 from jax_cutlass.lowering.dispatch import sides_of
@@ -34,9 +35,7 @@ def sums_squares(around: Surroundings, reduction: Step, results: Collection[Valu
     value, squares = reduction.inputs[0], 0
     while value not in results:
         step = around.makers[value]
-        is_square = step.name == "square" or (step.name == "integer_pow" and step.params["y"] == 2)
-        is_square |= step.name == "mul" and step.inputs[0] is step.inputs[1]
-        if not (is_square or around.is_free(step)):
+        if not (is_square(step) or around.is_free(step)):
             return False
-        value, squares = step.inputs[0], squares + is_square
+        value, squares = step.inputs[0], squares + is_square(step)
     return squares == 1

@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_cutlass.loss import reference
 from jax_cutlass.loss.forward import STORED_SCALE, Logits, Statistics, Sums, all_columns, forward, sample
-from jax_cutlass.loss.head import Arrays, Head, Losses
+from jax_cutlass.loss.head import Arrays, Head, Losses, is_label
 from jax_cutlass.plan.layout import TMA_ALIGNMENT
 from jax_cutlass.primitives.region import region
 
@@ -174,18 +174,16 @@ def _completed(labels: jax.Array, sums: Sums, weights: _Weights, slope: jax.Arra
     rest = jnp.where(sums.rest == 0, 1, sums.rest) * STORED_SCALE
     label = weights.label if slope is None else weights.label * slope
     least = jnp.maximum(_LEAST_WEIGHT * jnp.abs(label), np.finfo(np.float32).tiny / _LEAST_WEIGHT)
-    others = jnp.where(jnp.abs(weights.others) < least, lax.stop_gradient(least), weights.others)
+    others = jnp.where(jnp.abs(weights.others) < least, least, weights.others)
     entry = _ratio(label, others) * rest
     # The label's entry is the largest of its row, so the scale makes up for its rounding.
     rounded = lax.reduce_precision(entry, *(getattr(jnp.finfo(sums.stored.dtype), x) for x in ("nexp", "nmant")))
-    excess = lax.stop_gradient(jnp.where(rounded == 0, 1, entry) / jnp.where(rounded == 0, 1, rounded))
+    excess = jnp.where(rounded == 0, 1, entry) / jnp.where(rounded == 0, 1, rounded)
     # A token with no label adds 0 to its last column, since `checkify` would report an index beyond that.
     places = *jnp.indices(labels.shape, jnp.int32, sparse=True), jnp.minimum(labels, sums.stored.shape[-1] - 1)
     matrix = sums.stored.at[places].add(entry.astype(sums.stored.dtype), unique_indices=True, mode="promise_in_bounds")
     growth = excess if sums.stored_sum is None else excess * jnp.where(sums.rest == 0, 1, sums.stored_sum / rest)
-    return _Rows(
-        matrix, _ratio(others, rest) * excess, lax.stop_gradient(others * (growth - 1)) if slope is None else None
-    )
+    return _Rows(matrix, _ratio(others, rest) * excess, others * (growth - 1) if slope is None else None)
 
 
 @_completed.defjvp
@@ -202,7 +200,7 @@ def _completed_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple
         rest = jnp.where(sums.rest == 0, 1, sums.rest) * STORED_SCALE
         others = _ratio(_ratio(weights.others, rest), scale)
         label = _ratio(weights.label if slope is None else weights.label * slope, scale)
-        hit = labels[..., None] == lax.broadcasted_iota(jnp.int32, sums.stored.shape, labels.ndim)
+        hit = is_label(labels, jnp.arange(sums.stored.shape[-1], dtype=jnp.int32))
         wide = jnp.where(hit, label[..., None], sums.stored.astype(jnp.float32) * others[..., None])
         return wide.astype(sums.stored.dtype)
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass.epilogue import operations
+from jax_cutlass.fusion.absorbing import is_square
 from jax_cutlass.fusion.idioms import states
 from jax_cutlass.fusion.idioms.steps import emitted, is_fused, is_typed_whole
 from jax_cutlass.fusion.stages import Stage
@@ -143,9 +144,7 @@ def _squares(step: Step) -> bool:
     """Returns whether the step squares its first input. Keras does that by a power whose exponent is a float."""
     if step.name == "pow":
         return step.inputs[1].aval.ndim == 0 and bool(step.inputs[1].constant == 2)
-    if step.name == "mul":
-        return step.inputs[0] is step.inputs[1] and not operations.refusal(step)
-    return step.name == "square" or (step.name == "integer_pow" and step.params["y"] == 2)
+    return is_square(step) and not (step.name == "mul" and operations.refusal(step))
 
 
 def _is_kept(around: Surroundings, stages: Mapping[Step, int], reduction: Step) -> bool:

@@ -17,7 +17,7 @@ from jax import lax
 
 from jax_cutlass.epilogue import operations, states
 from jax_cutlass.epilogue.operations import EXPONENTIALS, MOMENTS, NARROW_FLOATS, REDUCTIONS
-from jax_cutlass.fusion.absorbing import upstream
+from jax_cutlass.fusion.absorbing import is_square, upstream
 from jax_cutlass.fusion.idioms.steps import emitted, is_fused, is_typed_whole, lineage
 from jax_cutlass.fusion.segments.tracking import MAX_WIDTH
 from jax_cutlass.ir import views
@@ -100,8 +100,7 @@ def _is_segment(reduction: Step) -> bool:
 def _state_of(step: Step) -> str | None:
     if step.name == "exp":
         return EXPONENTIALS if step.params.get("accuracy") is None else None
-    is_square = step.name == "square" or (step.name == "integer_pow" and step.params["y"] == 2)
-    return MOMENTS if is_square or (step.name == "mul" and step.inputs[0] is step.inputs[1]) else None
+    return MOMENTS if is_square(step) else None
 
 
 def _first(name: str, difference: Step, total: Step, makers: Mapping[Value, Step]) -> Step | None:
