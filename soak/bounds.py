@@ -71,7 +71,10 @@ class Bounded:
         return Bounded(move(self.value), move(np.broadcast_to(self.error, self.value.shape)), self.eps)
 
     def power(self, exponent: float) -> "Bounded":
-        """Of values that stay positive, for a negative exponent. The GPU's roots and quotients err by a few places."""
+        """Returns the values raised to a negative exponent. They must stay positive within their error.
+
+        The new error includes 8 roundings, since the GPU's roots and quotients are not exact.
+        """
         value = self.value**exponent
         return Bounded(value, (self.value - self.error) ** exponent - value + 8 * self.eps * value, self.eps)
 

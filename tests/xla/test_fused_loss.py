@@ -1,4 +1,7 @@
-"""With `fuse` inside `grad`, XLA makes no pass over the logits of a loss in plain JAX, on one GPU or on several."""
+"""Compiles cross-entropies that are written in plain JAX, with `fuse` inside `grad`, for one GPU and for several.
+
+Only the library's kernels may then write an array of the logits' size, and memory and communication stay low.
+"""
 
 import deviceless
 import jax
