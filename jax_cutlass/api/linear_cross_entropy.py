@@ -16,7 +16,7 @@ from jax_cutlass.api.arguments import Implementation
 from jax_cutlass.api.epilogue_arguments import accumulating, scale_and_add
 from jax_cutlass.api.results import Preference
 from jax_cutlass.fusion import lower  # noqa: F401  (lowering has rules)
-from jax_cutlass.loss.cross_entropy import NOT_ELEMENTWISE, Options, cross_entropy, is_elementwise, widened_labels
+from jax_cutlass.loss.cross_entropy import NOT_ELEMENTWISE, CrossEntropy, Options, widened_labels
 from jax_cutlass.primitives.product import Product
 
 _MOST_BYTES = 4 * 2**30
@@ -77,13 +77,12 @@ def linear_cross_entropy(
     width, word = len(tokens), len(tokens) + 1
     rhs = (word, width) if trans_w else (width, word)
     spec = Product((*tokens, width), rhs, (*tokens, word), x.dtype, arguments.precision(precision), **vars(choice))
-    spec = accumulating(spec, x.dtype, Preference())
-    if chunk_size is not None and not is_elementwise(x, w, spec, logits_of):
+    losses = CrossEntropy(x, w, accumulating(spec, x.dtype, Preference()), logits_of, options)
+    if chunk_size is not None and not losses.is_elementwise:
         raise ValueError(f"chunk_size={chunk_size} is not allowed with this epilogue, since {NOT_ELEMENTWISE}")
     if chunk_size is None and isinstance(labels.size * vocabulary, int):
         chunk_size = max(1, _MOST_BYTES // (vocabulary * x.dtype.itemsize))
-    loss = cross_entropy(x, w, labels, spec, logits_of, options, chunk_size).loss
-    return _with_missing_labels(loss, widened_labels(labels), vocabulary, ignore_index)
+    return _with_missing_labels(losses(labels, chunk_size).loss, widened_labels(labels), vocabulary, ignore_index)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

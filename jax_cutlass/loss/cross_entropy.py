@@ -17,57 +17,48 @@ from jax_cutlass.plan.maths import STAGE_LINE_BYTES, round_up
 from jax_cutlass.primitives.product import Product, product, vary_alike
 from jax_cutlass.variants.ragged.groups import aligned
 
-__all__ = ["Losses", "Options", "cross_entropy", "is_elementwise", "refusal", "widened_labels"]
-LogitsOf = Callable[[jax.Array], jax.Array]
+__all__ = ["CrossEntropy", "Losses", "Options", "widened_labels"]
 _DTYPES = ("bfloat16", "float16", "float32")
 NOT_ELEMENTWISE = "the logits are not an elementwise function of the product, or that has a derivative of its own"
 
 
-def cross_entropy(
-    x: jax.Array,
-    w: jax.Array,
-    labels: jax.Array,
-    spec: Product,
-    logits_of: LogitsOf,
-    options: Options,
-    chunk_size: int | None = None,
-) -> Losses:
-    """Returns each token's losses for the logits `logits_of(product(x, w, spec))`, whose last axis is the vocabulary.
+class CrossEntropy:
+    """The loss for the logits `logits_of(product(x, w, spec))`, whose last axis is the vocabulary."""
 
-    A label outside the vocabulary picks nothing, as a one-hot of zeros does, but the log-sum-exp counts.
-    The logits of at most `chunk_size` tokens are held at once, if `logits_of` is elementwise.
-    """
-    found = _head(x, w, spec, logits_of, options)
-    vocabulary = w.shape[spec.rhs.index(spec.out[-1])]
-    labels = _in_range(labels, vocabulary)
-    if found is None:
-        return reference.from_logits(logits_of(product(x, w, spec)), labels, options)
-    head, operands = found
-    x = aligned(x, spec.lhs, (*spec.out[:-1], *(label for label in spec.lhs if label not in spec.out)))
-    x, w, labels, *operands = vary_alike(x, w, labels, *operands)
-    function = functools.partial(_losses, head, chunk_size if chunk_size and chunk_size < labels.size else None)
-    if any(any(jax.typeof(each).sharding.spec) for each in (x, w, labels, *operands)):
-        # The steps then need no sharding rules of their own, and XLA divides them as it would the plain loss.
-        rows = jax.P(*head.logit_map.logits.sharding.spec[: labels.ndim])
-        function = jax.sharding.auto_axes(function, out_sharding=rows)
-    return function(Arrays(x, w, labels, operands))
+    def __init__(self, x: Any, w: Any, spec: Product, logits_of: Callable[[Any], Any], options: Options) -> None:
+        self._x, self._w, self._spec, self._logits_of, self._options = x, w, spec, logits_of, options
+        axis, sums = spec.rhs.index(spec.out[-1]), jax.make_jaxpr(lambda x, w: product(x, w, spec))(x, w).out_avals[0]
+        logit_map, self._operands = LogitMap.of(logits_of, sums) or (None, [])
+        self._head = Head(spec, axis, w.shape[axis], logit_map, options) if logit_map else None
+        self._vocabulary, self.is_elementwise = w.shape[axis], logit_map is not None
 
+    def __call__(self, labels: jax.Array, chunk_size: int | None = None) -> Losses:
+        """Returns each token's losses. Elementwise logits are held for at most `chunk_size` tokens at once.
 
-def refusal(x: Any, w: Any, spec: Product, logits_of: LogitsOf, options: Options) -> str | None:
-    """Returns why three products cannot give the loss and its gradients as accurately as JAX does, or None."""
-    if (found := _head(x, w, spec, logits_of, options)) is None:
-        return NOT_ELEMENTWISE
-    head, operands = found
-    if reason := _unsupported(head, x, w):
-        return reason
-    if head.logit_map.bias(operands) is not None and head.logit_map.bias_dtype.itemsize > w.dtype.itemsize:
-        return f"its bias is added in {head.logit_map.bias_dtype}, and the gradient would be summed from {w.dtype}"
-    return derivative.why_recomputed(head, w.dtype)
+        A label outside the vocabulary picks nothing, as a one-hot of zeros does, but the log-sum-exp counts.
+        """
+        x, w, spec, head, labels = self._x, self._w, self._spec, self._head, _in_range(labels, self._vocabulary)
+        if head is None:
+            return reference.from_logits(self._logits_of(product(x, w, spec)), labels, self._options)
+        x = aligned(x, spec.lhs, (*spec.out[:-1], *(label for label in spec.lhs if label not in spec.out)))
+        x, w, labels, *operands = vary_alike(x, w, labels, *self._operands)
+        function = functools.partial(_losses, head, chunk_size if chunk_size and chunk_size < labels.size else None)
+        if any(any(jax.typeof(each).sharding.spec) for each in (x, w, labels, *operands)):
+            # The steps then need no sharding rules of their own, and XLA divides them as it would the plain loss.
+            rows = jax.P(*head.logit_map.logits.sharding.spec[: labels.ndim])
+            function = jax.sharding.auto_axes(function, out_sharding=rows)
+        return function(Arrays(x, w, labels, operands))
 
-
-def is_elementwise(x: Any, w: Any, spec: Product, logits_of: LogitsOf) -> bool:
-    """Returns whether the logits can be computed for any part of the product."""
-    return _head(x, w, spec, logits_of, Options()) is not None
+    def refusal(self) -> str | None:
+        """Returns why three products cannot give the loss and its gradients as accurately as JAX does, or None."""
+        if (head := self._head) is None:
+            return NOT_ELEMENTWISE
+        if reason := _unsupported(head, self._x, self._w):
+            return reason
+        dtype, added = self._w.dtype, head.logit_map.bias_dtype
+        if head.logit_map.bias(self._operands) is not None and added.itemsize > dtype.itemsize:
+            return f"its bias is added in {added}, and the gradient would be summed from {dtype}"
+        return derivative.why_recomputed(head, dtype)
 
 
 def _unsupported(head: Head, x: Any, w: Any) -> str | None:
@@ -79,15 +70,6 @@ def _unsupported(head: Head, x: Any, w: Any) -> str | None:
     if not all(isinstance(extent, int) and extent for extent in (*x.shape, *w.shape)):
         return "an extent is 0 or symbolic"
     return None
-
-
-def _head(x: Any, w: Any, spec: Product, logits_of: LogitsOf, options: Options) -> tuple[Head, list[jax.Array]] | None:
-    """Returns the head and the operands of its logit map, or None if that is not elementwise."""
-    aval = jax.make_jaxpr(lambda x, w: product(x, w, spec))(x, w).out_avals[0]
-    if (found := LogitMap.of(logits_of, aval)) is None:
-        return None
-    axis = spec.rhs.index(spec.out[-1])
-    return Head(spec, axis, w.shape[axis], found[0], options), found[1]
 
 
 def widened_labels(labels: jax.Array) -> jax.Array:

@@ -47,9 +47,7 @@ class LogitMap:
         known = dict(zip(self.program.inputs, (product, *operands), strict=True))
         for step in self.program.steps:
             arrays = (known[x] if x in known else jnp.asarray(x.constant, x.aval.dtype) for x in step.inputs)
-            params = {**step.params, "sharding": None} if "sharding" in step.params else step.params
-            own = Step(step.primitive, params, step.inputs, step.outputs)
-            known[step.outputs[0]] = own.bind(*vary_alike(*(jnp.broadcast_to(x, product.shape) for x in arrays)))
+            known[step.outputs[0]] = rebound(step, [jnp.broadcast_to(x, product.shape) for x in arrays])
         result, makers = self.program.outputs[0], self.program.makers()
         while result in makers and operations.widens(makers[result]):
             result = makers[result].inputs[0]
@@ -88,6 +86,12 @@ class LogitMap:
         while readers[value] == 1 and value in makers and _keeps_value(makers[value]):
             value = makers[value].inputs[0]
         return value if readers[value] == 1 else None
+
+
+def rebound(step: Step, arrays: Sequence[Any]) -> Any:
+    """Applies an elementwise step to arrays whose shapes and shardings need not be those that it was traced for."""
+    params = {**step.params, "sharding": None} if "sharding" in step.params else step.params
+    return Step(step.primitive, params, step.inputs, step.outputs).bind(*vary_alike(*arrays))
 
 
 def _keeps_value(step: Step) -> bool:

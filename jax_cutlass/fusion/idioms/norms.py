@@ -117,9 +117,7 @@ def _paths_to_sums(around: Surroundings, value: Value, path: _Path = ()) -> Iter
     steps rounds to 16 bits, which XLA may or may not do in its own copy of such a value.
     """
     is_centred, is_squared = _difference(path) is not None, any(map(_squares, path))
-    for step in around.consumers[value]:
-        if step not in around.fusible or step.outputs[0].aval.dtype != jnp.float32:
-            continue
+    for step in (step for step in around.consumers[value] if _is_wide(around, step)):
         if step.name == "reduce_sum" and tuple(step.params["axes"]) == (value.aval.ndim - 1,):
             if is_squared or not is_centred:
                 yield (*path, step)
@@ -153,16 +151,14 @@ def _is_kept(around: Surroundings, stages: Mapping[Step, int], reduction: Step) 
     Otherwise XLA has a single kernel for many a whole norm. The search follows what XLA derives from the sums, up to
     the full-size arrays that it must write, such as the norm's result.
     """
-    found = list(reduction.outputs)
-    for value in found:
-        readers, is_small = around.consumers[value], value.aval.size < reduction.inputs[0].aval.size
-        if not is_small and around.must_be_written(value, ()):
-            continue
-        if value in around.returned or any(stages[step] > stages[reduction] for step in readers):
-            return True
-        passing = (x for x in readers if (x in around.elementwise or views.is_reshape(x)) and is_typed_whole(x))
-        found += [x for step in passing for x in step.outputs if x not in found][: _REACH - len(found)]
-    return False
+    size, stage = reduction.inputs[0].aval.size, stages[reduction]
+    found = _reached(
+        around,
+        reduction.outputs[0],
+        lambda step: (step in around.elementwise or views.is_reshape(step)) and is_typed_whole(step),
+        lambda value: value.aval.size >= size and around.must_be_written(value, ()),
+    )
+    return any(value in around.returned or any(stages[x] > stage for x in around.consumers[value]) for value in found)
 
 
 def _has_column_sums(around: Surroundings, value: Value) -> bool:
@@ -171,14 +167,26 @@ def _has_column_sums(around: Surroundings, value: Value) -> bool:
     Without such sums XLA often has one kernel for a norm with a variance about the mean, and one for its derivative.
     It loses the second if it does not compute the statistics itself.
     """
-    found = [value]
-    for each in found:
-        readers = [x for x in around.consumers[each] if x in around.fusible and x.outputs[0].aval.dtype == jnp.float32]
-        if any(step.name == "reduce_sum" and value.aval.ndim - 1 not in step.params["axes"] for step in readers):
-            return True
-        whole = (step.outputs[0] for step in readers if step.outputs[0].aval.shape == value.aval.shape)
-        found += [x for x in whole if x not in found][: _REACH - len(found)]
-    return False
+    shape = value.aval.shape
+    found = _reached(around, value, lambda step: _is_wide(around, step) and step.outputs[0].aval.shape == shape)
+    sums = (x for each in found for x in around.consumers[each] if x.name == "reduce_sum" and _is_wide(around, x))
+    return any(len(shape) - 1 not in step.params["axes"] for step in sums)
+
+
+def _is_wide(around: Surroundings, step: Step) -> bool:
+    """Returns whether the step is float32 work that an epilogue could hold."""
+    return step in around.fusible and step.outputs[0].aval.dtype == jnp.float32
+
+
+def _reached(
+    around: Surroundings, start: Value, passes: Callable[[Step], bool], ends: Callable[[Value], bool] = lambda _: False
+) -> Iterator[Value]:
+    """Yields the value and the nearest ones that follow from it by steps that pass, but none at which a path ends."""
+    found = [start]
+    for value in itertools.filterfalse(ends, found):
+        yield value
+        results = (x for step in filter(passes, around.consumers[value]) for x in step.outputs)
+        found += [x for x in results if x not in found][: _REACH - len(found)]
 
 
 def _extended(region: Step, steps: Sequence[Step]) -> Step:

@@ -18,7 +18,7 @@ from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion.patterns.graph import Graph
 from jax_cutlass.fusion.patterns.loss.layout import Layout, Move, Shape, keeps_order, viewed, without
 from jax_cutlass.ir.program import Step, Value
-from jax_cutlass.primitives.product import vary_alike
+from jax_cutlass.loss.logit_map import rebound
 
 _MAX_DEPTH = 48  # This bounds a formula, and so the recursion over it.
 _REACH = 8  # The formula of an array that does not depend on the head looks back over at most this many steps.
@@ -229,7 +229,5 @@ def evaluate(formula: Formula, array_of: Callable[[Any], Any]) -> jax.Array:
             known[part] = array_of(part)
             continue
         step, arrays = part.step, [known[operand] for operand in part.operands]
-        arrays = jnp.broadcast_arrays(*arrays) if step.name in ("select_n", "clamp") else arrays
-        params = {**step.params, "sharding": None} if "sharding" in step.params else step.params
-        known[part] = Step(step.primitive, params, step.inputs, step.outputs).bind(*vary_alike(*arrays))
+        known[part] = rebound(step, jnp.broadcast_arrays(*arrays) if step.name in ("select_n", "clamp") else arrays)
     return known[formula]  # type: ignore[no-any-return]

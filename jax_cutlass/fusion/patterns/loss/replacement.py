@@ -1,4 +1,4 @@
-"""Computes the values that a program reads of a loss, from the vectors that `cross_entropy` gives."""
+"""Computes the values that a program reads of a loss, from the vectors that `CrossEntropy` gives."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from jax_cutlass.fusion.patterns.loss.match import Match
 from jax_cutlass.fusion.patterns.loss.picks import Miss
 from jax_cutlass.fusion.patterns.loss.reading import AtLabel, Largest
 from jax_cutlass.ir.program import Value
-from jax_cutlass.loss.cross_entropy import Losses, Options, cross_entropy, refusal, widened_labels
+from jax_cutlass.loss.cross_entropy import CrossEntropy, Losses, Options, widened_labels
 from jax_cutlass.primitives.product import Product, padded, product
 
 
@@ -39,8 +39,6 @@ class Replacement:
         self._match, self._arrays = match, dict(zip(inputs_of(match), arrays, strict=True))
         self._x, self._w, self._spec = self._head()
         self._contents = [state.content for state in match.results.values()]
-        argmax = any(isinstance(each, Largest) for each in self._contents)
-        self._options = Options(match.smoothing, argmax=argmax, separate=match.reads_terms)
         self._operands = {
             each: arranged(each, self._array(each.value), match.moves, jax.typeof(self._x))
             for each in _operands_of(match)
@@ -49,10 +47,9 @@ class Replacement:
         self._labels = widened_labels(labels)
         self._nearest = jnp.clip(self._labels, 0, match.head.vocabulary - 1)
         self._hit = self._labels == self._nearest
-
-    def refusal(self) -> str | None:
-        """Returns why the loss cannot run on three products, or None."""
-        return refusal(self._x, self._w, self._spec, self._logits, self._options)
+        argmax = any(isinstance(each, Largest) for each in self._contents)
+        options = Options(match.smoothing, argmax=argmax, separate=match.reads_terms)
+        self.loss = CrossEntropy(self._x, self._w, self._spec, self._logits, options)
 
     def results(self) -> list[jax.Array]:
         """Returns the values of the match's results."""
@@ -63,7 +60,7 @@ class Replacement:
         # Where a missing label's derivative is dropped from its logit alone, the loss must not pick that logit.
         is_whole, miss = any(isinstance(each, AtLabel) for each in self._contents), self._match.pick.miss
         labels = self._nearest if miss is Miss.CLAMP or (miss is Miss.CLAMP_VALUE and is_whole) else self._labels
-        return cross_entropy(self._x, self._w, labels, self._spec, self._logits, self._options)
+        return self.loss(labels)
 
     def _array(self, value: Value) -> Any:
         return self._arrays.get(value, value.constant)

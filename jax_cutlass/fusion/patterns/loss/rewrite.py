@@ -73,7 +73,7 @@ def _replacement(match: Match) -> list[Step] | str | None:
 
     def results(*arrays: Any) -> Sequence[Any]:
         replacement = Replacement(match, arrays)
-        reasons.extend(filter(None, [replacement.refusal()]))
+        reasons.extend(filter(None, [replacement.loss.refusal()]))
         return [] if reasons or is_differentiated(match.head) else replacement.results()
 
     try:
