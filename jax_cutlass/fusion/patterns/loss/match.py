@@ -228,7 +228,8 @@ def _why_in_the_way(step: Step) -> str:
 
 def _named(step: Step) -> str:
     if step.name in ("custom_jvp_call", "custom_vjp_call"):
-        return "a function with a custom derivative"
+        name = step.params["call_jaxpr"].jaxpr.debug_info.func_name
+        return f"a function with a custom derivative, {name}: call its .fun instead, if the true derivative will do"
     return {"remat2": "a checkpoint", "name": "checkpoint_name", "jit": "a jit"}.get(step.name, step.name)
 
 
