@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax, nn
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import checkify
 from losses import head
 from support import BF16, F32
 
@@ -137,6 +138,7 @@ THOROUGH = {
     "shifted logits": lambda z, y: of_shifted(shifted(z), y),
     "an index of shifted logits": lambda z, y: of_shifted(shifted(z), y, indexed),
     "no shift": of_shifted,
+    "a function without its custom derivative": lambda z, y: own_lse.fun(z) - take(z, y),
     "a z-loss": with_z_loss,
     "a z-loss whose label is masked": lambda z, y: with_z_loss(jnp.where(jnp.arange(V) < 32, z, -1e30), y),
     "an ignored class": ignoring,
@@ -178,7 +180,7 @@ NEAR_MISSES = {
     "the maximum is read": (lambda z, y: (usual(z, y), z.max(-1)), "such as the maximum, is returned"),
     "a stop_gradient": (lambda z, y: lse(lax.stop_gradient(z)) - take(z, y), "pass through stop_gradient"),
     "a custom derivative": (lambda z, y: usual(doubling(z), y), "pass through a function with a custom derivative"),
-    "a custom logsumexp": (lambda z, y: own_lse(z) - take(z, y), "inside a function with a custom derivative"),
+    "a custom logsumexp": (lambda z, y: own_lse(z) - take(z, y), "with a custom derivative, own_lse: call its .fun"),
     "another axis": (lambda z, y: -take(nn.log_softmax(z, 1), y), None),
     "two axes": (lambda z, y: -take(nn.log_softmax(z, (1, 2)), y), None),
     "other logits": (lambda z, y: lse(z) - take(2 * z, y), "the same logits"),
@@ -237,6 +239,59 @@ def cases(quick, thorough):
 def test_a_form_is_recognised_and_gives_what_jax_gives(name):
     form = (QUICK | THOROUGH)[name]
     assert "was recognised" in assert_as_jax(lambda x, w, labels: form(x @ w, labels), *problem())
+
+
+def around_checkpoint(function):
+    return jax.grad(jax.checkpoint(function))
+
+
+# Each has a form, what is put around `fuse`, and whether JAX reports a label out of range.
+CHECKED = {
+    "a gather": (usual, jax.jit, True),
+    "under grad and checkpoint": (flat, around_checkpoint, True),
+    "a one-hot": (THOROUGH["a one-hot"], jax.jit, False),
+    "a slice, in an outer fuse": (lambda z, y: usual(z[:, :-1], y[:, 1:]), jc.fuse, True),
+    "a vmapped index": (THOROUGH["a vmapped index"], jax.jit, True),
+    "optax": (THOROUGH["optax"], jax.jit, True),
+}
+
+
+@pytest.mark.parametrize("name", cases([*CHECKED][:2], [*CHECKED][2:]))
+def test_checkify_reports_a_label_out_of_range_as_in_jax(name):
+    (form, transform, is_reported), (x, w, labels) = CHECKED[name], problem()
+
+    def loss(x, w, labels):
+        return form(x @ w, labels).sum()
+
+    assert "was recognised" in jc.explain(transform(jc.fuse(loss)), x, w, labels).notes[0]
+    # JAX's own index checks fail on the derivative of many a gather, so the plain loss is not transformed.
+    ours, theirs = (jax.jit(checkify.checkify(f, checkify.index_checks)) for f in (transform(jc.fuse(loss)), loss))
+    message = ours(x, w, labels)[0].get()
+    assert message == theirs(x, w, labels)[0].get() and ("out-of-bounds" in str(message)) == is_reported
+    assert ours(x, w, labels % V - V * (labels < 0))[0].get() is None  # A negative index wraps.
+
+
+# The flag says whether some tokens are ignored. Outside `jit`, plain JAX would stop at the NaNs that they pick.
+FINITE = {
+    "a gather that could give NaN": (usual, False),
+    "ignored labels": (lambda z, y: jnp.where(y < 0, 0, usual(z, y)), True),
+    "one finite logit": (lambda z, y: usual(jnp.where(hot(y) > 0, z, -jnp.inf), y), False),
+    "huge logits": (lambda z, y: usual(1e4 * z, y), False),
+}
+
+
+@pytest.mark.parametrize("name", cases([*FINITE][:1], [*FINITE][1:]))
+def test_debug_nans_raises_only_for_a_nan_in_the_loss(name):
+    (form, ignores), (x, w, labels) = FINITE[name], problem()
+    labels = np.where((labels == -100) & ignores, labels, labels % V)
+    fused = jc.fuse(lambda x, w: form(x @ w, labels).sum())
+    assert "was recognised" in jc.explain(fused, x, w).notes[0]
+    step = jax.value_and_grad(fused, (0, 1))
+    step = jax.jit(step) if ignores else step
+    with jax.debug_nans(True):
+        with pytest.raises(FloatingPointError):
+            step(x, np.full_like(w, np.inf))
+        assert np.isfinite(step(x, w)[0])
 
 
 @pytest.mark.frameworks

@@ -3,6 +3,9 @@
 Only the library's kernels may then write an array of the logits' size, and memory and communication stay low.
 """
 
+import re
+from collections import Counter
+
 import deviceless
 import jax
 import jax.numpy as jnp
@@ -13,6 +16,7 @@ from support import F32, spec
 from xla.test_loss import exchanged, passes
 
 import jax_cutlass as jc
+from jax_cutlass.fusion.patterns.loss import replacement
 
 pytestmark = pytest.mark.usefixtures("sm90")
 TOKENS, WIDTH, VOCABULARY = 8192, 256, 32768
@@ -35,6 +39,17 @@ def test_only_kernels_touch_the_logits():
     assert not passes(program, TOKENS * VOCABULARY // 2)
     assert not deviceless.copies(program, VOCABULARY * WIDTH)  # The table is read as it lies.
     assert deviceless.temporary_bytes(program) < 1.15 * 2 * TOKENS * VOCABULARY
+
+
+def test_the_gather_that_is_kept_for_checkify_costs_nothing(monkeypatch):
+    def opcodes():
+        program = deviceless.compiled(jc.fuse(lambda *args: loss(*args)[0]), *SHAPES)
+        assert deviceless.instructions(program, "conditional")  # The loss was replaced.
+        return Counter(re.findall(r" ([a-z-]+)\(", program.as_text()))  # This counts inside fusions too.
+
+    kept = opcodes()
+    monkeypatch.setattr(replacement, "after_gather", lambda labels, *_: labels)
+    assert kept == opcodes()
 
 
 def test_smoothed_labels_write_nothing_else_of_the_weights_size():

@@ -39,6 +39,7 @@ class Pick:
     labels: Operand
     miss: Miss
     fill: float = 0.0
+    gather: Step | None = None  # A one-hot has none.
 
 
 def of_gather(graph: Graph, step: Step, layout: Layout) -> Pick | None:
@@ -61,7 +62,7 @@ def of_gather(graph: Graph, step: Step, layout: Layout) -> Pick | None:
         return None
     labels = Operand(by_axis[layout.axis], batch, Layout(batch, None), len(layout.moves))
     fill = step.params["fill_value"]
-    return Pick(labels, _MISSES[step.params["mode"]], math.nan if fill is None else float(fill))
+    return Pick(labels, _MISSES[step.params["mode"]], math.nan if fill is None else float(fill), step)
 
 
 def _coordinates(shape: tuple[int, ...]) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_cutlass.fusion.patterns.loss.bounds import after_gather
 from jax_cutlass.fusion.patterns.loss.formulas import Formula, Kind, Linear, Operand, arranged, evaluate, parts
 from jax_cutlass.fusion.patterns.loss.layout import without
 from jax_cutlass.fusion.patterns.loss.match import Match
@@ -28,7 +29,8 @@ def _operands_of(match: Match) -> list[Operand]:
 
 def inputs_of(match: Match) -> list[Value]:
     """Returns the arrays that the replacement reads."""
-    values = match.head.x, match.head.w, *(operand.value for operand in _operands_of(match))
+    indices = match.pick.gather.inputs[1:] if match.pick.gather else ()
+    values = match.head.x, match.head.w, *indices, *(operand.value for operand in _operands_of(match))
     return [value for value in dict.fromkeys(values) if value.constant is None]
 
 
@@ -44,6 +46,8 @@ class Replacement:
             for each in _operands_of(match)
         }
         labels = jnp.broadcast_to(self._operands[match.pick.labels], (*self._x.shape[:-1], 1)).squeeze(-1)
+        if gather := match.pick.gather:
+            labels = after_gather(labels, gather, self._array(gather.inputs[1]))
         self._labels = widened_labels(labels)
         self._nearest = jnp.clip(self._labels, 0, match.head.vocabulary - 1)
         self._hit = self._labels == self._nearest
