@@ -20,7 +20,7 @@ from jax_cutlass.fusion import eager, moving_slices, remat, scope, stored_result
 from jax_cutlass.fusion.decisions import PRIMITIVES, Site, decisions, plan
 from jax_cutlass.fusion.regroup import regrouped
 from jax_cutlass.ir import scopes
-from jax_cutlass.ir.program import equations
+from jax_cutlass.ir.program import Program, Step, equations
 from jax_cutlass.lowering.cpu import reference_on_cpu
 from jax_cutlass.lowering.dispatch import Unsupported
 from jax_cutlass.lowering.meshes.sharding import kernel_p
@@ -98,6 +98,18 @@ def _target(context: mlir.LoweringRuleContext, cuda: bool, whole: _WholeProgram 
     return replace(target, shards=devices if partitioned else 1, mesh=mesh, exporting=exporting)
 
 
+def _with_specs(fused: Program, **changes: bool) -> Program:
+    """Returns a partitioned program with these changes to the spec of each kernel's call."""
+
+    def changed(step: Step) -> Step:
+        if step.primitive not in (kernel_p, grouped_p):
+            return step
+        call = step.params["call"]
+        return replace(step, params={**step.params, "call": replace(call, spec=replace(call.spec, **changes))})
+
+    return replace(fused, steps=list(map(changed, fused.steps)))
+
+
 def _lower(
     primitive: core.Primitive, cuda: bool, context: mlir.LoweringRuleContext, *operands: Any, **params: Any
 ) -> Any:
@@ -105,19 +117,18 @@ def _lower(
     whole, site = _CURRENT.get(), Site.of(primitive, context.avals_in, context.avals_out or (), params)
     target = _target(context, cuda, whole)
     fused, _ = (whole.plan if whole else plan)(site, target)
-    launches: dict[core.Primitive, Callable[..., Any]] = {grouped_p: grouped_call.run, kernel_p: kernel_p.bind}
     if target.gpu:
         if whole:
             whole.compile(target)
         # Any program may call an exported function, pass it any slices and update its results.
         if not whole or target.exporting or site not in whole.steady(target.shards):
-            fused = moving_slices.marked_unsteady(fused)
+            fused = _with_specs(fused, steady=False)
         if not whole or target.exporting or site not in whole.untouched():
-            launches = {each: updated_results.behind_barriers(launch) for each, launch in launches.items()}
+            fused = _with_specs(fused, untouched=False)
         elif stored := whole.stored().get(site):
             fused = stored_results.with_barriers(fused, stored)
     is_cpu = not cuda and "cpu" in (context.platforms or context.module_context.platforms)
-    overrides = {product_p: reference_on_cpu if is_cpu else reference, **launches}
+    overrides = {product_p: reference_on_cpu if is_cpu else reference, grouped_p: grouped_call.run}
     with scopes.as_traced([*site.inputs, *fused.avals()]):
         return mlir.lower_fun(lambda *args: fused.run(args, overrides))(context, *operands)
 

@@ -9,17 +9,14 @@ Where the search is unsure, a call counts as unsteady, which costs time and noth
 
 import math
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 from jax.extend import core
 
 from jax_cutlass.fusion.buffers import LOOPS, STATIC_READS, WRITES, Buffers
 from jax_cutlass.fusion.decisions import PRIMITIVES, Site
-from jax_cutlass.ir.program import Program, Step, equations
-from jax_cutlass.lowering.meshes.sharding import kernel_p
+from jax_cutlass.ir.program import Step, equations
 from jax_cutlass.plan.layout import TMA_ALIGNMENT
-from jax_cutlass.variants.grouped.primitive import grouped_p
 
 _READS = (*STATIC_READS, "dynamic_slice", "gather")
 _REFERENCE_USES = ("get", "swap", "addupdate")  # JAX turns these into any of the reads and writes.
@@ -38,18 +35,6 @@ def steady_sites(jaxpr: core.Jaxpr, shards: int) -> set[Site]:
     slices = _Slices([each for each in looped if each.primitive not in PRIMITIVES], TMA_ALIGNMENT * shards)
     unsteady = {Site.at(each) for each in looped if each.primitive in PRIMITIVES and slices.may_change(each)}
     return {Site.at(each) for each in everything if each.primitive in PRIMITIVES} - unsteady
-
-
-def marked_unsteady(program: Program) -> Program:
-    """Returns a partitioned program with its kernels prepared for any slices."""
-
-    def marked(step: Step) -> Step:
-        if step.primitive not in (kernel_p, grouped_p):
-            return step
-        call = step.params["call"]
-        return replace(step, params={**step.params, "call": replace(call, spec=replace(call.spec, steady=False))})
-
-    return replace(program, steps=list(map(marked, program.steps)))
 
 
 class _Slices:

@@ -1,4 +1,4 @@
-"""Finds the kernels whose results a program may update in part, and hides those results from XLA's fusion of slices.
+"""Finds the kernels whose results a program may update in part, and that must be hidden from XLA's fusion of slices.
 
 From jax 0.11 on, XLA fuses a custom call with a `dynamic_update_slice` that reads its result. It does so even where the
 result is the array that is updated, or where that array depends on another result of the call, and then fails to
@@ -7,11 +7,8 @@ the calls that may need one get it.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-from jax import lax
 from jax.extend import core
 
 from jax_cutlass.fusion.buffers import LOOPS, WRITES, Buffers
@@ -55,8 +52,3 @@ def untouched_sites(jaxpr: core.Jaxpr) -> set[Site]:
         return may_cycle or not updated.isdisjoint(results) or any(step.name.startswith(WRITES) for step in steps)
 
     return set(map(Site.at, calls)) - set(map(Site.at, filter(needs_barrier, calls)))
-
-
-def behind_barriers(launch: Callable[..., Sequence[jax.Array]]) -> Callable[..., list[jax.Array]]:
-    """Returns a function that calls a kernel as `launch` does, and passes each result through a barrier."""
-    return lambda *arrays, **params: list(map(lax.optimization_barrier, launch(*arrays, **params)))

@@ -150,8 +150,15 @@ class Call:
         written = backend.launch(kernel, kernels.emit(kernel), stored, dict(self.aliases), self.spec.steady)
         return [
             storage.restored(array, output, x.placement, kernel.layout, kernel.parts).reshape(self.shape(output.labels))
-            for array, output, x in zip(written, kernel.graph.outputs, kernel.outputs)
+            for array, output, x in zip(self.guarded(written), kernel.graph.outputs, kernel.outputs)
         ]
+
+    def guarded(self, written: Sequence[jax.Array]) -> list[jax.Array]:
+        """Returns the kernel's own results, each behind a barrier if the program may update one in part.
+
+        A barrier after a reshape would keep that out of XLA's fusions, which then could not overwrite the result.
+        """
+        return list(written if self.spec.untouched else map(jax.lax.optimization_barrier, written))
 
 
 @contextlib.contextmanager

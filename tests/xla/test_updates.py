@@ -83,3 +83,15 @@ def test_the_result_of_an_exported_call_can_be_updated(sm90):
 def test_a_result_that_is_written_into_another_array_has_no_barrier(function):
     text = deviceless.lowered(function, *SHAPES).as_text()
     assert ffi.TARGET in text and "optimization_barrier" not in text
+
+
+def test_xla_can_overwrite_a_result_that_is_behind_a_barrier():
+    def loss(x, w, labels):
+        logits = (30 * jnp.tanh(x @ w / 30)).astype(jnp.float32)
+        return (jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels, -1)[..., 0]).mean()
+
+    step, shapes = jax.grad(loss, (0, 1)), (spec(2, 2048, 512), spec(512, 32768), spec(2, 2048, 1, dtype="int32"))
+    on_kernels = jc.fuse(step, implementation="cutlass")
+    plain, fused = (deviceless.compiled(each, *shapes) for each in (step, on_kernels))
+    assert "optimization_barrier" in deviceless.lowered(on_kernels, *shapes).as_text()
+    assert deviceless.temporary_bytes(fused) <= 1.02 * deviceless.temporary_bytes(plain)

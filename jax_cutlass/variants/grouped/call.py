@@ -49,7 +49,8 @@ class GroupedCall(Call):
         stored = [x for member, pair in zip(self.members, pairs(operands)) for x in member.stored(pair)]
         results = [jax.ShapeDtypeStruct((x.problem.m, x.problem.n), self.spec.dtype) for x in kernel.members]
         stored = vary_alike(*stored, jnp.asarray(tile_list(kernel)))
-        return list(ffi.launch(kernels.emit(kernel), launch.recipe(kernel), stored, results, {}, self.spec.steady))
+        written = ffi.launch(kernels.emit(kernel), launch.recipe(kernel), stored, results, {}, self.spec.steady)
+        return self.guarded(written)
 
 
 def planned(program: Program, target: Target) -> tuple[Program, list[Decision]]:
