@@ -21,7 +21,7 @@ from jax_cutlass.fusion.dots import with_products
 from jax_cutlass.fusion.reductions import sums_rows, sums_squares
 from jax_cutlass.fusion.segments import choosing
 from jax_cutlass.fusion.segments.trials import Trials
-from jax_cutlass.fusion.siblings import families, held_siblings
+from jax_cutlass.fusion.siblings import held_siblings, shares
 from jax_cutlass.fusion.sources import stored_dtype
 from jax_cutlass.fusion.stages import Stage
 from jax_cutlass.fusion.surroundings import Surroundings, item_bytes
@@ -218,7 +218,7 @@ class _FinalChooser(_Chooser):
     def __init__(self, program: Program, trials: Trials) -> None:
         super().__init__(program)
         self._held, self._trials = held_siblings(self, program), trials
-        self._siblings = {step for family in families(program) for step in family}
+        self._shares = shares(program)
 
     def rewrite(self, stage: Stage) -> list[Step]:
         """Leaves the product unwritten if only reductions leave the kernel.
@@ -227,7 +227,7 @@ class _FinalChooser(_Chooser):
         """
         if along_segments := choosing.chosen(self, stage, self._waist):
             inside, results = along_segments
-            has_siblings = stage.products[0] in self._siblings
+            has_siblings = stage.products[0] in self._shares
             if self._trials.gains(self._program(stage, inside, results), has_siblings):
                 return [self._region(stage, inside, results), *self._after(stage, results, ())]
         epilogue = stage.epilogue(self.fusible.__contains__)
@@ -249,7 +249,10 @@ class _FinalChooser(_Chooser):
         is_read = len(results) == 1 and self.makers[results[0]].name not in operations.REDUCTIONS
         precedes_pass = is_read and not self.must_be_written(results[0], inside)
         saves_memory = precedes_pass and product in self._held
-        return with_spec(product, sources=tuple(sources), precedes_pass=precedes_pass, saves_memory=saves_memory)
+        share = self._shares.get(product, 1) if len(stage.products) == 1 else 1
+        return with_spec(
+            product, sources=tuple(sources), precedes_pass=precedes_pass, saves_memory=saves_memory, share=share
+        )
 
 
 def _closed(steps: Sequence[Step], outputs: Sequence[Value]) -> Program:

@@ -1,4 +1,4 @@
-"""Finds the products for which XLA would hold more memory than their results take.
+"""Finds the products that XLA would merge, and those for which it would then hold more memory than their results take.
 
 XLA merges the products that share an operand, such as those of queries, keys and values, and its passes read their
 slices in place. One slice that a derivative reads then holds the whole merged result, beside any copies of the others.
@@ -9,7 +9,9 @@ from collections import defaultdict
 from jax_cutlass.fusion.absorbing import upstream
 from jax_cutlass.fusion.surroundings import Surroundings
 from jax_cutlass.ir.program import Order, Program, Step, Value
+from jax_cutlass.lowering.dispatch import may_have_kernel
 from jax_cutlass.primitives.product import product_p
+from jax_cutlass.primitives.variant import DENSE
 
 
 def families(program: Program) -> list[list[Step]]:
@@ -21,6 +23,15 @@ def families(program: Program) -> list[list[Step]]:
         for use in dict.fromkeys(zip(step.inputs, free_axes)):  # A Gram matrix has the same use twice.
             found[use].append(step)
     return [family for family in found.values() if len(family) > 1]
+
+
+def shares(program: Program) -> dict[Step, float]:
+    """Maps each dense product that has siblings to its part of all their results."""
+    dense = (
+        [x for x in each if x.params["spec"].variant == DENSE and may_have_kernel(x)] for each in families(program)
+    )
+    sizes = ({step: step.outputs[0].aval.size for step in family} for family in dense)
+    return {step: size / sum(each.values()) for each in sizes for step, size in each.items()}
 
 
 def held_siblings(around: Surroundings, program: Program) -> set[Step]:

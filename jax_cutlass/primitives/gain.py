@@ -42,6 +42,8 @@ _TILE_ROWS, _TILE_COLUMNS = 64, 128
 _SPLIT_ELEMENTS, _SPLIT_TERMS = 2**19, 4096
 _LONG = 2**37  # Over so many multiplications, the kernels' small lead over cuBLAS is a steady one.
 _SHORT_SUM_BYTES = 4096  # Ping-pong leads cuBLAS by hiding its stores only while a row of an operand is shorter.
+_CACHED_SHARE = 1 / 8  # A pass finds a product's sums in L2 if they take up to this share of it.
+_TRANSPOSING = 0.5  # This share of XLA's transposes counts, since it fuses some and moves others out of a loop.
 _DECODING = 0.4  # Decoding a weight in the kernel adds at most this share to the time of its multiplications.
 
 
@@ -88,8 +90,10 @@ def times(spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> Times:
     # Each of a gate's two weights has a cast of its own, where XLA converts them as it joins them.
     second_cast = _passing(0, kernel.gpu) if kernel.fused.two_weights and spec.sources[1] else 0
     ours = casts + second_cast + estimate.cycles(kernel)
-    by_library = casts + _library(plain, kernel) + _epilogue(spec, kernel)
+    by_library = casts + _merged(plain, spec, kernel)
     theirs = min(by_library, _generated(plain, spec, kernel, sum(stored)))
+    transposed = zip(sizes, versus_xla.splits_batch(spec), spec.sources)  # A cast transposes at no further cost.
+    theirs += sum(_TRANSPOSING * cost.copying(size, kernel.gpu) for size, must, cast in transposed if must and not cast)
     # XLA may need the same transposed copies, or may choose layouts that spare it them.
     copies = sum(cost.copying(each.size_bytes, kernel.gpu) for each in kernel.operands if each.rearranged)
     copies += cost.copying(sizes[0], kernel.gpu) if kernel.layout.sums_outer else 0  # cuBLAS sums over one axis.
@@ -117,13 +121,24 @@ def _multiplying(problem: Problem, gpu: Gpu) -> float:
     return problem.m * problem.n * problem.k * problem.batch / versus_xla.peak_rate(problem.math, gpu)
 
 
+def _merged(plain: Problem, spec: Product, kernel: Kernel) -> float:
+    """Returns the time of cuBLAS and of a pass for the epilogue. Siblings of few rows share the launches of both."""
+    alone = _library(plain, kernel) + _epilogue(spec, kernel)
+    # XLA does not merge products of one row, and it copies the cotangents of the weight gradients that it merges.
+    if spec.share == 1 or not _has_few_rows(plain) or min(plain.m, plain.n) == 1 or _sums_rows(kernel.posed):
+        return alone
+    wide = round(max(plain.m, plain.n) / spec.share)
+    whole = replace(plain, n=wide) if plain.n >= plain.m else replace(plain, m=wide)
+    return min(alone, spec.share * (_library(whole, kernel) + _epilogue(spec, kernel)))
+
+
 def _library(plain: Problem, kernel: Kernel) -> float:
     """Returns the time of cuBLAS, as a multiple of that of our own kernel for the aligned product alone."""
     posed, gpu, kind = kernel.posed, kernel.gpu, plain.math
     cycles, on_wgmma = heuristic.least_cycles(plain, gpu), gpu.architecture.has_wgmma and kind.on_wgmma
     if kind.parts_on_wgmma:  # For complex64 in TF32, it lies between the two families.
         return (1.5 if gpu.architecture.has_wgmma else 0.6) * cycles
-    sums_rows, is_large = not (posed.k_major_a or posed.k_major_b), plain.m * plain.n >= 2**20
+    sums_rows, is_large = _sums_rows(posed), plain.m * plain.n >= 2**20
     is_split = plain.batch == 1 and plain.m * plain.n >= _SPLIT_ELEMENTS and plain.k >= _SPLIT_TERMS
     if not on_wgmma:
         cycles *= 0.9  # No kernel of the warp family is known to match it.
@@ -165,6 +180,11 @@ def _sums_columns(plain: Problem, kernel: Kernel) -> bool:
     return _has_few_rows(plain) and [posed.m, posed.n].count(1) == 1 and not _sums_lines(posed)
 
 
+def _sums_rows(posed: Problem) -> bool:
+    """Returns whether neither operand's terms are adjacent, as in the gradient of a weight."""
+    return not (posed.k_major_a or posed.k_major_b)
+
+
 def _sums_lines(posed: Problem) -> bool:
     """Returns whether a vector multiplies a matrix whose terms are adjacent, in each entry of any batch."""
     return (posed.m == 1 and posed.k_major_b) or (posed.n == 1 and posed.k_major_a)
@@ -175,9 +195,11 @@ def _epilogue(spec: Product, kernel: Kernel) -> float:
     sums = math.prod(kernel.layout.sizes[x] for x in kernel.graph.labels) * spec.dtype.itemsize
     sums *= 2 if kernel.fused.two_weights else 1
     inputs, outputs = versus_xla.epilogue_bytes(kernel)
-    if versus_xla.is_bare(spec, kernel) or versus_xla.is_folded(spec, kernel, sums):
+    is_folded = versus_xla.is_folded(spec, kernel, sums) and not versus_xla.reads_table(kernel)
+    if is_folded or versus_xla.is_bare(spec, kernel):
         return 0
-    return _passing(sums + inputs + outputs, kernel.gpu)
+    is_cached = sums <= _CACHED_SHARE * kernel.gpu.architecture.l2_mib * 2**20
+    return _passing((0 if is_cached else sums) + inputs + outputs, kernel.gpu)
 
 
 def _generated(plain: Problem, spec: Product, kernel: Kernel, operand_bytes: float) -> float:
@@ -185,7 +207,8 @@ def _generated(plain: Problem, spec: Product, kernel: Kernel, operand_bytes: flo
     demands, gpu = kernel.posed.demands, kernel.gpu
     is_loop = min(plain.m, plain.n, plain.k) == 1 or plain.m * plain.n * plain.k * plain.batch <= _TINY
     is_simple = demands.work <= _GENERATED_WORK and demands.halves == 1 and not demands.reductions
-    holds = is_loop or (is_simple and len(kernel.outputs) == 1 and not demands.segments)
+    is_simple = is_simple and len(kernel.outputs) == 1 and not demands.segments
+    holds = is_loop or (is_simple and not versus_xla.reads_table(kernel))
     results = sum(versus_xla.epilogue_bytes(kernel)) if holds else plain.m * plain.n * plain.batch * spec.dtype.itemsize
     if _sums_lines(kernel.posed) and plain.k >= _MANY_TERMS and not any(spec.sources):
         return _START / 2 + cost.moving(operand_bytes + results, gpu)  # A reduction of rows has the memory's full rate.

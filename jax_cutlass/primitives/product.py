@@ -58,12 +58,14 @@ class Product:
     sources: tuple[str | None, ...] = (None, None)
     precedes_pass: bool = False  # Whether only passes of XLA's read its epilogue's result. Only lowering sets it.
     saves_memory: bool = False  # Whether XLA would hold its result inside a larger one. Only lowering sets it.
+    share: float = 1  # Its part of the product that XLA would make of it and its siblings. Only lowering sets it.
     variant: Variant = DENSE
     rounds: bool = False  # Whether XLA may round a convolution's sums to `narrow_dtype`, which is far faster.
     quantizer: Quantizer | None = None  # Lowering applies it to both operands, here and in each derivative.
     derived: bool = False  # Whether it is part of a gradient.
     scales_cotangent: bool = False  # Whether lowering scales its float32 operand into float16's range, and rounds it.
     steady: bool = True  # Lowering clears it where a loop may pass the kernel other kinds of slices on other steps.
+    untouched: bool = True  # Lowering clears it where the program may update a result in part.
     dequantized: tuple[str, ...] = ()  # Why lowering has left quantized operands to XLA, for `explain`.
     by_hand: bool = False  # Whether it reads values that the user's own steps dequantize. Only lowering sets it.
     commuted: bool = False  # Whether plain JAX has its operands in each other's places, which is how XLA gets them.

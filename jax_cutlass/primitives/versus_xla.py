@@ -38,6 +38,23 @@ def is_folded(spec: Product, kernel: Kernel, sums: float) -> bool:
     return spec.precedes_pass and is_light and not kernel.fused.two_weights
 
 
+def reads_table(kernel: Kernel) -> bool:
+    """Returns whether the epilogue reads a matrix that several entries of a batch share, such as attention's mask.
+
+    XLA's generated product needs it written out for each entry, and each pass that takes it in is slower for that.
+    """
+    rows, columns = (set(kernel.layout.groups[role]) for role in "mn")
+    arrays = ({*each.labels} for each in kernel.graph.inputs)
+    return any(own & rows and own & columns and not own.issuperset(kernel.graph.labels) for own in arrays)
+
+
+def splits_batch(spec: Product) -> list[bool]:
+    """Returns whether each operand has other axes between those of its batch, so that XLA must transpose it."""
+    batch = {*spec.lhs} & {*spec.rhs} & {*spec.out}
+    places = ([axis for axis, label in enumerate(labels) if label in batch] for labels in (spec.lhs, spec.rhs))
+    return [bool(axes) and axes[-1] - axes[0] >= len(axes) for axes in places]
+
+
 def epilogue_bytes(kernel: Kernel) -> tuple[int, ...]:
     """Returns the bytes of the epilogue's inputs, and those of its results, as the caller has them."""
     sizes, graph = kernel.layout.sizes, kernel.graph

@@ -1,5 +1,7 @@
 """The estimate of gain leaves to XLA each kind of product on which a kernel loses, and takes the others."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,6 +87,10 @@ NEAR_LOSSES = {
         lambda x, w: nn.softmax(jnp.matmul(x, w, preferred_element_type=F32) / 8),
         *(spec(7702, 2048), spec(2048, 1024)),
     ),
+    "a small gate of master weights, whose sums XLA's pass finds in L2": (
+        lambda x, u, v: nn.silu(x @ u.astype(BF16)) * (x @ v.astype(BF16)),
+        *(spec(3072, 2048), spec(2048, 256, dtype=F32), spec(2048, 256, dtype=F32)),
+    ),
     "a matrix by one column": (lambda x, v, b: nn.gelu(x @ v + b), spec(8192, 4096), spec(4096, 1), spec(1)),
 }
 
@@ -153,11 +159,32 @@ def test_a_small_weight_gradient_of_many_rows_gets_a_kernel():
     assert [path(8192, 768), path(1024, 768)] == ["cutlass", "xla"]
 
 
-def test_the_gradient_of_attentions_values_stays_with_xla():
-    """A kernel would read the forward pass's weights as they lie, so XLA would keep them and not compute them again."""
-    gradient = jc.fuse(lambda dy, weights: jnp.einsum("btkgh,btkgs->bskh", dy, weights))
-    (operation,) = plan_of(gradient, spec(2, 2048, 4, 2, 256), spec(2, 2048, 4, 2, 2048))
-    assert operation.path == "xla"
+def path_of(function, *shapes):
+    (operation,) = plan_of(jc.fuse(function), *shapes)
+    return operation.path
+
+
+def test_a_product_gets_a_kernel_where_xla_would_transpose_its_operands():
+    weights = spec(8, 12, 1024, 1024)
+    assert path_of(functools.partial(jnp.einsum, "bhts,bshd->bhtd"), weights, spec(8, 1024, 12, 64)) == "cutlass"
+    assert path_of(functools.partial(jnp.einsum, "bhts,bhsd->bhtd"), weights, spec(8, 12, 1024, 64)) == "xla"
+
+
+@pytest.mark.parametrize(("mask", "path"), [((8, 1, 1024, 1024), "cutlass"), ((8, 1, 1, 1024), "xla")])
+def test_scores_get_a_kernel_for_a_mask_that_the_heads_share(mask, path):
+    attention = lambda q, k, mask: nn.softmax(jnp.where(mask, q @ k.mT, -1e9))
+    assert path_of(attention, spec(8, 12, 1024, 64), spec(8, 12, 1024, 64), spec(*mask, dtype="bool")) == path
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_siblings_of_a_few_rows_stay_with_xla_which_merges_them(bias):
+    def paths(rows, *widths):
+        project = jc.fuse(lambda x, layers: [x @ w + b if bias else x @ w for w, b in layers])
+        plan = jc.explain(project, spec(rows, 4096), [(spec(4096, n), spec(n)) for n in widths], arch="sm90")
+        return {each.path for each in plan.operations}
+
+    assert paths(16, 1024, 1024, 1024) == {"xla"}
+    assert paths(16, 1024) == paths(1, 1024, 1024, 1024) == {"cutlass"}
 
 
 def test_a_gram_matrix_is_not_its_own_sibling(monkeypatch):
