@@ -43,9 +43,10 @@ class CrossEntropy:
         x = aligned(x, spec.lhs, (*spec.out[:-1], *(label for label in spec.lhs if label not in spec.out)))
         x, w, labels, *operands = vary_alike(x, w, labels, *self._operands)
         function = functools.partial(_losses, head, chunk_size if chunk_size and chunk_size < labels.size else None)
-        if any(any(jax.typeof(each).sharding.spec) for each in (x, w, labels, *operands)):
+        shardings = (jax.typeof(each).sharding for each in (x, w, labels, *operands))
+        if mesh := next((each.mesh for each in shardings if any(each.spec)), None):  # The caller need not have set it.
             # The steps then need no sharding rules of their own, and XLA divides them as it would the plain loss.
-            rows = jax.P(*head.logit_map.logits.sharding.spec[: labels.ndim])
+            rows = jax.NamedSharding(mesh, jax.P(*head.logit_map.logits.sharding.spec[: labels.ndim]))
             function = jax.sharding.auto_axes(function, out_sharding=rows)
         return function(Arrays(x, w, labels, operands))
 

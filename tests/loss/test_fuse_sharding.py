@@ -87,3 +87,13 @@ def test_a_softmax_across_shards_stays(launched):
 
     sharded = jax.shard_map(local, mesh=mesh_of(AxisType.Auto), in_specs=(P(), P(None, BOTH), P()), out_specs=P())
     check(sharded, lambda x, w, labels: by_one_hot(x @ w, labels), *arrays(), is_fused=False)
+
+
+def test_explicit_shardings_need_no_mesh_in_context(launched):
+    def losses(x, w, labels):
+        return by_one_hot(x @ w, labels)
+
+    mesh, specs = mesh_of(AxisType.Explicit), (P("data"), P(), P("data"))
+    placed = [jax.device_put(x, NamedSharding(mesh, each)) for x, each in zip(arrays(), specs)]
+    check(losses, losses, *placed)
+    assert launched
