@@ -23,6 +23,7 @@ from jax_cutlass.ir.program import Program, Step
 from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.layout import Labels
 from jax_cutlass.plan.maths import DTYPES
+from jax_cutlass.primitives import precisions
 from jax_cutlass.primitives.references import reference
 from jax_cutlass.primitives.variant import DENSE, Variant
 
@@ -166,7 +167,8 @@ def for_gradient(spec: Product, lhs: jax.Array, rhs: jax.Array, wanted: Any) -> 
     # A cotangent in another dtype is not the caller's choice of operand, so it is no reason to raise.
     scaled = spec.scales_cotangent and {lhs.dtype.name, rhs.dtype.name} == {"float16", "float32"}
     left, right = spec.variant.converted_dtypes(lhs.dtype, rhs.dtype)
-    on_kernel = (left == right or scaled) and lhs.dtype.name in DTYPES
+    converts = left == right and (lhs.dtype == rhs.dtype or not precisions.refusal(left.name, spec.precision))
+    on_kernel = (converts or scaled) and lhs.dtype.name in DTYPES
     implementation = "auto" if spec.implementation == "cutlass" and not on_kernel else spec.implementation
     # An argument may have no mesh.
     meshes = (each.sharding.mesh for each in (wanted, jax.typeof(lhs), jax.typeof(rhs)))

@@ -469,3 +469,13 @@ def test_a_broadcast_that_is_rounded_afterwards_keeps_its_values(shape, emulated
     assert emulated
     assert_close(total, exact[0], 1e-2)
     assert_same(spread, exact[1])
+
+
+def test_gradients_with_no_kernel_for_their_algorithm_do_not_raise(emulated):
+    def loss(x, w):  # `jax.nn.dot_product_attention` computes its logits so.
+        logits = jnp.dot(x, w, precision=lax.DotAlgorithmPreset.BF16_BF16_F32, preferred_element_type=F32)
+        return jnp.sin(logits).sum()
+
+    args = integers(rng, 64, 32) % 2, integers(rng, 32, 64) % 2
+    assert_right(SIDES["inside"](loss, 2), jax.value_and_grad(loss, (0, 1)), *args)
+    assert emulated
