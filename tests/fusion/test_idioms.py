@@ -479,3 +479,17 @@ def test_gradients_with_no_kernel_for_their_algorithm_do_not_raise(emulated):
     args = integers(rng, 64, 32) % 2, integers(rng, 32, 64) % 2
     assert_right(SIDES["inside"](loss, 2), jax.value_and_grad(loss, (0, 1)), *args)
     assert emulated
+
+
+def test_masks_that_are_joined_after_broadcasts_keep_their_values(emulated):
+    def function(x, w, square, rows):
+        shape = 2, 3, 16, 16  # The mask is square, so that only its values show a wrong order of axes.
+        turned = lax.broadcast_in_dim(square, shape, (2, 3)).swapaxes(2, 3)
+        mask = (jnp.ones(shape, bool) & turned | ~lax.broadcast_in_dim(rows, shape, (0, 2))) & True
+        return jnp.where(mask, x @ w, -1), mask
+
+    masks = rng.random((16, 16)) < 0.5, rng.random((2, 16)) < 0.7
+    args = integers(rng, 2, 3, 16, 32) % 2, integers(rng, 32, 16) % 2, *masks
+    for result, exact in zip(jax.jit(forced(function))(*args), on_cpu(function, *args)):
+        assert_same(result, exact)
+    assert [x.dtype for kernel in emulated for x in kernel.graph.inputs if len(x.labels) == 3] == ["bool"]

@@ -69,3 +69,17 @@ def test_an_epilogue_reads_a_rounded_broadcast_from_its_source():
     fused = deviceless.compiled(jc.fuse(function), spec(4096, 1024), spec(1024, 4096), spec(4096, dtype="float32"))
     assert len(deviceless.kernels(fused)) == 1
     assert deviceless.temporary_bytes(fused) < 2**20
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_writes_no_mask_for_each_head(is_causal):
+    def loss(q, k, v, bias, mask):
+        return jnp.sin(jax.nn.dot_product_attention(q, k, v, bias, mask, is_causal=is_causal)).sum()
+
+    heads = [spec(4, 1024, count, 128) for count in (16, 4, 4)]
+    arguments = *heads, spec(1, 16, 1024, 1024), spec(4, 1, 1, 1024, dtype="bool")
+    fused = deviceless.compiled(jax.grad(jc.fuse(loss), range(4)), *arguments)
+    made = {each.name: each for each in deviceless.instructions(fused)}
+    read = (made[name] for kernel in deviceless.kernels(fused) for name in kernel.operands)
+    masks = [each.elements for each in read if each.shape.startswith("pred")]
+    assert masks and max(masks) <= 4 * 1024 * 1024

@@ -9,6 +9,7 @@ from jax_cutlass.fusion.idioms.broadcasts import with_casts_before_broadcasts
 from jax_cutlass.fusion.idioms.concatenations import with_joined_operands
 from jax_cutlass.fusion.idioms.dequantizing import with_dequantizations
 from jax_cutlass.fusion.idioms.halves import with_gate_halves
+from jax_cutlass.fusion.idioms.joined_masks import with_masks_joined_before_broadcasts
 from jax_cutlass.fusion.idioms.loops import with_products_before_loops
 from jax_cutlass.fusion.idioms.masks import with_masks_of_results
 from jax_cutlass.fusion.idioms.norms import with_sums_in_regions
@@ -34,6 +35,7 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     program = with_products(program, lambda step: scope.choice_of(step.origin))
     program = as_multiplications(constraints.without_auto_axes(program))
     program = with_casts_before_broadcasts(with_masks_of_results(with_dequantizations(program)))
+    program = with_masks_joined_before_broadcasts(program)
     program = with_joined_operands(with_sliced_operands(with_gate_halves(program), target), target)
     program = with_states_if_unwritten(with_products_before_loops(program, target))
     program, originals = without_reshapes(with_plain_reductions(with_plain_reductions_in_regions(program)))
