@@ -16,6 +16,7 @@ import jax
 from jax_cutlass.backends import cost, estimate, heuristic
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.plan import Demands, Gpu, Problem
+from jax_cutlass.plan.layout import TMA_ALIGNMENT
 from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.primitives import versus_xla
 
@@ -92,8 +93,11 @@ def times(spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> Times:
     ours = casts + second_cast + estimate.cycles(kernel)
     by_library = casts + _merged(plain, spec, kernel)
     theirs = min(by_library, _generated(plain, spec, kernel, sum(stored)))
-    transposed = zip(sizes, versus_xla.splits_batch(spec), spec.sources)  # A cast transposes at no further cost.
-    theirs += sum(_TRANSPOSING * cost.copying(size, kernel.gpu) for size, must, cast in transposed if must and not cast)
+    if _is_in_place(kernel):  # A cast transposes at no further cost.
+        transposed = (
+            x for x, must, cast in zip(sizes, versus_xla.splits_batch(spec), spec.sources) if must and not cast
+        )
+        theirs += _TRANSPOSING * sum(cost.copying(size, kernel.gpu) for size in transposed)
     # XLA may need the same transposed copies, or may choose layouts that spare it them.
     copies = sum(cost.copying(each.size_bytes, kernel.gpu) for each in kernel.operands if each.rearranged)
     copies += cost.copying(sizes[0], kernel.gpu) if kernel.layout.sums_outer else 0  # cuBLAS sums over one axis.
@@ -104,6 +108,20 @@ def gains_by_decoding(product: Problem, weights: int, gpu: Gpu) -> bool:
     """Returns whether a kernel that decodes so many quantized weights is faster than XLA with a dequantized copy."""
     # At best XLA dequantizes as it loads, which is no faster than the kernel, or else it writes and reads the copy.
     return _DECODING * _multiplying(product, gpu) <= _passing(weights * product.math.item_size, gpu)
+
+
+def _is_in_place(kernel: Kernel) -> bool:
+    """Returns whether the kernel needs no array padded or rearranged, and writes rows that no later product must pad.
+
+    Only such a kernel is credited with the work that XLA can often hide, since a narrow gain is not worth more memory.
+    """
+    written = [each.placement for each in kernel.outputs]
+    is_aligned = not any(each.pitch("m") % TMA_ALIGNMENT for each in written if "n" in each.roles)
+    return is_aligned and not any(each.copied for each in (*kernel.operand_placements, *written))
+
+
+def _reads_table(kernel: Kernel) -> bool:
+    return versus_xla.reads_table(kernel) and _is_in_place(kernel)
 
 
 def _ratio(source: str | None, kernel: Kernel) -> float:
@@ -195,7 +213,7 @@ def _epilogue(spec: Product, kernel: Kernel) -> float:
     sums = math.prod(kernel.layout.sizes[x] for x in kernel.graph.labels) * spec.dtype.itemsize
     sums *= 2 if kernel.fused.two_weights else 1
     inputs, outputs = versus_xla.epilogue_bytes(kernel)
-    is_folded = versus_xla.is_folded(spec, kernel, sums) and not versus_xla.reads_table(kernel)
+    is_folded = versus_xla.is_folded(spec, kernel, sums) and not _reads_table(kernel)
     if is_folded or versus_xla.is_bare(spec, kernel):
         return 0
     is_cached = sums <= _CACHED_SHARE * kernel.gpu.architecture.l2_mib * 2**20
@@ -208,7 +226,7 @@ def _generated(plain: Problem, spec: Product, kernel: Kernel, operand_bytes: flo
     is_loop = min(plain.m, plain.n, plain.k) == 1 or plain.m * plain.n * plain.k * plain.batch <= _TINY
     is_simple = demands.work <= _GENERATED_WORK and demands.halves == 1 and not demands.reductions
     is_simple = is_simple and len(kernel.outputs) == 1 and not demands.segments
-    holds = is_loop or (is_simple and not versus_xla.reads_table(kernel))
+    holds = is_loop or (is_simple and not _reads_table(kernel))
     results = sum(versus_xla.epilogue_bytes(kernel)) if holds else plain.m * plain.n * plain.batch * spec.dtype.itemsize
     if _sums_lines(kernel.posed) and plain.k >= _MANY_TERMS and not any(spec.sources):
         return _START / 2 + cost.moving(operand_bytes + results, gpu)  # A reduction of rows has the memory's full rate.

@@ -176,6 +176,11 @@ def test_scores_get_a_kernel_for_a_mask_that_the_heads_share(mask, path):
     assert path_of(attention, spec(8, 12, 1024, 64), spec(8, 12, 1024, 64), spec(*mask, dtype="bool")) == path
 
 
+def test_scores_with_unaligned_rows_stay_with_xla():
+    attention = lambda q, k, mask: nn.softmax(jnp.where(mask, jnp.einsum("bthd,bshd->bhts", q, k), -1e9))
+    assert path_of(attention, *[spec(32, 197, 12, 64)] * 2, spec(32, 1, 197, 197, dtype="bool")) == "xla"
+
+
 @pytest.mark.parametrize("bias", [False, True])
 def test_siblings_of_a_few_rows_stay_with_xla_which_merges_them(bias):
     def paths(rows, *widths):
