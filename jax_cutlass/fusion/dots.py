@@ -75,7 +75,8 @@ def _in_one_dtype(step: Step, spec: Product, steps: list[Step]) -> Step:
     lhs, rhs = (value.aval.dtype for value in step.inputs[:2])
     if spec.variant != DENSE or spec.implementation == "xla" or DENSE.converted_dtypes(lhs, rhs) == (lhs, rhs):
         return step
-    dtype = references.computed_dtype(lhs, rhs, spec)
+    named = (each for each in (lhs, rhs) if precisions.rounds_to(each.name, spec.precision))
+    dtype = next(named, references.computed_dtype(lhs, rhs, spec))
     if dtype not in (lhs, rhs) or precisions.refusal(dtype.name, spec.precision):
         return step
     inputs = [value if value.aval.dtype == dtype else cast(value, dtype, steps) for value in step.inputs]

@@ -33,6 +33,11 @@ def refusal(dtype: str, precision: Any) -> str | None:
     return f"precision={precision} is another algorithm than the kernels' {names}"
 
 
+def rounds_to(dtype: str, precision: Any) -> bool:
+    """Returns whether the precision is the algorithm that rounds both operands to this 16-bit dtype."""
+    return dtype in ("bfloat16", "float16") and precision in _ALGORITHMS[dtype]
+
+
 def is_full(precision: Any) -> bool:
     """Returns whether float32 must not be rounded to TF32. Where the operands' levels differ, the higher counts."""
     return lax.Precision.HIGHEST in precision if isinstance(precision, tuple) else precision in _FULL

@@ -167,7 +167,10 @@ def for_gradient(spec: Product, lhs: jax.Array, rhs: jax.Array, wanted: Any) -> 
     # A cotangent in another dtype is not the caller's choice of operand, so it is no reason to raise.
     scaled = spec.scales_cotangent and {lhs.dtype.name, rhs.dtype.name} == {"float16", "float32"}
     left, right = spec.variant.converted_dtypes(lhs.dtype, rhs.dtype)
-    converts = left == right and (lhs.dtype == rhs.dtype or not precisions.refusal(left.name, spec.precision))
+    is_rounded = any(precisions.rounds_to(each.dtype.name, spec.precision) for each in (lhs, rhs))
+    converts = left == right and (
+        lhs.dtype == rhs.dtype or is_rounded or not precisions.refusal(left.name, spec.precision)
+    )
     on_kernel = (converts or scaled) and lhs.dtype.name in DTYPES
     implementation = "auto" if spec.implementation == "cutlass" and not on_kernel else spec.implementation
     # An argument may have no mesh.

@@ -471,14 +471,15 @@ def test_a_broadcast_that_is_rounded_afterwards_keeps_its_values(shape, emulated
     assert_same(spread, exact[1])
 
 
-def test_gradients_with_no_kernel_for_their_algorithm_do_not_raise(emulated):
+@pytest.mark.parametrize("side", SIDES)
+def test_an_algorithm_rounds_the_float32_cotangent_of_its_product(side, emulated):
     def loss(x, w):  # `jax.nn.dot_product_attention` computes its logits so.
         logits = jnp.dot(x, w, precision=lax.DotAlgorithmPreset.BF16_BF16_F32, preferred_element_type=F32)
         return jnp.sin(logits).sum()
 
     args = integers(rng, 64, 32) % 2, integers(rng, 32, 64) % 2
-    assert_right(SIDES["inside"](loss, 2), jax.value_and_grad(loss, (0, 1)), *args)
-    assert emulated
+    assert_right(SIDES[side](loss, 2), jax.value_and_grad(loss, (0, 1)), *args)
+    assert [kernel.problem.math.name for kernel in emulated] == ["bfloat16"] * 3
 
 
 def test_masks_that_are_joined_after_broadcasts_keep_their_values(emulated):
