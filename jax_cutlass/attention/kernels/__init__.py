@@ -1,0 +1,1 @@
+"""The Hopper kernels of attention, with their generated source and their launches."""

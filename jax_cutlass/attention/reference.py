@@ -1,0 +1,55 @@
+"""Computes attention in plain JAX, with every score in memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_cutlass.attention.spec import KEY, QUERY, SCORES, Arrays, Attention, Results
+from jax_cutlass.plan.layout import Labels
+
+_WIDTH = len(SCORES)
+
+
+def mapped(function: Callable[..., Any], labels: Sequence[Labels], arrays: Sequence[Any]) -> tuple[Any, Labels]:
+    """Applies a function of scalars to arrays with these labels. Returns its results, and the labels that they have."""
+    present = tuple(label for label in SCORES if any(label in own for own in labels))
+    for label in reversed(present):
+        function = jax.vmap(function, tuple(0 if label in own else None for own in labels))
+    ordered = (jnp.transpose(x, [own.index(label) for label in sorted(own)]) for x, own in zip(arrays, labels))
+    return function(*ordered), present
+
+
+def score_inputs(spec: Attention, arrays: Arrays) -> tuple[list[Labels], list[Any]]:
+    """Returns the labels and the arrays of the score function's inputs, other than the product."""
+    extents = arrays.extents(spec)
+    indices = [lax.iota(jnp.int32, extents[label]) for label in (QUERY, KEY)]
+    return [(QUERY,), (KEY,), *spec.score.operands], [*indices, *arrays.operands]
+
+
+def scores(spec: Attention, arrays: Arrays) -> jax.Array:
+    """Returns the float32 scores, with the axes of `SCORES`."""
+    program, fill = spec.score.program, spec.score.fill
+
+    def one(product: jax.Array, *inputs: jax.Array) -> jax.Array:
+        score, *kept = program(product.astype(program.inputs[0].aval.dtype), *inputs)
+        score = jnp.asarray(score).astype(jnp.float32)
+        return score if fill is None else jnp.where(kept[0], score, fill)
+
+    operands: Any = arrays.query, [*spec.query, _WIDTH], arrays.key, [*spec.key, _WIDTH], list(SCORES)
+    labels, inputs = score_inputs(spec, arrays)
+    return mapped(one, [SCORES, *labels], [jnp.einsum(*operands, preferred_element_type=jnp.float32), *inputs])[0]  # type: ignore[no-any-return]
+
+
+def attend(spec: Attention, arrays: Arrays) -> Results:
+    """Returns the results of attention. JAX can differentiate this to any order."""
+    each = scores(spec, arrays)
+    sinks = () if arrays.sinks is None else (arrays.sinks[..., None],)
+    maximum = lax.stop_gradient(jnp.maximum(each.max(-1), *sinks) if sinks else each.max(-1))
+    weights = jnp.exp(each - maximum[..., None])
+    total = sum((jnp.exp(x - maximum) for x in sinks), weights.sum(-1))
+    weights = (weights / total[..., None]).astype(arrays.value.dtype)
+    operands: Any = weights, list(SCORES), arrays.value, [*spec.value, _WIDTH], [*spec.out, _WIDTH]
+    return Results(jnp.einsum(*operands), maximum, jnp.log(total))
