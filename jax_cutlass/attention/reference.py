@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_cutlass.attention import scalars
 from jax_cutlass.attention.spec import KEY, QUERY, SCORES, Arrays, Attention, Results
 from jax_cutlass.plan.layout import Labels
 
@@ -18,7 +19,10 @@ def mapped(function: Callable[..., Any], labels: Sequence[Labels], arrays: Seque
     present = tuple(label for label in SCORES if any(label in own for own in labels))
     for label in reversed(present):
         function = jax.vmap(function, tuple(0 if label in own else None for own in labels))
-    ordered = (jnp.transpose(x, [own.index(label) for label in sorted(own)]) for x, own in zip(arrays, labels))
+    ordered = (
+        jnp.transpose(x, [*map(own.index, sorted(own)), *range(len(own), jnp.ndim(x))])
+        for x, own in zip(arrays, labels)
+    )
     return function(*ordered), present
 
 
@@ -34,20 +38,25 @@ def scores(spec: Attention, arrays: Arrays) -> jax.Array:
     program, fill = spec.score.program, spec.score.fill
 
     def one(product: jax.Array, *inputs: jax.Array) -> jax.Array:
-        score, *kept = program(product.astype(program.inputs[0].aval.dtype), *inputs)
+        score, *kept = scalars.evaluate(program, [product.astype(program.inputs[0].aval.dtype), *inputs])
         score = jnp.asarray(score).astype(jnp.float32)
         return score if fill is None else jnp.where(kept[0], score, fill)
 
     operands: Any = arrays.query, [*spec.query, _WIDTH], arrays.key, [*spec.key, _WIDTH], list(SCORES)
     labels, inputs = score_inputs(spec, arrays)
-    return mapped(one, [SCORES, *labels], [jnp.einsum(*operands, preferred_element_type=jnp.float32), *inputs])[0]  # type: ignore[no-any-return]
+    # As in `jax.nn`, the algorithm has the gradient's products round their float32 cotangent. The CPU lacks float16's.
+    precision = lax.DotAlgorithmPreset.BF16_BF16_F32 if arrays.query.dtype == jnp.bfloat16 else None
+    dtype = jnp.float64 if arrays.query.dtype == jnp.float64 else jnp.float32
+    products = jnp.einsum(*operands, precision=precision, preferred_element_type=dtype)
+    return mapped(one, [SCORES, *labels], [products, *inputs])[0]  # type: ignore[no-any-return]
 
 
 def attend(spec: Attention, arrays: Arrays) -> Results:
     """Returns the results of attention. JAX can differentiate this to any order."""
     each = scores(spec, arrays)
     sinks = () if arrays.sinks is None else (arrays.sinks[..., None],)
-    maximum = lax.stop_gradient(jnp.maximum(each.max(-1), *sinks) if sinks else each.max(-1))
+    largest = each.max(-1, initial=-jnp.inf)
+    maximum = lax.stop_gradient(jnp.maximum(largest, *sinks) if sinks else largest)
     weights = jnp.exp(each - maximum[..., None])
     total = sum((jnp.exp(x - maximum) for x in sinks), weights.sum(-1))
     weights = (weights / total[..., None]).astype(arrays.value.dtype)

@@ -40,6 +40,13 @@ class Score:
         return isinstance(other, Score) and self._key == other._key
 
 
+class Standard(NamedTuple):
+    """The arguments with which `jax.nn.dot_product_attention` computes an attention, whose statistics nobody reads."""
+
+    scale: float
+    is_causal: bool
+
+
 @dataclass(frozen=True)
 class Attention:
     """The parameters of attention's primitives.
@@ -54,6 +61,7 @@ class Attention:
     out: Labels
     score: Score
     implementation: str = "auto"
+    standard: Standard | None = None  # With this, cuDNN may run it.
 
 
 class Arrays(NamedTuple):

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jax_cutlass.attention.primitives import ATTENTION
 from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion.decisions import Site, plan
 from jax_cutlass.fusion.interpreters import EXPANSIONS
@@ -55,6 +56,14 @@ def _run(primitive: core.Primitive, signature: Hashable, args: Sequence[Any], **
 
 product_p.def_impl(lambda *args, spec: _run(product_p, spec, args, spec=spec))
 grouped_p.def_impl(lambda *args, spec: _run(grouped_p, spec, args, spec=spec))
+
+
+def _run_attention(primitive: core.Primitive, *args: Any, work: Hashable) -> Any:
+    return _run(primitive, work, args, work=work)
+
+
+for _primitive in ATTENTION:
+    _primitive.def_impl(functools.partial(_run_attention, _primitive))
 
 
 @region_p.def_impl

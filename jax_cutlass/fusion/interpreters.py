@@ -4,6 +4,7 @@ from typing import Any
 
 from jax.extend import core
 
+from jax_cutlass.attention import primitives as attention
 from jax_cutlass.ir.program import Program
 from jax_cutlass.primitives.product import Product, product_p
 from jax_cutlass.primitives.references import reference
@@ -26,9 +27,12 @@ def _lax_primitive(spec: Product) -> core.Primitive:
 
 # Each of these functions takes its primitive's arguments, and computes the same by simpler operations.
 EXPANSIONS: dict[core.Primitive, Any] = {region_p: _steps, product_p: reference, grouped_p: _members}
+EXPANSIONS |= dict.fromkeys(attention.ATTENTION, attention.reference)
 
 for _primitive, _expansion in EXPANSIONS.items():
     jax_internals.expand_for_other_interpreters(_primitive, _expansion)
 jax_internals.checkify_steps(region_p, _steps)
 jax_internals.checkify_results(product_p, _lax_primitive)
 jax_internals.checkify_results(grouped_p, _lax_primitive)
+for _primitive in attention.ATTENTION:
+    jax_internals.checkify_steps(_primitive, attention.reference)

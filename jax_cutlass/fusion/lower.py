@@ -15,6 +15,8 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import Sharding
 
+from jax_cutlass.attention.primitives import ATTENTION
+from jax_cutlass.attention.primitives import reference as reference_attention
 from jax_cutlass.backends import kernels
 from jax_cutlass.fusion import eager, moving_slices, remat, scope, stored_results, updated_results  # noqa: F401
 from jax_cutlass.fusion.decisions import PRIMITIVES, Site, decisions, plan
@@ -137,3 +139,5 @@ jax_internals.intercept_lowering(_lower_program)
 for _primitive in PRIMITIVES:
     mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, False))
     mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, True), platform="cuda")
+for _primitive in ATTENTION:
+    mlir.register_lowering(_primitive, mlir.lower_fun(reference_attention))

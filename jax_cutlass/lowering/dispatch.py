@@ -96,7 +96,7 @@ def fallback_reason(step: Step, target: Target) -> str | None:
     if _is_empty(step):
         return "an extent is 0, so there is nothing to multiply"
     reason = _unless_demanded(step, _unsupported(step, target))
-    if not reason and spec.implementation == "auto" and target.partitioned and (whole := _why_whole(step, target)):
+    if not reason and spec.implementation == "auto" and target.partitioned and (whole := why_whole(step, target)):
         return f"{whole}, so each device would compute the whole product"
     return reason
 
@@ -165,14 +165,14 @@ def _unsupported(step: Step, target: Target) -> str | None:
     if any(value.aval.sharding.spec.unreduced or value.aval.sharding.spec.reduced for value in values):
         return "it has an unreduced or a reduced sharding"
     sharded = any(axis for value in values for axis in value.aval.sharding.spec)
-    return _why_whole(step, target) if sharded else None
+    return why_whole(step, target) if sharded else None
 
 
 def mesh_of(step: Step, target: Target) -> AbstractMesh | None:
     """Returns the mesh on whose shards the kernel runs, or None if each device runs it on what it is given."""
     mesh = _mesh(step, target)
     is_split = mesh is not None and (target.partitioned or mesh.explicit_axes)
-    return mesh if is_split and _why_whole(step, target) is None else None
+    return mesh if is_split and why_whole(step, target) is None else None
 
 
 def _mesh(step: Step, target: Target) -> AbstractMesh | None:
@@ -180,7 +180,7 @@ def _mesh(step: Step, target: Target) -> AbstractMesh | None:
     return next((mesh for mesh in meshes if not mesh.empty), target.mesh)
 
 
-def _why_whole(step: Step, target: Target) -> str | None:
+def why_whole(step: Step, target: Target) -> str | None:
     """Returns why the product cannot be divided between the devices, if it cannot."""
     mesh = _mesh(step, target)
     if mesh is None:

@@ -1,0 +1,75 @@
+"""Batches a pass of attention by folding the mapped axis into BATCH."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_cutlass.attention.passes import FIRST_OPERAND, Derivative, Pass, Tangent
+from jax_cutlass.attention.placing import explicit_mesh
+from jax_cutlass.attention.spec import BATCH
+from jax_cutlass.plan.layout import Labels
+
+
+class _Folding:
+    """Merges the mapped axis and BATCH into one axis, in that order, and splits them again."""
+
+    def __init__(self, work: Pass, inputs: Sequence[jax.Array], axes: Sequence[int | None]) -> None:
+        mapped, axis = next((x, axis) for x, axis in zip(inputs, axes) if axis is not None)
+        position = work.spec.query.index(BATCH)
+        position += axes[0] is not None and axes[0] <= position
+        self._mesh = explicit_mesh(inputs)
+        self._extents = mapped.shape[axis], inputs[0].shape[position]
+        self._names = _names(mapped)[axis], _names(inputs[0])[position]
+
+    def folded(self, array: jax.Array, axis: int | None, labels: Labels) -> jax.Array:
+        """Returns the array with the merged axis, which comes first if `labels` lack BATCH."""
+        array = array[None] if axis is None else jnp.moveaxis(array, axis, 0)
+        position = labels.index(BATCH) if BATCH in labels else 0
+        array = jnp.moveaxis(array, 0, position) if BATCH in labels else array[:, None]
+        shape, names = list(array.shape), _names(array)
+        both = slice(position, position + 2)
+        shape[both], names[both] = self._extents, self._names
+        array = lax.broadcast_in_dim(array, shape, range(array.ndim), out_sharding=self._sharding(names))
+        shape[both], names[both] = [self._extents[0] * self._extents[1]], [self._names[0] + self._names[1]]
+        return lax.reshape(array, shape, out_sharding=self._sharding(names))
+
+    def unfolded(self, array: jax.Array, labels: Labels) -> tuple[jax.Array, int]:
+        """Returns a result and its mapped axis. The gradient of an array that lacks BATCH is summed over it."""
+        position = labels.index(BATCH) if BATCH in labels else 0
+        shape, names, merged = list(array.shape), _names(array), slice(position, position + 1)
+        shape[merged], names[merged] = self._extents, self._names
+        array = lax.reshape(array, shape, out_sharding=self._sharding(names))
+        return array if BATCH in labels else array.sum(1), position
+
+    def _sharding(self, names: Sequence[tuple[Any, ...]]) -> NamedSharding | None:
+        return self._mesh and NamedSharding(self._mesh, PartitionSpec(*(each or None for each in names)))
+
+
+def _names(array: jax.Array) -> list[tuple[Any, ...]]:
+    """Returns the Explicit mesh axes that divide each axis."""
+    return [x if isinstance(x, tuple) else (x,) if x else () for x in jax.typeof(array).sharding.spec]
+
+
+def batch(primitive: core.Primitive, inputs: Sequence[Any], axes: Sequence[int | None], *, work: Pass) -> Any:
+    """Batches a pass. An operand that lacks BATCH gains it only if the operand or its derivative is mapped."""
+    moving = work.moving if isinstance(work, Derivative) else ()
+    own = range(len(work.array_labels))
+    if isinstance(work, Tangent):
+        moving = tuple(index for index, axis in zip(moving, axes[work.fixed :]) if axis is not None)
+    labels = [
+        (BATCH, *each) if BATCH not in each and (axes[index] is not None or index in moving) else each
+        for index, each in zip(own, work.array_labels)
+    ]
+    merged = work.with_operands(labels[FIRST_OPERAND : FIRST_OPERAND + len(work.spec.score.operands)])
+    folding = _Folding(work, inputs, axes)
+    folded = [
+        folding.folded(x, axis, old) if BATCH in new else x
+        for x, axis, old, new in zip(inputs, axes, work.input_labels, merged.input_labels)
+    ]
+    results = map(folding.unfolded, primitive.bind(*folded, work=merged), work.result_labels)
+    return tuple(map(list, zip(*results)))
