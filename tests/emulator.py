@@ -6,6 +6,7 @@ So everything but the CUDA templates is tested without a GPU: fusion, layouts, p
 import functools
 from dataclasses import replace
 
+import attention_emulator
 import encoded
 import jax
 import libraries
@@ -31,8 +32,12 @@ from jax_cutlass.variants.summed.variant import Summed
 def install(monkeypatch):
     """Lowers for the CPU as for an H100, or JAX_CUTLASS_ARCH. Returns a list that collects the kernels."""
     kernels, plan, emit = [], lower.plan, families.emit
+    graphs = attention_emulator.collect_graphs(monkeypatch)
 
     def launch(source, recipe, operands, results, aliases, steady=True):
+        if attention_emulator.is_attention(source):
+            run = functools.partial(attention_emulator.run, source, graphs[-1], recipe, results, aliases)
+            return jax.pure_callback(run, results, *operands)
         operands = [encoded.packed(x) for x in operands]
         return jax.pure_callback(functools.partial(_run, kernels[-1], recipe, results), results, *operands)
 

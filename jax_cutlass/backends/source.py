@@ -9,6 +9,9 @@ from jax_cutlass.epilogue.operations import VALUE_TYPES
 from jax_cutlass.plan.split_k import finish_ahead_bytes, max_finish_teams
 from jax_cutlass.runtime.compiler import Source
 
+# These make division and square roots accurate to two units in the last place, as XLA's are, and need no subroutine.
+ARITHMETIC_FLAGS = ("-prec-div=false", "-prec-sqrt=false")
+
 
 def emit(kernel: Kernel) -> Source:
     config, problem, shape = kernel.config, kernel.problem, kernel.resources.shape
@@ -70,16 +73,14 @@ def emit(kernel: Kernel) -> Source:
         f"using namespace jc::{backend.name};\n",
         *declared("C", main | quantized | dict(instance.constants), [total, *formats, *instance.aliases]),
         generate(kernel.graph).text + "\n",
-        _entry(name, f"{shape.threads}, {resident}", f"{instance.template}<{arguments}>", launch.of_main(kernel)),
+        entry(name, f"{shape.threads}, {resident}", f"{instance.template}<{arguments}>::run", launch.of_main(kernel)),
     ]
     if kernel.finish_ports:
         teams = max_finish_teams(problem)
         lines += declared("S", finish | {"AheadBytes": finish_ahead_bytes(config), "MaxTeams": teams}, [total])
-        lines.append(_entry(name + launch.FINISH, str(128 * teams), "SplitKReduction<S>", launch.of_finish(kernel)))
+        lines.append(entry(name + launch.FINISH, str(128 * teams), "SplitKReduction<S>::run", launch.of_finish(kernel)))
     lines += [line.replace("{name}", name) for line in additions.entries]
-    # These flags make division and square roots accurate to two units in the last place, as XLA's are, and need no
-    # subroutine.
-    flags = [f"-arch=sm_{kernel.gpu.capability}{backend.arch_suffix}", "-prec-div=false", "-prec-sqrt=false"]
+    flags = [f"-arch=sm_{kernel.gpu.capability}{backend.arch_suffix}", *ARITHMETIC_FLAGS]
     if problem.invariant:  # Otherwise, kernels could differ in which products and sums the compiler merges.
         flags.append("-fmad=false")
     elif any(node.op in ("segment_max", "segment_min") for node in kernel.graph.nodes):
@@ -87,9 +88,9 @@ def emit(kernel: Kernel) -> Source:
     return Source(name, "\n".join(lines), (*flags, *instance.flags), headers.FOLDER, headers.SKIPPED)
 
 
-def _entry(name: str, launch_bounds: str, template: str, binding: Binding) -> str:
-    """Returns the text of one kernel, which passes its parameters to the template's `run`."""
+def entry(name: str, launch_bounds: str, function: str, binding: Binding) -> str:
+    """Returns the text of one kernel, which passes its parameters to the function."""
     parameters = (x if "* " in x else f"const __grid_constant__ {x}" for x in binding.parameters)
     signature = f"{name}(\n    " + ",\n    ".join(parameters) + ")"
-    call = f"{template}::run(\n      {binding.arguments})"
+    call = f"{function}(\n      {binding.arguments})"
     return f'extern "C" __global__ __launch_bounds__({launch_bounds}) void {signature} {{\n  {call};\n}}\n'
