@@ -7,6 +7,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from jax_cutlass.api.attention import dot_product_attention
 from jax_cutlass.api.autotune import autotune
 from jax_cutlass.api.checkpoints.act_order import ActOrderWeight
 from jax_cutlass.api.checkpoints.functions import load_quantized, save_quantized
@@ -42,6 +43,7 @@ __all__ = [
     "conv_transpose",
     "conv_wgrad",
     "dot_general",
+    "dot_product_attention",
     "einsum",
     "explain",
     "fuse",

@@ -11,7 +11,7 @@ from jax_cutlass.api import arguments
 from jax_cutlass.api.fuse import exposing_objects, fuse
 from jax_cutlass.api.reports.comparison import Comparison, Measurement
 from jax_cutlass.fusion import scope, switch
-from jax_cutlass.fusion.decisions import PRIMITIVES
+from jax_cutlass.fusion.decisions import OPERATIONS
 from jax_cutlass.ir.program import equations
 from jax_cutlass.tuning import checking, profiles, timing
 from jax_cutlass.tuning.calls import Arrays, FlatCall
@@ -71,7 +71,7 @@ def _compare(fn: Callable[..., Any], call: FlatCall) -> Comparison:
 
 def _uses_library(call: FlatCall) -> bool:
     traced = jax.make_jaxpr(call)(call.arrays).jaxpr
-    return any(each.primitive in PRIMITIVES or scope.choice_of(each) for each in equations([traced]))
+    return any(each.primitive in OPERATIONS or scope.choice_of(each) for each in equations([traced]))
 
 
 def _numbers(results: Mapping[str, jax.Array]) -> dict[str, jax.Array]:

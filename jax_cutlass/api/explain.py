@@ -7,12 +7,13 @@ from typing import Any
 import jax
 
 from jax_cutlass.api.fuse import traceable
-from jax_cutlass.api.reports import origins
+from jax_cutlass.api.reports import attention, origins
 from jax_cutlass.api.reports.blockers import Blockers
 from jax_cutlass.api.reports.explanation import Explanation
 from jax_cutlass.api.reports.flops import flops_of
 from jax_cutlass.api.reports.operation import Operation
 from jax_cutlass.api.reports.words import Vocabulary
+from jax_cutlass.attention.primitives import ATTENTION
 from jax_cutlass.backends import kernels
 from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.fusion.decisions import OUTSIDE, Located
@@ -28,7 +29,7 @@ from jax_cutlass.runtime.compiler import build
 def explain(
     fn: Callable[..., Any], *args: Any, arch: str | None = None, compile: bool = False, **kwargs: Any
 ) -> Explanation:
-    """Lists the products and convolutions in `fn(*args, **kwargs)`, with the path that each takes. Nothing is run.
+    """Lists the products, convolutions and attention in `fn(*args, **kwargs)`, with their paths. Nothing is run.
 
     >>> import jax.numpy as jnp, jax_cutlass as jc
     >>> x = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
@@ -60,6 +61,18 @@ def _operation(decision: Located, vocabulary: Vocabulary, blockers: Blockers, co
     equations = (*decision.nesting.callers, decision.equation)
     is_rare = origins.is_repair(equations)
     repeats = 0 if is_rare else decision.nesting.repeats
+    place = {"scope": origins.scope_of, "source": origins.source_of, "phase": origins.phase_of}
+    common: dict[str, Any] = {name: read(equations) for name, read in place.items()} | {"repeats": repeats}
+    if decision.equation.primitive in ATTENTION:
+        (step,) = decision.products
+        return Operation(
+            description=attention.description(step),
+            path="xla" if decision.fallback else "cutlass",
+            reason=decision.fallback,
+            flops=repeats * attention.flops(step),
+            details=() if decision.fallback else tuple(attention.details(step)),
+            **common,
+        )
     words, reason = vocabulary.epilogue(decision), decision.fallback
     blocker = None if words else blockers.find(decision)
     operation = Operation(
@@ -67,12 +80,9 @@ def _operation(decision: Located, vocabulary: Vocabulary, blockers: Blockers, co
         path="xla",
         reason=reason.replace("nothing fuses into it", blocker) if reason and blocker else reason,
         flops=repeats * sum(map(flops_of, decision.products)),
-        repeats=repeats,
         is_rare=is_rare,
-        scope=origins.scope_of(equations),
-        source=origins.source_of(equations),
-        phase=origins.phase_of(equations),
         blocker=blocker,
+        **common,
     )
     if decision.call is None:
         return operation

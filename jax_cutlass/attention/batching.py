@@ -10,7 +10,7 @@ from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass.attention.passes import FIRST_OPERAND, Derivative, Pass, Tangent
-from jax_cutlass.attention.placing import explicit_mesh
+from jax_cutlass.attention.placing import explicit_mesh, mesh_axes
 from jax_cutlass.attention.spec import BATCH
 from jax_cutlass.plan.layout import Labels
 
@@ -24,14 +24,14 @@ class _Folding:
         position += axes[0] is not None and axes[0] <= position
         self._mesh = explicit_mesh(inputs)
         self._extents = mapped.shape[axis], inputs[0].shape[position]
-        self._names = _names(mapped)[axis], _names(inputs[0])[position]
+        self._names = mesh_axes(mapped)[axis], mesh_axes(inputs[0])[position]
 
     def folded(self, array: jax.Array, axis: int | None, labels: Labels) -> jax.Array:
         """Returns the array with the merged axis, which comes first if `labels` lack BATCH."""
         array = array[None] if axis is None else jnp.moveaxis(array, axis, 0)
         position = labels.index(BATCH) if BATCH in labels else 0
         array = jnp.moveaxis(array, 0, position) if BATCH in labels else array[:, None]
-        shape, names = list(array.shape), _names(array)
+        shape, names = list(array.shape), mesh_axes(array)
         both = slice(position, position + 2)
         shape[both], names[both] = self._extents, self._names
         array = lax.broadcast_in_dim(array, shape, range(array.ndim), out_sharding=self._sharding(names))
@@ -41,18 +41,13 @@ class _Folding:
     def unfolded(self, array: jax.Array, labels: Labels) -> tuple[jax.Array, int]:
         """Returns a result and its mapped axis. The gradient of an array that lacks BATCH is summed over it."""
         position = labels.index(BATCH) if BATCH in labels else 0
-        shape, names, merged = list(array.shape), _names(array), slice(position, position + 1)
+        shape, names, merged = list(array.shape), mesh_axes(array), slice(position, position + 1)
         shape[merged], names[merged] = self._extents, self._names
         array = lax.reshape(array, shape, out_sharding=self._sharding(names))
         return array if BATCH in labels else array.sum(1), position
 
     def _sharding(self, names: Sequence[tuple[Any, ...]]) -> NamedSharding | None:
-        return self._mesh and NamedSharding(self._mesh, PartitionSpec(*(each or None for each in names)))
-
-
-def _names(array: jax.Array) -> list[tuple[Any, ...]]:
-    """Returns the Explicit mesh axes that divide each axis."""
-    return [x if isinstance(x, tuple) else (x,) if x else () for x in jax.typeof(array).sharding.spec]
+        return NamedSharding(self._mesh, PartitionSpec(*(each or None for each in names))) if self._mesh else None
 
 
 def batch(primitive: core.Primitive, inputs: Sequence[Any], axes: Sequence[int | None], *, work: Pass) -> Any:

@@ -58,6 +58,11 @@ def explicit_mesh(arrays: Iterable[Any]) -> AbstractMesh | None:
     return next((mesh for x in arrays if (mesh := jax.typeof(x).sharding.mesh).explicit_axes), None)
 
 
+def mesh_axes(array: jax.Array) -> list[tuple[Any, ...]]:
+    """Returns the Explicit mesh axes that divide each axis."""
+    return [x if isinstance(x, tuple) else (x,) if x else () for x in jax.typeof(array).sharding.spec]
+
+
 def resharded(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:
     sharding = NamedSharding(mesh, spec)
     return array if jax.typeof(array).sharding == sharding else jax.sharding.reshard(array, sharding)

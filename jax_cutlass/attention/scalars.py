@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.sharding import AbstractMesh
@@ -18,18 +19,27 @@ from jax.sharding import AbstractMesh
 from jax_cutlass.attention.spec import Score
 from jax_cutlass.epilogue import operations
 from jax_cutlass.ir import scopes
-from jax_cutlass.ir.program import Program, Step, enclose, trace
+from jax_cutlass.ir.program import Program, Step, Value, trace
 from jax_cutlass.primitives.product import vary_alike
 
 _CUSTOM = "custom_jvp_call"
-_CASTS = ("pvary", "copy", "name", "stage")  # These change neither a value nor its derivative.
+
+
+def _is_cast(step: Step) -> bool:
+    """Returns whether the step changes neither a value nor its derivative, nor where the elements of an array lie."""
+    is_move = step.name in ("reshard", "broadcast_in_dim", "reshape", "squeeze", "transpose")
+    is_scalar_move = is_move and not (step.inputs[0].aval.shape or step.outputs[0].aval.shape)
+    return is_scalar_move or step.name in ("pvary", "copy", "name", "stage")
 
 
 def refusal(step: Step) -> str | None:
     """Returns why a kernel cannot run this step of a score function, or None if it can."""
     if step.name == _CUSTOM:
-        return next(filter(None, map(refusal, _body(step).steps)), None)
-    reason = None if step.name in (*_CASTS, "stop_gradient") else operations.refusal(step)
+        body = _body(step)
+        if any(isinstance(x.constant, jax.core.Tracer) for x in _rule(step, body).readers()):
+            return "its score function has a custom derivative that closes over a traced array"
+        return next(filter(None, map(refusal, body.steps)), None)
+    reason = None if _is_cast(step) or step.name == "stop_gradient" else operations.refusal(step)
     if not reason and any(value.aval.shape for value in (*step.inputs, *step.outputs)):
         reason = "it works on more than one number"
     return reason and f"its score function uses {step.name}, and {reason}"
@@ -38,16 +48,22 @@ def refusal(step: Step) -> str | None:
 def evaluate(program: Program, args: Sequence[Any]) -> list[Any]:
     """Runs the program under the current mesh, on values that may vary over any of its axes."""
     known = dict(zip(program.inputs, args, strict=True))
+
+    def read(value: Value) -> Any:
+        if value in known or isinstance(value.constant, jax.core.Tracer):
+            return known.get(value, value.constant)
+        return np.asarray(value.constant, value.aval.dtype)  # JAX's own literals have a mesh too.
+
     for step in program.steps:
-        results = operands = [known.get(value, value.constant) for value in step.inputs]
+        results = operands = list(map(read, step.inputs))
         if step.name == _CUSTOM:
             results = _with_custom_rule(step)(*vary_alike(*operands))
-        elif step.name not in _CASTS:
+        elif not _is_cast(step):
             is_opaque = any(core.jaxprs_in_params(step.params))
             result = (step if is_opaque else _unplaced(step)).bind(*vary_alike(*operands))
             results = result if step.primitive.multiple_results else [result]
         known.update(zip(step.outputs, results))
-    return [known.get(value, value.constant) for value in program.outputs]
+    return list(map(read, program.outputs))
 
 
 def _unplaced(step: Step) -> Step:
@@ -63,11 +79,15 @@ def _body(step: Step) -> Program:
     return Program(inputs, [step.reading(inputs)], step.outputs).undifferentiable()
 
 
+def _rule(step: Step, body: Program) -> Program:
+    return _derivative(Program(body.inputs, [step.reading(body.inputs)], step.outputs))
+
+
 def _with_custom_rule(step: Step) -> Callable[..., Any]:
     """Returns a function with the value and the derivative of a `custom_jvp` call, which runs in any context."""
     body = _body(step)
     function = jax.custom_jvp(lambda *args: evaluate(body, args))
-    rule = functools.cache(lambda: _derivative(enclose([step.reading(body.inputs)], step.outputs)))
+    rule = functools.cache(lambda: _rule(step, body))
 
     @function.defjvp
     def jvp(primals: Any, tangents: Any) -> Any:
@@ -126,7 +146,7 @@ def portable(score: Score) -> Score:
     """Returns an equivalent score function whose types name no mesh. Equal functions give equal results."""
     has_rules = any(step.name == _CUSTOM for step in score.program.steps)
     if has_rules:
-        _derivative(score.program)  # JAX traces each rule once, and must do so under the caller's mesh.
+        _derivative(score.program)  # JAX keeps its first trace of each rule, which must be under the caller's mesh.
     avals = [ShapedArray((), x.aval.dtype, weak_type=x.aval.weak_type) for x in score.program.inputs]
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
         program = _traced(lambda *args: evaluate(score.program, args), avals)

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
+from jax_cutlass.attention import dispatch as attention
+from jax_cutlass.attention import unfused
+from jax_cutlass.attention.primitives import ATTENTION
 from jax_cutlass.fusion import dots, scope
 from jax_cutlass.fusion.partition import partition
 from jax_cutlass.fusion.rewriter import BODIES
@@ -20,6 +23,7 @@ from jax_cutlass.primitives.region import as_program, region_p
 from jax_cutlass.variants.grouped.primitive import grouped_p
 
 PRIMITIVES = (product_p, grouped_p, region_p)
+OPERATIONS = (*PRIMITIVES, *ATTENTION)  # These are all the primitives that may run on kernels.
 OUTSIDE = "it is outside fuse"  # This is the reason for a dot that the library was never given.
 
 
@@ -48,6 +52,8 @@ Plan = Callable[[Site, Target], tuple[Program, list[Decision]]]
 
 def plan(site: Site, target: Target) -> tuple[Program, list[Decision]]:
     """Returns the program of kernels and other steps that a site runs, and the decision for each of its products."""
+    if site.primitive in ATTENTION:
+        return attention.plan(site.primitive, site.inputs, site.outputs, dict(site.params)["work"], target)
     program, reuse = as_program(site.primitive, site.inputs, site.outputs, dict(site.params))
     with scopes.as_traced(program.avals()):
         return partition(program, target, reuse)
@@ -78,7 +84,7 @@ def decisions(jaxpr: core.Jaxpr, target: Target, plan: Plan, nesting: Nesting | 
         found, steps = [], [Step(equation.primitive, equation.params, (), (), equation)]
         if equation.primitive.name in DOTS:
             found = [_left_alone(equation, nesting)]
-        elif equation.primitive in PRIMITIVES:
+        elif equation.primitive in OPERATIONS:
             fused, found = plan(Site.at(equation), target)
             steps = list(fused.steps)
             if equation.primitive is region_p and found and not found[-1].products[0].params["spec"].loose:
@@ -93,6 +99,8 @@ def decisions(jaxpr: core.Jaxpr, target: Target, plan: Plan, nesting: Nesting | 
 def _left_alone(equation: core.JaxprEqn, nesting: Nesting) -> Decision:
     """Returns the decision for one of JAX's own dots, which never became a product."""
     step = step_of(equation)
+    if reason := unfused.reason_of(equation):
+        return Decision([step], reason)
     if nesting.hidden or not scope.choice_of(equation):
         return Decision([step], nesting.hidden or OUTSIDE)
     reason = dots.refusal([x.aval for x in step.inputs], step.outputs[0].aval, equation.params)

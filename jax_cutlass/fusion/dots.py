@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_cutlass.attention import unfused
 from jax_cutlass.fusion import cotangents
 from jax_cutlass.ir.program import DOTS, Program, Step, Value, cast
 from jax_cutlass.lowering.target import Target
@@ -58,7 +59,7 @@ def refusal(operands: Sequence[Any], result: Any, params: Mapping[str, Any]) -> 
 
 
 def _converted(step: Step, choice: Choice) -> Step:
-    if step.name not in DOTS:
+    if step.name not in DOTS or unfused.reason_of(step.origin):
         return step
     operands, result = [value.aval for value in step.inputs], step.outputs[0].aval
     if refusal(operands, result, step.params):

@@ -1,4 +1,4 @@
-"""Lowers products and regions to kernels, with what is known of the whole program around them.
+"""Lowers products, regions and attention to kernels, with what is known of the whole program around them.
 
 Importing this module registers every rule of fusion, also those of `eager`, `interpreters` and `remat`.
 """
@@ -15,11 +15,11 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import Sharding
 
+from jax_cutlass.attention import dispatch as attention
 from jax_cutlass.attention.primitives import ATTENTION
-from jax_cutlass.attention.primitives import reference as reference_attention
 from jax_cutlass.backends import kernels
 from jax_cutlass.fusion import eager, moving_slices, remat, scope, stored_results, updated_results  # noqa: F401
-from jax_cutlass.fusion.decisions import PRIMITIVES, Site, decisions, plan
+from jax_cutlass.fusion.decisions import OPERATIONS, PRIMITIVES, Site, decisions, plan
 from jax_cutlass.fusion.regroup import regrouped
 from jax_cutlass.ir import scopes
 from jax_cutlass.ir.program import Program, Step, equations
@@ -64,7 +64,7 @@ _REGROUPED: weakref.WeakKeyDictionary[Any, dict[tuple[frozenset[Gpu], int], Any]
 
 def _lower_program(lower: Callable[[Any], Any], closed: Any, arguments: Sequence[Any]) -> Any:
     """Lowers a whole program with its final regions. One that does not use the library is passed on as it is."""
-    if not any(each.primitive in PRIMITIVES or scope.choice_of(each) for each in equations([closed.jaxpr])):
+    if not any(each.primitive in OPERATIONS or scope.choice_of(each) for each in equations([closed.jaxpr])):
         return lower(closed)
     places = [*arguments, *named_places(closed.jaxpr)]
     destination = Destination.of(places).or_default()
@@ -135,9 +135,25 @@ def _lower(
         return mlir.lower_fun(lambda *args: fused.run(args, overrides))(context, *operands)
 
 
+def _lower_attention(
+    primitive: core.Primitive, cuda: bool, context: mlir.LoweringRuleContext, *operands: Any, **params: Any
+) -> Any:
+    """Lowers a pass of attention to kernels, to cuDNN or to plain JAX operations."""
+    whole, site = _CURRENT.get(), Site.of(primitive, context.avals_in, context.avals_out or (), params)
+    (step,) = (whole.plan if whole else plan)(site, _target(context, cuda, whole))[0].steps
+    # Nothing is left to differentiate, so it no longer matters which values vary between devices.
+    inputs, outputs = (list(map(jax_internals.unvarying, avals)) for avals in (site.inputs, site.outputs))
+    context, route = context.replace(avals_in=inputs, avals_out=outputs), step.params["route"]
+    if route and route.by_cudnn and route.mesh is None:
+        context = jax_internals.with_one_device(context)
+    with scopes.as_traced(site.inputs):
+        return mlir.lower_fun(functools.partial(attention.run, **step.params))(context, *operands)
+
+
 jax_internals.intercept_lowering(_lower_program)
 for _primitive in PRIMITIVES:
     mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, False))
     mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, True), platform="cuda")
 for _primitive in ATTENTION:
-    mlir.register_lowering(_primitive, mlir.lower_fun(reference_attention))
+    mlir.register_lowering(_primitive, functools.partial(_lower_attention, _primitive, False))
+    mlir.register_lowering(_primitive, functools.partial(_lower_attention, _primitive, True), platform="cuda")

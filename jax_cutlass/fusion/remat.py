@@ -1,4 +1,4 @@
-"""Lets the policies of `jax.checkpoint` see a product as a dot or a convolution, inside a region too."""
+"""Lets the policies of `jax.checkpoint` see products and attention as dots or convolutions, inside a region too."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-from jax import ad_checkpoint
+from jax import ad_checkpoint, lax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from jax_cutlass.attention.primitives import forward_p
 from jax_cutlass.ir.program import Program, Step, Value, emit, trace
 from jax_cutlass.primitives import residuals
 from jax_cutlass.primitives.product import product_p
@@ -30,6 +31,10 @@ def _ask(policy: Policy, step: Step) -> Any:
         spec, inputs = params["spec"], inputs[:2]
         primitive, params = spec.variant.as_lax(spec)
         params = dict(params, precision=spec.precision, preferred_element_type=spec.dtype, out_sharding=spec.sharding)
+    elif primitive is forward_p:  # It counts as a dot with a batch, and is never offloaded.
+        params = {"dimension_numbers": (((), ()), ((0,), (0,))), "precision": None, "preferred_element_type": None}
+        answer = policy(lax.dot_general_p, *(value.aval for value in inputs[:2]), **params, out_sharding=None)
+        return answer is not ad_checkpoint.Recompute and bool(answer) and not _offloads(answer)
     answer = policy(primitive, *(value.aval for value in inputs), **params)
     return answer is not ad_checkpoint.Recompute and answer
 
@@ -153,3 +158,4 @@ _with_tangent_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 for _primitive in (product_p, grouped_p, region_p):
     partial_eval.partial_eval_jaxpr_custom_rules[_primitive] = _split
     jax_internals.register_remat3(_primitive, functools.partial(_split_remat3, _primitive))
+partial_eval.partial_eval_jaxpr_custom_rules[forward_p] = _split

@@ -85,6 +85,22 @@ def lower_on_shards(
     return mlir.module_to_bytecode(module)
 
 
+def unvarying(aval: Any) -> Any:
+    """Returns the type of an array without the axes of a `shard_map` over which it varies."""
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))
+
+
+def with_one_device(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """Returns a context in which `custom_partitioning` lowers to its plain function, as it does for one device.
+
+    It asks for the program's devices, which JAX passes on only if it sees that primitive before lowering.
+    """
+    module = context.module_context
+    if isinstance(module.axis_context, mlir.SPMDAxisContext):
+        return context
+    return context.replace(module_context=module.replace(axis_context=mlir.ShardingContext(1, (None,))))
+
+
 def propagated_shardings(module: ir.Module, target: str) -> list[tuple[bytes, Specs, Specs]]:
     """Each custom call's configuration, with the shardings that Shardy would give its operands and results."""
     calls = []

@@ -10,13 +10,13 @@ Phase = Literal["forward", "backward", "recomputed"]
 
 @dataclass(frozen=True, kw_only=True)
 class Operation:
-    """One product or convolution, or several that share a kernel. Print it to read all about it.
+    """One product, convolution or pass of attention, or several products in one kernel. Print it to read it all.
 
     Attributes:
       description: Its operands and its result.
       path: "cutlass" if it runs on a kernel, and "xla" if not.
       reason: Why it runs in XLA.
-      config: The kernel's config.
+      config: The kernel's config. Attention has none.
       flops: Twice its multiplications, over all of its repeats.
       repeats: How often it runs, over the steps of scans and the devices of shard maps.
       is_rare: Whether it only repairs a loss with extreme logits. It then counts no repeats and no FLOPs.
@@ -48,7 +48,7 @@ class Operation:
 
     def remarks(self, details: bool) -> list[str]:
         """Returns the lines that say how it runs."""
-        outcome = f"{self.path}: {self.config or self.reason}"
+        outcome = f"{self.path}: {self.config or self.reason or 'fused attention'}"
         if self.epilogue:
             outcome += f", with {', '.join(self.epilogue)}"
         elif self.blocker and self.blocker not in outcome:

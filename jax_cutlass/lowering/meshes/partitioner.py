@@ -89,11 +89,16 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, call: Call, mesh: 
     work = _WORK.setdefault(key.encode(), work)
     work.program = module.module
     module.add_keepalive(work)
+    return custom_call(context, TARGET, operands, key, _sharding_rule(call))
+
+
+def custom_call(context: mlir.LoweringRuleContext, target: str, operands: Sequence[Any], key: str, rule: Any) -> Any:
+    """Returns the results of a call that Shardy propagates through by the rule, and that the partitioner hands back."""
     types = [ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype)) for aval in context.avals_out]
     operation = stablehlo.CustomCallOp(
-        types, operands, call_target_name=TARGET, backend_config=ir.StringAttr.get(key), api_version=mlir.i32_attr(2)
+        types, operands, call_target_name=target, backend_config=ir.StringAttr.get(key), api_version=mlir.i32_attr(2)
     )
-    operation.attributes["sdy.sharding_rule"] = _sharding_rule(call)
+    operation.attributes["sdy.sharding_rule"] = rule
     return operation.results
 
 
@@ -138,7 +143,7 @@ def _digest(work: _Work) -> str:
     toolkit = None if in_xla else compiler.cache_key(kernels.emit(kernel), toolchain.expected_nvrtc())
     planned = call.spec, call.traced, call.aliases, kernel.fused.invariant, kernel.layout
     surroundings = kernel.gpu, work.mesh, work.platforms, tuned, _PROCESS if may_load else None
-    return hashlib.sha256(f"{_package_digest()} {toolkit} {planned!r} {surroundings!r}".encode()).hexdigest()
+    return hashlib.sha256(f"{package_digest()} {toolkit} {planned!r} {surroundings!r}".encode()).hexdigest()
 
 
 @functools.cache
@@ -150,8 +155,9 @@ def _config_named(name: str) -> Config | None:
 
 
 @functools.cache
-def _package_digest() -> str:
-    paths = [*sorted(Path(__file__).parents[2].rglob("*.py")), rates.FILE]
+def package_digest() -> str:
+    root = Path(__file__).parents[2]
+    paths = [*sorted(root.rglob("*.py")), *sorted(root.rglob("*.cuh")), rates.FILE]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
