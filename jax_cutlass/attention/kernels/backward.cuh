@@ -81,13 +81,11 @@ struct Backward {
       const Block block = own.next_block();
       const int slot = own.at.slot, row_slot = own.rows_at.slot;
       Scores products, cotangents;
-      own.await_turn();
       multiply_tiles<typename C::ScoreAtom>(products, shared.rows[row_slot], own.warpgroup(), shared.columns[slot]);
       shared.of_second_columns.wait(own.at);
       if constexpr (C::kHasSlopes)
         multiply_tiles<typename C::ScoreAtom>(cotangents, shared.second_rows[row_slot], own.warpgroup(),
                                               shared.second_columns[slot]);
-      own.pass_turn();
       cute::warpgroup_wait<0>();
       products.fence();
       if constexpr (C::kHasSlopes) cotangents.fence();

@@ -93,7 +93,9 @@ def backward(
     call = _Call(spec, arrays, functions.graph_of(spec.score, wanted), wanted)
     extents, widths, dtype = arrays.extents(spec), _widths(arrays), arrays.query.dtype
     # A score's cotangent is its weight times the difference between the weight's cotangent and this sum of its row.
-    offsets = (d_out.astype(jnp.float32) * results.out).sum(-1).transpose([spec.out.index(label) for label in ROWS])
+    # Without the barrier, XLA fuses it into the stacking, where one thread sums each row at a sixth of the speed.
+    offsets = lax.optimization_barrier((d_out.astype(jnp.float32) * results.out.astype(jnp.float32)).sum(-1))
+    offsets = offsets.transpose([spec.out.index(label) for label in ROWS])
     offsets = offsets if d_log_sum is None else offsets - d_log_sum
     stacked = jnp.stack([results.maximum, results.log_sum * np.float32(math.log2(math.e)), offsets], -2)
     stacked = jnp.pad(stacked, [(0, 0)] * (stacked.ndim - 1) + [(0, -extents[QUERY] % TILE_ROWS)])

@@ -70,12 +70,13 @@ struct Consumer {
   JC_INLINE void release_columns(int slot) { shared.of_columns.release(slot, lane, 0); }
   JC_INLINE void release_second_columns(int slot) { shared.of_second_columns.release(slot, lane, 0); }
 
-  // The warpgroups take turns to issue their products, so that the softmax of each runs under those of the other.
+  // Forward, the warpgroups take turns to issue their products, so that each one's softmax runs under the other's.
+  // Backward, turns gain nothing.
   JC_INLINE void await_turn() const {
-    if constexpr (C::kTakesTurns) asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup()) : "memory");
+    if constexpr (C::kForward) asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup()) : "memory");
   }
   JC_INLINE void pass_turn() const {
-    if constexpr (C::kTakesTurns) asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup()) : "memory");
+    if constexpr (C::kForward) asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup()) : "memory");
   }
 
   // Calls the template `body` for the block's kind, so that only the blocks that need them test masks and bounds.

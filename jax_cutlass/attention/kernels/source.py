@@ -27,7 +27,7 @@ def constants(tiling: Tiling, dtype: str, widths: tuple[int, int], **others: int
         **{"Width": round_up(width, 16), "ValueWidth": round_up(value_width, 16)},
         **{"PaddedWidth": padded(width), "PaddedValueWidth": padded(value_width)},
         **{"Columns": tiling.columns, "Stages": tiling.stages, "RowStages": tiling.row_stages},
-        **{"SharedBytes": tiling.shared_bytes, "TakesTurns": tiling.takes_turns},
+        "SharedBytes": tiling.shared_bytes,
         **{"Registers": tiling.registers, "ProducerRegisters": _REGISTERS - 2 * tiling.registers},
     }
     atom = f"cute::SM90::GMMA::MMA_64x{{}}x16_{_ATOMS[dtype]}_{{}}<Major::K, Major::{{}}>"

@@ -41,7 +41,6 @@ class Tiling(NamedTuple):
     row_stages: int  # With two, the next work tile's rows arrive during this one.
     shared_bytes: int
     registers: int  # Each consumer thread has so many.
-    takes_turns: bool
 
 
 def backward(width: int, value_width: int, has_operands: bool) -> list[Tiling]:
@@ -52,21 +51,30 @@ def backward(width: int, value_width: int, has_operands: bool) -> list[Tiling]:
 
 
 def tiling(kind: Pass, width: int, value_width: int, has_operands: bool) -> Tiling:
-    """Returns the widest blocks that fit with two stages, and then as many stages as fit."""
+    """Returns the tiling with the widest blocks that suit the registers, and that leave room for two stages.
+
+    The score's operands and the statistics of a transposed block take registers for each column, and so do the sums of
+    a wide head.
+    """
+    is_light = kind is Pass.FORWARD or (kind is Pass.QUERIES and width <= BOX_COLUMNS)
+    widths = (128, 64, 32) if is_light and not has_operands else (64, 32)
+    return next(found for x in widths if (found := with_columns(kind, width, value_width, x)))
+
+
+def with_columns(kind: Pass, width: int, value_width: int, columns: int) -> Tiling | None:
+    """Returns the tiling with such blocks and as many stages as fit, or None if the kernel has no room for it."""
     first, second = padded(width), padded(value_width)
     sums = ((first if kind.has_slopes else 0) + (second if kind.has_weights else 0)) // 2
     rows_bytes = 2 * TILE_ROWS * (first + second if kind.has_slopes else first)
-    for columns in (64, 32) if kind.is_transposed else (128, 64, 32):  # A column's statistics take registers too.
-        stage_bytes = 2 * columns * (first + second) + 4 * STATISTICS * columns
-        spare = _SHARED_BYTES - _BOOKKEEPING_BYTES - rows_bytes
-        registers = sums + (columns if kind.has_slopes else columns * 3 // 4)
-        if registers <= _SUM_REGISTERS and 2 * stage_bytes <= spare:
-            break
+    stage_bytes = 2 * columns * (first + second) + 4 * STATISTICS * columns
+    spare = _SHARED_BYTES - _BOOKKEEPING_BYTES - rows_bytes
+    if sums + (columns if kind.has_slopes else columns * 3 // 4) > _SUM_REGISTERS or 2 * stage_bytes > spare:
+        return None
     row_stages = 2 if rows_bytes + max(2, 192 // columns) * stage_bytes <= spare else 1
     stages = min(_MAX_STAGES, (spare - (row_stages - 1) * rows_bytes) // stage_bytes)
     shared_bytes = round_up(row_stages * rows_bytes + stages * stage_bytes + _BOOKKEEPING_BYTES, 1024)
-    own = 232 if kind.is_transposed or has_operands else 216  # The producer spills a little with what 232 leave it.
-    return Tiling(kind, columns, stages, row_stages, shared_bytes, own, takes_turns=kind is Pass.FORWARD)
+    registers = 232 if kind.is_transposed else 216  # The producer needs the rest.
+    return Tiling(kind, columns, stages, row_stages, shared_bytes, registers)
 
 
 def padded(width: int) -> int:
