@@ -15,6 +15,7 @@ FOLDER = Path(__file__).parent
 SUITES = (
     "training",
     "loss",
+    "attention",
     "generation",
     "hard_cases",
     "programs",
