@@ -7,8 +7,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
+from jax import lax
+from jax.extend import core
 
+from jax_cutlass.ir import closures, scopes
 from jax_cutlass.ir.program import Program, Step, Value, has_effects
 
 _REACH = 16  # A constant is computed from literals in at most this many steps in a row.
@@ -36,7 +40,7 @@ ON_HOST: Mapping[str, Callable[..., Any]] = {
     "select_n": lambda _, which, *cases: np.choose(np.asarray(which, np.intp), cases),
     **dict.fromkeys(("convert_element_type", "copy", "pvary", "stage"), _plain(np.asarray)),
     **{"add": _plain(np.add), "sub": _plain(np.subtract), "mul": _plain(np.multiply), "neg": _plain(np.negative)},
-    "lt": _plain(np.less),
+    **{"lt": _plain(np.less), "sqrt": _plain(np.sqrt)},
     "div": lambda step, x, y: x / y if step.outputs[0].aval.dtype.kind not in "iu" else None,
 }
 
@@ -96,3 +100,42 @@ def spliced(program: Program, replacements: Mapping[Step, Sequence[Step]], remov
             if not counts[index]:
                 heapq.heappush(ready, index)
     return replace(program, steps=ordered).pruned() if len(ordered) == len(steps) else None
+
+
+def traced(function: Callable[..., Any], inputs: Sequence[Value], outputs: Sequence[Value], like: Step) -> list[Step]:
+    """Returns the steps by which a function defines these outputs, or none if it returns nothing.
+
+    They have the marks and the source line of `like`. Each `jit` stays whole, so that JAX reuses its derivative, and
+    outside `jit` its compilation.
+    """
+    assert like.origin
+    avals = [value.aval for value in inputs]
+    with like.origin.ctx.manager, scopes.as_traced([*avals, *(value.aval for value in outputs)]):
+        closed = closures.make_jaxpr(function, avals)
+    jaxpr, steps = closed.jaxpr, list[Step]()
+    if not jaxpr.outvars:
+        return []
+    values = {var: Value(var.aval, constant) for var, constant in zip(jaxpr.constvars, closed.consts)}
+    values.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atom: Any) -> Value:
+        return Value(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        values.update({var: Value(var.aval) for var in equation.outvars})
+        origin = equation.replace(source_info=like.origin.source_info)
+        operands, results = (list(map(read, atoms)) for atoms in (equation.invars, equation.outvars))
+        steps.append(Step(equation.primitive, equation.params, operands, results, origin))
+
+    return steps + [
+        Step(lax.copy_p, {}, [read(x)], [y], like.origin) for x, y in zip(jaxpr.outvars, outputs, strict=True)
+    ]
+
+
+def typed(array: jax.Array, aval: Any) -> jax.Array:
+    """Returns the array with this type, which has as many elements."""
+    array = array.astype(aval.dtype)
+    if any(aval.sharding.spec) or any(jax.typeof(array).sharding.spec):
+        array = lax.reshape(array, aval.shape, out_sharding=aval.sharding)
+    missing = aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+    return (lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array).reshape(aval.shape)

@@ -4,13 +4,14 @@ Patterns are replaced while a function is traced, and JAX may reuse that trace. 
 name stack, as a mark is, and lasts as long as the equation does.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jax.extend import core
 from jax.extend.source_info_util import NameStack
 
 from jax_cutlass.fusion import scope
+from jax_cutlass.ir.program import Step
 
 
 @dataclass(frozen=True)
@@ -34,3 +35,16 @@ def noted(equation: core.JaxprEqn, note: Note) -> core.JaxprEqn:
 def notes_of(equation: core.JaxprEqn) -> list[Note]:
     stack: Any = equation.source_info.name_stack.stack
     return [entry for entry in stack if isinstance(entry, Note)]
+
+
+def with_note(step: Step, subject: str, outcome: str) -> Step:
+    assert step.origin
+    return replace(step, origin=noted(step.origin, Note(subject, outcome)))
+
+
+def named(step: Step) -> str:
+    """Returns the words for a step that is in a pattern's way."""
+    if step.name in ("custom_jvp_call", "custom_vjp_call"):
+        name = step.params["call_jaxpr"].jaxpr.debug_info.func_name
+        return f"a function with a custom derivative, {name}: call its .fun instead, if the true derivative will do"
+    return {"remat2": "a checkpoint", "name": "checkpoint_name", "jit": "a jit"}.get(step.name, step.name)

@@ -15,6 +15,7 @@ from jax_cutlass.fusion.patterns.loss.formulas import SHIFTS, Formula, Kind, Lin
 from jax_cutlass.fusion.patterns.loss.layout import Layout, Move
 from jax_cutlass.fusion.patterns.loss.picks import Pick
 from jax_cutlass.fusion.patterns.loss.reading import AtLabel, Largest, Reading, State
+from jax_cutlass.fusion.patterns.notes import named
 from jax_cutlass.ir.program import DERIVATIVE_CALLS, REGION, Program, Step, Value, holds, inline
 from jax_cutlass.primitives.product import Product, product_p, spec_of_dot
 from jax_cutlass.primitives.variant import DENSE
@@ -158,7 +159,7 @@ def matched(graph: Graph, head: Head) -> Match | str | None:
     if not _is_loss(reading):
         hiding = (step for value, step in readers if reading.states[value].layout.axis == len(value.aval.shape) - 1)
         call = next(filter(_hides_softmax, hiding), None)
-        return f"its softmax is inside {_named(call)}" if call else None
+        return f"its softmax is inside {named(call)}" if call else None
     returned = [value for value in reading.states if value in graph.returned]
     if is_differentiated(head):  # The steps of the derivative would not be there if `fuse` were inside `grad`.
         obstacles = [step for step in obstacles if step.name in (*DERIVATIVE_CALLS, "slice")]
@@ -210,7 +211,7 @@ def _is_known(state: State) -> bool:
 
 
 def _why_needed(state: State, reader: Step | None) -> str:
-    use = f"read by {_named(reader)}" if reader else "returned"
+    use = f"read by {named(reader)}" if reader else "returned"
     if state.layout.axis is not None:
         return f"an array as large as the logits is {use}"
     if isinstance(state.content, AtLabel):
@@ -220,17 +221,10 @@ def _why_needed(state: State, reader: Step | None) -> str:
 
 def _why_in_the_way(step: Step) -> str:
     if step.name in (*DERIVATIVE_CALLS, "stop_gradient", "name", "sharding_constraint", "reshard", "pvary"):
-        return f"its logits pass through {_named(step)}"
+        return f"its logits pass through {named(step)}"
     if step.name == "slice":
         return "its logits are sliced along the vocabulary: slice the head's weight instead"
     return f"{step.name} joins its logits with another array of their size"
-
-
-def _named(step: Step) -> str:
-    if step.name in ("custom_jvp_call", "custom_vjp_call"):
-        name = step.params["call_jaxpr"].jaxpr.debug_info.func_name
-        return f"a function with a custom derivative, {name}: call its .fun instead, if the true derivative will do"
-    return {"remat2": "a checkpoint", "name": "checkpoint_name", "jit": "a jit"}.get(step.name, step.name)
 
 
 def _why_inexact(match: Match, reading: Reading) -> str | None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_cutlass.fusion.patterns.graph import typed
 from jax_cutlass.fusion.patterns.loss.bounds import after_gather
 from jax_cutlass.fusion.patterns.loss.formulas import Formula, Kind, Linear, Operand, arranged, evaluate, parts
 from jax_cutlass.fusion.patterns.loss.layout import without
@@ -57,7 +58,7 @@ class Replacement:
 
     def results(self) -> list[jax.Array]:
         """Returns the values of the match's results."""
-        return [_typed(self._result(state.content), value.aval) for value, state in self._match.results.items()]
+        return [typed(self._result(state.content), value.aval) for value, state in self._match.results.items()]
 
     @functools.cached_property
     def _losses(self) -> Losses:
@@ -172,12 +173,3 @@ def _constrained(array: jax.Array, sharding: NamedSharding, entries: tuple[Any, 
     """Constrains the array's axes to these entries, but for the `free` one, which XLA chooses."""
     spec = PartitionSpec(*entries[:free], PartitionSpec.UNCONSTRAINED, *entries[free:])
     return lax.with_sharding_constraint(array, sharding.update(spec=spec))
-
-
-def _typed(array: jax.Array, aval: Any) -> jax.Array:
-    """Returns the array with this type, which has as many elements."""
-    array = array.astype(aval.dtype)
-    if any(aval.sharding.spec) or any(jax.typeof(array).sharding.spec):
-        array = lax.reshape(array, aval.shape, out_sharding=aval.sharding)
-    missing = aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
-    return (lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array).reshape(aval.shape)

@@ -1,22 +1,17 @@
 """Replaces each recognised loss of a program, and leaves a note of what became of it."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
-from jax import lax
-from jax.extend import core
-
-from jax_cutlass.fusion.patterns.graph import Graph, spliced
+from jax_cutlass.fusion.patterns.graph import Graph, spliced, traced
 from jax_cutlass.fusion.patterns.loss.gain import why_no_gain
 from jax_cutlass.fusion.patterns.loss.match import Match, heads, is_differentiated, matched, with_open_heads
 from jax_cutlass.fusion.patterns.loss.replacement import Replacement, inputs_of
-from jax_cutlass.fusion.patterns.notes import Note, noted
+from jax_cutlass.fusion.patterns.notes import with_note
 from jax_cutlass.fusion.regroup import tracking_variation
 from jax_cutlass.fusion.softmax_calls import with_closed_calls, with_open_calls
-from jax_cutlass.ir import closures, scopes
-from jax_cutlass.ir.program import Program, Step, Value
+from jax_cutlass.ir.program import Program, Step
 from jax_cutlass.runtime import jax_internals
 
 _FUSED = "was recognised, and runs with its head's product"
@@ -51,18 +46,13 @@ def _rewritten(graph: Graph, found: Sequence[tuple[Step, Match | str]]) -> Progr
             assert isinstance(match, Match)
             replacements[head] = result
             removed.update(match.steps)
-    kept = {head: [_with_note(head, outcome)] for head, outcome in outcomes.items()}
+    kept = {head: [with_note(head, "loss", outcome)] for head, outcome in outcomes.items()}
     program = spliced(graph.program, kept | replacements, removed)
     if program is None:
         outcome = "was not fused, since its labels or its weights depend on logits"
-        program = spliced(graph.program, kept | {head: [_with_note(head, outcome)] for head in replacements}, ())
+        program = spliced(graph.program, kept | {head: [with_note(head, "loss", outcome)] for head in replacements}, ())
     assert program
     return program
-
-
-def _with_note(step: Step, outcome: str) -> Step:
-    assert step.origin
-    return replace(step, origin=noted(step.origin, Note("loss", outcome)))
 
 
 def _replacement(match: Match) -> list[Step] | str | None:
@@ -77,39 +67,9 @@ def _replacement(match: Match) -> list[Step] | str | None:
         return [] if reasons or is_differentiated(match.head) else replacement.results()
 
     try:
-        steps = _traced(results, inputs_of(match), list(match.results), _with_note(match.head.step, _FUSED))
+        steps = traced(results, inputs_of(match), list(match.results), with_note(match.head.step, "loss", _FUSED))
     except Exception as error:
         if not jax_internals.is_sharding_error(error):
             raise
         return "its Explicit shardings do not carry over to the head's operands"
     return reasons[0] if reasons else steps or None
-
-
-def _traced(function: Callable[..., Any], inputs: Sequence[Value], outputs: Sequence[Value], like: Step) -> list[Step]:
-    """Returns the steps by which a function defines these outputs, or none if it returns nothing.
-
-    They have the marks and the source line of `like`. Each `jit` stays whole, so that JAX reuses its derivative, and
-    outside `jit` its compilation.
-    """
-    assert like.origin
-    avals = [value.aval for value in inputs]
-    with like.origin.ctx.manager, scopes.as_traced([*avals, *(value.aval for value in outputs)]):
-        closed = closures.make_jaxpr(function, avals)
-    jaxpr, steps = closed.jaxpr, list[Step]()
-    if not jaxpr.outvars:
-        return []
-    values = {var: Value(var.aval, constant) for var, constant in zip(jaxpr.constvars, closed.consts)}
-    values.update(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(atom: Any) -> Value:
-        return Value(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
-
-    for equation in jaxpr.eqns:
-        values.update({var: Value(var.aval) for var in equation.outvars})
-        origin = equation.replace(source_info=like.origin.source_info)
-        operands, results = (list(map(read, atoms)) for atoms in (equation.invars, equation.outvars))
-        steps.append(Step(equation.primitive, equation.params, operands, results, origin))
-
-    return steps + [
-        Step(lax.copy_p, {}, [read(x)], [y], like.origin) for x, y in zip(jaxpr.outvars, outputs, strict=True)
-    ]

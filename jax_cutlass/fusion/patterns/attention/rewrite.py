@@ -1,0 +1,83 @@
+"""Replaces each recognised attention of a program, and leaves a note of what became of it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jax_cutlass.attention import gain
+from jax_cutlass.attention.kernels import calls
+from jax_cutlass.attention.spec import Arrays
+from jax_cutlass.fusion.patterns.attention import replacement
+from jax_cutlass.fusion.patterns.attention.match import Match, first_products, is_differentiated, matched
+from jax_cutlass.fusion.patterns.attention.reading import Reading
+from jax_cutlass.fusion.patterns.graph import Graph, spliced, traced
+from jax_cutlass.fusion.patterns.notes import with_note
+from jax_cutlass.fusion.patterns.target import expected_gpu
+from jax_cutlass.fusion.regroup import tracking_variation
+from jax_cutlass.fusion.softmax_calls import with_closed_calls, with_open_calls
+from jax_cutlass.ir.program import Program, Step, Value
+from jax_cutlass.runtime import jax_internals
+
+_SUBJECT = "attention"
+_FUSED = "was recognised, and runs without writing its scores"
+_OUTSIDE = "would run without writing its scores with fuse inside grad, as in loss = jax_cutlass.fuse(loss)"
+
+
+def with_attention(program: Program) -> Program:
+    """Returns the program with the operation of `attention/` in place of each attention that is to run on it."""
+    opened, open_calls = with_open_calls(program)
+    graph = functools.cache(lambda: Graph(opened.pruned()))
+    found: dict[Value, Reading] = {}  # Where the scores add two products, the first is taken for the attention's.
+    for step, spec in first_products(opened):
+        if step in graph().positions and (reading := Reading(graph(), step, spec)).result:
+            found[reading.result] = reading
+    if not found:
+        return program
+    return with_closed_calls(tracking_variation(lambda _: _rewritten(graph(), [*found.values()]), program), open_calls)
+
+
+def _rewritten(graph: Graph, readings: Sequence[Reading]) -> Program:
+    replacements: dict[Step, list[Step]] = {}
+    for reading in readings:
+        match = matched(reading)
+        found = match if isinstance(match, str) else _replacement(match, reading)
+        if found and not isinstance(found, str):
+            assert isinstance(match, Match)
+            replacements[graph.makers[match.out.value]] = found
+        else:
+            outcome = f"was not fused, since {found}" if found else _OUTSIDE
+            replacements[reading.product] = [with_note(reading.product, _SUBJECT, outcome)]
+    program = spliced(graph.program, replacements, ())
+    assert program  # A replacement reads only values that its result was computed from.
+    return program
+
+
+def _replacement(match: Match, reading: Reading) -> list[Step] | str:
+    """Returns the steps that compute the match's result, which are none if it is too late, or why there are none."""
+    reasons: list[str] = []
+
+    def results(*inputs: Any) -> list[jax.Array]:
+        arrays = replacement.arrays_of(match, inputs)
+        reasons.extend(filter(None, [_objection(match, jax.tree.map(jax.typeof, arrays), reading.spec.for_gain)]))
+        return [] if reasons or is_differentiated(reading.product) else [replacement.result(match, arrays)]
+
+    like = with_note(reading.product, _SUBJECT, _FUSED)
+    try:
+        steps = traced(results, replacement.inputs_of(match), [match.out.value], like)
+    except Exception as error:
+        if not jax_internals.is_sharding_error(error):
+            raise
+        return "its Explicit shardings do not carry over to the kernels' axes"
+    return reasons[0] if reasons else steps
+
+
+def _objection(match: Match, arrays: Arrays, for_gain: bool) -> str | None:
+    """Returns why no kernel is to run the attention on the GPU that tracing expects, or None."""
+    meshes = [arrays.query.sharding.mesh, *(sharding.mesh for _, sharding in match.constraints)]
+    if (gpu := expected_gpu(max((mesh.abstract_mesh for mesh in meshes), key=lambda mesh: mesh.size))) is None:
+        return "it was traced with no GPU that has kernels, and JAX_CUTLASS_ARCH names none"
+    if reason := calls.refusal(match.spec, arrays, gpu):
+        return reason
+    return gain.why_slower(match.spec, arrays, gpu) if match.spec.implementation == "auto" and for_gain else None
