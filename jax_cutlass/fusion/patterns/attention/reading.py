@@ -227,7 +227,9 @@ class Reading:
         else:
             found = self._arithmetic(step, first) if operations.refusal(step) is None else None
         axes = found and factors.joined([each.axes for each in known])
-        is_whole = any(value.aval.shape == result.aval.shape for value in step.inputs if value in self.states)
+        read = [value for value in step.inputs if value in self.states]
+        large = [value for value in read if self.states[value].kind not in _STATISTICS]
+        is_whole = all(value.aval.shape == result.aval.shape for value in large or read)
         return replace(found, axes=axes) if found and axes is not None and is_whole else None
 
     def _arithmetic(self, step: Step, first: State) -> State | None:

@@ -28,14 +28,16 @@ _OUTSIDE = "would run without writing its scores with fuse inside grad, as in lo
 def with_attention(program: Program) -> Program:
     """Returns the program with the operation of `attention/` in place of each attention that is to run on it."""
     opened, open_calls = with_open_calls(program)
-    graph = functools.cache(lambda: Graph(opened.pruned()))
+    whole, live = functools.cache(lambda: Graph(opened)), functools.cache(lambda: Graph(opened.pruned()))
     found: dict[Value, Reading] = {}  # Where the scores add two products, the first is taken for the attention's.
     for step, spec in first_products(opened):
-        if step in graph().positions and (reading := Reading(graph(), step, spec)).result:
+        graph = whole() if is_differentiated(step) else live()  # A gradient may not need the second product.
+        if step in graph.positions and (reading := Reading(graph, step, spec)).result:
             found[reading.result] = reading
     if not found:
         return program
-    return with_closed_calls(tracking_variation(lambda _: _rewritten(graph(), [*found.values()]), program), open_calls)
+    readings = list(found.values())[::-1]
+    return with_closed_calls(tracking_variation(lambda _: _rewritten(live(), readings), program), open_calls)
 
 
 def _rewritten(graph: Graph, readings: Sequence[Reading]) -> Program:
@@ -45,7 +47,7 @@ def _rewritten(graph: Graph, readings: Sequence[Reading]) -> Program:
         found = match if isinstance(match, str) else _replacement(match, reading)
         if found and not isinstance(found, str):
             assert isinstance(match, Match)
-            replacements[graph.makers[match.out.value]] = found
+            replacements[graph.makers.pop(match.out.value)] = found  # A later attention must not look through it.
         else:
             outcome = f"was not fused, since {found}" if found else _OUTSIDE
             replacements[reading.product] = [with_note(reading.product, _SUBJECT, outcome)]
