@@ -146,7 +146,12 @@ FORMS = {
     "linen": (linen, H, True, {(BATCH, QUERY), (BATCH, KEY)}),
     "nnx": (nnx.dot_product_attention, H, False, set()),
     "equinox": (equinox, H, True, set()),
-    "jax.nn": (functools.partial(jax.nn.dot_product_attention, is_causal=True, local_window_size=5), 2, True, set()),
+    "jax.nn": (
+        functools.partial(jax.nn.dot_product_attention, is_causal=True, local_window_size=5),
+        2,
+        True,
+        {(QUERY,), (KEY,)},
+    ),
     "keys before heads": (keys_before_heads, 2, True, set()),
     "heads first, with repeated keys": (heads_first, 2, False, set()),
     "divided last": (divided_last, 2, True, set()),
