@@ -173,7 +173,7 @@ FORMS = {
         set(),
     ),
     "two fills": (
-        variant(score=lambda s: jnp.where(causal().T, jnp.where(jnp.tri(T, k=-1) > 0, s, -2e3), -4e3)),
+        variant(score=lambda s: jnp.where(causal(), jnp.where(jnp.tri(T, k=-3) > 0, s, -2e3), -4e3)),
         H,
         True,
         set(),
@@ -301,7 +301,7 @@ def test_float16_and_vmap(any_size):
 @thorough
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
 def test_sharded_heads_and_batches(any_size, kind):
-    mesh = jax.make_mesh((2, 2), "xy", (AxisType.Auto if kind == "auto" else AxisType.Explicit,) * 2)
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto if kind == "auto" else AxisType.Explicit,) * 2)
     heads, args = jax.P("x", None, "y"), qkv()
 
     def constrained(scores):
