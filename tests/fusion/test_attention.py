@@ -305,7 +305,7 @@ def test_sharded_heads_and_batches(any_size, kind):
     heads, args = jax.P("x", None, "y"), qkv()
 
     def constrained(scores):
-        scores = jnp.where(causal(), scores, -1e9)
+        scores = jnp.where(causal(), steep(scores), -1e9)
         return lax.with_sharding_constraint(scores, jax.P("x", "y")) if kind == "auto" else scores
 
     plain = variant(score=constrained)
@@ -372,20 +372,26 @@ def wide_result(q, k, v):
 
 MISSES = {
     "returned weights": (keeping("weights", lambda w: w), "the function returns its weights"),
-    "the largest score": (keeping("score", jnp.max), "reduce_max also reads its scores"),
+    "the largest score": (keeping("score", jnp.max), "its scores are also read by reduce_max"),
     "dropout": (
         lambda *args: nn.dot_product_attention(*args, dropout_rng=jax.random.key(0), dropout_rate=0.1),
-        "mul is applied to its weights",
+        "its weights are passed through mul",
     ),
-    "named weights": (variant(weights=lambda w: checkpoint_name(w, "w")), "checkpoint_name is applied to its weights"),
-    "fixed weights": (variant(weights=lax.stop_gradient), "stop_gradient is applied to its weights"),
-    "weights in fp8": (variant(weights=lambda w: w.astype(jnp.float8_e4m3fn)), "is applied to its weights"),
-    "a fixed sum": (softmax_with(total=lax.stop_gradient), "stop_gradient is applied to its softmax's sum"),
-    "a larger sum": (softmax_with(total=lambda t: t + 1), "add is applied to its softmax's sum"),
-    "a floor on the maximum": (softmax_with(lambda m: jnp.maximum(m, 0)), "max is applied to its softmax's maximum"),
+    "named weights": (
+        variant(weights=lambda w: checkpoint_name(w, "w")),
+        "its weights are passed through checkpoint_name",
+    ),
+    "fixed weights": (variant(weights=lax.stop_gradient), "its weights are passed through stop_gradient"),
+    "weights in fp8": (variant(weights=lambda w: w.astype(jnp.float8_e4m3fn)), "its weights are passed through"),
+    "a fixed sum": (softmax_with(total=lax.stop_gradient), "its softmax's sum is passed through stop_gradient"),
+    "a larger sum": (softmax_with(total=lambda t: t + 1), "its softmax's sum is passed through add"),
+    "a floor on the maximum": (
+        softmax_with(lambda m: jnp.maximum(m, 0)),
+        "its softmax's maximum is passed through max",
+    ),
     "a custom_vjp": (variant(score=reversing), "custom derivative, reversing"),
     "a derivative that mixes rows": (variant(score=centring), "custom derivative, centring"),
-    "reversed scores": (variant(score=lambda s: s[..., ::-1]), "rev is applied to its scores"),
+    "reversed scores": (variant(score=lambda s: s[..., ::-1]), "its scores are passed through rev"),
     "widened operands": (lambda *args: attention(*(x.astype(F32) for x in args)), "its products read float32"),
     "full precision": (variant(precision="highest", preferred_element_type=F32), "full float32"),
     "another algorithm": (variant(precision="F32_F32_F32"), "another algorithm"),

@@ -93,7 +93,7 @@ def _last_form(reading: Reading) -> Placed:
     assert reading.result
     graph = reading.graph
     found = array = Placed(reading.result, reading.states[reading.result].axes)
-    while array.value not in graph.returned and len(readers := graph.consumers.get(array.value, ())) == 1:
+    while array.value not in graph.returned and len(readers := graph.consumers.get(array.value, [])) == 1:
         step = readers[0]
         is_rounding = step.name == "convert_element_type" and array.value.aval.dtype == jnp.float32
         is_rounding = is_rounding and step.outputs[0].aval.dtype == reading.product.inputs[0].aval.dtype
@@ -118,18 +118,22 @@ def _why_needed(reading: Reading, path: Sequence[Step]) -> str | None:
     assert reading.result
     states, graph, inside = reading.states, reading.graph, set(path)
     if step := states[reading.result].obstacle:
-        return f"{named(step)} is applied to its {states[step.outputs[0]].kind.value}"
+        return f"its {_with_verb(states[step.outputs[0]].kind)} passed through {named(step)}"
     if is_differentiated(reading.product):  # The derivative's steps would not be there if `fuse` were inside `grad`.
         return None
     values = [step.outputs[0] for step in reversed(path[:-1])]
     for value in values:
         if reader := next((step for step in graph.consumers[value] if step not in inside), None):
-            return f"{named(reader)} also reads its {states[value].kind.value}"
+            return f"its {_with_verb(states[value].kind)} also read by {named(reader)}"
     if returned := [states[value].kind for value in values if value in graph.returned]:
         # A loop's body has no sign of having been differentiated, other than what it returns for the derivative.
         hint = ", as a loop does for the derivative if fuse is outside grad" if Kind.SUM in returned else ""
         return f"the function returns its {returned[0].value}{hint}"
     return None
+
+
+def _with_verb(kind: Kind) -> str:
+    return f"{kind.value} {'are' if kind.value.endswith('s') else 'is'}"
 
 
 def _why_inexact(reading: Reading, out: Placed) -> str | None:

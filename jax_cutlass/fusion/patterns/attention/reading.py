@@ -41,10 +41,10 @@ _MATRICES = (Kind.SCORES, Kind.SHIFTED, Kind.EXPONENTIALS, Kind.WEIGHTS)
 
 
 class Sinks(NamedTuple):
-    """A column that is joined to the scores, at this index of an axis that has `keys` without it and `whole` with."""
+    """A column that is joined to the scores, at this place of an axis that has `keys` without it and `whole` with."""
 
     column: Placed
-    index: int
+    place: int
     keys: Factors
     whole: Factors
 
@@ -189,7 +189,7 @@ class Reading:
             return None
         axis, shape = axes.index(sinks.whole), step.inputs[0].aval.shape
         is_cut = step.outputs[0].aval.shape == (*shape[:axis], shape[axis] - 1, *shape[axis + 1 :])
-        is_sink = step.params["start_indices"][axis] == int(sinks.index == 0)
+        is_sink = step.params["start_indices"][axis] == int(sinks.place == 0)
         is_dense = all(stride == 1 for stride in step.params["strides"] or ())
         found = replace(first, axes=(*axes[:axis], sinks.keys, *axes[axis + 1 :]))
         return found if is_cut and is_sink and is_dense else None
@@ -226,7 +226,7 @@ class Reading:
             found = State(Kind.SCORES, (), Softmax(result)) if is_score else None
         else:
             found = self._arithmetic(step, first) if operations.refusal(step) is None else None
-        axes = found and factors.joined([each.axes for each in known])
+        axes = factors.joined([each.axes for each in known]) if found else None
         read = [value for value in step.inputs if value in self.states]
         large = [value for value in read if self.states[value].kind not in _STATISTICS]
         is_whole = all(value.aval.shape == result.aval.shape for value in large or read)

@@ -28,16 +28,19 @@ _OUTSIDE = "would run without writing its scores with fuse inside grad, as in lo
 def with_attention(program: Program) -> Program:
     """Returns the program with the operation of `attention/` in place of each attention that is to run on it."""
     opened, open_calls = with_open_calls(program)
-    whole, live = functools.cache(lambda: Graph(opened)), functools.cache(lambda: Graph(opened.pruned()))
-    found: dict[Value, Reading] = {}  # Where the scores add two products, the first is taken for the attention's.
-    for step, spec in first_products(opened):
-        graph = whole() if is_differentiated(step) else live()  # A gradient may not need the second product.
-        if step in graph.positions and (reading := Reading(graph, step, spec)).result:
-            found[reading.result] = reading
-    if not found:
+    if not (products := list(first_products(opened))):
         return program
-    readings = list(found.values())[::-1]
-    return with_closed_calls(tracking_variation(lambda _: _rewritten(live(), readings), program), open_calls)
+
+    def rewrite(_: Program) -> Program:
+        whole, live = functools.cache(lambda: Graph(opened)), functools.cache(lambda: Graph(opened.pruned()))
+        found: dict[Value, Reading] = {}  # Where the scores add two products, the first is taken for the attention's.
+        for step, spec in products:
+            graph = whole() if is_differentiated(step) else live()  # A gradient may not need the second product.
+            if step in graph.positions and (reading := Reading(graph, step, spec)).result:
+                found[reading.result] = reading
+        return with_closed_calls(_rewritten(live(), [*found.values()][::-1]), open_calls) if found else program
+
+    return tracking_variation(rewrite, program)
 
 
 def _rewritten(graph: Graph, readings: Sequence[Reading]) -> Program:

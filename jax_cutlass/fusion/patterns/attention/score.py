@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jax_cutlass.attention.scalars import portable
 from jax_cutlass.attention.spec import KEY, QUERY, Score
 from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion.patterns.attention import factors, scalars
@@ -48,7 +49,7 @@ class ScoreBuilder:
         program = Program([self._product, *self._indices.values(), *body.inputs], body.steps, body.outputs)
         operands = [self._operands[value] for value in body.inputs]
         labels = tuple(map(self._labelling.labels_in, operands))
-        return Score(_unrounded(program), labels, mask.fill if mask else None, loose=True), operands
+        return portable(Score(_unrounded(program), labels, mask.fill if mask else None, loose=True)), operands
 
     def _score(self, scores: Value) -> Value:
         """Returns the scalar of a value that depends on the product."""
