@@ -29,7 +29,7 @@ class Trials:
         target = self._target()
         if target.gpu is None:
             return True
-        if (key := region.signature()) not in self._calls:
+        if (key := region.undifferentiable().signature()) not in self._calls:
             self._calls[key] = _call_along_segments(region, replace(target, shards=1))
         if (call := self._calls[key]) is None:
             return False
