@@ -200,7 +200,7 @@ def test_each_form_is_as_accurate_as_jax(any_size, name):
 
 
 @pytest.mark.parametrize("name", ["linen", pytest.param("divided last", marks=thorough)])
-def test_a_recognised_attention_runs_on_kernels(on_kernels, name):
+def test_a_recognised_attention_runs_on_kernels(on_kernels, sm90, name):
     function, key_heads, *_ = FORMS[name]
     args = qkv(key_heads)
     check(function, *args, implementation="cutlass")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import jax.numpy as jnp
 
+from jax_cutlass.attention.primitives import forward_p
 from jax_cutlass.backends import cost, heuristic
 from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion.idioms.steps import is_product, keeps_order
@@ -113,7 +114,7 @@ def _needs_memory(step: Step, value: Value) -> bool:
     if step.primitive is product_p:
         spec = step.params["spec"]
         return not {*spec.lhs} & {*spec.rhs} & {*spec.out}
-    return step.name in _CUSTOM_CALLS
+    return step.name in _CUSTOM_CALLS or step.primitive is forward_p
 
 
 def _is_faster(before: Sequence[Step], after: Sequence[Step], copies: Sequence[int], traffic: int, gpu: Gpu) -> bool:
