@@ -101,11 +101,14 @@ class Rewriter:
             else:
                 results = [Value(var.aval) for var in equation.outvars]
                 atoms.update(zip(results, equation.outvars) if caller is None else ())  # Effects may name these.
-                names = BODIES.get(equation.primitive.name, ())
-                bodies = {name: self.rewrite_body(equation.params[name], choice) for name in names}
+                bodies = self._bodies_of(equation, choice) if equation.primitive.name in BODIES else {}
                 steps.append(Step(equation.primitive, equation.params | bodies, operands, results, equation))
             values.update(zip(equation.outvars, results))
         return list(map(read, jaxpr.outvars))
+
+    def _bodies_of(self, equation: core.JaxprEqn, choice: Choice | None) -> dict[str, Any]:
+        with scope.inside(equation):
+            return {name: self.rewrite_body(equation.params[name], choice) for name in BODIES[equation.primitive.name]}
 
 
 def _is_plain_jit(equation: core.JaxprEqn) -> bool:

@@ -4,6 +4,9 @@ JAX gives the equations of a derivative, or of a batched form, the name stack of
 a mark is an entry of that stack, which adds nothing to the names that a profile shows.
 """
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +32,7 @@ class Mark:
 
 # This marks the regions that exist only until the program has been differentiated.
 PROVISIONAL = Mark()
+_in_derivative = ContextVar("in_derivative", default=False)
 
 
 def _entries(equation: core.JaxprEqn | None) -> tuple[Any, ...]:
@@ -45,6 +49,21 @@ def choice_of(equation: core.JaxprEqn | None) -> Choice | None:
 
 def is_provisional(equation: core.JaxprEqn | None) -> bool:
     return any(isinstance(entry, Mark) and entry.choice is None for entry in _entries(equation))
+
+
+def is_differentiated(equation: core.JaxprEqn | None) -> bool:
+    """Returns whether JAX has already differentiated the equation, as it has if `fuse` is around `grad`."""
+    return _in_derivative.get() or (equation is not None and "jvp(" in str(equation.source_info.name_stack))
+
+
+@contextlib.contextmanager
+def inside(equation: core.JaxprEqn) -> Iterator[None]:
+    """Within this, the equations of a loop's or a call's body count as differentiated if it is. Their names do not."""
+    token = _in_derivative.set(is_differentiated(equation))
+    try:
+        yield
+    finally:
+        _in_derivative.reset(token)
 
 
 def names_of(equation: core.JaxprEqn) -> NameStack:

@@ -426,8 +426,14 @@ def test_it_is_replaced_only_for_a_gain_on_hopper(monkeypatch):
     assert "was recognised" in notes(jc.fuse(attention, implementation="cutlass"), *LARGE)
 
 
-def test_outside_grad_the_program_stays_and_explain_says_so(sm90):
-    step = jc.fuse(jax.grad(lambda *args: attention(*args).astype(F32).sum(), (0, 1, 2)))
+def looped(q, k, v):
+    return lax.scan(jax.checkpoint(lambda x, _: (attention(x, k, v), None)), q, length=2)[0]
+
+
+@pytest.mark.parametrize("function", [attention, looped])
+def test_outside_grad_the_program_stays_and_explain_says_so(sm90, function):
+    step = jc.fuse(jax.grad(lambda *args: function(*args).astype(F32).sum(), (0, 1, 2)))
+    assert "was not fused" not in notes(step, *LARGE)
     assert not calls(step, *LARGE)
     assert "would run without writing its scores with fuse inside grad" in notes(step, *LARGE)
 

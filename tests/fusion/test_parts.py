@@ -89,9 +89,9 @@ def test_a_cast_before_a_slice_still_rounds(on_kernels, always_faster):
     assert not jax.jit(forced(layer))(x, w).any()
 
 
-def attention(x, w):
+def attention(x, w, weigh=nn.softmax):
     q, k, v = (each.reshape(16, -1, 16, 64) for each in jnp.split(x @ w, 3, -1))
-    return nn.dot_product_attention(q * 0.125, k, v)
+    return jnp.einsum("bhts,bshd->bthd", weigh(jnp.einsum("bthd,bshd->bhts", q * 0.125, k)), v)
 
 
 def custom_attention(x, w):
@@ -105,9 +105,14 @@ def test_a_custom_call_gets_its_parts_from_kernels():
     assert launch.path == "cutlass" and launch.description.count(f"-> bfloat16[{M},{K}]") == 3
 
 
+def test_a_recognised_attention_gets_its_parts_from_kernels():
+    operations = plan_of(jc.fuse(attention), spec(M, K), spec(K, 3 * K))
+    assert {each.path for each in operations} == {"cutlass"} and {*result_sizes(operations)} == {M * K}
+
+
 # Each takes `x` and `w`, whose product it needs whole.
 WHOLE = {
-    "parts that XLA transposes": attention,
+    "parts that XLA transposes": lambda x, w: attention(x, w, nn.sigmoid),
     "parts that a later pass reads": lambda x, w: [nn.softmax(each) for each in jnp.split(x @ w, 3, -1)],
     "parts that overlap": lambda x, w: (nn.relu((p := x @ w)[:, : 2 * K]), nn.relu(p[:, K:])),
     "parts along two axes": lambda x, w: (nn.relu((p := x @ w)[:8]), nn.relu(p[:, K:])),

@@ -11,27 +11,29 @@ import jax_cutlass as jc
 # The least percentage on kernels, with `fuse` inside and outside `grad`. Without a GPU, attention's products count too.
 # A release of JAX can move a share by a point or two.
 FLOORS = {
-    "llama": (84, 84),
-    "llama-scan": (84, 86),
-    "narrow": (74, 74),
-    "qwen3": (61, 61),
-    "gemma2": (80, 80),
-    "gpt2": (62, 67),
-    "gpt2-cudnn": (60, 66),
-    "vit": (68, 65),
+    "llama": (95, 84),
+    "llama-scan": (95, 86),
+    "narrow": (93, 74),
+    "qwen3": (92, 61),
+    "gemma2": (84, 80),
+    "gpt2": (88, 67),
+    "gpt2-cudnn": (88, 66),
+    "vit": (86, 65),
     "resnet": (99, 99),
     "convnext": (68, 68),
     "unet": (99, 99),
-    "keras-llama": (84, 84),
+    "keras-llama": (95, 84),
     "keras-gpt2": (79, 83),
-    "keras-vit": (74, 71),
-    "gm-gemma2": (77, 77),
-    "gm-gemma3": (67, 67),
-    "gm-gemma4-moe": (66, 70),
-    "maxtext-llama": (90, 89),
-    "maxtext-qwen3": (69, 63),
+    "keras-vit": (86, 71),
+    "gm-gemma2": (79, 77),
+    "gm-gemma3": (75, 67),
+    "gm-gemma4-moe": (74, 70),
+    "maxtext-llama": (95, 89),
+    "maxtext-qwen3": (87, 63),
 }
 VISION = ("vit", "resnet", "convnext", "unet", "keras-vit")  # The others are language models, whose loss is fused.
+# The first three have none. Keras's GPT-2 masks its weights, and some of Gemma 4's heads are too wide.
+UNFUSED_ATTENTION = ("resnet", "convnext", "unet", "keras-gpt2", "gm-gemma4-moe")
 
 
 def case(name):
@@ -47,7 +49,11 @@ def test_the_share_of_flops_on_kernels(name, sm90):
     for side, floor in zip(FUSED_SIDES, FLOORS[name], strict=True):
         explanation = jc.explain(training.step(side), *training.arguments)
         assert 100 * explanation.fused_share >= floor, f"With fuse {side} grad:\n{explanation}"
+        outcome = "was recognised" if side == "inside" else "with fuse inside grad"
         if name not in VISION:
-            (note,) = explanation.notes
-            assert ("was recognised" if side == "inside" else "with fuse inside grad") in note
+            (note,) = (note for note in explanation.notes if note.startswith("The loss"))
+            assert outcome in note
+        if name not in UNFUSED_ATTENTION:
+            notes = [note for note in explanation.notes if note.startswith("The attention")]
+            assert notes and all(outcome in note for note in notes), notes
         assert "bfloat16" in max(explanation.operations, key=lambda operation: operation.flops).description

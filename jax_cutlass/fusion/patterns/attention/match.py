@@ -15,6 +15,7 @@ from jax_cutlass.fusion.patterns.attention.reading import Kind, Reading, dense_s
 from jax_cutlass.fusion.patterns.attention.score import ScoreBuilder
 from jax_cutlass.fusion.patterns.graph import Graph
 from jax_cutlass.fusion.patterns.notes import named
+from jax_cutlass.fusion.scope import is_differentiated
 from jax_cutlass.ir.program import DOTS, PRODUCTS, Program, Step, Value
 from jax_cutlass.primitives import precisions
 from jax_cutlass.primitives.product import Product
@@ -55,11 +56,6 @@ def first_products(program: Program) -> Iterator[tuple[Step, Product]]:
             reached.update(step.inputs)
         elif spec := dense_spec(step):
             yield step, spec
-
-
-def is_differentiated(step: Step) -> bool:
-    """Returns whether JAX has already differentiated the step, as it has if `fuse` is around `grad`."""
-    return step.origin is not None and "jvp(" in str(step.origin.source_info.name_stack)
 
 
 def matched(reading: Reading) -> Match | str:
@@ -119,16 +115,14 @@ def _why_needed(reading: Reading, path: Sequence[Step]) -> str | None:
     states, graph, inside = reading.states, reading.graph, set(path)
     if step := states[reading.result].obstacle:
         return f"its {_with_verb(states[step.outputs[0]].kind)} passed through {named(step)}"
-    if is_differentiated(reading.product):  # The derivative's steps would not be there if `fuse` were inside `grad`.
+    if is_differentiated(reading.product.origin):  # With `fuse` inside `grad`, the derivative would not read them.
         return None
     values = [step.outputs[0] for step in reversed(path[:-1])]
     for value in values:
         if reader := next((step for step in graph.consumers[value] if step not in inside), None):
             return f"its {_with_verb(states[value].kind)} also read by {named(reader)}"
     if returned := [states[value].kind for value in values if value in graph.returned]:
-        # A loop's body has no sign of having been differentiated, other than what it returns for the derivative.
-        hint = ", as a loop does for the derivative if fuse is outside grad" if Kind.SUM in returned else ""
-        return f"the function returns its {returned[0].value}{hint}"
+        return f"the function returns its {returned[0].value}"
     return None
 
 

@@ -10,12 +10,13 @@ from jax_cutlass.attention import gain
 from jax_cutlass.attention.kernels import calls
 from jax_cutlass.attention.spec import Arrays
 from jax_cutlass.fusion.patterns.attention import replacement
-from jax_cutlass.fusion.patterns.attention.match import Match, first_products, is_differentiated, matched
+from jax_cutlass.fusion.patterns.attention.match import Match, first_products, matched
 from jax_cutlass.fusion.patterns.attention.reading import Reading
 from jax_cutlass.fusion.patterns.graph import Graph, spliced, traced
 from jax_cutlass.fusion.patterns.notes import with_note
 from jax_cutlass.fusion.patterns.target import expected_gpu
 from jax_cutlass.fusion.regroup import tracking_variation
+from jax_cutlass.fusion.scope import is_differentiated
 from jax_cutlass.fusion.softmax_calls import with_closed_calls, with_open_calls
 from jax_cutlass.ir.program import Program, Step, Value
 from jax_cutlass.runtime import jax_internals
@@ -35,7 +36,7 @@ def with_attention(program: Program) -> Program:
         whole, live = functools.cache(lambda: Graph(opened)), functools.cache(lambda: Graph(opened.pruned()))
         found: dict[Value, Reading] = {}  # Where the scores add two products, the first is taken for the attention's.
         for step, spec in products:
-            graph = whole() if is_differentiated(step) else live()  # A gradient may not need the second product.
+            graph = whole() if is_differentiated(step.origin) else live()  # A gradient may not need the result.
             if step in graph.positions and (reading := Reading(graph, step, spec)).result:
                 found[reading.result] = reading
         return with_closed_calls(_rewritten(live(), [*found.values()][::-1]), open_calls) if found else program
@@ -66,7 +67,7 @@ def _replacement(match: Match, reading: Reading) -> list[Step] | str:
     def results(*inputs: Any) -> list[jax.Array]:
         arrays = replacement.arrays_of(match, inputs)
         reasons.extend(filter(None, [_objection(match, jax.tree.map(jax.typeof, arrays), reading.spec.for_gain)]))
-        return [] if reasons or is_differentiated(reading.product) else [replacement.result(match, arrays)]
+        return [] if reasons or is_differentiated(reading.product.origin) else [replacement.result(match, arrays)]
 
     like = with_note(reading.product, _SUBJECT, _FUSED)
     try:
