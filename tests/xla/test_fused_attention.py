@@ -23,13 +23,12 @@ def test_no_mask_is_written_and_no_head_is_transposed_or_repeated(sm90):
     weights = [spec(WIDTH, 8, 64), spec(WIDTH, 2, 64), spec(WIDTH, 2, 64), spec(WIDTH, WIDTH)]
     shapes = spec(BATCH, LENGTH, WIDTH), weights, spec(BATCH, LENGTH, dtype=jnp.int32)
     plain, fused = (deviceless.compiled(jax.grad(each, (0, 1)), *shapes) for each in (loss, jc.fuse(loss)))
-    _, backward = (each for each in deviceless.kernels(fused) if "jax_cutlass_attention" in each.attributes)
-    assert backward.shape.count(f"bf16[{BATCH},{LENGTH},2,64]") == 2
+    forward, _ = (each for each in deviceless.kernels(fused) if "jax_cutlass_attention" in each.attributes)
+    assert f"bf16[{BATCH},{LENGTH},2,4,64]" in forward.shape  # The kernel has two key heads, with four queries each.
     keys = BATCH * LENGTH * 2 * 64
     assert any(each.elements >= keys for each in deviceless.instructions(plain, "transpose"))
     assert not any(each.elements >= keys for each in deviceless.instructions(fused, "transpose"))
-    activations = 2 * BATCH * LENGTH * WIDTH
-    workspace = 2**25  # This is cuBLAS's.
-    assert deviceless.temporary_bytes(fused) < 6 * activations + workspace < deviceless.temporary_bytes(plain) / 4
-    written = [x for x in deviceless.instructions(fused, "fusion") if f"{LENGTH},{LENGTH}]" in x.shape]
-    assert not written
+    assert deviceless.temporary_bytes(fused) < deviceless.temporary_bytes(plain) / 10
+    for program in (plain, fused):
+        written = deviceless.instructions(program, "fusion")
+        assert any(f"{LENGTH},{LENGTH}]" in each.shape for each in written) == (program is plain)

@@ -55,6 +55,17 @@ class Labelling:
         return [*(self.factors[label] for label in labels), *last]
 
 
+def with_width_last(array: Placed, width: Factors) -> Placed:
+    """Returns the order in which the kernels are to have an array's factors.
+
+    Those after its width go to the front. For a projection that `einsum` has transposed, that is the product with its
+    operands in each other's places, which costs no pass.
+    """
+    own = array.factors
+    end = max((index + 1 for index, factor in enumerate(own) if factor in leaves(width)), default=0)
+    return array._replace(axes=(own[end:], own[:end]))
+
+
 def extent(factors: Factors) -> int:
     return math.prod(factor.extent for factor in factors)
 

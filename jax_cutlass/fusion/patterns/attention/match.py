@@ -10,7 +10,7 @@ from jax_cutlass.attention.spec import BATCH, GROUP, HEAD, KEY, QUERY, ROWS, Att
 from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion.patterns.attention import factors
 from jax_cutlass.fusion.patterns.attention.factors import Axes, Factors, Placed
-from jax_cutlass.fusion.patterns.attention.labels import Labelling
+from jax_cutlass.fusion.patterns.attention.labels import Labelling, with_width_last
 from jax_cutlass.fusion.patterns.attention.reading import Kind, Reading, dense_spec, is_constraint, keys_of
 from jax_cutlass.fusion.patterns.attention.score import ScoreBuilder
 from jax_cutlass.fusion.patterns.graph import Graph
@@ -71,17 +71,18 @@ def matched(reading: Reading) -> Match | str:
     query, key, value = (factors.source(each, makers) for each in (*pair, state.weighting.values))
     sinks = state.softmax.sinks and _sinks(state.softmax.sinks.column, reading.graph)
     written = reading.states[reading.product.outputs[0]].axes
-    labelling = Labelling.of([query, key, value, out], keys, state.weighting.width, written)
+    depth, width = reading.depth, state.weighting.width
+    lying = list(map(with_width_last, (query, key, value, out), (depth, depth, width, width)))
+    labelling = Labelling.of(lying, keys, width, written)
     if sinks and QUERY in labelling.labels_in(sinks):  # With one query, its place has gone to the heads.
         labelling = Labelling({**labelling.factors, QUERY: labelling.factors[GROUP], GROUP: labelling.factors[QUERY]})
     if sinks and QUERY in labelling.labels_in(sinks):
         return "the column that is joined to its scores differs between queries"
     score, operands = ScoreBuilder(reading, labelling).build(state.softmax.scores)
-    orders = map(labelling.ordered, (query, key, value, out), (ROWS, _KEYS, _KEYS, ROWS))
+    orders = map(labelling.ordered, lying, (ROWS, _KEYS, _KEYS, ROWS))
     spec = Attention(*orders, score, reading.spec.implementation)  # type: ignore[call-arg,arg-type]
     constraints = [(reading.states[x.outputs[0]].axes, x.params["sharding"]) for x in path if is_constraint(x)]
-    widths = reading.depth, state.weighting.width
-    return Match(spec, labelling, query, key, value, operands, sinks, out, *widths, constraints)
+    return Match(spec, labelling, query, key, value, operands, sinks, out, depth, width, constraints)
 
 
 def _last_form(reading: Reading) -> Placed:
