@@ -70,15 +70,26 @@ def extent(factors: Factors) -> int:
     return math.prod(factor.extent for factor in factors)
 
 
-def arranged(array: jax.Array, own: Factors, axes: Sequence[Factors]) -> jax.Array:
-    """Returns an array that has these factors with other axes. It is repeated along any factor that it lacks."""
-    wanted = flat(axes)
-    if own != wanted:
+def arranged(array: jax.Array, given: Sequence[Factors], axes: Sequence[Factors]) -> jax.Array:
+    """Returns an array that has the `given` axes with others. It is repeated along any factor that it lacks.
+
+    Where it can, it transposes before it reshapes. Only then can the product that made the array take in the transpose.
+    """
+    own, wanted = flat(given), flat(axes)
+    if own != wanted and (order := order_within(given, wanted)):
+        array = array.transpose(order)
+    elif own != wanted:
         array = array.reshape([factor.extent for factor in own])
         array = array.transpose([own.index(factor) for factor in wanted if factor in own])
         array = jnp.expand_dims(array, [axis for axis, factor in enumerate(wanted) if factor not in own])
         array = jnp.broadcast_to(array, [factor.extent for factor in wanted])
     return array.reshape(list(map(extent, axes)))
+
+
+def order_within(axes: Sequence[Factors], factors: Factors) -> list[int] | None:
+    """Returns the order in which the axes give just these factors, or None if there is none."""
+    order = sorted(range(len(axes)), key=lambda axis: [factors.index(factor) for factor in leaves(axes[axis])])
+    return order if flat(axes[axis] for axis in order) == factors else None
 
 
 def _runs(factors: Sequence[Factor], orders: Sequence[Factors], origins: Mapping[Factor, int]) -> list[Factors]:

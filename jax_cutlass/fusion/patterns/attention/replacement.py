@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jax_cutlass.attention.primitives import attend
 from jax_cutlass.attention.spec import BATCH, GROUP, HEAD, Arrays
 from jax_cutlass.fusion.patterns.attention.factors import Factors, Placed, flat, leaves
-from jax_cutlass.fusion.patterns.attention.labels import arranged
+from jax_cutlass.fusion.patterns.attention.labels import arranged, order_within
 from jax_cutlass.fusion.patterns.attention.match import Match
 from jax_cutlass.fusion.patterns.graph import typed
 from jax_cutlass.ir.program import Value
@@ -30,7 +30,7 @@ def arrays_of(match: Match, inputs: Sequence[jax.Array]) -> Arrays:
 
     def read(placed: Placed, labels: Labels, *width: Factors) -> jax.Array:
         array = jnp.asarray(known.get(placed.value, placed.value.constant), placed.value.aval.dtype)
-        return arranged(array, placed.factors, match.labelling.axes(labels, *width))
+        return arranged(array, placed.axes, match.labelling.axes(labels, *width))
 
     query = _constrained(read(match.query, spec.query, match.depth), match)
     key, value = read(match.key, spec.key, match.depth), read(match.value, spec.value, match.width)
@@ -41,8 +41,11 @@ def arrays_of(match: Match, inputs: Sequence[jax.Array]) -> Arrays:
 
 def result(match: Match, arrays: Arrays) -> jax.Array:
     """Returns the attention's result, with the type that the program has for it."""
-    own = flat(match.labelling.axes(match.spec.out, match.width))
-    return typed(arranged(attend(match.spec, arrays).out, own, match.out.axes), match.out.value.aval)
+    out, own, axes = attend(match.spec, arrays).out, match.labelling.axes(match.spec.out, match.width), match.out.axes
+    if order := order_within(axes, flat(own)):  # The next product can take in a transpose that comes last.
+        lying = [axes[axis] for axis in order]
+        out, own = arranged(out, own, lying), lying
+    return typed(arranged(out, own, axes), match.out.value.aval)
 
 
 def _constrained(query: jax.Array, match: Match) -> jax.Array:
