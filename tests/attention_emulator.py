@@ -116,9 +116,11 @@ class _Kernel:
         sinks = self.array("sinks", (*self.planes, 1, 1)) if self.c.HasSinks else np.float32(-np.inf)
         maximum = np.fmax(np.fmax.reduce(score, -1, keepdims=True), sinks)
         shift = np.where(maximum == -np.inf, 0, maximum)
-        weights = np.exp(score - shift)
+        weights = np.exp(score - shift).astype(query.dtype).astype(np.float32)
         total = weights.sum(-1, keepdims=True) + np.exp(sinks - shift)
-        self.rows("out", self.planes, e.value_width)[:] = weights.astype(query.dtype).astype(np.float32) @ value / total
+        self.rows("out", self.planes, e.value_width)[:] = out = weights @ value / total
+        if self.given["remainder"] != bytes(8):
+            self.rows("remainder", self.planes, e.value_width)[:] = out - out.astype(query.dtype).astype(np.float32)
         self.flat("maxima")[:], self.flat("log_sums")[:] = maximum[..., 0], np.log(total[..., 0])
         if self.c.Masked and not e.repeats:
             dense = np.pad(maximum[..., 0] <= self.fill + 50, [(0, 0)] * 3 + [(0, -e.queries % TILE_ROWS)])

@@ -172,7 +172,7 @@ def _attention(
     score, operands = score_of(function, grouped, extents, list(given.values()), _FILL if scoring.has_mask else None)
     standard = Standard(scoring.scale, scoring.is_causal) if scoring.is_standard and not residual else None
     spec = Attention(_QUERIES, _KEYS, _KEYS, _QUERIES, score, implementation, standard)
-    out, maximum, log_sum = attend(spec, arrays._replace(operands=operands))
+    out, maximum, log_sum, _ = attend(spec, arrays._replace(operands=operands))
     results = [heads.merged(out, 2)]
     if residual:
         results.append(jnp.swapaxes(heads.merged(lax.stop_gradient(maximum + log_sum), 1), 1, 2))

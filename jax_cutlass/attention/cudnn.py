@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_cutlass.attention.passes import FIRST_OPERAND, Backward, Pass
-from jax_cutlass.attention.spec import KEY, QUERY, Arrays, Attention, Standard
+from jax_cutlass.attention.passes import FIRST_OPERAND, Backward, Forward, Pass
+from jax_cutlass.attention.spec import KEY, QUERY, Arrays, Attention, Results, Standard
 from jax_cutlass.plan.arch import HOPPER, Gpu
 
 _AMPERE = 80
@@ -56,5 +56,6 @@ def run(work: Pass, *inputs: jax.Array) -> list[jax.Array]:
     if isinstance(work, Backward):
         gradients = jax.vjp(function, *arrays, has_aux=True)[1](inputs[work.fixed])
         return [gradients[index] for index in work.moving]
+    assert isinstance(work, Forward)
     out, residual = function(*arrays)
-    return [out, residual.astype(jnp.float32), jnp.zeros(residual.shape, jnp.float32)]
+    return work.listed(Results(out, residual.astype(jnp.float32), jnp.zeros(residual.shape, jnp.float32)))

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh
 
 from jax_cutlass.attention import cudnn, gain, partitioner, placing
 from jax_cutlass.attention.kernels import calls
-from jax_cutlass.attention.passes import FIRST_OPERAND, Backward, Pass, Tangent, flattened
+from jax_cutlass.attention.passes import FIRST_OPERAND, Backward, Forward, Pass, Tangent, flattened
 from jax_cutlass.attention.primitives import reference, unsupported
 from jax_cutlass.ir.program import Program, Step, Value
 from jax_cutlass.lowering.dispatch import Decision, mesh_of, why_whole
@@ -77,8 +77,9 @@ def run(*inputs: jax.Array, work: Pass, route: Route | None) -> list[jax.Array]:
 
 def _on_kernels(work: Pass, gpu: Gpu, *inputs: jax.Array) -> list[jax.Array]:
     arrays = work.arrays(inputs)
-    if not isinstance(work, Backward):
-        return list(calls.forward(work.spec, arrays, gpu))
+    if isinstance(work, Forward):
+        return work.listed(calls.forward(work.spec, arrays, gpu, work.has_remainder))
+    assert isinstance(work, Backward)
     d_out, d_log_sum = inputs[work.fixed], inputs[-1] if work.has_d_log_sum else None
     wanted = tuple(index for index in range(len(arrays.operands)) if FIRST_OPERAND + index in work.moving)
     gradients = flattened(calls.backward(work.spec, arrays, work.results(inputs), d_out, d_log_sum, wanted, gpu))

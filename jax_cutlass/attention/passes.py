@@ -64,8 +64,9 @@ class Pass:
 
 @dataclass(frozen=True)
 class Forward(Pass):
-    """Computes `Results`."""
+    """Computes `Results`, of which only a derivative needs the remainder."""
 
+    has_remainder: bool = False
     name: ClassVar[str] = "attention"
 
     @property
@@ -74,7 +75,7 @@ class Forward(Pass):
 
     @property
     def result_labels(self) -> list[Labels]:
-        return [self.spec.out, ROWS, ROWS]
+        return [self.spec.out, ROWS, ROWS, *([self.spec.out] if self.has_remainder else [])]
 
     def result_types(self, *avals: Any) -> list[Any]:
         query, _, value = avals[:FIRST_OPERAND]
@@ -86,10 +87,16 @@ class Forward(Pass):
             return query.update(shape=shape, dtype=dtype, weak_type=False, sharding=query.sharding.update(spec=spec))
 
         statistic = typed(ROWS, (), jnp.dtype(jnp.float32))
-        return [typed(self.spec.out, value.shape[-1:], value.dtype), statistic, statistic]
+        out = typed(self.spec.out, value.shape[-1:], value.dtype)
+        return [out, statistic, statistic, *([out] if self.has_remainder else [])]
 
     def reference(self, *inputs: Any) -> list[jax.Array]:
-        return list(reference.attend(self.spec, self.arrays(inputs)))
+        return self.listed(reference.attend(self.spec, self.arrays(inputs)))
+
+    def listed(self, results: Results) -> list[jax.Array]:
+        """Returns the primitive's results. Only our kernels read the remainder, so other paths give zeros."""
+        remainder = jnp.zeros_like(results.out) if results.remainder is None else results.remainder
+        return [*results[:3], *([remainder] if self.has_remainder else [])]
 
 
 @dataclass(frozen=True)
@@ -111,7 +118,7 @@ class Derivative(Pass):
 
         def function(*varied: Any) -> list[jax.Array]:
             given = dict(enumerate(inputs)) | dict(zip(self.moving, varied))
-            out, _, log_sum = reference.attend(self.spec, self.arrays([*given.values()]))
+            out, _, log_sum, _ = reference.attend(self.spec, self.arrays([*given.values()]))
             return [out, log_sum]
 
         return function, [inputs[index] for index in self.moving]
@@ -126,14 +133,14 @@ class Tangent(Derivative):
     @property
     def input_labels(self) -> list[Labels]:
         own = self.array_labels
-        return [*own, self.spec.out, ROWS, ROWS, *(own[index] for index in self.moving)]
+        return [*own, self.spec.out, ROWS, ROWS, self.spec.out, *(own[index] for index in self.moving)]
 
     @property
     def result_labels(self) -> list[Labels]:
         return [self.spec.out, ROWS]
 
     def result_types(self, *avals: Any) -> list[Any]:
-        out, _, log_sum = self.results(avals)
+        out, _, log_sum, _ = self.results(avals)
         return [out, log_sum]
 
     def reference(self, *inputs: Any) -> list[jax.Array]:
@@ -150,7 +157,7 @@ class Backward(Derivative):
     @property
     def input_labels(self) -> list[Labels]:
         out = self.spec.out
-        return [*self.array_labels, out, ROWS, ROWS, out, *([ROWS] if self.has_d_log_sum else [])]
+        return [*self.array_labels, out, ROWS, ROWS, out, out, *([ROWS] if self.has_d_log_sum else [])]
 
     @property
     def result_labels(self) -> list[Labels]:

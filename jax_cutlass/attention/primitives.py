@@ -91,11 +91,13 @@ def _zeros(results: Sequence[Any]) -> list[Any]:
 
 
 def _forward_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, work: Forward) -> Any:
-    results = forward_p.bind(*primals, work=work)
+    moving = _moving(work, tangents)
+    saved = forward_p.bind(*primals, work=replace(work, has_remainder=True) if moving else work)
+    results = saved[: len(work.result_labels)]
     changes = _zeros(results)
-    if moving := _moving(work, tangents):
+    if moving:
         linear = Tangent(work.spec, work.has_sinks, moving)
-        changes[::2] = tangent_p.bind(*primals, *results, *(tangents[index] for index in moving), work=linear)
+        changes[::2] = tangent_p.bind(*primals, *saved, *(tangents[index] for index in moving), work=linear)
     return results, changes
 
 

@@ -87,3 +87,6 @@ class Results(NamedTuple):
     out: jax.Array
     maximum: jax.Array
     log_sum: jax.Array
+    # This is what rounding took from `out`. Without it, the cotangents of a row's scores would not sum to zero in the
+    # backward pass, and the query's gradient would err by that sum times whatever the keys have in common.
+    remainder: Any = None

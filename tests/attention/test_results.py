@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attentions import BOTH, TOLERANCE, assert_agrees, by_jax, causal, formula, inputs, on_kernels, with_gradients
-from support import BF16, F16, F32, assert_close, assert_same, normal, on_cpu, wide
+from support import BF16, F16, F32, assert_close, assert_same, normal, on_cpu, relative_error, wide
 
 rng = np.random.default_rng(0)
 as_jax = functools.partial(assert_agrees, exact=by_jax)
@@ -171,3 +171,18 @@ def test_over_two_billion_query_elements_are_right_to_the_last_row():
     assert_close(
         jax.jit(with_gradients(last))(tail, key, value), on_cpu(with_gradients(formula), tail, key, value), TOLERANCE
     )
+
+
+@pytest.mark.parametrize("mean", [1, 10])
+def test_keys_and_values_with_a_common_part_lose_no_accuracy(passes, mean):
+    """Each row's cotangents of the scores must sum to zero, or their sum times the keys' mean spoils the query's."""
+    query, key, value = inputs(rng, 1, 512, heads=2, key_heads=1)
+    key, value = (x + mean * normal(rng, 64) for x in (key, value))
+    exact, plain = (
+        on_cpu(with_gradients(functools.partial(causal, x)), query, key, value)
+        for x in (formula, jax.nn.dot_product_attention)
+    )
+    found = jax.jit(with_gradients(functools.partial(causal, on_kernels)))(query, key, value)
+    for ours, theirs, right in zip(*map(jax.tree.leaves, (found, plain, exact))):
+        assert relative_error(ours, right) < 2 * relative_error(theirs, right) + 2**-9
+    assert passes == BOTH

@@ -27,7 +27,7 @@ def queries(launched, monkeypatch):
     """The list gets the shape of the query in each pass that a device would launch."""
     shapes = []
 
-    def forward(spec, arrays, gpu):
+    def forward(spec, arrays, gpu, has_remainder=False):
         shapes.append(arrays.query.shape)
         return reference.attend(spec, arrays)
 

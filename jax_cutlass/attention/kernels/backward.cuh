@@ -114,10 +114,12 @@ struct Backward {
       const int row = own.row(tile, half), query = C::kTransposed ? 0 : row, key = C::kTransposed ? row : 0;
       const bool exists = row < (C::kTransposed ? extents.keys : extents.queries);
       if constexpr (C::kHasSlopes)
-        store<Element>(slope_sums, half, 1, of_slopes.at(tile.plane, query, key), exists ? extents.width : 0, own.lane);
+        store<Element, C::kPaddedWidth>([&](int i) { return slope_sums[i]; }, half,
+                                        of_slopes.at(tile.plane, query, key), exists ? extents.width : 0, own.lane);
       if constexpr (C::kHasWeights)
-        store<Element>(weight_sums, half, 1, of_weights.at(tile.plane, query, key), exists ? extents.value_width : 0,
-                       own.lane);
+        store<Element, C::kPaddedValueWidth>([&](int i) { return weight_sums[i]; }, half,
+                                             of_weights.at(tile.plane, query, key), exists ? extents.value_width : 0,
+                                             own.lane);
       if constexpr (!C::kTransposed) score.finish(row_sums[half], tile.plane, row, exists && own.lane % 4 == 0);
     }
   }

@@ -56,12 +56,13 @@ def refusal(spec: Attention, arrays: Arrays, gpu: Gpu) -> str | None:
     return f"its score function and the derivative of that take over {MAX_WORK} instructions" if is_long else None
 
 
-def forward(spec: Attention, arrays: Arrays, gpu: Gpu) -> Results:
+def forward(spec: Attention, arrays: Arrays, gpu: Gpu, has_remainder: bool = False) -> Results:
     """Runs the forward pass. With a mask, a second launch repeats the few tiles that cannot skip blocks after all."""
     call, extents, widths = _Call(spec, arrays, functions.graph_of(spec.score)), arrays.extents(spec), _widths(arrays)
     sinks = None if arrays.sinks is None else call.operand(arrays.sinks, _PLANES)
     out = call.result(spec.out, arrays.query.dtype, widths[1])
     statistics = [call.result(ROWS, jnp.float32) for _ in range(2)]
+    remainder = call.result(spec.out, arrays.query.dtype, widths[1]) if has_remainder else None
     granules = ceil_div(extents[QUERY], TILE_ROWS) * TILE_ROWS // GRANULE
     dense = call.result(_PLANES, jnp.uint32, granules) if call.table else None
     counters = call.counters()
@@ -70,6 +71,7 @@ def forward(spec: Attention, arrays: Arrays, gpu: Gpu) -> Results:
         call.score(),
         array("const float", "sinks", sinks),
         array("uint16_t", "out", out, TMA_ALIGNMENT),
+        array("uint16_t", "remainder", remainder, TMA_ALIGNMENT),
         *(pointer("float", name, each) for name, each in zip(("maxima", "log_sums"), statistics)),
         Binding("counters, dense", {}),
     ]
@@ -77,7 +79,7 @@ def forward(spec: Attention, arrays: Arrays, gpu: Gpu) -> Results:
     bindings = [call.bound(grid, counters, dense, maps, consumer, members, x) for x in (False, True)[: 1 + bool(dense)]]
     declarations = call.constants(grid, 0, HasSinks=sinks is not None)
     steps = [launches.start(counters), *(grid.launch(each, gpu) for each in bindings)]
-    return Results(*call.run("forward", declarations, {Pass.FORWARD: bindings[0]}, steps)[:3])
+    return Results(*call.run("forward", declarations, {Pass.FORWARD: bindings[0]}, steps)[: 4 if remainder else 3])
 
 
 def backward(
@@ -94,7 +96,8 @@ def backward(
     extents, widths, dtype = arrays.extents(spec), _widths(arrays), arrays.query.dtype
     # A score's cotangent is its weight times the difference between the weight's cotangent and this sum of its row.
     # Without the barrier, XLA fuses it into the stacking, where one thread sums each row at a sixth of the speed.
-    offsets = lax.optimization_barrier((d_out.astype(jnp.float32) * results.out.astype(jnp.float32)).sum(-1))
+    cotangents, out, remainder = (x.astype(jnp.float32) for x in (d_out, results.out, results.remainder))
+    offsets = lax.optimization_barrier((cotangents * (out + remainder)).sum(-1))
     offsets = offsets.transpose([spec.out.index(label) for label in ROWS])
     offsets = offsets if d_log_sum is None else offsets - d_log_sum
     stacked = jnp.stack([results.maximum, results.log_sum * np.float32(math.log2(math.e)), offsets], -2)

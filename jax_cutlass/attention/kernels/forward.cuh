@@ -21,7 +21,7 @@ struct Forward {
 
   const Score& score;
   Array<const float> sinks;
-  Array<uint16_t> out;
+  Array<uint16_t> out, remainder;  // the second is null unless there is to be a backward pass
   float *maxima, *log_sums;
   Counters* counters;
   uint32_t* dense;
@@ -51,10 +51,8 @@ struct Forward {
     }
     // The difference comes first and is exact at the maximum, so scores of any size are safe.
 #pragma unroll
-    for (int i = 0; i < Scores::kCount; ++i) {
+    for (int i = 0; i < Scores::kCount; ++i)
       scores[i] = math::quick_exp2(__fsub_rn(scores[i], shifts[Scores::half(i)]) * math::kLog2E);
-      rows.sum[Scores::half(i)] += scores[i];
-    }
     scores.fence();
   }
 
@@ -75,9 +73,13 @@ struct Forward {
     const auto multiply_values = [&](int slot) {
       accumulate<typename C::ValueAtom>(sums, weights, shared.second_columns[slot]);
     };
+    // The sums are of the rounded weights, so that whatever the values have in common passes through unchanged.
     const auto round_weights = [&] {
 #pragma unroll
-      for (int i = 0; i < Scores::kCount; i += 2) weights[i / 2] = Element::pack(scores[i], scores[i + 1]);
+      for (int i = 0; i < Scores::kCount; i += 2) {
+        const uint32_t both = weights[i / 2] = Element::pack(scores[i], scores[i + 1]);
+        rows.sum[Scores::half(i)] += Element::decode(both & 0xffff) + Element::decode(both >> 16);
+      }
     };
 
     // The first block has no earlier one to overlap with.
@@ -125,7 +127,13 @@ struct Forward {
       const int row = own.row(tile, half);
       const bool exists = row < extents.queries;
       const float sum = row_sum(rows.sum[half]);
-      store<Element>(sums, half, 1 / sum, out.at(tile.plane, row, 0), exists ? extents.value_width : 0, own.lane);
+      const float inverse = 1 / sum;
+      const int width = exists ? extents.value_width : 0;
+      const auto result = [&](int i) { return __fmul_rn(sums[i], inverse); };
+      const auto rest = [&](int i) { return result(i) - Element::decode(Element::encode(result(i))); };
+      store<Element, C::kPaddedValueWidth>(result, half, out.at(tile.plane, row, 0), width, own.lane);
+      if (remainder.data)
+        store<Element, C::kPaddedValueWidth>(rest, half, remainder.at(tile.plane, row, 0), width, own.lane);
       if (const int64_t index = tile.plane.index(extents) * extents.queries + row; exists && own.lane % 4 == 0)
         maxima[index] = rows.maximum[half], log_sums[index] = logf(sum);
       is_dense |= exists && rows.maximum[half] <= score.fill + kClearance;

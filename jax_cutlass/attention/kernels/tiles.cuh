@@ -94,10 +94,11 @@ JC_INLINE void accumulate(Sums<Padded>& sums, Fragments<Columns>& left, const Ti
   cute::warpgroup_commit_batch();
 }
 
-// Writes one of a thread's two rows, times a factor. The four threads of a row first trade their columns, so that each
-// stores 16 bytes, and no shared memory is needed. All of them must call this, also for a row that does not exist.
+// Writes one of a thread's two rows, given `item` for each index of its sums. The four threads of a row first trade
+// their columns, so that each stores 16 bytes, and no shared memory is needed. All of them must call this, also for a
+// row that does not exist.
 template <class Element, int Padded>
-JC_INLINE void store(Sums<Padded>& sums, int half, float factor, uint16_t* row, int width, int lane) {
+JC_INLINE void store(auto item, int half, uint16_t* row, int width, int lane) {
 #pragma unroll
   for (int left = 0; left < Padded; left += 32) {
     Vector<uint32_t, 4> eight;
@@ -105,7 +106,7 @@ JC_INLINE void store(Sums<Padded>& sums, int half, float factor, uint16_t* row, 
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int first = left / 2 + i * 4 + half * 2;
-      pairs[i] = Element::pack(sums[first] * factor, sums[first + 1] * factor);
+      pairs[i] = Element::pack(item(first), item(first + 1));
     }
     trade(pairs[0], pairs[1], lane, 1), trade(pairs[2], pairs[3], lane, 1);
     trade(pairs[0], pairs[2], lane, 2), trade(pairs[1], pairs[3], lane, 2);
