@@ -70,7 +70,7 @@ def _operation(decision: Located, vocabulary: Vocabulary, blockers: Blockers, co
             path="xla" if decision.fallback else "cutlass",
             reason=decision.fallback,
             flops=repeats * attention.flops(step),
-            details=() if decision.fallback else tuple(attention.details(step)),
+            details=() if decision.fallback else tuple(attention.details(step, compile)),
             **common,
         )
     words, reason = vocabulary.epilogue(decision), decision.fallback

@@ -11,11 +11,13 @@ from jax.sharding import AbstractMesh
 
 from jax_cutlass.attention import cudnn, gain, partitioner, placing
 from jax_cutlass.attention.kernels import calls
-from jax_cutlass.attention.passes import FIRST_OPERAND, Backward, Forward, Pass, Tangent, flattened
+from jax_cutlass.attention.passes import Pass, Tangent
+from jax_cutlass.attention.planned import PlannedPass
 from jax_cutlass.attention.primitives import reference, unsupported
 from jax_cutlass.ir.program import Program, Step, Value
 from jax_cutlass.lowering.dispatch import Decision, mesh_of, why_whole
 from jax_cutlass.lowering.target import Target
+from jax_cutlass.plan import tuning_file
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.runtime import environment
 
@@ -32,15 +34,26 @@ class Route:
 def plan(
     primitive: core.Primitive, inputs: Sequence[Any], outputs: Sequence[Any], work: Pass, target: Target
 ) -> tuple[Program, list[Decision]]:
-    """Returns a program of one step, whose parameters are those of `run`, and the decision for it."""
+    """Returns a program of one step, whose parameters are those of `run`, and the decision for it.
+
+    `planned` is there for any pass that kernels could run without a mesh, also if XLA is taken to be faster.
+    """
     step = Step(primitive, {"work": work}, [Value(aval) for aval in inputs], [Value(aval) for aval in outputs])
     route, reason = _route(step, work, target)
-    step.params = {"work": work, "route": route}
+    planned = None
+    if route and not route.by_cudnn:
+        if route.mesh is None:
+            planned = PlannedPass.of(work, inputs, route.gpu)
+            reason = planned.why_xla()
+        elif work.spec.implementation != "cutlass":  # Each shard is planned when its shape is known.
+            reason = gain.why_slower(work.spec, work.arrays(inputs), route.gpu)
+        route = None if reason else route
+    step.params = {"work": work, "route": route, "planned": planned}
     return Program(step.inputs, [step], step.outputs), [Decision([step], reason)]
 
 
 def _route(step: Step, work: Pass, target: Target) -> tuple[Route | None, str | None]:
-    """Returns how the pass runs, and why not on kernels. Raises if it must run on them and cannot."""
+    """Returns how the pass can run, and why not on kernels. Raises if it must run on them and cannot."""
     if environment.disabled():
         return None, "JAX_CUTLASS_DISABLE is set"
     if isinstance(work, Tangent):
@@ -56,31 +69,25 @@ def _route(step: Step, work: Pass, target: Target) -> tuple[Route | None, str | 
         return None, reason
     if reason and not target.exporting and cudnn.is_suitable(spec, arrays, gpu):
         return Route(gpu, mesh_of(step, target), by_cudnn=True), f"cuDNN runs it, since {reason}"
-    if not (reason or is_demanded):
-        reason = gain.why_slower(spec, arrays, gpu)
     return None if reason else Route(gpu, mesh_of(step, target)), reason
 
 
-def run(*inputs: jax.Array, work: Pass, route: Route | None) -> list[jax.Array]:
+def run(*inputs: jax.Array, work: Pass, route: Route | None, planned: PlannedPass | None) -> list[jax.Array]:
     """Computes a pass. XLA divides the reference between devices by itself."""
     if route is None:
         return reference(*inputs, work=work)
-    on_device = (
-        functools.partial(cudnn.run, work) if route.by_cudnn else functools.partial(_on_kernels, work, route.gpu)
-    )
+    if planned:
+        return planned.launch(*inputs)
+    on_device = functools.partial(cudnn.run, work) if route.by_cudnn else functools.partial(_on_shard, work, route.gpu)
     if route.mesh is None:
         return on_device(*inputs)
     if route.mesh.explicit_axes:
         return placing.on_explicit_axes(work, route.mesh, on_device, inputs)
-    return partitioner.on_auto_axes(work, route.mesh, on_device, inputs, repr(route))
+    files = map(tuning_file.read, tuning_file.in_use())
+    entries = [[x for x in file.values() if x.gpu == route.gpu.model] for file in files]  # They decide a shard's code.
+    return partitioner.on_auto_axes(work, route.mesh, on_device, inputs, repr((route, entries)))
 
 
-def _on_kernels(work: Pass, gpu: Gpu, *inputs: jax.Array) -> list[jax.Array]:
-    arrays = work.arrays(inputs)
-    if isinstance(work, Forward):
-        return work.listed(calls.forward(work.spec, arrays, gpu, work.has_remainder))
-    assert isinstance(work, Backward)
-    d_out, d_log_sum = inputs[work.fixed], inputs[-1] if work.has_d_log_sum else None
-    wanted = tuple(index for index in range(len(arrays.operands)) if FIRST_OPERAND + index in work.moving)
-    gradients = flattened(calls.backward(work.spec, arrays, work.results(inputs), d_out, d_log_sum, wanted, gpu))
-    return [gradients[index] for index in work.moving]
+def _on_shard(work: Pass, gpu: Gpu, *inputs: jax.Array) -> list[jax.Array]:
+    planned = PlannedPass.of(work, inputs, gpu)
+    return reference(*inputs, work=work) if planned.why_xla(is_shard=True) else planned.launch(*inputs)

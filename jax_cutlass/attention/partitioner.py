@@ -6,7 +6,7 @@ As for products, the call names its work by a digest, so JAX's persistent cache 
 import functools
 import hashlib
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from jax.core import ShapedArray
 from jax.extend import core
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh
 
 from jax_cutlass.attention.passes import HEADS, Pass
 from jax_cutlass.attention.placing import Division, OnDevice
@@ -95,6 +95,14 @@ def _sharding_rule(work: Pass, inputs: Sequence[Any]) -> Any:
     )
 
 
+def shards_in(program: Any) -> Iterator[tuple[Pass, list[Any]]]:
+    """Yields each pass in a lowered program with the types of its inputs on one device, as Shardy would divide them."""
+    for key, operands, results in jax_internals.propagated_shardings(program, TARGET):
+        call = _CALLS[key]
+        wishes = map(axes_of, [*call.work.input_labels, *call.work.result_labels], (*operands, *results))
+        yield call.work, Division.of(call.work, call.mesh, call.inputs[0], wishes).shards(call.inputs)
+
+
 def _partition(shapes: Any, shardings: Any, result_shape: Any, result_sharding: Any, key: bytes) -> Any:
     """Answers XLA's partitioner with the module for one shard, and the shardings of its operands and its result."""
     call, is_tuple = _CALLS[key], result_shape.is_tuple()
@@ -104,9 +112,7 @@ def _partition(shapes: Any, shardings: Any, result_shape: Any, result_sharding: 
     wishes = (axes_of(own, jax_internals.spec_of(x, mesh)) for own, x in zip(labels, given))
     division = Division.of(work, mesh, call.inputs[0], wishes)
     specs = [division.spec(own, x.ndim) for own, x in zip(labels, avals)]
-    shards = [
-        ShapedArray(NamedSharding(mesh, spec).shard_shape(x.shape), x.dtype) for spec, x in zip(specs, call.inputs)
-    ]
+    shards = division.shards(call.inputs)
     with scopes.as_traced(shards):
         run = functools.partial(division.run, call.on_device)
         module = jax_internals.lower_on_shards(run, shards, mesh, call.platforms, call.backend)

@@ -43,6 +43,11 @@ class Division:
     def spec(self, labels: Labels, rank: int) -> PartitionSpec:
         return PartitionSpec(*map(self.axes.get, labels), *[None] * (rank - len(labels)))
 
+    def shards(self, inputs: Sequence[Any]) -> list[Any]:
+        """Returns the types of one device's inputs."""
+        shardings = (NamedSharding(self.mesh, self.spec(own, x.ndim)) for own, x in zip(self.work.input_labels, inputs))
+        return [jax.core.ShapedArray(each.shard_shape(x.shape), x.dtype) for each, x in zip(shardings, inputs)]
+
     def run(self, on_device: OnDevice, *shards: jax.Array) -> list[jax.Array]:
         """Runs one device's part. A gradient is summed over the devices that share its array."""
         results = []

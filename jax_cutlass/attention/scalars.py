@@ -117,10 +117,10 @@ def _derivative(program: Program) -> Program:
         results, changes = jax.jvp(varied, [args[index] for index in moving], list(args[len(avals) :]))
         return [*results, *(change for x, change in zip(results, changes) if _is_float(x))]
 
-    return _traced(joint, [*avals, *(avals[index] for index in moving)])
+    return traced(joint, [*avals, *(avals[index] for index in moving)])
 
 
-def _traced(function: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> Program:
+def traced(function: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> Program:
     """Returns the function as a program, in which the arrays that it closes over are constants."""
     with scopes.as_traced(avals):
         program, captured = trace(function, avals)
@@ -149,7 +149,7 @@ def portable(score: Score) -> Score:
         _derivative(score.program)  # JAX keeps its first trace of each rule, which must be under the caller's mesh.
     avals = [ShapedArray((), x.aval.dtype, weak_type=x.aval.weak_type) for x in score.program.inputs]
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        program = _traced(lambda *args: evaluate(score.program, args), avals)
+        program = traced(lambda *args: evaluate(score.program, args), avals)
         free = replace(score, program=replace(program, steps=list(map(_unplaced, program.steps))))
         if not has_rules:
             return free

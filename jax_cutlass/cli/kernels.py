@@ -64,6 +64,8 @@ def emit(
     gpu = options.gpu_of(arch)
     op = given["op"] and values.sweep("--op", given["op"], kinds.read_op)[0]
     required = kinds.required(op or kinds.implied([field for field in given if given[field]]))
+    if not {*required} <= _EXTENTS.keys():
+        raise ValueError("emit takes products and convolutions. For attention, use explain(..., compile=True)")
     problem, *others = options.problems_of(given | {each: given[each] or _EXTENTS[each] for each in required})
     if others:
         raise ValueError(f"The options describe {1 + len(others)} problems, and emit takes one: give single values")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from jax_cutlass.cli import values
+from jax_cutlass.cli.attention_problems import ATTENTIONS, Attention
 from jax_cutlass.cli.conv_problems import PADDINGS, Conv
 from jax_cutlass.cli.group_problems import Grouped, Ragged, RaggedSum
 from jax_cutlass.cli.problems import Gemm, Problem
@@ -12,7 +13,7 @@ from jax_cutlass.cli.quantized_problems import Quantized
 from jax_cutlass.variants.conv.windows import CONVOLUTIONS
 
 KINDS: dict[str, Any] = {"gemm": Gemm, "ragged": Ragged, "ragged_sum": RaggedSum, "grouped": Grouped}
-KINDS |= dict.fromkeys(CONVOLUTIONS.values(), Conv) | {"quantized": Quantized}
+KINDS |= dict.fromkeys(CONVOLUTIONS.values(), Conv) | {"quantized": Quantized} | dict.fromkeys(ATTENTIONS, Attention)
 read_op = values.one_of({name: (name.replace("_", "-"), name.replace("_", " ")) for name in KINDS})
 
 # Each field is an option and a column of a file. It has a function that parses it, and a text for the help.
@@ -20,7 +21,7 @@ FIELDS: dict[str, tuple[Callable[..., Any], str]] = {
     "m": (values.extent, "Rows. Lists and ranges: 1,8 or 512:4096:512 or 16:4096:x2."),
     "n": (values.extent, "Columns."),
     "k": (values.extent, "Summed terms."),
-    "batch": (values.extent, "Products in a batch, or images. 1 by default."),
+    "batch": (values.extent, "Products in a batch, images or sequences. 1 by default."),
     "dtype": (values.dtype, "Of the operands, such as bf16,f32,c64. bfloat16 by default."),
     "precision": (values.precision, "default, which allows TF32, or highest."),
     "alpha": (values.scale, "Scales the product. 1 by default."),
@@ -41,6 +42,13 @@ FIELDS: dict[str, tuple[Callable[..., Any], str]] = {
     "channels": (values.extent, "Of that input."),
     "features": (values.extent, "The channels of the forward result."),
     "padding": (values.along_axes(0, PADDINGS), "same, same_lower, valid, or zeros at both ends. same by default."),
+    "queries": (values.extent, "The length of attention's queries."),
+    "keys": (values.extent, "The length of its keys. That of the queries by default."),
+    "heads": (values.extent, "Of the queries."),
+    "key_heads": (values.extent, "Of the keys and values. As many as the queries have by default."),
+    "width": (values.extent, "Of one head."),
+    "value_width": (values.extent, "Of one head of the values. The same by default."),
+    "causal": (values.yes_or_no, "yes or no. no by default."),
 }
 
 
@@ -51,8 +59,9 @@ def required(op: str) -> list[str]:
 
 def implied(names: Collection[str]) -> str:
     """Returns the `op` that these field names suggest when the user gives none."""
-    if {*names} & {*required("conv")} and not {*names} & {*required("gemm")}:
-        return "conv"
+    for op in ("conv", "attention"):
+        if {*names} & {*required(op)} and not {*names} & {*required("gemm")}:
+            return op
     if {*names} & {"weights", "block"}:
         return "quantized"
     return "ragged" if {*names} & {"groups", "sizes"} else "gemm"

@@ -15,16 +15,18 @@ from jax_cutlass.cli import kinds, output, problem_file, values
 from jax_cutlass.cli.problems import Problem
 from jax_cutlass.lowering.target import find_gpu
 from jax_cutlass.plan.arch import ARCHITECTURES, NAMES, Gpu
-from jax_cutlass.plan.config import Config, Family
+from jax_cutlass.plan.config import Family
+from jax_cutlass.tuning import configs
+from jax_cutlass.tuning.configs import AnyConfig
 
 Command = Callable[..., None]
 Arch = Annotated[str | None, typer.Option(help="Such as sm90. By default the GPU's.", show_default=False)]
-_EXTENTS = kinds.required("gemm"), kinds.required("conv")  # A problem must give every field of one of these.
+_EXTENTS = [kinds.required(op) for op in ("gemm", "conv", "attention")]  # A problem gives every field of one of these.
 OPTIONAL = tuple(name for name in kinds.FIELDS if not any(name in each for each in _EXTENTS))
 
 
 def _flag(name: str) -> str:
-    return f"-{name}" if len(name) == 1 else f"--{name}"
+    return f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
 
 
 def _parameter(name: str, kind: Any, *flags: str, text: str, panel: str | None = "Problems") -> inspect.Parameter:
@@ -84,7 +86,7 @@ def selector(text: str, points: str = ".") -> str:
     """Parses one value of `--config`: "auto", "all", a config's name, or a glob pattern. "all" becomes "*"."""
     if text not in ("auto", "all") and not is_pattern(text):
         try:
-            Config.parse(text)
+            configs.parse(text)
         except ValueError as error:
             raise ValueError(f"is not auto, all, a pattern with *, or a config: {error}") from None
     return "*" if text == "all" else text
@@ -98,15 +100,15 @@ def family_of(pattern: str) -> Family | None:
     return "collective" if pattern.startswith("cutlass") else None
 
 
-def selected(problem: Problem, selectors: Sequence[str], gpu: Gpu) -> list[Config | None]:
+def selected(problem: Problem, selectors: Sequence[str], gpu: Gpu) -> list[AnyConfig | None]:
     """Returns the distinct configs that the selectors pick for the problem. None stands for the library's choice."""
-    found: list[Config | None] = []
+    found: list[AnyConfig | None] = []
     for text in selectors:
         if is_pattern(text):
             offered = problem.configs(f"sm{gpu.capability}", family_of(text))
             found += [config for config in offered if fnmatch.fnmatchcase(config.name, text)]
         else:
-            found.append(None if text == "auto" else Config.parse(text))
+            found.append(None if text == "auto" else configs.parse(text))
     return list(dict.fromkeys(found))
 
 

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,13 @@ import numpy as np
 
 from jax_cutlass.api.configs import configs
 from jax_cutlass.api.gemm import gemm
+from jax_cutlass.backends import kernels
+from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.plan.config import Config, Family
 from jax_cutlass.plan.maths import DTYPES, FLOAT8
-from jax_cutlass.tuning import inputs
+from jax_cutlass.runtime.compiler import Source
+from jax_cutlass.tuning import discovery, inputs
+from jax_cutlass.tuning.configs import AnyConfig
 
 _TRANSPOSES: dict[str, Any] = {"n": False, "t": True, "c": "conj"}
 
@@ -27,6 +31,7 @@ class Problem(abc.ABC):
     """
 
     op: Any = "gemm"
+    cudnn_call = "conv"  # The names of XLA's calls of cuDNN for such a problem start with this.
     dtype: str
     precision: str
     alpha: int | float | complex
@@ -53,13 +58,25 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def flops(self) -> float: ...
 
-    def configs(self, arch: str, family: Family | None = None) -> Sequence[Config]:
+    def configs(self, arch: str, family: Family | None = None) -> Sequence[AnyConfig]:
         """Returns the configs that are offered for this problem: those of `family`, or of the package's own ones."""
         return configs(arch, self.dtype, precision=self.precision, family=family, operation=self.op)
 
     @abc.abstractmethod
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
         """Returns a function of `arguments` that runs a kernel: that of `config`, or else the library's choice."""
+
+    def planned(self, config: AnyConfig | None, gpu: Gpu) -> tuple[Callable[..., Any], AnyConfig, Collection[Source]]:
+        """Returns a function as `on_kernel` does, with its config and its sources. Raises if there is no kernel."""
+        if not isinstance(config, Config | None):
+            raise ValueError(f"config={config} is not allowed with op={self.op}: it is attention's")
+        function = self.on_kernel(config)
+        (kernel,) = discovery.kernels_of(function, self.arguments, gpu)
+        return function, kernel.config, [kernels.emit(kernel)]
+
+    def baseline(self, name: str) -> Callable[..., Any]:
+        """Returns the function that XLA compiles for the baseline of this name."""
+        return self.in_jax
 
     @abc.abstractmethod
     def in_jax(self, *arrays: Any) -> Any:

@@ -6,12 +6,11 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 
-from jax_cutlass.backends import kernels
 from jax_cutlass.cli.problems import Problem
 from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
 from jax_cutlass.plan.tuning_file import TuningFileError
-from jax_cutlass.tuning import bench, checking, discovery, timing
+from jax_cutlass.tuning import bench, checking, timing
+from jax_cutlass.tuning.configs import AnyConfig
 
 Baseline = Literal["xla", "cublas", "cublas-best", "cudnn"]
 Reference = Literal["baseline", "host", "none"]
@@ -26,7 +25,7 @@ _ONLY_CUBLAS = {
 _LIBRARIES: dict[Baseline, tuple[str, str, dict[str, Any]]] = {
     "cublas": ("cuBLAS", "__cublas$", _ONLY_CUBLAS | {"xla_gpu_autotune_level": 0}),
     "cublas-best": ("cuBLAS", "__cublas$", _ONLY_CUBLAS | {"xla_gpu_autotune_level": 4}),
-    "cudnn": ("cuDNN", "__cudnn$conv", {}),
+    "cudnn": ("cuDNN", "__cudnn$", {}),
 }
 
 
@@ -34,7 +33,7 @@ _LIBRARIES: dict[Baseline, tuple[str, str, dict[str, Any]]] = {
 class Measurement:
     """The verdict and the times of one config on one problem. The profiler fills them in as it goes."""
 
-    config: Config | None
+    config: AnyConfig | None
     verdict: Literal["passed", "incorrect", "not supported", "failed", "not verified"] = "not verified"
     note: str | None = None
     error: float | None = None
@@ -51,7 +50,7 @@ class Profiler:
     rounds: int
 
     def measure(
-        self, problem: Problem, configs: Sequence[Config | None], advance: Callable[[float], None]
+        self, problem: Problem, configs: Sequence[AnyConfig | None], advance: Callable[[float], None]
     ) -> list[Measurement]:
         """Returns a measurement for each config, where None stands for the library's own choice.
 
@@ -74,16 +73,14 @@ class Profiler:
 
     def _contender(self, problem: Problem, row: Measurement, count: int) -> timing.Contender | None:
         """Plans the row's kernel and records its config. If there is none, marks the row and returns None."""
-        function = problem.on_kernel(row.config)
         try:
-            (kernel,) = discovery.kernels_of(function, problem.arguments, self.gpu)
+            function, row.config, sources = problem.planned(row.config, self.gpu)
         except TuningFileError:
             raise
         except (ValueError, NotImplementedError) as error:
             row.verdict, row.note = "not supported", bench.headline(error)
             return None
-        row.config = kernel.config
-        return timing.Contender(function, problem.arguments, count, [kernels.emit(kernel)])
+        return timing.Contender(function, problem.arguments, count, sources)
 
     def _race(
         self, problem: Problem, entered: dict[Any, timing.Contender], count: int, advance: Callable[[float], None]
@@ -93,7 +90,9 @@ class Profiler:
         The keys of `entered` are the measurements into which the results are written. None stands for the baseline.
         """
         library, target, options = _LIBRARIES.get(self.baseline, (None, None, None))
-        contenders = {None: timing.Contender(problem.in_jax, problem.arguments, count, options=options), **entered}
+        target = f"{target}{problem.cudnn_call}" if self.baseline == "cudnn" else target
+        plain = problem.baseline(self.baseline)
+        contenders = {None: timing.Contender(plain, problem.arguments, count, options=options), **entered}
         compiled = timing.compile_all(contenders, tick=lambda: advance(0.6 / len(contenders)))
         rig, baseline = timing.Rig([problem.sample(index) for index in range(count)]), compiled[None]
         reference = jnp.asarray(problem.on_host(*rig.sets[0])) if self.reference == "host" else None

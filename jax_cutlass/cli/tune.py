@@ -10,6 +10,7 @@ from jax_cutlass.cli.problems import Problem
 from jax_cutlass.fusion.functions import Function
 from jax_cutlass.runtime import environment
 from jax_cutlass.tuning import bench, discovery, search, tuner
+from jax_cutlass.tuning.tunable import Tunable
 
 
 @options.command(*options.FIELDS, options.FILE)
@@ -26,19 +27,19 @@ def tune(
     """Find the fastest kernel for each problem, and write it to a tuning file. Exits with 1 if a candidate failed."""
     problems = options.problems_of(given)
     gpu, path = bench.require_gpu(), tuner.file_of(target)
-    keys: dict[Problem, str] = {}
+    keys: dict[Problem, list[str]] = {}
 
-    def find() -> list[discovery.Task]:
+    def find() -> list[Tunable]:
         tasks = []
         for problem in problems:
             with problem.settings():
-                (task,) = discovery.tasks(Function(problem.on_kernel(), problem.arguments), gpu)
-            keys[problem] = task.key
-            tasks.append(task)
+                own = discovery.tasks(Function(problem.on_kernel(), problem.arguments), gpu)
+            keys[problem] = [task.key for task in own]
+            tasks += own
         return tasks
 
     outcomes = {each.problem: each for each in tuner.tune(find, gpu, path, budget, retune, True, collective)}
-    rows = [_row(problem, outcomes[key], gpu.model) for problem, key in keys.items()]
+    rows = [_row(problem, outcomes[key], gpu.model) for problem, own in keys.items() for key in own]
     output.show(rows, form, hidden=["problem", "heuristic_config"], shared=["gpu", *options.OPTIONAL])
     typer.echo(f"The results are in {path}.", err=True)
     if path != environment.tuning_file():

@@ -112,6 +112,7 @@ dtype = one_of({name: _SHORT_DTYPES.get(name, ()) for name in (*DTYPES, "float4_
 weights = one_of({name: _SHORT_DTYPES[name] for name in BITS})
 layout = one_of({a + b: () for a in "ntc" for b in "ntc"})
 sizes = one_of({"even": (), "random": (), "skewed": ()})
+yes_or_no = one_of({"yes": ("true", "1"), "no": ("false", "0")})
 precision = one_of({"default": (), "highest": ()})
 
 

@@ -51,7 +51,11 @@ class _WholeProgram:
             return
         self._is_compiled, sources = True, set()
         with contextlib.suppress(Unsupported, ValueError):  # The faulty equation raises it again, with a traceback.
-            for call in {each.call for each in decisions(self.jaxpr, target, self.plan)}:
+            found = list(decisions(self.jaxpr, target, self.plan))
+            passes = (each.products[0] for each in found if each.equation.primitive in ATTENTION and not each.fallback)
+            for planned in {step.params["planned"] for step in passes} - {None}:
+                sources.update(planned.sources())
+            for call in {each.call for each in found}:
                 if call and call.params["mesh"] is None:
                     sources.add(kernels.emit(call.params["call"].kernel))
         compiler.build_all(sources)
@@ -140,7 +144,10 @@ def _lower_attention(
 ) -> Any:
     """Lowers a pass of attention to kernels, to cuDNN or to plain JAX operations."""
     whole, site = _CURRENT.get(), Site.of(primitive, context.avals_in, context.avals_out or (), params)
-    (step,) = (whole.plan if whole else plan)(site, _target(context, cuda, whole))[0].steps
+    target = _target(context, cuda, whole)
+    (step,) = (whole.plan if whole else plan)(site, target)[0].steps
+    if whole and target.gpu:
+        whole.compile(target)
     # Nothing is left to differentiate, so it no longer matters which values vary between devices.
     inputs, outputs = (list(map(jax_internals.unvarying, avals)) for avals in (site.inputs, site.outputs))
     context, route = context.replace(avals_in=inputs, avals_out=outputs), step.params["route"]

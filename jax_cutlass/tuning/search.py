@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 
 from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
 from jax_cutlass.tuning import bench, checking, timing
-from jax_cutlass.tuning.task import Task
+from jax_cutlass.tuning.configs import AnyConfig
+from jax_cutlass.tuning.tunable import Tunable
 
-Candidate = Config | None  # None stands for XLA.
+Candidate = AnyConfig | None  # None stands for XLA.
 _HEAT_ROUNDS, _HEAT_BURST_S = 3, 0.004
 _FINAL_ROUNDS = 11
 _LEADERS, _FINALISTS = 2, 4
@@ -37,7 +37,7 @@ class Outcome:
       path: What "auto" runs from now on, "cutlass" or "xla".
       config, microseconds: The fastest kernel that was right.
       heuristic_config, heuristic_microseconds: The kernel that runs without tuning.
-      xla_microseconds: The time of the same operation in plain JAX, unless that does not fit the GPU.
+      xla_microseconds: The time of the same operation in plain JAX, unless that takes too much memory.
       rejected: Each candidate that failed or gave wrong values, with the cause.
     """
 
@@ -45,9 +45,9 @@ class Outcome:
     status: Literal["tuned", "partial", "kept", "skipped", "failed"]
     reason: str | None = None
     path: Literal["cutlass", "xla"] | None = None
-    config: Config | None = None
+    config: AnyConfig | None = None
     microseconds: float | None = None
-    heuristic_config: Config | None = None
+    heuristic_config: AnyConfig | None = None
     heuristic_microseconds: float | None = None
     xla_microseconds: float | None = None
     rejected: tuple[str, ...] = ()
@@ -71,7 +71,7 @@ class Failed(Exception):
 
 
 def search(
-    task: Task, gpu: Gpu, deadline: float, advance: Callable[[float], None], shortlist: Sequence[Config]
+    task: Tunable, gpu: Gpu, deadline: float, advance: Callable[[float], None], shortlist: Sequence[AnyConfig]
 ) -> Iterator[tuple[Outcome, set[Candidate]]]:
     """Yields the outcome after the heat, and again after the final unless the deadline has passed by then.
 
@@ -82,7 +82,8 @@ def search(
     size = (count + 1) * timing.size_of(task.arguments) + (count + 8) * timing.size_of(task.results)
     with bench.alone(size), task.settings():
         field = _Field(task, count, deadline)
-        field.enter([None, *shortlist], lambda: advance(0.6 / (len(shortlist) + 1)))
+        entered = [None, *shortlist] if task.times_xla else shortlist
+        field.enter(entered, lambda: advance(0.6 / len(entered)))
         times = field.time(field.programs, _HEAT_ROUNDS, _HEAT_BURST_S)
         advance(0.1)
         if _fastest(times) or field.rejected:  # Otherwise the deadline came before any kernel's turn.
@@ -98,12 +99,12 @@ def search(
         yield field.outcome(times, shortlist[0], final=not field.cut_short), {*field.rejected}
 
 
-def _fastest(times: dict[Candidate, float]) -> list[Config]:
+def _fastest(times: dict[Candidate, float]) -> list[AnyConfig]:
     """Returns the timed kernels' configs, fastest first. XLA is left out."""
     return sorted(filter(None, times), key=times.__getitem__)
 
 
-def _probe(task: Task) -> tuple[list[jax.Array], Any]:
+def _probe(task: Tunable) -> tuple[list[jax.Array], Any]:
     """Returns the arguments with which candidates are checked, and the reference for them.
 
     They are the task's first probe on which every result varies, or else its first on which enough of each is finite.
@@ -131,7 +132,7 @@ def _probe(task: Task) -> tuple[list[jax.Array], Any]:
 class _Field:
     """The candidates of one search. Those that compile and give the reference's results are kept for timing."""
 
-    def __init__(self, task: Task, count: int, deadline: float) -> None:
+    def __init__(self, task: Tunable, count: int, deadline: float) -> None:
         self.task, self.count, self.deadline = task, count, deadline
         self.programs: dict[Candidate, timing.Program] = {}
         self.rejected: dict[Candidate, str] = {}
@@ -163,7 +164,7 @@ class _Field:
     def time(self, candidates: Iterable[Candidate], rounds: int, burst_s: float) -> dict[Candidate, float]:
         return self.rig.microseconds({x: self.programs[x] for x in candidates if x in self.programs}, rounds, burst_s)
 
-    def outcome(self, times: dict[Candidate, float], heuristic: Config, final: bool) -> Outcome:
+    def outcome(self, times: dict[Candidate, float], heuristic: AnyConfig, final: bool) -> Outcome:
         """Judges the candidates that were timed together. `final` says that every candidate has had its turn.
 
         The heuristic's choice wins a near tie with another kernel, and a kernel wins one with XLA.

@@ -32,6 +32,8 @@ class Task:
     current entry there, if it has one.
     """
 
+    times_xla = True
+
     def __init__(self, call: Call) -> None:
         self._call = replace(call, aliases=())  # XLA would have to copy an input that a result overwrites.
         kernel, problem = call.kernel, call.kernel.posed

@@ -12,11 +12,10 @@ import jax
 
 from jax_cutlass.plan import tuning_file
 from jax_cutlass.plan.arch import Gpu
-from jax_cutlass.plan.config import Config
 from jax_cutlass.runtime import environment, nvcc
-from jax_cutlass.tuning import bench, progress, search
+from jax_cutlass.tuning import bench, configs, progress, search
 from jax_cutlass.tuning.search import Outcome
-from jax_cutlass.tuning.task import Task
+from jax_cutlass.tuning.tunable import Tunable
 
 
 def file_of(given: str | os.PathLike[str] | None) -> Path:
@@ -25,7 +24,7 @@ def file_of(given: str | os.PathLike[str] | None) -> Path:
 
 
 def tune(
-    find: Callable[[], Sequence[Task]],
+    find: Callable[[], Sequence[Tunable]],
     gpu: Gpu,
     file: Path,
     budget: float | None,
@@ -60,7 +59,7 @@ def tune(
     return list(outcomes.values())
 
 
-def _earlier(task: Task, file: Path) -> tuning_file.Entry | None:
+def _earlier(task: Tunable, file: Path) -> tuning_file.Entry | None:
     """Returns the entry that this file held when the task was found, unless it came from a partial search."""
     return task.tuned.entry if task.tuned and task.tuned.file == file and not task.tuned.entry.partial else None
 
@@ -70,24 +69,24 @@ def _kept(entry: tuning_file.Entry) -> Outcome:
         problem=entry.problem,
         status="kept",
         path=entry.path,
-        config=Config.parse(entry.config) if entry.config else None,
+        config=configs.parse(entry.config) if entry.config else None,
         microseconds=entry.microseconds,
         xla_microseconds=entry.xla_microseconds,
     )
 
 
 def _tune(
-    task: Task, gpu: Gpu, file: Path, deadline: float, advance: Callable[[float], None], collective: bool
+    task: Tunable, gpu: Gpu, file: Path, deadline: float, advance: Callable[[float], None], collective: bool
 ) -> Outcome:
     """Searches one problem, and stores each outcome as it comes. A partial search never replaces a complete one."""
     outcome = Outcome(problem=task.key, status="skipped", reason=search.OUT_OF_BUDGET)
     if time.monotonic() > deadline:
         return outcome
     # A search without the collective family would overwrite its winner with something slower.
-    if task.tuned and task.tuned.entry.config and Config.parse(task.tuned.entry.config).collective:
+    if task.tuned and task.tuned.entry.config and configs.is_collective(configs.parse(task.tuned.entry.config)):
         collective = True
     shortlist = task.shortlist(collective)
-    candidates = {config for config in shortlist if config.collective}
+    candidates = set(filter(configs.is_collective, shortlist))
     try:
         for outcome, rejected in search.search(task, gpu, deadline, advance, shortlist):
             if not (outcome.status == "partial" and _earlier(task, file)):

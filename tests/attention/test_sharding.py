@@ -27,11 +27,11 @@ def queries(launched, monkeypatch):
     """The list gets the shape of the query in each pass that a device would launch."""
     shapes = []
 
-    def forward(spec, arrays, gpu, has_remainder=False):
+    def forward(spec, arrays, gpu, has_remainder=False, columns=None):
         shapes.append(arrays.query.shape)
         return reference.attend(spec, arrays)
 
-    def backward(spec, arrays, results, d_out, d_log_sum, wanted, gpu):
+    def backward(spec, arrays, results, d_out, d_log_sum, wanted, gpu, columns):
         return jax.vjp(lambda arrays: forward(spec, arrays, gpu).out, arrays)[1](d_out)[0]
 
     monkeypatch.setattr(calls, "forward", forward)

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 
 from jax_cutlass.attention.passes import Derivative, Pass
+from jax_cutlass.attention.planned import PlannedPass
 from jax_cutlass.attention.primitives import describe
 from jax_cutlass.attention.spec import SCORES
 from jax_cutlass.ir.program import Step
 from jax_cutlass.lowering.dispatch import type_of
+from jax_cutlass.runtime.compiler import build
 
 _NAMES = dict(zip(SCORES, ("batch", "head", "group", "query", "key")))
 
@@ -24,8 +26,8 @@ def flops(step: Step) -> int:
     return count * (2 if isinstance(work, Derivative) else 1) if isinstance(count, int) else 0
 
 
-def details(step: Step) -> Iterator[str]:
-    """Yields the remarks about a pass that runs on kernels."""
+def details(step: Step, compile: bool) -> Iterator[str]:
+    """Yields the remarks about a pass that runs on kernels. With `compile`, it also builds them."""
     work: Pass = step.params["work"]
     score, mesh = work.spec.score, step.params["route"].mesh
     if names := [each.name for each in score.program.undifferentiable().steps if each.name != "convert_element_type"]:
@@ -36,3 +38,11 @@ def details(step: Step) -> Iterator[str]:
         yield "blocks that are wholly masked are skipped"
     if mesh:
         yield f"on the shards of {dict(mesh.shape)}"
+    planned = step.params["planned"] or PlannedPass.of(work, [x.aval for x in step.inputs], step.params["route"].gpu)
+    if not mesh:
+        yield f"blocks: {planned.config}"
+        if planned.tuned and planned.tuned.entry.config:
+            yield f"tuned, as {planned.tuned.file} says"
+    for source in planned.sources() if compile else ():
+        binary = build(source)
+        yield f"compiled: {source.name}, {len(binary.cubin)} bytes, {binary.spilled_bytes} bytes spilled"

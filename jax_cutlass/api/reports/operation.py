@@ -16,7 +16,7 @@ class Operation:
       description: Its operands and its result.
       path: "cutlass" if it runs on a kernel, and "xla" if not.
       reason: Why it runs in XLA.
-      config: The kernel's config. Attention has none.
+      config: The kernel's config. That of attention is among its details.
       flops: Twice its multiplications, over all of its repeats.
       repeats: How often it runs, over the steps of scans and the devices of shard maps.
       is_rare: Whether it only repairs a loss with extreme logits. It then counts no repeats and no FLOPs.

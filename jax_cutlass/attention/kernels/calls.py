@@ -1,7 +1,9 @@
 """Traces the custom calls of attention's forward and backward passes, on the arrays of one device."""
 
+import contextlib
+import contextvars
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,11 +27,13 @@ from jax_cutlass.plan.arch import HOPPER
 from jax_cutlass.plan.layout import TMA_ALIGNMENT, Labels
 from jax_cutlass.primitives.product import vary_alike
 from jax_cutlass.runtime import environment, ffi
+from jax_cutlass.runtime.compiler import Source
 from jax_cutlass.runtime.recipe import Launch, Recipe
 
 _MAX_COUNT = 2**30  # Rows and work tiles are counted in 32 bits, with room to run past the last.
 _WAVES = 2  # With fewer waves of work tiles than this, each query head gets its own for the keys' gradients.
 _PLANES = BATCH, HEAD, GROUP
+_DRY_RUN = contextvars.ContextVar[list[Source] | None]("dry_run", default=None)
 
 
 def refusal(spec: Attention, arrays: Arrays, gpu: Gpu) -> str | None:
@@ -56,7 +60,7 @@ def refusal(spec: Attention, arrays: Arrays, gpu: Gpu) -> str | None:
     return f"its score function and the derivative of that take over {MAX_WORK} instructions" if is_long else None
 
 
-def forward(spec: Attention, arrays: Arrays, gpu: Gpu, has_remainder: bool = False) -> Results:
+def forward(spec: Attention, arrays: Arrays, gpu: Gpu, has_remainder: bool = False, columns: int | None = None) -> Results:
     """Runs the forward pass. With a mask, a second launch repeats the few tiles that cannot skip blocks after all."""
     call, extents, widths = _Call(spec, arrays, functions.graph_of(spec.score)), arrays.extents(spec), _widths(arrays)
     sinks = None if arrays.sinks is None else call.operand(arrays.sinks, _PLANES)
@@ -66,7 +70,7 @@ def forward(spec: Attention, arrays: Arrays, gpu: Gpu, has_remainder: bool = Fal
     granules = ceil_div(extents[QUERY], TILE_ROWS) * TILE_ROWS // GRANULE
     dense = call.result(_PLANES, jnp.uint32, granules) if call.table else None
     counters = call.counters()
-    grid = Grid(tiling.tiling(Pass.FORWARD, *widths, bool(arrays.operands)), extents, widths)
+    grid = Grid(tiling.tiling(Pass.FORWARD, *widths, bool(arrays.operands), columns), extents, widths)
     members = [
         call.score(),
         array("const float", "sinks", sinks),
@@ -90,6 +94,7 @@ def backward(
     d_log_sum: jax.Array | None,
     wanted: tuple[int, ...],
     gpu: Gpu,
+    dq_columns: int | None = None,
 ) -> Arrays:
     """Returns the gradients of the query, the key, the value, any sinks, and the operands with indices in `wanted`."""
     call = _Call(spec, arrays, functions.graph_of(spec.score, wanted), wanted)
@@ -107,7 +112,7 @@ def backward(
     dense = None if fill is None else call.operand(blocks.dense_granules(results.maximum, fill), _PLANES)
     call.add_gradients()
 
-    grids = [Grid(each, extents, widths) for each in tiling.backward(*widths, bool(arrays.operands))]
+    grids = [Grid(each, extents, widths) for each in tiling.backward(*widths, bool(arrays.operands), dq_columns)]
     joint = [each._replace(tile_groups=extents[GROUP]) for each in grids[1:]]
     if environment.batch_invariant() or joint[0].tiles >= _WAVES * gpu.multiprocessors:
         grids[1:] = joint
@@ -136,6 +141,16 @@ def backward(
     if sinks is not None:
         sinks = -(jnp.exp(sinks[..., None] - results.maximum - results.log_sum) * offsets).sum(-1)
     return Arrays(query, key, value, list(map(summed.get, range(len(arrays.operands)))), sinks)
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[list[Source]]:
+    """Collects the sources of the passes that are traced meanwhile. They compile nothing, and their calls are zeros."""
+    token = _DRY_RUN.set(sources := list[Source]())
+    try:
+        yield sources
+    finally:
+        _DRY_RUN.reset(token)
 
 
 def _widths(arrays: Arrays) -> tuple[int, int]:
@@ -219,6 +234,9 @@ class _Call:
         """Traces the call. Any loop may pass it slices, and any program may update its results in part."""
         name = f"jax_cutlass_attention_{direction}_{self.query.aval.shape[-1]}_{self.query.aval.dtype.name}"
         unit = source.unit(name, direction, [*declarations, *source.score(self._graph, self._wanted)], kernels)
+        if (sources := _DRY_RUN.get()) is not None:
+            sources.append(unit)
+            return [jnp.zeros(x.shape, x.dtype) for x in self._results]
         operands, recipe = vary_alike(*self._operands), Recipe(tuple(steps))
         written = ffi.launch(unit, recipe, operands, self._results, self._aliases, steady=False)
         return list(map(lax.optimization_barrier, written))

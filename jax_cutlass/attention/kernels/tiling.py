@@ -7,6 +7,7 @@ from jax_cutlass.plan.maths import round_up
 
 TILE_ROWS, GRANULE, STATISTICS = 128, 64, 3  # These are as in arrays.cuh and kernel.cuh.
 BOX_COLUMNS, MAX_WIDTH = 64, 256
+COLUMNS = (128, 64, 32)  # A block has one of these widths.
 _SHARED_BYTES, _BOOKKEEPING_BYTES, _MAX_STAGES = 227 * 1024, 1024, 4
 _SUM_REGISTERS = 192  # A consumer has so many for the sums of its products and for their rounded copies.
 
@@ -43,22 +44,25 @@ class Tiling(NamedTuple):
     registers: int  # Each consumer thread has so many.
 
 
-def backward(width: int, value_width: int, has_operands: bool) -> list[Tiling]:
-    """Returns the kernels of the backward pass, in the order of their launches."""
+def backward(width: int, value_width: int, has_operands: bool, columns: int | None = None) -> list[Tiling]:
+    """Returns the kernels of the backward pass, in the order of their launches. `columns` is for dQ's."""
     is_joint = padded(width) + padded(value_width) <= 256
     kinds = (Pass.KEYS_AND_VALUES,) if is_joint else (Pass.KEYS, Pass.VALUES)
-    return [tiling(kind, width, value_width, has_operands) for kind in (Pass.QUERIES, *kinds)]
+    first = tiling(Pass.QUERIES, width, value_width, has_operands, columns)
+    return [first, *(tiling(kind, width, value_width, has_operands) for kind in kinds)]
 
 
-def tiling(kind: Pass, width: int, value_width: int, has_operands: bool) -> Tiling:
+def tiling(kind: Pass, width: int, value_width: int, has_operands: bool, columns: int | None = None) -> Tiling:
     """Returns the tiling with the widest blocks that suit the registers, and that leave room for two stages.
 
     The score's operands and the statistics of a transposed block take registers for each column, and so do the sums of
-    a wide head.
+    a wide head. A config gives `columns`, for which there must be room.
     """
     is_light = kind is Pass.FORWARD or (kind is Pass.QUERIES and width <= BOX_COLUMNS)
     widths = (128, 64, 32) if is_light and not has_operands else (64, 32)
-    return next(found for x in widths if (found := with_columns(kind, width, value_width, x)))
+    return next(
+        found for x in ([columns] if columns else widths) if (found := with_columns(kind, width, value_width, x))
+    )
 
 
 def with_columns(kind: Pass, width: int, value_width: int, columns: int) -> Tiling | None:

@@ -1,0 +1,113 @@
+"""Plans a pass that kernels can run on one device: its config, and whether XLA is faster, by the tuning file."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+
+from jax_cutlass.attention import configs, gain
+from jax_cutlass.attention.configs import AttentionConfig
+from jax_cutlass.attention.kernels import calls, tiling
+from jax_cutlass.attention.key import key_of
+from jax_cutlass.attention.passes import FIRST_OPERAND, Backward, Forward, Pass, flattened
+from jax_cutlass.attention.spec import Score
+from jax_cutlass.ir import scopes
+from jax_cutlass.plan import Gpu, tuning_file
+from jax_cutlass.plan.tuning_file import Tuned
+from jax_cutlass.runtime import environment
+from jax_cutlass.runtime.compiler import Source
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedPass:
+    """A forward or backward pass on inputs of known types, with the config of its kernels."""
+
+    work: Pass
+    inputs: tuple[jax.ShapeDtypeStruct, ...]
+    gpu: Gpu
+    key: str
+    offered: Sequence[AttentionConfig]  # The untuned one comes first.
+    config: AttentionConfig
+    tuned: Tuned | None = None
+
+    @classmethod
+    def of(cls, work: Pass, inputs: Sequence[Any], gpu: Gpu) -> "PlannedPass":
+        """Plans the pass with its tuning entry, if it has one. An unusable entry is skipped with a warning."""
+        types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
+        arrays, kind = work.arrays(types), tiling.Pass.QUERIES if isinstance(work, Backward) else tiling.Pass.FORWARD
+        offered = configs.offered(kind, arrays.query.shape[-1], arrays.value.shape[-1], bool(arrays.operands))
+        untuned = cls(work, types, gpu, key_of(work, types), offered, offered[0])
+        for file, entry in tuning_file.find(gpu.model, untuned.key):
+            try:
+                return replace(untuned.configured(entry.config or offered[0].name), tuned=Tuned(file, entry))
+            except ValueError as error:
+                tuning_file.warn_skipped(file, untuned.key, str(error))
+        return untuned
+
+    def configured(self, name: str) -> "PlannedPass":
+        """Returns the pass with the config of this name, or raises a ValueError if that cannot run it."""
+        known = {each.name: each for each in self.offered}
+        if name not in known:
+            raise ValueError(f"the config {name!r} cannot run this {self.work.name}, and {', '.join(known)} can")
+        return replace(self, config=known[name], tuned=None)
+
+    @property
+    def forward(self) -> "PlannedPass":
+        """The forward pass of the same attention."""
+        work = Forward(self.work.spec, self.work.has_sinks)
+        return PlannedPass.of(work, self.inputs[: len(work.input_labels)], self.gpu)
+
+    @property
+    def may_use_xla(self) -> bool:
+        """Whether XLA may run the pass where it is faster: no kernel is demanded, and batch invariance is off."""
+        return self.work.spec.implementation != "cutlass" and not environment.batch_invariant()
+
+    def why_xla(self, is_shard: bool = False) -> str | None:
+        """Returns why the pass is left to XLA, or None. For a shard, the estimate has already judged the whole."""
+        if not self.may_use_xla:
+            return None
+        if self.tuned and self.tuned.entry.path == "xla":
+            outcome = "no kernel was right" if self.tuned.entry.failed else "XLA was faster"
+            return f"{outcome} when it was tuned, as {self.tuned.file} says"
+        spec, arrays = self.work.spec, self.work.arrays(self.inputs)
+        if not (self.tuned or is_shard) and (reason := gain.why_slower(spec, arrays, self.gpu)):
+            return reason
+        # Weights are recomputed about the forward pass's maxima, so both passes must round their scores alike.
+        if isinstance(self.work, Backward) and coarsest(spec.score).bits < 32 and self.forward.why_xla(is_shard):
+            return "its forward pass runs in XLA, which may round 16-bit scores otherwise than kernels do"
+        return None
+
+    def launch(self, *inputs: jax.Array) -> list[jax.Array]:
+        """Runs the kernels."""
+        if self.tuned and self.tuned.entry.failed:
+            warnings.warn(
+                f'A kernel is demanded for "{self.key}", but none was right when it was tuned, as {self.tuned.file} '
+                "says. Do not trust its results.",
+                stacklevel=1,
+            )
+        work, arrays, columns = self.work, self.work.arrays(inputs), self.config.columns
+        if not isinstance(work, Backward):
+            return list(calls.forward(work.spec, arrays, self.gpu, columns))
+        d_out, d_log_sum = inputs[work.fixed], inputs[-1] if work.has_d_log_sum else None
+        wanted = tuple(index for index in range(len(arrays.operands)) if FIRST_OPERAND + index in work.moving)
+        found = calls.backward(work.spec, arrays, work.results(inputs), d_out, d_log_sum, wanted, self.gpu, columns)
+        return [flattened(found)[index] for index in work.moving]
+
+    def sources(self) -> list[Source]:
+        """Returns the sources that `launch` needs, without compiling them."""
+        with calls.dry_run() as found, scopes.as_traced(self.inputs):
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                jax.eval_shape(lambda *inputs: replace(self, tuned=None).launch(*inputs), *self.inputs)
+        return found
+
+
+def coarsest(score: Score) -> Any:
+    """Returns the `finfo` of the least precise float that the score function computes in."""
+    program = score.program.undifferentiable()
+    program = program.returning(program.outputs[:1])
+    dtypes = [jnp.float32, score.program.inputs[0].aval.dtype, *(value.aval.dtype for value in program.makers())]
+    return max((jnp.finfo(x) for x in dtypes if jnp.issubdtype(x, jnp.floating)), key=lambda x: float(x.eps))

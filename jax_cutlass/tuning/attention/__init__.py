@@ -1,0 +1,1 @@
+"""Tunes the passes of attention."""
