@@ -99,9 +99,9 @@ class PlannedPass:
 
     def sources(self) -> list[Source]:
         """Returns the sources that `launch` needs, without compiling them."""
-        with calls.dry_run() as found, scopes.as_traced(self.inputs):
-            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                jax.eval_shape(lambda *inputs: replace(self, tuned=None).launch(*inputs), *self.inputs)
+        no_mesh = jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
+        with calls.dry_run() as found, scopes.as_traced(self.inputs), no_mesh:
+            jax.eval_shape(lambda *inputs: replace(self, tuned=None).launch(*inputs), *self.inputs)
         return found
 
 

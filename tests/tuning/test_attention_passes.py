@@ -193,7 +193,7 @@ def test_a_program_compiles_its_passes_together(monkeypatch):
     assert built == [{*launched}] and len(launched) == 2
 
 
-# The next three share five compilations on a GPU: at this width, three configs forward and two backward.
+# The next three share six compilations on a GPU, three for each pass.
 WIDE = "--batch 2 --queries 300 --heads 4 --key-heads 2 --width 128 --causal yes"
 
 
@@ -211,7 +211,7 @@ def test_autotune_on_both_passes(anywhere):
 def test_profile(anywhere):
     line = f"profile --op attention,attention_backward {WIDE} --config all --verify host --rounds 1 --json"
     rows = json.loads(command(line).stdout)
-    assert [(row["verdict"], row["baseline"]) for row in rows] == [("passed", "xla")] * 5
+    assert [(row["verdict"], row["baseline"]) for row in rows] == [("passed", "xla")] * 6
 
 
 @pytest.mark.gpu
