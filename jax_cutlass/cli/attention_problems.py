@@ -118,7 +118,7 @@ class Attention(Problem):
         return self._by(jax.nn.dot_product_attention if is_usual else dot_product_attention, "xla", *arrays)
 
     def baseline(self, name: str) -> Callable[..., Any]:
-        return functools.partial(self._by, dot_product_attention, name) if name == "cudnn" else self.in_jax
+        return functools.partial(self._by, jax.nn.dot_product_attention, name) if name == "cudnn" else self.in_jax
 
     def on_host(self, *arrays: jax.Array) -> np.ndarray:
         query, key, value, *d_out = map(self._widened, arrays)

@@ -1,16 +1,16 @@
 """Implements `jax-cutlass cache`, which shows, clears and fills the cache of compiled kernels."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
-from jax_cutlass.backends import kernels
 from jax_cutlass.cli import options, output
 from jax_cutlass.cli.problems import Problem
-from jax_cutlass.runtime import compiler, toolchain
+from jax_cutlass.runtime import compiler, environment, toolchain
 from jax_cutlass.runtime.cache import Cache
-from jax_cutlass.tuning import discovery
+from jax_cutlass.tuning.configs import AnyConfig
 
 app = typer.Typer(help="Show, clear or fill the cache of compiled kernels.", no_args_is_help=True)
 
@@ -53,20 +53,19 @@ def fill(
     if model and model != gpu.model:  # What the driver says of this machine's GPU does not hold for that one.
         gpu = replace(gpu, model=model, double_ratio=None)
     gpu = replace(gpu, multiprocessors=multiprocessors or gpu.multiprocessors)
-    planned: list[tuple[Problem, kernels.Kernel]] = []
+    planned: list[tuple[Problem, AnyConfig, Collection[compiler.Source]]] = []
     for problem, selectors in options.problems_of(given | {"config": config}).items():
-        for each in options.selected(problem, selectors, gpu):
+        for each in () if environment.disabled() else options.selected(problem, selectors, gpu):
             with problem.settings():
-                planned += [(problem, x) for x in discovery.kernels_of(problem.on_kernel(each), problem.arguments, gpu)]
+                planned.append((problem, *problem.planned(each, gpu)[1:]))
     if not planned:
         raise ValueError(f"There is no kernel to compile: --config={config!r} matches none, or kernels are disabled")
-    sources = [kernels.emit(kernel) for _, kernel in planned]
-    compiler.build_all({*sources})
+    compiler.build_all({source for *_, sources in planned for source in sources})
     cache, nvrtc = Cache.default(), toolchain.load_nvrtc()[1]
-    stored = [cache.get(compiler.cache_key(source, nvrtc)) is not None for source in sources]
+    stored = [all(cache.get(compiler.cache_key(x, nvrtc)) is not None for x in sources) for *_, sources in planned]
     rows = [
-        vars(problem) | {"arch": f"sm{gpu.capability}", "config": kernel.config, "stored": is_stored}
-        for (problem, kernel), is_stored in zip(planned, stored)
+        vars(problem) | {"arch": f"sm{gpu.capability}", "config": chosen, "stored": is_stored}
+        for (problem, chosen, _), is_stored in zip(planned, stored)
     ]
     output.show(rows, form, shared=["arch", *options.OPTIONAL])
     if not all(stored):

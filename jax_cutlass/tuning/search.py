@@ -35,7 +35,8 @@ class Outcome:
         if the budget had run out or it does not fit the GPU; "failed" if no kernel was right or none could be checked.
       reason: More about the status.
       path: What "auto" runs from now on, "cutlass" or "xla".
-      config, microseconds: The fastest kernel that was right.
+      config, microseconds: The fastest kernel that was right. That is a `Config`, or for attention an object with
+        a `name`.
       heuristic_config, heuristic_microseconds: The kernel that runs without tuning.
       xla_microseconds: The time of the same operation in plain JAX, unless that takes too much memory.
       rejected: Each candidate that failed or gave wrong values, with the cause.
@@ -45,9 +46,9 @@ class Outcome:
     status: Literal["tuned", "partial", "kept", "skipped", "failed"]
     reason: str | None = None
     path: Literal["cutlass", "xla"] | None = None
-    config: AnyConfig | None = None
+    config: Any = None
     microseconds: float | None = None
-    heuristic_config: AnyConfig | None = None
+    heuristic_config: Any = None
     heuristic_microseconds: float | None = None
     xla_microseconds: float | None = None
     rejected: tuple[str, ...] = ()

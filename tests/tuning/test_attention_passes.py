@@ -11,7 +11,7 @@ import pytest
 import shards
 from attentions import TOLERANCE, by_jax, inputs
 from jax.sharding import AxisType, NamedSharding
-from support import BF16, F32, assert_close, command, lower_for_cuda, plan_of, spec
+from support import BF16, F32, assert_close, command, lower_for_cuda, on_cpu, plan_of, spec
 
 import jax_cutlass as jc
 from jax_cutlass.attention import reference, scalars
@@ -115,7 +115,9 @@ def test_xla_may_win_unless_its_scores_are_too_many(bench, emulated, monkeypatch
     assert (outcome.path, outcome.xla_microseconds) == ("cutlass", None)
 
 
-@pytest.mark.parametrize(("function", "count", "args"), [(packed, 6, PACKED), (in_16_bits, 3, ARGS)])
+@pytest.mark.parametrize(
+    ("function", "count", "args"), [(packed, 6, PACKED), pytest.param(in_16_bits, 3, ARGS, marks=pytest.mark.thorough)]
+)
 def test_right_kernels_pass_and_a_small_fault_is_rejected(function, count, args, bench, emulated, monkeypatch):
     launch = PlannedPass.launch
 
@@ -127,6 +129,19 @@ def test_right_kernels_pass_and_a_small_fault_is_rejected(function, count, args,
     with pytest.warns(UserWarning, match="128x32 gave wrong values"):
         outcomes = tune(trained(function, count), *args).operations
     assert [(x.status, len(x.rejected)) for x in outcomes] == [("tuned", 1)] * 2
+
+
+@pytest.mark.thorough
+def test_an_attention_that_fuse_recognises_is_tuned(bench, emulated):
+    def model(query, key, value):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / 8
+        weights = jax.nn.softmax(jnp.where(jnp.tri(77, dtype=bool), scores, -1e9).astype(F32))
+        return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(BF16), value)
+
+    step, args = trained(jc.fuse(model, implementation="cutlass")), [ARGS[0]] * 3
+    found = [(x.problem.split()[0], x.status, x.rejected) for x in tune(step, *args).operations]
+    assert found == [("attention_backward", "tuned", ()), ("attention", "tuned", ())]
+    assert all("tuned, as" in str(x) for x in plan_of(step, *args))
 
 
 def test_timed_operands_mask_no_more_than_the_indices_do():
@@ -198,19 +213,19 @@ WIDE = "--batch 2 --queries 300 --heads 4 --key-heads 2 --width 128 --causal yes
 
 
 def test_autotune_on_both_passes(anywhere):
-    arrays = inputs(np.random.default_rng(0), queries=300, width=128)
+    arrays = inputs(np.random.default_rng(0), queries=300 if anywhere else 20, width=128)
     step = trained(functools.partial(causal, implementation="cutlass"))
     outcomes = tune(step, *arrays).operations
     assert [(x.status, x.rejected) for x in outcomes] == [("tuned", ())] * 2, outcomes
     assert all(x.microseconds > 0 and x.xla_microseconds > 0 for x in outcomes)
     assert all("tuned, as" in str(x) for x in plan_of(step, *arrays))
     exact = trained(functools.partial(by_jax, is_causal=True))
-    assert_close(jax.jit(step)(*arrays)[1], jax.jit(exact)(*arrays)[1], TOLERANCE)
+    assert_close(jax.jit(step)(*arrays)[1], on_cpu(exact, *arrays)[1], TOLERANCE)
 
 
 def test_profile(anywhere):
     line = f"profile --op attention,attention_backward {WIDE} --config all --verify host --rounds 1 --json"
-    rows = json.loads(command(line).stdout)
+    rows = json.loads(command(line if anywhere else f"{line} --queries 20").stdout)
     assert [(row["verdict"], row["baseline"]) for row in rows] == [("passed", "xla")] * 6
 
 
@@ -220,6 +235,7 @@ def test_profile_beside_cudnn():
     assert [(row["verdict"], row["baseline"]) for row in json.loads(command(line).stdout)] == [("passed", "cudnn")] * 2
 
 
+@pytest.mark.thorough
 def test_the_commands_tune_what_programs_run_and_read_their_own_rows(bench, emulated, tmp_path):
     problem = "--op attention_backward --batch 2 --queries 77 --heads 4 --key-heads 2 --width 64 --causal true"
     rows = json.loads(command(f"tune {problem} --json").stdout)

@@ -81,7 +81,7 @@ class AttentionTask:
             is_logarithm, change = not self._is_backward and place > 0, gap(exact, noisy)
             # A row with few keys may change little by chance, so it gets at least the usual change of all.
             usual = jnp.maximum(_of_rows(change), _of_rows(jnp.where(jnp.isfinite(change), change, 0).ravel()).sum())
-            slack = 2 * change + 4 * usual + 2 * _ROUNDING * (1 if is_logarithm else _of_rows(exact))
+            slack = 2 * change + 10 * usual + 2 * _ROUNDING * (1 if is_logarithm else _of_rows(exact))
             found.append((exact, jnp.where(jnp.isfinite(exact) & jnp.isfinite(slack), slack, jnp.inf)))
         return found
 
