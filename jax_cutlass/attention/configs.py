@@ -41,5 +41,6 @@ def offered(kind: Pass, width: int, value_width: int, has_operands: bool) -> lis
     Blocks decide the order of summation, so batch invariance allows only the untuned one.
     """
     untuned = tiling.tiling(kind, width, value_width, has_operands).columns
-    others = [x for x in COLUMNS if x != untuned and tiling.with_columns(kind, width, value_width, x)]
+    tried = (x for x in tiling.worthwhile(kind, width) if x != untuned)
+    others = [x for x in tried if tiling.with_columns(kind, width, value_width, x)]
     return [AttentionConfig(kind, x) for x in (untuned, *(() if environment.batch_invariant() else others))]

@@ -105,6 +105,7 @@ def test_the_winners_are_stored_lowered_and_explained(bench, columns):
     assert [(x.status, x.config) for x in tune(step, *ARGS).operations] == [("kept", x.config) for x in outcomes]
 
 
+@pytest.mark.thorough
 def test_xla_may_win_unless_its_scores_are_too_many(bench, emulated, monkeypatch):
     bench[None] = 10
     assert tune(causal, *ARGS).operations[0].path == "xla"
@@ -132,7 +133,9 @@ def test_right_kernels_pass_and_a_small_fault_is_rejected(function, count, args,
 
 
 @pytest.mark.thorough
-def test_an_attention_that_fuse_recognises_is_tuned(bench, emulated):
+def test_an_attention_that_fuse_recognises_is_tuned(bench, emulated, monkeypatch):
+    monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm90")
+
     def model(query, key, value):
         scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / 8
         weights = jax.nn.softmax(jnp.where(jnp.tri(77, dtype=bool), scores, -1e9).astype(F32))
@@ -208,7 +211,7 @@ def test_a_program_compiles_its_passes_together(monkeypatch):
     assert built == [{*launched}] and len(launched) == 2
 
 
-# The next three share six compilations on a GPU, three for each pass.
+# The next three share five compilations on a GPU: three forward, and two backward.
 WIDE = "--batch 2 --queries 300 --heads 4 --key-heads 2 --width 128 --causal yes"
 
 
@@ -226,7 +229,7 @@ def test_autotune_on_both_passes(anywhere):
 def test_profile(anywhere):
     line = f"profile --op attention,attention_backward {WIDE} --config all --verify host --rounds 1 --json"
     rows = json.loads(command(line if anywhere else f"{line} --queries 20").stdout)
-    assert [(row["verdict"], row["baseline"]) for row in rows] == [("passed", "xla")] * 6
+    assert [(row["verdict"], row["baseline"]) for row in rows] == [("passed", "xla")] * 5
 
 
 @pytest.mark.gpu

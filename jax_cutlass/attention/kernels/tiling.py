@@ -58,11 +58,16 @@ def tiling(kind: Pass, width: int, value_width: int, has_operands: bool, columns
     The score's operands and the statistics of a transposed block take registers for each column, and so do the sums of
     a wide head. A config gives `columns`, for which there must be room.
     """
-    is_light = kind is Pass.FORWARD or (kind is Pass.QUERIES and width <= BOX_COLUMNS)
-    widths = (128, 64, 32) if is_light and not has_operands else (64, 32)
+    widths = [x for x in worthwhile(kind, width) if x < 128 or not has_operands]
     return next(
         found for x in ([columns] if columns else widths) if (found := with_columns(kind, width, value_width, x))
     )
+
+
+def worthwhile(kind: Pass, width: int) -> tuple[int, ...]:
+    """Returns the columns that a block may have, the most first. With more, any score function would spill."""
+    is_light = kind is Pass.FORWARD or (kind is Pass.QUERIES and width <= BOX_COLUMNS)
+    return COLUMNS if is_light else COLUMNS[1:]
 
 
 def with_columns(kind: Pass, width: int, value_width: int, columns: int) -> Tiling | None:
