@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass.attention.passes import FIRST_OPERAND, Backward, Pass
+from jax_cutlass.attention.passes import FIRST_OPERAND, Backward, Forward, Pass
 from jax_cutlass.attention.spec import BATCH, GROUP, HEAD, KEY, QUERY, SCORES
 from jax_cutlass.backends.key import counted
 from jax_cutlass.ir.program import Program
@@ -42,6 +42,7 @@ def key_of(work: Pass, inputs: Sequence[Any]) -> str:
         value_width != width and f"value_width={value_width}",
         f"layout={','.join(map(axes, (spec.query, spec.key, spec.value, spec.out)))}",
         environment.batch_invariant() and "invariant",
+        isinstance(work, Forward) and work.has_remainder and "training",
         work.has_sinks and "sinks",
         operands and f"in={','.join(sorted(operands))}",
         _operations(score) and f"ops={_operations(score)}",

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from jax_cutlass.attention import configs, gain
@@ -14,7 +13,6 @@ from jax_cutlass.attention.configs import AttentionConfig
 from jax_cutlass.attention.kernels import calls, tiling
 from jax_cutlass.attention.key import key_of
 from jax_cutlass.attention.passes import FIRST_OPERAND, Backward, Forward, Pass, flattened
-from jax_cutlass.attention.spec import Score
 from jax_cutlass.ir import scopes
 from jax_cutlass.plan import Gpu, tuning_file
 from jax_cutlass.plan.tuning_file import Tuned
@@ -57,8 +55,8 @@ class PlannedPass:
 
     @property
     def forward(self) -> "PlannedPass":
-        """The forward pass of the same attention."""
-        work = Forward(self.work.spec, self.work.has_sinks)
+        """The forward pass that precedes a backward pass of the same attention."""
+        work = Forward(self.work.spec, self.work.has_sinks, has_remainder=True)
         return PlannedPass.of(work, self.inputs[: len(work.input_labels)], self.gpu)
 
     @property
@@ -76,9 +74,9 @@ class PlannedPass:
         spec, arrays = self.work.spec, self.work.arrays(self.inputs)
         if not (self.tuned or is_shard) and (reason := gain.why_slower(spec, arrays, self.gpu)):
             return reason
-        # Weights are recomputed about the forward pass's maxima, so both passes must round their scores alike.
-        if isinstance(self.work, Backward) and coarsest(spec.score).bits < 32 and self.forward.why_xla(is_shard):
-            return "its forward pass runs in XLA, which may round 16-bit scores otherwise than kernels do"
+        # XLA's forward pass gives no remainder, and its maxima may be of scores that it has rounded otherwise.
+        if isinstance(self.work, Backward) and self.forward.why_xla(is_shard):
+            return "its forward pass runs in XLA, and the kernels need the statistics of their own"
         return None
 
     def launch(self, *inputs: jax.Array) -> list[jax.Array]:
@@ -90,8 +88,9 @@ class PlannedPass:
                 stacklevel=1,
             )
         work, arrays, columns = self.work, self.work.arrays(inputs), self.config.columns
-        if not isinstance(work, Backward):
-            return list(calls.forward(work.spec, arrays, self.gpu, columns))
+        if isinstance(work, Forward):
+            return work.listed(calls.forward(work.spec, arrays, self.gpu, work.has_remainder, columns))
+        assert isinstance(work, Backward)
         d_out, d_log_sum = inputs[work.fixed], inputs[-1] if work.has_d_log_sum else None
         wanted = tuple(index for index in range(len(arrays.operands)) if FIRST_OPERAND + index in work.moving)
         found = calls.backward(work.spec, arrays, work.results(inputs), d_out, d_log_sum, wanted, self.gpu, columns)
@@ -103,11 +102,3 @@ class PlannedPass:
         with calls.dry_run() as found, scopes.as_traced(self.inputs), no_mesh:
             jax.eval_shape(lambda *inputs: replace(self, tuned=None).launch(*inputs), *self.inputs)
         return found
-
-
-def coarsest(score: Score) -> Any:
-    """Returns the `finfo` of the least precise float that the score function computes in."""
-    program = score.program.undifferentiable()
-    program = program.returning(program.outputs[:1])
-    dtypes = [jnp.float32, score.program.inputs[0].aval.dtype, *(value.aval.dtype for value in program.makers())]
-    return max((jnp.finfo(x) for x in dtypes if jnp.issubdtype(x, jnp.floating)), key=lambda x: float(x.eps))

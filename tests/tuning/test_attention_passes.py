@@ -82,7 +82,10 @@ def columns(emulated, monkeypatch):
 
 def test_stored_keys_keep_their_words():
     extents = "bfloat16 batch=2 heads=4 key_heads=2 queries=77 keys=77 width=64 layout=bqhg,bkh,bkh,bqhg"
-    assert keys_of(trained(causal), *ARGS) == [f"attention{x} {extents} ops=mul mask=ge" for x in ("", "_backward")]
+    assert keys_of(trained(causal), *ARGS) == [
+        f"attention {extents} training ops=mul mask=ge",
+        f"attention_backward {extents} ops=mul mask=ge",
+    ]
     window = functools.partial(jc.dot_product_attention, local_window_size=(16, 0))
     assert keys_of(window, *ARGS) == [f"attention {extents} ops=mul mask=and,le*2,sub*2 limits=0,16"]
     words = keys_of(trained(packed, 6), *PACKED)[1].split()
@@ -160,11 +163,12 @@ def test_the_check_holds_no_array_of_all_scores():
         assert not found.times_xla and memory.temp_size_in_bytes < 4 * 2**30  # That is a byte for each score.
 
 
-def test_gradients_of_16_bit_scores_follow_their_forward_pass_to_xla(file, pretend_gpu):
-    for function, path in ((causal, "cutlass"), (in_16_bits, "xla")):
-        args = LARGE if function is causal else (spec(4, 2048, 4, 64), *LARGE[1:])
-        store(file, keys_of(function, *args)[0], None, "xla")
-        assert [x.path for x in plan_of(trained(function), *args)] == ["xla", path]
+def test_a_backward_pass_follows_its_forward_pass_to_xla(file, pretend_gpu):
+    forward, backward = keys_of(trained(causal), *LARGE)
+    store(file, backward, "hopper_attention_dq_128x64")
+    for key, paths in ((*keys_of(causal, *LARGE), ["cutlass"] * 2), (forward, ["xla"] * 2)):
+        store(file, key, None, "xla")
+        assert [x.path for x in plan_of(trained(causal), *LARGE)] == paths
 
 
 @pytest.mark.parametrize("name", ["hopper_attention_128x128", "hopper_attention_dq_128x32", "gone"])
@@ -185,7 +189,7 @@ def test_batch_invariance_leaves_no_choice(monkeypatch):
 def test_shards_are_found_and_use_their_entries(kind, file, monkeypatch):
     shards.install(monkeypatch, GPU)
     seen = []
-    monkeypatch.setattr(calls, "forward", lambda *args: seen.append(args[3]) or reference.attend(*args[:2]))
+    monkeypatch.setattr(calls, "forward", lambda *args: seen.append(args[4]) or reference.attend(*args[:2]))
     sharding = NamedSharding(shards.mesh_of(kind), jax.P("data", None, "model"))
     args = [x.update(sharding=sharding) for x in LARGE]
     (key,) = keys_of(causal, *args)

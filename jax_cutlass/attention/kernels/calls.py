@@ -60,7 +60,9 @@ def refusal(spec: Attention, arrays: Arrays, gpu: Gpu) -> str | None:
     return f"its score function and the derivative of that take over {MAX_WORK} instructions" if is_long else None
 
 
-def forward(spec: Attention, arrays: Arrays, gpu: Gpu, has_remainder: bool = False, columns: int | None = None) -> Results:
+def forward(
+    spec: Attention, arrays: Arrays, gpu: Gpu, has_remainder: bool = False, columns: int | None = None
+) -> Results:
     """Runs the forward pass. With a mask, a second launch repeats the few tiles that cannot skip blocks after all."""
     call, extents, widths = _Call(spec, arrays, functions.graph_of(spec.score)), arrays.extents(spec), _widths(arrays)
     sinks = None if arrays.sinks is None else call.operand(arrays.sinks, _PLANES)

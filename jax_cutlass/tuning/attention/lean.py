@@ -18,23 +18,24 @@ _HELD_SCORES = 2**26  # About so many scores are in memory at once.
 
 
 def run(work: Pass, inputs: Sequence[jax.Array], noise: jax.Array) -> list[jax.Array]:
-    """Returns the results of the pass, with each score off by a relative error of up to `noise`.
+    """Returns the pass's results, without any remainder. Each score is off by a relative error of up to `noise`.
 
     Like the kernels, the backward pass takes the result of the forward one from its inputs, whatever that holds.
     """
     wide = [x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in inputs]
     if not isinstance(work, Backward):
-        return list(_attend(work.spec, work.arrays(wide), noise))
+        return list(_attend(work.spec, work.arrays(wide), noise)[:3])
 
     def varied(*moving: jax.Array) -> tuple[jax.Array, jax.Array]:
-        given = dict(enumerate(wide)) | dict(zip(work.moving, moving))
-        out, _, log_sum = _attend(work.spec, work.arrays([*given.values()]), noise)
+        arrays = dict(enumerate(wide)) | dict(zip(work.moving, moving))
+        out, _, log_sum, _ = _attend(work.spec, work.arrays([*arrays.values()]), noise)
         return out, log_sum
 
     (out, _), pull_back = jax.vjp(varied, *(wide[index] for index in work.moving))
     d_out, d_log_sum = wide[work.fixed], wide[-1] if work.has_d_log_sum else 0
     # The result enters the gradients only by this sum, which has the opposite effect to a cotangent of `log_sum`.
-    excess = (d_out * (out - work.results(wide).out)).sum(-1).transpose([work.spec.out.index(x) for x in ROWS])
+    given = work.results(wide)
+    excess = (d_out * (out - given.out - given.remainder)).sum(-1).transpose([work.spec.out.index(x) for x in ROWS])
     return list(pull_back((d_out, d_log_sum + excess)))
 
 

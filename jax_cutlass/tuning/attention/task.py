@@ -12,8 +12,9 @@ import jax.numpy as jnp
 
 from jax_cutlass.attention.configs import AttentionConfig
 from jax_cutlass.attention.passes import FIRST_OPERAND, Backward
-from jax_cutlass.attention.planned import PlannedPass, coarsest
+from jax_cutlass.attention.planned import PlannedPass
 from jax_cutlass.attention.primitives import reference
+from jax_cutlass.attention.spec import Score
 from jax_cutlass.ir import scopes
 from jax_cutlass.runtime.compiler import Source
 from jax_cutlass.tuning import inputs
@@ -39,9 +40,9 @@ class AttentionTask:
         self.arguments = list(planned.inputs)
         results = self._work.result_types(*(jax.core.ShapedArray(x.shape, x.dtype) for x in planned.inputs))
         self.results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
-        # The gradient of an operand or of the sinks may be a single long sum, whose terms largely cancel.
-        moving = self._work.moving if isinstance(self._work, Backward) else range(FIRST_OPERAND)
-        self.roundings = [_ROUNDING * (1 if index < FIRST_OPERAND else 4) for index in moving]
+        self.roundings = [_ROUNDING] * len(results)
+        if isinstance(self._work, Backward):  # An operand's gradient may be one long sum, whose terms largely cancel.
+            self.roundings = [_ROUNDING * (1 if index < FIRST_OPERAND else 4) for index in self._work.moving]
 
     def settings(self) -> AbstractContextManager[Any]:
         return scopes.as_traced([*self.arguments, *self._work.spec.score.program.avals()])
@@ -74,7 +75,7 @@ class AttentionTask:
         The slack allows for what a rounding of every score does, which is much where scores are large. It also allows
         for roundings at the size of the element's own row, since under a causal mask the first rows are the largest.
         """
-        noise = max(float(coarsest(self._work.spec.score).eps) / 2, 2**-20)
+        noise = max(float(_coarsest(self._work.spec.score).eps) / 2, 2**-20)
         both = jax.lax.map(functools.partial(lean.run, self._work, arrays), jnp.asarray([0, noise], jnp.float32))
         found = []
         for place, (exact, noisy) in enumerate(both):
@@ -83,6 +84,10 @@ class AttentionTask:
             usual = jnp.maximum(_of_rows(change), _of_rows(jnp.where(jnp.isfinite(change), change, 0).ravel()).sum())
             slack = 2 * change + 10 * usual + 2 * _ROUNDING * (1 if is_logarithm else _of_rows(exact))
             found.append((exact, jnp.where(jnp.isfinite(exact) & jnp.isfinite(slack), slack, jnp.inf)))
+        if len(found) < len(self.results):  # The remainder is a rounding error, so only its size can be checked.
+            out, slack = found[0]
+            limit = 4 * _ROUNDING * (abs(out) + slack) + 2**-23
+            found.append((out - out.astype(self.results[0].dtype), jnp.where(jnp.isfinite(limit), limit, jnp.inf)))
         return found
 
     @functools.cached_property
@@ -108,10 +113,18 @@ class AttentionTask:
         ]
         if self._is_backward:
             count = len(self._work.array_labels)
-            arrays[count + 1 : count + 3] = self._forward(*arrays[:count])[1:]
+            arrays[count + 1 : count + 3] = self._forward(*arrays[:count])[1:3]
         return arrays
 
 
 def _of_rows(array: jax.Array) -> jax.Array:
     """Returns the root mean square along the last axis, if there is one."""
     return jnp.sqrt(jnp.mean(array**2, -1, keepdims=True)) if array.ndim else abs(array)
+
+
+def _coarsest(score: Score) -> Any:
+    """Returns the `finfo` of the least precise float that the score function computes in."""
+    program = score.program.undifferentiable()
+    program = program.returning(program.outputs[:1])
+    dtypes = [jnp.float32, score.program.inputs[0].aval.dtype, *(value.aval.dtype for value in program.makers())]
+    return max((jnp.finfo(x) for x in dtypes if jnp.issubdtype(x, jnp.floating)), key=lambda x: float(x.eps))
