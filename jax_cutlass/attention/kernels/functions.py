@@ -12,7 +12,7 @@ import numpy as np
 from jax_cutlass.attention.spec import KEY, QUERY, SCORES, Score
 from jax_cutlass.epilogue import operations
 from jax_cutlass.epilogue.graph import Graph, Input, Node, Output
-from jax_cutlass.epilogue.simplify import simplify
+from jax_cutlass.epilogue.simplify import simplify, widened
 from jax_cutlass.ir import scopes, views
 from jax_cutlass.ir.program import Program, Value, trace
 
@@ -25,27 +25,42 @@ class Refused(Exception):
     """Signals a score function that kernels cannot run. Its argument is the reason."""
 
 
-@functools.lru_cache(maxsize=256)
 def graph_of(score: Score, wanted: tuple[int, ...] | None = None) -> Graph:
     """Returns the graph of the score and, with `wanted`, of its derivatives by the product and those operands.
 
     The first accumulator is the product, and the second the cotangent of the score.
     """
+    whole, floats = _with_derivatives(score), _floats(score)
+    gradients = [whole.outputs[FIRST_GRADIENT + floats.index(index)] for index in wanted or ()]
+    outputs = whole.outputs[: FIRST_GRADIENT - 1] if wanted is None else (*whole.outputs[:FIRST_GRADIENT], *gradients)
+    return simplify(replace(whole, outputs=outputs))
+
+
+def _floats(score: Score) -> list[int]:
+    """Returns the indices of the operands that can have a gradient."""
+    operands = score.program.inputs[1 + INDICES :]
+    return [index for index, value in enumerate(operands) if jnp.issubdtype(value.aval.dtype, jnp.floating)]
+
+
+@functools.lru_cache(maxsize=256)
+def _with_derivatives(score: Score) -> Graph:
+    """Returns the graph with every derivative.
+
+    Each pass takes its part of this one, since a derivative's comparisons decide which 16-bit values are rounded.
+    """
+    moving = [INDICES + index for index in _floats(score)]
 
     def function(product: jax.Array, cotangent: jax.Array, *inputs: jax.Array) -> list[Any]:
         def varied(product: jax.Array, *chosen: jax.Array) -> tuple[jax.Array, Any]:
-            own = dict(enumerate(inputs)) | {INDICES + index: x for index, x in zip(wanted or (), chosen)}
-            value, *kept = score.program(product, *own.values())
+            value, *kept = score.program(product, *(dict(enumerate(inputs)) | dict(zip(moving, chosen))).values())
             return jnp.asarray(value).astype(jnp.float32), kept[0] if kept else True
 
-        if wanted is None:
-            return list(varied(product))
-        value, pull_back, kept = jax.vjp(varied, product, *(inputs[INDICES + x] for x in wanted), has_aux=True)
+        value, pull_back, kept = jax.vjp(varied, product, *(inputs[index] for index in moving), has_aux=True)
         return [value, kept, *(x.astype(jnp.float32) for x in pull_back(cotangent))]
 
     product, *inputs = (jax.core.ShapedArray((), value.aval.dtype) for value in score.program.inputs)
     graph = _built(_traced(function, [product, _FLOAT, *inputs]), [(QUERY,), (KEY,), *score.operands])
-    return simplify(graph, score.loose)
+    return widened(graph) if score.loose else graph
 
 
 def mask_of(score: Score) -> tuple[Program, list[int]]:
