@@ -19,6 +19,8 @@ def why_slower(spec: Attention, arrays: Arrays, gpu: Gpu) -> str | None:
     extents, widths = arrays.extents(spec), (arrays.query.shape[-1], arrays.value.shape[-1])
     planes, queries, keys = extents[BATCH] * extents[HEAD] * extents[GROUP], extents[QUERY], extents[KEY]
     traffic = 2 * (planes * queries + planes // extents[GROUP] * keys) * sum(widths)
+    if _SCORE_BYTES * planes * queries * keys < traffic:  # So it is in decoding, where XLA also fuses a cache's slice.
+        return "its scores take fewer bytes than its keys and values, so no gain over XLA is expected"
     waves = ceil_div(planes * ceil_div(queries, tiling.TILE_ROWS), gpu.multiprocessors)
     block = max(_LEAST_BLOCK, tiling.TILE_ROWS**2 * sum(map(tiling.padded, widths)) / _RATE)
     ours = _START + max(waves * (_TILE + ceil_div(keys, tiling.TILE_ROWS) * block), cost.moving(traffic, gpu))

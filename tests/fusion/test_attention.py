@@ -426,6 +426,12 @@ def test_it_is_replaced_only_for_a_gain_on_hopper(monkeypatch):
     assert "was recognised" in notes(jc.fuse(attention, implementation="cutlass"), *LARGE)
 
 
+@pytest.mark.parametrize("key_heads", [32, 4])
+def test_decoding_stays_with_xla_at_any_batch(sm90, key_heads):
+    args = spec(256, 1, 32, 128), *[spec(256, 4096, key_heads, 128)] * 2
+    assert "no gain" in notes(jc.fuse(jax.nn.dot_product_attention), *args)
+
+
 def looped(q, k, v):
     return lax.scan(jax.checkpoint(lambda x, _: (attention(x, k, v), None)), q, length=2)[0]
 
