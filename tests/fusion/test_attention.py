@@ -18,6 +18,7 @@ import jax_cutlass as jc
 from jax_cutlass.attention import gain
 from jax_cutlass.attention.primitives import forward_p
 from jax_cutlass.attention.spec import BATCH, HEAD, KEY, QUERY
+from jax_cutlass.fusion.patterns.notes import notes_of
 from jax_cutlass.ir.program import equations
 
 rng = np.random.default_rng(0)
@@ -430,6 +431,43 @@ def test_it_is_replaced_only_for_a_gain_on_hopper(monkeypatch):
 def test_decoding_stays_with_xla_at_any_batch(sm90, key_heads):
     args = spec(256, 1, 32, 128), *[spec(256, 4096, key_heads, 128)] * 2
     assert "no gain" in notes(jc.fuse(jax.nn.dot_product_attention), *args)
+
+
+def note_on_mesh(kinds, function, shape, sharding):
+    """Returns the note of a self-attention on a mesh of 8 × 2 devices. It is only traced."""
+    mesh = jax.sharding.AbstractMesh((8, 2), ("x", "y"), kinds)
+    x = jax.ShapeDtypeStruct(shape, BF16, sharding=NamedSharding(mesh, sharding))
+    with jax.sharding.use_abstract_mesh(mesh):
+        found = traced(jc.fuse(function), x, x, x)
+    return next(note.outcome for each in found for note in notes_of(each))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_the_gain_is_estimated_for_one_shard(sm90, kind):
+    note, heads = functools.partial(note_on_mesh, (kind,) * 2, attention), jax.P("x", None, "y")
+    assert calls(jc.fuse(attention), *[spec(8, 512, 2, 64)] * 3)
+    assert "no gain" in note((8, 512, 2, 64), heads)
+    assert "was recognised" in note((64, 512, 4, 64), heads)
+    assert ("no gain" if kind == AxisType.Auto else "was recognised") in note((1, 8192, 1, 64), jax.P())
+
+
+def test_attention_that_every_device_would_repeat_stays_with_xla(sm90):
+    auto, explicit, shape = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2, (16, 4096, H, 64)
+
+    def constrained(*entries):
+        return lambda x: lax.with_sharding_constraint(x, jax.P(*entries))
+
+    def by_rows(q, k, v):
+        return attention(jax.sharding.reshard(q, jax.P(None, "x")), k, v)
+
+    def with_query(*entries):
+        return lambda q, k, v: heads_first(constrained(*entries)(q), k, v)
+
+    assert "along their length" in note_on_mesh(explicit, by_rows, shape, jax.P())
+    assert "along their length" in note_on_mesh(auto, variant(score=constrained(None, None, "x")), shape, jax.P())
+    assert "along their length" in note_on_mesh(auto, with_query(None, "x"), shape, jax.P())
+    assert "was recognised" in note_on_mesh(auto, with_query("x", None, "y"), shape, jax.P())
+    assert "several kinds" in note_on_mesh((AxisType.Explicit, AxisType.Auto), attention, shape, jax.P("x"))
 
 
 def looped(q, k, v):

@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 
-from jax_cutlass.attention import gain
 from jax_cutlass.attention.kernels import calls
 from jax_cutlass.attention.spec import Arrays
-from jax_cutlass.fusion.patterns.attention import replacement
+from jax_cutlass.fusion.patterns.attention import replacement, shards
 from jax_cutlass.fusion.patterns.attention.match import Match, first_products, matched
 from jax_cutlass.fusion.patterns.attention.reading import Reading
 from jax_cutlass.fusion.patterns.graph import Graph, spliced, traced
@@ -66,7 +65,7 @@ def _replacement(match: Match, reading: Reading) -> list[Step] | str:
 
     def results(*inputs: Any) -> list[jax.Array]:
         arrays = replacement.arrays_of(match, inputs)
-        reasons.extend(filter(None, [_objection(match, jax.tree.map(jax.typeof, arrays), reading.spec.for_gain)]))
+        reasons.extend(filter(None, [_objection(match, jax.tree.map(jax.typeof, arrays), reading)]))
         return [] if reasons or is_differentiated(reading.product.origin) else [replacement.result(match, arrays)]
 
     like = with_note(reading.product, _SUBJECT, _FUSED)
@@ -79,11 +78,13 @@ def _replacement(match: Match, reading: Reading) -> list[Step] | str:
     return reasons[0] if reasons else steps
 
 
-def _objection(match: Match, arrays: Arrays, for_gain: bool) -> str | None:
+def _objection(match: Match, arrays: Arrays, reading: Reading) -> str | None:
     """Returns why no kernel is to run the attention on the GPU that tracing expects, or None."""
     meshes = [arrays.query.sharding.mesh, *(sharding.mesh for _, sharding in match.constraints)]
-    if (gpu := expected_gpu(max((mesh.abstract_mesh for mesh in meshes), key=lambda mesh: mesh.size))) is None:
+    mesh = max((mesh.abstract_mesh for mesh in meshes), key=lambda mesh: mesh.size)
+    if (gpu := expected_gpu(mesh)) is None:
         return "it was traced with no GPU that has kernels, and JAX_CUTLASS_ARCH names none"
     if reason := calls.refusal(match.spec, arrays, gpu):
         return reason
-    return gain.why_slower(match.spec, arrays, gpu) if match.spec.implementation == "auto" and for_gain else None
+    is_optional = match.spec.implementation == "auto" and reading.spec.for_gain
+    return shards.why_slower(match, arrays, reading.graph.makers, mesh, gpu) if is_optional else None
