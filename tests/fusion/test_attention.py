@@ -220,6 +220,25 @@ def test_a_learned_bias_and_slopes_get_their_gradients(any_size):
     assert set(call.params["work"].spec.score.operands) == {(HEAD, KEY, QUERY), (HEAD,)}
 
 
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(F32, marks=thorough)])
+def test_a_mask_keeps_the_keys_that_tie_with_its_threshold(on_kernels, any_size, dtype):
+    rows, columns = (normal(rng, T, dtype=dtype) for _ in range(2))
+
+    def largest():
+        gates = 3 * jnp.tanh(jnp.outer(rows, columns) + jnp.asarray(rows)[:, None])
+        return gates >= lax.top_k(gates, 2)[0][:, -1:]
+
+    function, args = masked(largest), qkv()
+    assert calls(jc.fuse(function), *args)
+    assert_close(jax.jit(jc.fuse(function))(*args), function(*args), 2e-2)
+
+
+def test_a_mask_that_multiplies_two_vectors_is_computed(any_size):
+    ids = SEGMENTS.astype(F32)
+    (call,) = calls(jc.fuse(masked(lambda: nn.make_attention_mask(ids, ids) > 0)), *qkv())
+    assert set(call.params["work"].spec.score.operands) == {(BATCH, QUERY), (BATCH, KEY)}
+
+
 @jax.custom_jvp
 def steep(x):
     return jnp.tanh(x)

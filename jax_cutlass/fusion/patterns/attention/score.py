@@ -23,6 +23,8 @@ _MAX_DEPTH, _MAX_VALUES = 40, 160  # The walk up the masks and the biases of one
 _MAX_FILL = -1000  # A larger constant does not make its weights zero, so no block could be skipped.
 _MARKERS = ("name", "sharding_constraint")  # These mean nothing for an array that is never written.
 _CAST = "convert_element_type"
+_EXACT = (_CAST, "select_n", "neg", "abs", "max", "min", "stop_gradient")
+_JUMPS = ("floor", "ceil", "round", "sign", "rem")
 
 
 class _Mask(NamedTuple):
@@ -41,6 +43,7 @@ class ScoreBuilder:
         self._known: dict[Hashable, Value] = {}
         self._operands: dict[Value, Placed] = {}
         self._reads: dict[Value, frozenset[Value]] = {}  # Each scalar maps to the operands that it depends on.
+        self._roundings: dict[Value, int] = {}  # After more than one, a scalar may differ from XLA's in its last bits.
 
     def build(self, scores: Value) -> tuple[Score, list[Placed]]:
         """Returns the function that gives these scores, and the arrays that are its operands."""
@@ -87,12 +90,19 @@ class ScoreBuilder:
         if not (scalars.is_pointwise(step) if self._is_matrix(array) else _is_index_arithmetic(step)):
             return None
         inputs = [self._element(Placed(x, factors.of_operand(x, array.axes)), depth - 1) for x in step.inputs]
+        roundings = max(self._roundings.get(each, 0) for each in inputs)
+        if roundings > 1 and _jumps(step):  # A tie, as with the threshold of a top-k, must fall as it does in XLA.
+            return None
         read = [self._operands[x] for x in frozenset().union(*(self._reads.get(each, ()) for each in inputs))]
         if self._is_matrix(array):
             is_cheaper = sum(_bytes(each.value) for each in read if self._is_matrix(each)) <= _bytes(value)
         else:
             is_cheaper = not read
-        return self._applied(step, inputs) if is_cheaper else None
+        if not is_cheaper:
+            return None
+        result = self._applied(step, inputs)
+        self._roundings[result] = 0 if _jumps(step) else roundings + _roundings(step)
+        return result
 
     def _is_matrix(self, array: Placed) -> bool:
         return {QUERY, KEY} <= {*self._labelling.labels_in(array)}
@@ -161,6 +171,18 @@ def _is_index_arithmetic(step: Step) -> bool:
     """Returns whether the step is so cheap that to repeat it for each score beats reading its result."""
     is_whole = not any(jnp.issubdtype(value.aval.dtype, jnp.inexact) for value in step.inputs)
     return is_whole and operations.refusal(step) is None and operations.OPERATIONS[step.name].work <= 1
+
+
+def _jumps(step: Step) -> bool:
+    """Returns whether the last bit of a float that the step reads can change its result by much."""
+    return step.name in _JUMPS or not jnp.issubdtype(step.outputs[0].aval.dtype, jnp.inexact)
+
+
+def _roundings(step: Step) -> int:
+    """Returns 0 for an exact step, 1 for one that is correctly rounded, and 2 for one that kernels may approximate."""
+    if step.name in _EXACT:
+        return 0
+    return 1 if step.name in ("add", "sub", "mul") and step.outputs[0].aval.dtype == np.float32 else 2
 
 
 def _bytes(value: Value) -> int:
