@@ -19,7 +19,7 @@ from soak.tally import Tally
 from soak.workers import NVCC_S, Site, Worker, side_by_side
 
 _TOOLS, _PROBLEMS, _REPLAYS = ("memcheck", "racecheck"), "0-2049", 1000
-_PROGRAMS = "0-1999"
+_PROGRAMS, _ATTENTION = "0-1999", "0-143"
 _PROBLEM_S, _PROGRAM_S, _PART_S = 60, 180, 150
 
 Batch = Callable[[Worker], None]  # runs jobs that share their kernels, and so are quickest in one process
@@ -41,6 +41,7 @@ def _parsed(arguments: Sequence[str] | None) -> argparse.Namespace:
     add, tiny = parser.add_argument, list(cases.TINY)
     add("--problems", nargs="?", type=_numbers, const=_PROBLEMS, metavar="NUMBERS", help=f"by default {_PROBLEMS}")
     add("--programs", nargs="?", type=_numbers, const=_PROGRAMS, metavar="NUMBERS", help=f"by default {_PROGRAMS}")
+    add("--attention", nargs="?", type=_numbers, const=_ATTENTION, metavar="NUMBERS", help=f"by default {_ATTENTION}")
     add("--replays", nargs="?", type=int, const=_REPLAYS, metavar="COUNT", help=f"by default {_REPLAYS}")
     add("--threads", action="store_true")
     add("--sanitizers", action="store_true", help="both of the next two")
@@ -48,16 +49,15 @@ def _parsed(arguments: Sequence[str] | None) -> argparse.Namespace:
         add(f"--{tool}", nargs="?", type=_names, const=tiny, metavar="CASES", help="by default all")
     add("--seed", type=int, default=0)
     workers = max(1, len(os.sched_getaffinity(0)) - 2)
-    add("--workers", type=int, default=workers, help="processes for the problems and the programs")
+    add("--workers", type=int, default=workers, help="processes for the three random parts")
     add("--seconds", type=float, default=86400, help="when to stop. What has not run by then fails")
     add("--logs", type=Path, help="a folder for the full logs")
     add("--no-collective", action="store_true", help="leave out the kernels that need nvcc")
     add("--compile-only", action="store_true", help="fill the kernel cache for an H100, which needs no GPU")
     options = parser.parse_args(arguments)
-    if not any(
-        getattr(options, part) for part in ("problems", "programs", "replays", "threads", "sanitizers", *_TOOLS)
-    ):
-        options.problems, options.programs = _numbers(_PROBLEMS), _numbers(_PROGRAMS)
+    parts = "problems", "programs", "attention", "replays", "threads", "sanitizers", *_TOOLS
+    if not any(getattr(options, part) for part in parts):
+        options.problems, options.programs, options.attention = map(_numbers, (_PROBLEMS, _PROGRAMS, _ATTENTION))
         options.replays, options.threads, options.sanitizers = _REPLAYS, True, True
     if options.sanitizers:
         options.memcheck, options.racecheck = tiny, tiny[:1] if options.compile_only else tiny  # the same kernels
@@ -89,7 +89,7 @@ class Soak:
         return self.tally.conclude()
 
     def _random_parts(self) -> list[Callable[[], None]]:
-        """Each collective kind has a worker of its own. The others share problems and programs, at a lower priority."""
+        """Each collective kind has a worker of its own. The others share the rest, at a lower priority."""
         grouped = itertools.groupby(self.options.problems or [], lambda number: number // cases.SHAPES)
         kinds, tasks = {kind: list(numbers) for kind, numbers in grouped}, list[Callable[[], None]]()
         for kind, config in enumerate(cases.COLLECTIVE):
@@ -106,6 +106,10 @@ class Soak:
             self.tally.expect("programs", programs)
             structures = itertools.groupby(programs, lambda number: number // cases.PROGRAM_SHAPES)
             shared.extend(functools.partial(self._programs, list(numbers)) for _, numbers in structures)
+        if attentions := self.options.attention:
+            self.tally.expect("attention", attentions)
+            alike = itertools.groupby(attentions, lambda number: number // cases.ATTENTION_SHAPES)
+            shared.extendleft(functools.partial(self._attentions, list(numbers)) for _, numbers in alike)
         nice = ["nice", "-n", "4"] * bool(shutil.which("nice"))
         workers = [Worker(self.site, f"worker {i}", nice) for i in range(min(self.options.workers, len(shared)))]
         return tasks + [functools.partial(self._share, worker, shared) for worker in workers]
@@ -126,6 +130,12 @@ class Soak:
             outcome = worker.ask(_PROGRAM_S, job="program", seed=seed, number=number)
             self.tally.record_program(number, outcome, f"--seed {seed} --programs {number}")
 
+    def _attentions(self, numbers: list[int], worker: Worker) -> None:
+        seed = self.options.seed
+        for number in numbers:
+            outcome = worker.ask(_PROGRAM_S, job="attention", seed=seed, number=number)
+            self.tally.record("attention", number, outcome, f"--seed {seed} --attention {number}", "attention")
+
     def _share(self, worker: Worker, batches: collections.deque[Batch]) -> None:
         with self.tally.employing(worker):
             worker.start()
@@ -142,7 +152,7 @@ class Soak:
             self.built[config].set()
 
     def _wait(self, name: str) -> None:
-        if event := self.built.get(cases.TINY[name].fixed["config"]):
+        if event := self.built.get(cases.TINY[name].fixed.get("config", "")):
             event.wait()
 
     def _replays(self, alone: bool = False) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 SHAPES = 5  # problems in a row that are of one kind, and so share most of their kernels
 PROGRAM_SHAPES = 5  # programs in a row that have one structure
+ATTENTION_SHAPES = 6  # attentions in a row that share their kernels
 _SHARES = {
     "gemm": 14,
     "einsum": 3,
@@ -47,19 +48,26 @@ def numbered(seed: int, number: int) -> Case:
     return Case(_OPERATIONS[kind % len(_OPERATIONS)], seed, kind, shape)
 
 
+def attention(seed: int, number: int) -> Case:
+    return Case("attention", seed, *divmod(number, ATTENTION_SHAPES))
+
+
 def _tiny(operation: str, config: str, m: int, n: int, k: int, **fixed: Any) -> Case:
     return Case(operation, fixed={"config": config, "extents": (m, n, k), **fixed})
 
 
 _E4M3 = "float8_e4m3fn"
 # For the sanitizers. Tiles overhang each edge, and rings of stages wrap. No two kernels have the same name.
-TINY = {
+TINY_PRODUCTS = {
     "cooperative": _tiny("gemm", "hopper_cooperative_128x128_c1x1_s3_m8", 260, 136, 264),
     "cooperative-residual": _tiny("gemm", "hopper_cooperative_192x64_c1x1_s2_m8", 200, 136, 136, epilogue="residual"),
     "cooperative-unaligned": _tiny("gemm", "hopper_cooperative_64x64_c1x1_s2_m8", 130, 67, 135, epilogue="vectors"),
     "cooperative-gated": _tiny("gated", "hopper_cooperative_64x128_c1x1_s2_m8", 130, 72, 136, split="interleaved"),
     "pingpong": _tiny("gemm", "hopper_pingpong_64x64_c1x1_s3_m8", 200, 136, 200, epilogue="outputs"),
     "pingpong-reductions": _tiny("gemm", "hopper_pingpong_64x32_c1x1_s2_m8", 130, 72, 136, epilogue="reductions"),
+    "segments": _tiny("gemm", "hopper_cooperative_128x128_c1x1_s2_m8", 130, 320, 136, epilogue="heads", head=64),
+    "states": _tiny("gemm", "hopper_cooperative_128x96_c1x1_s2_m8", 130, 200, 136, epilogue="states"),
+    "summed": Case("summed", fixed={"extents": (260, 136, 200)}),
     "swapped": _tiny("gemm", "hopper_swapped_128x32_c1x1_s2_m8", 40, 264, 104, dtype="float32"),
     "swapped-complex": _tiny("gemm", "hopper_swapped_128x16_c1x1_s2_m8", 40, 136, 56, dtype="complex64"),
     "multicast": _tiny("gemm", "hopper_cooperative_64x32_c2x2_s2_m8", 260, 72, 200),
@@ -89,8 +97,25 @@ TINY = {
     "multistage-ragged-sums": _tiny("ragged_sum", "warp_multistage_32x64_w16x32_s3_m8", 40, 72, 330),
     "multistage-grouped": _tiny("grouped_gemm", "warp_multistage_32x64_w16x32_s3_m8", 40, 72, 264),
     "multistage-conv": _tiny("conv", "warp_multistage_64x64_w32x32_s3_m8", 100, 40, 216),
+    "multistage-segments": _tiny("gemm", "warp_multistage_32x64_w16x64_s3_m8", 40, 96, 136, epilogue="heads"),
+    "multistage-states": _tiny("gemm", "warp_multistage_64x32_w16x32_s3_m8", 70, 72, 136, epilogue="states"),
     "gemv": _tiny("gemm", "warp_gemv_4x64_m8", 3, 72, 1032, trans_b=True),
     "gemv-split_k": _tiny("gemm", "warp_gemv_2x32_split3_m8", 2, 67, 1031),
     "collective-sm90": _tiny("gemm", COLLECTIVE[0], 136, 264, 328),
     "collective-sm80": _tiny("gemm", COLLECTIVE[1], 136, 136, 200),
 }
+
+
+def _attention(widths: tuple[int, int], *extents: int, as_if_large: bool = False, **fixed: Any) -> Case:
+    """The extents are the batch, the key heads, the groups, the queries and the keys."""
+    return Case("attention", fixed={"widths": widths, "extents": extents, "as_if_large": as_if_large, **fixed})
+
+
+# Each has its own width, which is in its kernels' names.
+TINY_ATTENTION = {
+    "attention": _attention((64, 64), 1, 1, 2, 130, 300, sinks=True),
+    "attention-causal": _attention((128, 128), 1, 1, 2, 260, 260, mask="causal", as_if_large=True),
+    "attention-arrays": _attention((40, 24), 2, 1, 2, 133, 139, mask="array", score="bias", dtype="float16"),
+    "attention-wide": _attention((256, 200), 2, 1, 1, 133, 135, mask="lengths", score="slopes"),
+}
+TINY = TINY_PRODUCTS | TINY_ATTENTION

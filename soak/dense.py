@@ -1,4 +1,4 @@
-"""Problems of plain products: `gemm`, the drop-ins, gated products, gradients and `grouped_gemm`."""
+"""Problems of plain products: `gemm`, the drop-ins, gated products, gradients, sums and `grouped_gemm`."""
 
 import functools
 import math
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cutlass as jc
+from soak.any_gain import any_merge
 from soak.bounds import Bounded, wide
 from soak.draws import DTYPES, FLOAT8, FLOATS, HALVES, INTEGERS, NUMBERS, Draw, Problem
 from soak.epilogues import FUNCTIONS, KEYWORDS, REDUCTIONS, ROWS, Epilogue, columns_for
@@ -124,6 +125,28 @@ def gradients(draw: Draw) -> Problem:
         return [(Bounded(value, 0, 0), like.dtype) for value, like in zip(results, (dy, x, w, bias, *last))]
 
     return Problem(function, [dy, x, w, bias, *last], reference, kernels=6 if deep else 3)
+
+
+def summed(draw: Draw) -> Problem:
+    """Returns a sum of three products, which `fuse` makes one. Only the last K is a whole number of steps."""
+    draw.numbers(*HALVES)
+    m, n, k = draw.extents()
+    pairs = [(draw.array(m, each), draw.array(each, n)) for each in (k, k + 72, 128)]
+
+    def total(*pairs: Any) -> Any:
+        first, second, third = (jnp.dot(a, b, preferred_element_type=jnp.float32) for a, b in pairs)
+        return (first + second + third).astype(draw.result)
+
+    def reference() -> list[tuple[Bounded, Any]]:
+        a, b = (np.concatenate(side, axis) for side, axis in zip(zip(*pairs), (1, 0)))
+        return [(draw.product(np.matmul, a, b, len(b)), jnp.dtype(draw.result))]
+
+    return Problem(
+        lambda *pairs, config, implementation: jc.fuse(total, implementation=implementation)(*pairs),
+        pairs,
+        reference,
+        lowering=any_merge,
+    )
 
 
 def grouped_gemm(draw: Draw) -> Problem:

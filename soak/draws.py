@@ -37,6 +37,7 @@ class Problem:
     arguments: Sequence[Any]
     reference: Callable[[], Sequence[tuple[Bounded, Any]]]  # with each result's dtype
     kernels: int = 1  # how many it must launch
+    lowering: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext  # It is lowered in this.
 
 
 @functools.cache
@@ -64,6 +65,12 @@ class Draw:
         drawn = options[0 if self.case.fixed else self._generator(name).integers(len(options))]
         self.chosen[name] = self.case.fixed.get(name, drawn)
         return self.chosen[name]
+
+    def deal(self, name: str, *options: T) -> T:
+        """Chooses for the kind too, but gives each option to one kind in every run of that many."""
+        turn, place = divmod(self.case.kind, len(options))
+        order = np.random.default_rng([self.case.seed, turn, zlib.crc32(name.encode())]).permutation(len(options))
+        return self.choose(name, options[0 if self.case.fixed else order[place]])
 
     def between(self, least: int, most: int) -> int:
         """For this shape."""

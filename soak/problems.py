@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ import numpy as np
 from jax_cutlass.backends.kernels import Kernel, emit
 from jax_cutlass.lowering.kernel_call import watching
 from jax_cutlass.variants.conv.implicit_gemm import implicit_gemm_of
+from jax_cutlass.runtime.recipe import Recipe
+from jax_cutlass.variants.summed.variant import Summed
 from soak import bounds, convolutions, dense, quantized, ragged
 from soak.cases import Case
 from soak.draws import Draw, Problem
@@ -21,6 +24,7 @@ _MAKERS: dict[str, Callable[[Draw], Problem]] = {
     "dot_general": dense.einsum,
     "gated": dense.gated,
     "gradients": dense.gradients,
+    "summed": dense.summed,
     "grouped_gemm": dense.grouped_gemm,
     "quantized": quantized.quantized,
     "ragged_dot": ragged.ragged_dot,
@@ -50,6 +54,9 @@ def _traits(kernel: Kernel) -> set[str]:
         "grouped": kernel.members,
         "gather": gathers,
         "im2col": kernel.problem.demands.im2col and not gathers,
+        "segments": kernel.graph.segment,
+        "states": "StateField" in emit(kernel).text,
+        "summed": isinstance(kernel.fused.variant, Summed),
         "waves": split.items > kernel.resources.wave(kernel.gpu),
     }
     return {f"{config.family} {name}" for name, present in parts.items() if present}
@@ -62,6 +69,12 @@ def facts_of(kernels: Sequence[Kernel]) -> dict[str, Any]:
 def lowered(traced: Any, launching: bool) -> Any:
     """This compiles the kernels. Unless they are to be launched, it needs no GPU."""
     return traced.lower() if launching else traced.lower(lowering_platforms=("cuda",))
+
+
+def on_two_clusters(recipe: Recipe) -> Recipe:
+    """Returns the recipe as on a small GPU, so that each block of a tiny problem takes several tiles."""
+    launches = recipe.launches
+    return Recipe(tuple(replace(x, blocks=min(x.blocks, 2 * x.cluster)) if x.persistent else x for x in launches))
 
 
 class Trial:
@@ -90,7 +103,7 @@ class Trial:
             if not launching:
                 return []
             compiled, arguments = program.compile(), jax.device_put(self.problem.arguments)
-            first, *others = ([np.array(x) for x in compiled(arguments, _poison(types))] for _ in range(repeats))
+            first, *others = ([np.array(x) for x in compiled(arguments, poison(types))] for _ in range(repeats))
             self.check(first)
         if any(x.tobytes() != y.tobytes() for results in others for x, y in zip(first, results)):
             raise bounds.Wrong("a repeat gave other bits")
@@ -108,7 +121,7 @@ class Trial:
             types = jax.tree.leaves(function.eval_shape(*self.problem.arguments))
             overwriting = jax.jit(functools.partial(_results, function), donate_argnums=1, keep_unused=True)
             try:
-                with watching() as calls:
+                with watching() as calls, self.problem.lowering():
                     program = lowered(overwriting.trace(self.problem.arguments, types), launching)
             except ValueError as error:
                 if config is self.draw.configs[-1] or not str(error).startswith(f"config='{config}'"):
@@ -125,6 +138,6 @@ def _results(function: Callable[..., Any], arguments: Sequence[Any], _: Any) -> 
     return jax.tree.leaves(function(*arguments))
 
 
-def _poison(types: Sequence[Any]) -> list[jax.Array]:
+def poison(types: Sequence[Any]) -> list[jax.Array]:
     """So that an element that is not written shows."""
     return jax.device_put([np.full(x.shape, -77 if x.dtype.kind == "i" else np.nan, x.dtype) for x in types])

@@ -5,7 +5,6 @@ import json
 import sys
 import traceback
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -16,20 +15,19 @@ from jax_cutlass.backends import launch as recipes
 from jax_cutlass.lowering.target import attached_gpu
 from jax_cutlass.runtime.recipe import Recipe
 from soak import cases, planted, replays, threads
+from soak.attention.trial import AttentionTrial
 from soak.bounds import Wrong
-from soak.problems import Trial
+from soak.problems import Trial, on_two_clusters
 from soak.programs.generator import generate
 from soak.programs.trial import ProgramTrial
 from soak.workers import ANSWER
 
 
 def _on_two_clusters(kernel: kernels.Kernel, recipe: Any = recipes.recipe) -> Recipe:
-    """As on a small GPU, so that each block of a tiny problem takes several tiles."""
-    launches = recipe(kernel).launches
-    return Recipe(tuple(replace(x, blocks=min(x.blocks, 2 * x.cluster)) if x.persistent else x for x in launches))
+    return on_two_clusters(recipe(kernel))
 
 
-def _solve(facts: dict[str, Any], trial: Trial | ProgramTrial, launching: bool) -> None:
+def _solve(facts: dict[str, Any], trial: Trial | ProgramTrial | AttentionTrial, launching: bool) -> None:
     try:
         trial.run(launching)
     finally:
@@ -41,9 +39,13 @@ def _do(facts: dict[str, Any], launching: bool, job: str, **arguments: Any) -> N
         _solve(facts, Trial(cases.numbered(**arguments)), launching)
     elif job == "program":
         _solve(facts, ProgramTrial(generate(**arguments)), launching)
+    elif job == "attention":
+        _solve(facts, AttentionTrial(cases.attention(**arguments)), launching)
+    elif job == "tiny" and arguments["name"] in cases.TINY_ATTENTION:
+        _solve(facts, AttentionTrial(cases.TINY_ATTENTION[arguments["name"]], crowded=True), launching)
     elif job == "tiny":
         with mock.patch.object(recipes, "recipe", _on_two_clusters):
-            _solve(facts, Trial(cases.TINY[arguments["name"]]), launching)
+            _solve(facts, Trial(cases.TINY_PRODUCTS[arguments["name"]]), launching)
     elif job == "planted":
         planted.launch(arguments["tool"], launching)
     elif job == "replays":

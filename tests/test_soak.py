@@ -61,14 +61,15 @@ def test_only_a_refused_config_is_drawn_again(emulated):
 
 def test_the_sanitizers_get_every_family_and_can_tell_their_kernels_apart(emulated):
     names, traits = set(), set()
-    for case in cases.TINY.values():
+    for case in cases.TINY_PRODUCTS.values():
         (trial := Trial(case)).run()
         names, traits = names | {*trial.facts["names"]}, traits | {*trial.facts["traits"]}
     both = ["split_k", "stream_k", "decoding", "promoted", "ragged rows", "ragged sums", "grouped", "gather"]
-    hopper = ["cooperative", "pingpong", "swapped", "multicast", "cluster_k", "crews", "im2col"]
+    both += ["segments", "states"]
+    hopper = ["cooperative", "pingpong", "swapped", "multicast", "cluster_k", "crews", "im2col", "summed"]
     families = {"hopper": both + hopper, "warp": [*both, "multistage", "gemv"], "collective": ["sm80", "sm90"]}
     assert traits == {f"{family} {part}" for family, parts in families.items() for part in parts}
-    assert len(names) == len(cases.TINY)
+    assert len(names) == len(cases.TINY_PRODUCTS)
 
 
 RACE = ["Error: Race reported between Write access at k_kn_finish+0x10", "    and Read access at k_kn_finish+0x20", ""]

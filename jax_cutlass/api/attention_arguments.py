@@ -63,7 +63,7 @@ class Scoring(NamedTuple):
         batch, queries, heads, width = query.shape
         scores, indices = (batch, heads, queries, key.shape[1]), ("batch", "head", "query", "key")
         checks: dict[str, Callable[[str, Any], Any]] = {
-            "bias": lambda name, x: _for_each_score(name, arguments.reals(name, x), scores),
+            "bias": lambda name, x: _for_each_score(name, _narrowed(arguments.reals(name, x), query), scores),
             "mask": lambda name, x: _for_each_score(name, _bools(name, x), scores),
             "scale": _scale,
             "is_causal": _flag,
@@ -105,6 +105,11 @@ def _flag(name: str, value: Any) -> bool:
     return bool(arguments.choice(name, bool(value) if isinstance(value, np.bool_) else value, (False, True)))
 
 
+def _narrowed(array: jax.Array, query: jax.Array) -> jax.Array:
+    """Returns a float64 array in the dtype of the scores, since kernels read no float64."""
+    return array.astype(jnp.float32) if array.dtype == np.float64 != query.dtype else array
+
+
 def _scale(name: str, value: Any) -> Any:
     number = arguments.scalar(name, value)
     return float(number) if isinstance(number, int | float) else arguments.reals(name, number)
@@ -116,6 +121,14 @@ def _lengths(name: str, value: Any, batch: int) -> jax.Array:
         raise TypeError(f"{name} has dtype {array.dtype}, and must hold integers")
     if array.shape != (batch,):
         raise ValueError(f"{name} has shape {array.shape}, and must have a length for each sequence: {(batch,)}")
+    return _saturated(array)
+
+
+def _saturated(array: jax.Array) -> jax.Array:
+    """Returns integers as int32. Those that it cannot hold become its limits, and do not wrap round."""
+    limits, own = np.iinfo(np.int32), jnp.iinfo(array.dtype)
+    if own.max > limits.max:
+        array = jnp.clip(array, *np.array([max(own.min, limits.min), limits.max], array.dtype))
     return array.astype(jnp.int32)
 
 
@@ -129,7 +142,7 @@ def _window(name: str, value: Any) -> tuple[Any, Any]:
     if len(sides) != 2 or not all(map(is_integer, sides)):
         raise TypeError(f"{name}={arguments.shortened(value)} is not allowed: use an integer, or a pair of them")
     before, after = (
-        x.astype(jnp.int32) if isinstance(x, jax.Array) else max(-_FARTHEST, min(int(x), _FARTHEST)) for x in sides
+        _saturated(x) if isinstance(x, jax.Array) else max(-_FARTHEST, min(int(x), _FARTHEST)) for x in sides
     )
     return before, after
 

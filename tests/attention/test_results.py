@@ -85,6 +85,19 @@ def test_lengths_are_as_in_jax_even_in_rows_that_they_mask_wholly(passes):
     assert not wide(out)[0, 150:].any() and passes == BOTH
 
 
+def test_lengths_and_windows_beyond_int32_mask_nothing(passes):
+    arrays, large = inputs(rng), jnp.full(2, np.uint32(2**31 + 5))
+    options = {"query_seq_lengths": large, "key_value_seq_lengths": large, "local_window_size": large[0]}
+    assert_close(jax.jit(functools.partial(on_kernels, **options))(*arrays), on_cpu(by_jax, *arrays), TOLERANCE)
+    assert passes == ["forward"]
+
+
+def test_a_bias_and_a_scale_in_float64_stay_on_kernels(passes, x64):
+    model = lambda attention, query, key, value, bias, scale: attention(query, key, value, bias, scale=scale)
+    _, gradients = as_jax(model, *inputs(rng), rng.normal(size=(77, 77)), np.float64(0.2), tolerance=0.03)
+    assert gradients[3].dtype == np.float64 and passes == BOTH
+
+
 @pytest.mark.parametrize("unused", [np.nan, 1e30])
 def test_unused_places_of_a_cache_change_nothing(passes, unused):
     query, key, value = inputs(rng, queries=3, keys=197)

@@ -1,0 +1,1 @@
+"""Random attentions, with their references."""

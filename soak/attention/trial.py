@@ -1,0 +1,76 @@
+"""Lowers a random attention, runs it twice and checks it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+
+from jax_cutlass.attention.kernels import launches
+from jax_cutlass.runtime import environment, ffi
+from jax_cutlass.runtime.compiler import Source
+from jax_cutlass.runtime.recipe import Recipe
+from soak import bounds
+from soak.attention.problem import AttentionProblem
+from soak.cases import Case
+from soak.draws import Draw
+from soak.problems import lowered, poison, on_two_clusters
+
+
+class AttentionTrial:
+    """With `crowded`, two blocks share all the work tiles."""
+
+    def __init__(self, case: Case, crowded: bool = False) -> None:
+        self.draw, self._crowded, self.calls = Draw(case), crowded, list[tuple[Source, Recipe]]()
+        self.problem = AttentionProblem(self.draw)
+        is_drawn = bool(self.draw.rng.random() < 0.5)
+        self.draw.chosen["as_if_large"] = self._as_if_large = case.fixed.get("as_if_large", is_drawn)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        names = [source.name + x.suffix for source, recipe in self.calls for x in recipe.launches]
+        traits = {"attention" + (x.suffix or "_forward") for _, recipe in self.calls for x in recipe.launches[1:]}
+        return {"about": str(self.draw), "names": sorted({*names}), "traits": sorted(traits)}
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Collects the calls. As if it were large, a problem has several sections, and sums its groups in a tile."""
+        launch = ffi.launch
+
+        def watched(source: Source, recipe: Recipe, *args: Any, **options: Any) -> Any:
+            self.calls.append((source, recipe))
+            return launch(source, on_two_clusters(recipe) if self._crowded else recipe, *args, **options)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(ffi, "launch", watched))
+            if self._as_if_large:
+                stack.enter_context(mock.patch.multiple(launches, _LEAST_SECTION=4, _SECTION_BYTES=0))
+                stack.enter_context(mock.patch.object(environment, "batch_invariant", lambda: True))
+            yield
+
+    def run(self, launching: bool = True) -> list[np.ndarray]:
+        """Returns the results, which have passed."""
+        arguments, function = self.problem.arguments, jax.jit(self.problem.function)
+        types = jax.tree.leaves(function.eval_shape(*arguments))
+        overwriting = jax.jit(lambda x, _: jax.tree.leaves(function(*x)), donate_argnums=1, keep_unused=True)
+        self.calls.clear()
+        with self._watching():
+            program = lowered(overwriting.trace(arguments, types), launching)
+        if len(self.calls) != 2:
+            raise bounds.Wrong(f"it has {len(self.calls)} calls of kernels, not 2")
+        if not launching:
+            return []
+        compiled, placed = program.compile(), jax.device_put(arguments)
+        first, *others = (
+            [np.array(x) for x in compiled(placed, poison(types))] for _ in range(1 if self._crowded else 2)
+        )
+        self.check(first)
+        if any(x.tobytes() != y.tobytes() for results in others for x, y in zip(first, results)):
+            raise bounds.Wrong("a repeat gave other bits")
+        return first
+
+    def check(self, results: Sequence[np.ndarray]) -> None:
+        for index, (found, wanted) in enumerate(zip(results, self.problem.reference(results[0]), strict=True)):
+            bounds.check(f"result {index}", found, *wanted)
