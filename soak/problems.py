@@ -11,8 +11,8 @@ import numpy as np
 
 from jax_cutlass.backends.kernels import Kernel, emit
 from jax_cutlass.lowering.kernel_call import watching
-from jax_cutlass.variants.conv.implicit_gemm import implicit_gemm_of
 from jax_cutlass.runtime.recipe import Recipe
+from jax_cutlass.variants.conv.implicit_gemm import implicit_gemm_of
 from jax_cutlass.variants.summed.variant import Summed
 from soak import bounds, convolutions, dense, quantized, ragged
 from soak.cases import Case

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support import BF16, F32, assert_close, normal, on_cpu
+from support import BF16, F32, assert_close, compiled_kernels, normal, on_cpu, spec
 
 import jax_cutlass as jc
 
@@ -57,6 +57,18 @@ def assert_agrees(model, *args, ours=on_kernels, exact=formula, tolerance=TOLERA
     """`model(attention, *args)` and its gradients are the same with both functions."""
     found = jax.jit(with_gradients(functools.partial(model, ours)))(*args)
     assert_close(found, on_cpu(with_gradients(functools.partial(model, exact)), *args), tolerance)
+    return found
+
+
+def compiled_passes(width=64, value_width=None, dtype=BF16, operands=(), options=lambda: {"is_causal": True}):
+    """Returns the source and the binary of each pass. `options` gives the keywords, from arrays of those types."""
+
+    def attention(query, key, value, *arrays):
+        return on_kernels(query, key, value, **options(*arrays))
+
+    arrays = (spec(2, 512, *x, dtype=dtype) for x in ((4, width), (2, width), (2, value_width or width)))
+    found = compiled_kernels(with_gradients(attention), *arrays, *operands)
+    assert [source.name.split("_")[3] for source, _ in found] == BOTH
     return found
 
 

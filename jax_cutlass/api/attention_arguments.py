@@ -106,8 +106,8 @@ def _flag(name: str, value: Any) -> bool:
 
 
 def _narrowed(array: jax.Array, query: jax.Array) -> jax.Array:
-    """Returns a float64 array in the dtype of the scores, since kernels read no float64."""
-    return array.astype(jnp.float32) if array.dtype == np.float64 != query.dtype else array
+    """Returns a float64 array as float32, like the scores of a 16-bit query, since kernels read no float64."""
+    return array.astype(jnp.float32) if array.dtype == np.float64 and query.dtype.itemsize == 2 else array
 
 
 def _scale(name: str, value: Any) -> Any:

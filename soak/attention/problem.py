@@ -50,7 +50,7 @@ class AttentionProblem:
         draw.dtype = self._dtype = draw.deal("dtype", HALVES[0], *HALVES)
         widths, forms = draw.deal("widths", *_WIDTHS), (draw.deal("mask", *MASKS), draw.deal("score", *SCORES))
         has_sinks = draw.deal("sinks", False, False, True)
-        self._is_labelled = draw.deal("labelled", False, True) and forms[0] != "lengths"
+        self._is_labelled = forms[0] != "lengths" and draw.deal("labelled", False, True)
         has_arrays = forms[0] in ("lengths", "array") or forms[1] == "bias"
         draw.chosen["extents"] = self._extents = draw.case.fixed.get("extents") or _extents(draw, has_arrays)
         batch, key_heads, groups, queries, keys = self._extents

@@ -16,7 +16,7 @@ from soak import bounds
 from soak.attention.problem import AttentionProblem
 from soak.cases import Case
 from soak.draws import Draw
-from soak.problems import lowered, poison, on_two_clusters
+from soak.problems import lowered, on_two_clusters, poison
 
 
 class AttentionTrial:

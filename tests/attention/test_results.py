@@ -94,7 +94,8 @@ def test_lengths_and_windows_beyond_int32_mask_nothing(passes):
 
 def test_a_bias_and_a_scale_in_float64_stay_on_kernels(passes, x64):
     model = lambda attention, query, key, value, bias, scale: attention(query, key, value, bias, scale=scale)
-    _, gradients = as_jax(model, *inputs(rng), rng.normal(size=(77, 77)), np.float64(0.2), tolerance=0.03)
+    bias = rng.normal(size=(2, 4, 77, 77))  # jaxlib 0.10 crashes on the CPU where a float32 sum becomes float64.
+    _, gradients = as_jax(model, *inputs(rng), bias, np.float64(0.2), tolerance=0.03)
     assert gradients[3].dtype == np.float64 and passes == BOTH
 
 

@@ -37,7 +37,7 @@ def test_an_attention_passes_and_fails_with_a_misplaced_element(number, emulated
 def test_the_kinds_have_every_mask_and_score_function_and_both_interfaces():
     drawn = [AttentionTrial(cases.attention(0, number)).draw.chosen for number in KINDS]
     for name, options in {"mask": MASKS, "score": SCORES, "labelled": (False, True), "sinks": (False, True)}.items():
-        assert {each[name] for each in drawn} == {*options}
+        assert {each[name] for each in drawn if name in each} == {*options}
 
 
 def test_the_sanitizers_get_every_kernel_and_can_tell_the_cases_apart(emulated):

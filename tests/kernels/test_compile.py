@@ -4,8 +4,10 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from attentions import compiled_passes
 from row_patterns import PATTERNS, heads
 from support import BF16, F16, F32, compiled_kernels, random_config, spec
 
@@ -207,3 +209,30 @@ def test_work_along_rows(work, arch):
     )
     assert "kSegmentWidth" in source.text or "StateField" in source.text
     assert_sound(binary)
+
+
+ATTENTIONS = {
+    "causal": {},
+    "plain": {"options": dict},
+    "causal_128": {"width": 128},
+    "float16_sinks_80": {"width": 80, "dtype": F16, "operands": [spec(4)], "options": lambda x: {"sinks": x}},
+    "other_values": {"width": 192, "value_width": 128},
+    "soft_cap_256": {
+        "width": 256,
+        "options": lambda: {"is_causal": True, "score_mod": lambda score, *_: 50 * jnp.tanh(score / 50)},
+    },
+    "documents_128": {
+        "width": 128,
+        "operands": [spec(2, 512, dtype="int32")],
+        "options": lambda x: {"is_causal": True, "mask_mod": lambda b, h, q, k: x[b, q] == x[b, k]},
+    },
+    "learned_bias": {"operands": [spec(4, 512, 512)], "options": lambda x: {"bias": x}},
+}
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, marks=[] if x == "causal" else [pytest.mark.thorough]) for x in ATTENTIONS]
+)
+def test_the_kernels_of_attention(case):
+    for _, binary in compiled_passes(**ATTENTIONS[case]):
+        assert_sound(binary)

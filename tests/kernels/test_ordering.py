@@ -9,6 +9,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from attentions import compiled_passes
 from support import spec
 
 import jax_cutlass as jc
@@ -66,6 +67,12 @@ def planned(function, *arguments, capability=90):
     return kernel
 
 
+def instructions(binary):
+    """Returns the instructions of each kernel, by its name."""
+    _, *pieces = re.split(r"^\.text\.(\w+):", compiler.sass(binary), flags=re.MULTILINE)
+    return {name: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?) ?;", text) for name, text in zip(pieces[::2], pieces[1::2])}
+
+
 @functools.cache
 def launches(case, capability=90):
     """Returns the instructions of each kernel that a case launches, in the order of the launches."""
@@ -73,8 +80,7 @@ def launches(case, capability=90):
     kernel = planned(*call, capability=capability)
     source = kernels.emit(kernel)
     assert sign in source.text
-    _, *pieces = re.split(r"^\.text\.(\w+):", compiler.sass(compiler.build(source)), flags=re.MULTILINE)
-    code = {name: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?) ?;", text) for name, text in zip(pieces[::2], pieces[1::2])}
+    code = instructions(compiler.build(source))
     return [code[source.name + launch.suffix] for launch in recipes.recipe(kernel).launches]
 
 
@@ -120,8 +126,11 @@ def loaded_registers(instruction):
 
 @pytest.mark.parametrize("case", HOPPER)
 def test_shared_loads_are_complete_before_tma_may_overwrite_their_source(case):
+    assert_loads_precede_handovers(max(launches(case), key=lambda each: len(places("UTMALDG", each))))
+
+
+def assert_loads_precede_handovers(code):
     """A load is complete once an instruction has used its result, or a proxy fence has followed it."""
-    code = max(launches(case), key=lambda each: len(places("UTMALDG", each)))
     handovers, in_flight = places(r"SYNCS\.ARRIVE\S*\.A1T0|UTMALDG", code), []
     assert places(r"SYNCS\.ARRIVE\S*\.A1T0", code)  # which releases a stage
     for index, instruction in enumerate(code):
@@ -141,3 +150,17 @@ def test_a_proxy_fence_lies_between_the_writes_of_threads_and_asynchronous_reads
     assert places(read, code)
     for reader in places(read, code):
         assert places(PROXY_FENCE, code[places(write, code[:reader])[-1] : reader])
+
+
+def test_attentions_kernels_wait_for_their_predecessors_and_for_their_shared_loads():
+    """Each call starts with the kernel that clears its counters, which alone may start its successor early."""
+    found = {name: code for _, binary in compiled_passes() for name, code in instructions(binary).items()}
+    assert sorted(name.partition("bfloat16")[2] for name in found) == ["", "_dkv", "_dq", "_start", "_start"]
+    for name, code in found.items():
+        wait = places(WAIT, code)[0]
+        assert wait < places(GLOBAL_ACCESS, code)[0] and not places(r"LDG\S*\.CONSTANT", code)
+        if name.endswith("_start"):
+            assert wait < places(TRIGGER, code)[0]
+        else:
+            assert not places(TRIGGER, code)
+            assert_loads_precede_handovers(code)
