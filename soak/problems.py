@@ -139,5 +139,5 @@ def _results(function: Callable[..., Any], arguments: Sequence[Any], _: Any) -> 
 
 
 def poison(types: Sequence[Any]) -> list[jax.Array]:
-    """So that an element that is not written shows."""
+    """Returns arrays for the results to overwrite, so that an element that is not written shows."""
     return jax.device_put([np.full(x.shape, -77 if x.dtype.kind == "i" else np.nan, x.dtype) for x in types])
