@@ -60,7 +60,7 @@ class AttentionProblem:
         query, d_out = (rng.normal(size=(batch, queries, shape[1], n)).astype(self._dtype) for n in widths)
         key, value = (rng.normal(size=(batch, keys, key_heads, n)).astype(self._dtype) for n in widths)
         sinks = rng.normal(2, 2, shape[1]).astype(np.float32) if has_sinks else None
-        self.arguments = [d_out, self._mask.arrays, query, key, value, self._score.arrays, sinks]
+        self.arguments: list[Any] = [d_out, self._mask.arrays, query, key, value, self._score.arrays, sinks]
 
         b, h, g, q, k = np.indices(self._extents, sparse=True)
         self._indices = b, h * groups + g, q, k
