@@ -100,8 +100,8 @@ class AttentionProblem:
         out = attend(spec, Arrays(next(arrays), next(arrays), next(arrays), read, sinks)).out
         return _ordered(out, last, _QUERIES).reshape(*query.shape[:3], -1)
 
-    def reference(self, out: np.ndarray) -> list[tuple[Bounded, Any]]:
-        """Returns each result with its dtype. The gradients are those for `out`, which is the first one as found."""
+    def reference(self) -> list[tuple[Bounded, Any]]:
+        """Returns each result with its dtype."""
         d_out, masks, query, key, value, operands, sinks = self.arguments
         batch, key_heads, groups, queries, _ = self._extents
 
@@ -113,11 +113,11 @@ class AttentionProblem:
 
         lengths = masks[0] if self._mask.form == "lengths" else np.full(batch, queries)
         is_used = np.arange(queries)[:, None] < lengths.reshape(-1, 1, 1, 1, 1)
-        query, key, value, out, d_out = *map(grouped, (query, key, value, out)), grouped(d_out) * is_used
+        query, key, value, d_out = *map(grouped, (query, key, value)), grouped(d_out) * is_used
         scores, derivatives = self._score.reference(product(exact(query), key.mT) * self._scale, self._indices)
         logits = np.array(-np.inf) if sinks is None else wide(sinks).reshape(key_heads, groups, 1, 1)
         softmax = Softmax(scores, self._kept, self._fill, logits, self._dtype)
-        cotangents, d_sinks = softmax.of_scores(value, out, d_out)
+        cotangents, d_sinks = softmax.of_scores(value, d_out)
         gradients = softmax.of_queries_and_keys(cotangents * derivatives * self._scale, query, key)
         results = map(merged, (softmax.result(value) * is_used, *gradients, softmax.of_values(d_out)))
         return [

@@ -47,24 +47,35 @@ class Softmax:
         # A weight moves by the error of its own score, and by that of the sum of its row.
         errors = np.where(kept, scores.error, 0)
         drift = 2 * (errors * own).sum(-1, keepdims=True) / total + _DRIFT
-        self._weights = Bounded(own / total, (2 * errors + drift) * own / total + _NEGLIGIBLE, EPS)
-        self._sunk = Bounded(sunk / total, drift * sunk / total + _NEGLIGIBLE, EPS)
-        self._kept, self._dtype, self._operand = kept, dtype, rounded(self._weights, dtype)
+        weights = Bounded(own / total, (2 * errors + drift) * own / total + _NEGLIGIBLE, EPS)
+        sink = Bounded(sunk / total, drift * sunk / total + _NEGLIGIBLE, EPS)
+        # The forward pass divides by the sum of the rounded weights, which scales a whole row.
+        self._terms, self._sink_term = rounded(weights, dtype), sink
+        self._scale = Bounded(1.0, 1.01 * (self._terms.error - weights.error).sum(-1, keepdims=True), EPS)
+        self._weights, self._sink, self._kept, self._dtype = weights * self._scale, sink * self._scale, kept, dtype
 
     def result(self, value: np.ndarray) -> Bounded:
-        return product(self._operand, value)
+        return product(self._terms, value) * self._scale
 
     def of_values(self, d_out: np.ndarray) -> Bounded:
-        return self._over_groups(product(_transposed(self._operand), d_out))
+        return self._over_groups(product(_transposed(rounded(self._weights, self._dtype)), d_out))
 
-    def of_scores(self, value: np.ndarray, out: np.ndarray, d_out: np.ndarray) -> tuple[Bounded, Bounded]:
-        """Returns the cotangents of the scores and of the sinks.
+    def of_scores(self, value: np.ndarray, d_out: np.ndarray) -> tuple[Bounded, Bounded]:
+        """Returns the cotangents of the scores and of the sinks."""
+        of_weights = product(exact(d_out), value.mT)
+        offsets = self._offsets(value, d_out, of_weights.value)
+        return self._weights * (of_weights + offsets) * self._kept, (self._sink * offsets).sum((0, 3, 4))
 
-        Like the kernels, this reads the rounded result. A bound for all that it could round to would hide faults.
+    def _offsets(self, value: np.ndarray, d_out: np.ndarray, of_weights: np.ndarray) -> Bounded:
+        """Returns minus each row's sum of `d_out * out`, for a result that is kept as two numbers of its dtype.
+
+        That sum is a weighted mean of the weights' cotangents, so a weight's error counts by the distance from it.
         """
-        offsets = exact(-d_out * out).sum(-1).moved(lambda x: x[..., None])
-        cotangents = self._weights * (product(exact(d_out), value.mT) + offsets)
-        return cotangents * self._kept, (self._sunk * offsets).sum((0, 3, 4))
+        out, limits = product(exact(self._terms.value), value), jnp.finfo(self._dtype)
+        mean = (d_out * out.value).sum(-1, keepdims=True)
+        moved = (self._terms.error * abs(of_weights - mean)).sum(-1, keepdims=True) + self._sink_term.error * abs(mean)
+        lost = out.error + (_DRIFT + float(limits.eps) ** 2) * abs(out.value) + float(limits.smallest_subnormal)
+        return Bounded(-mean, 1.01 * moved + (abs(d_out) * lost).sum(-1, keepdims=True), EPS)
 
     def of_queries_and_keys(self, slopes: Bounded, query: np.ndarray, key: np.ndarray) -> tuple[Bounded, Bounded]:
         """Returns both gradients, from the cotangents of the products."""

@@ -72,5 +72,5 @@ class AttentionTrial:
         return first
 
     def check(self, results: Sequence[np.ndarray]) -> None:
-        for index, (found, wanted) in enumerate(zip(results, self.problem.reference(results[0]), strict=True)):
+        for index, (found, wanted) in enumerate(zip(results, self.problem.reference(), strict=True)):
             bounds.check(f"result {index}", found, *wanted)
