@@ -134,7 +134,7 @@ class _Kernel:
             x.astype(np.float32) for x in (columns + rows if kind.is_transposed else rows + columns)
         )
         if kind.is_transposed:
-            statistics = self.mapped("statistics", 3)[..., : e.queries].mT
+            statistics = self.mapped("statistics", 3)[..., :3, : e.queries].mT
         else:
             statistics = self.array("statistics", (*self.shape[:4], 3))
         maximum, log_sum, offset = np.split(statistics, 3, -1)
@@ -142,9 +142,16 @@ class _Kernel:
         score, kept, *_ = self.function(products)
         kept = kept | ~partial
         weights = np.where(visited, np.exp2((np.where(kept, score, self.fill) - maximum) * np.log2(np.e) - log_sum), 0)
+        if self.c.Precise:
+            excess = (weights * (d_out @ value.mT - offset)).sum(-1, keepdims=True)
+            offset = offset + excess - self.array("statistics", (*self.shape[:4], 4))[..., 3:]
         outputs = self.function(products, weights * (d_out @ value.mT - offset))
         slopes, *terms = (np.where(visited & kept, x, 0) for x in outputs[FIRST_GRADIENT - 1 :])
-        slopes, weights = (x.astype(rows[0].dtype).astype(np.float32) for x in (slopes, weights))
+        rounded = lambda x: x.astype(rows[0].dtype).astype(np.float32)
+        slopes, weights = (
+            rounded(slopes) + (rounded(slopes - rounded(slopes)) if self.c.Precise else 0),
+            rounded(weights),
+        )
 
         def store(name, sums):
             sums = sums.reshape(*self.planes[:2], -1, e.tile_groups, *sums.shape[3:]).sum(3)

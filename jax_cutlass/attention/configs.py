@@ -35,12 +35,12 @@ class AttentionConfig:
         return known[name]
 
 
-def offered(kind: Pass, width: int, value_width: int, has_operands: bool) -> list[AttentionConfig]:
+def offered(kind: Pass, width: int, value_width: int, is_crowded: bool) -> list[AttentionConfig]:
     """Returns the configs that have room for these widths, the untuned one first.
 
     Blocks decide the order of summation, so batch invariance allows only the untuned one.
     """
-    untuned = tiling.tiling(kind, width, value_width, has_operands).columns
+    untuned = tiling.tiling(kind, width, value_width, is_crowded).columns
     tried = (x for x in tiling.worthwhile(kind, width) if x != untuned)
     others = [x for x in tried if tiling.with_columns(kind, width, value_width, x)]
     return [AttentionConfig(kind, x) for x in (untuned, *(() if environment.batch_invariant() else others))]

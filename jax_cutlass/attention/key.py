@@ -43,6 +43,7 @@ def key_of(work: Pass, inputs: Sequence[Any]) -> str:
         f"layout={','.join(map(axes, (spec.query, spec.key, spec.value, spec.out)))}",
         environment.batch_invariant() and "invariant",
         isinstance(work, Forward) and work.has_remainder and "training",
+        isinstance(work, Backward) and spec.is_precise and "precise",
         work.has_sinks and "sinks",
         operands and f"in={','.join(sorted(operands))}",
         _operations(score) and f"ops={_operations(score)}",

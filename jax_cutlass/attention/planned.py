@@ -37,7 +37,9 @@ class PlannedPass:
         """Plans the pass with its tuning entry, if it has one. An unusable entry is skipped with a warning."""
         types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
         arrays, kind = work.arrays(types), tiling.Pass.QUERIES if isinstance(work, Backward) else tiling.Pass.FORWARD
-        offered = configs.offered(kind, arrays.query.shape[-1], arrays.value.shape[-1], bool(arrays.operands))
+        offered = configs.offered(
+            kind, arrays.query.shape[-1], arrays.value.shape[-1], calls.is_crowded(work.spec, kind)
+        )
         untuned = cls(work, types, gpu, key_of(work, types), offered, offered[0])
         for file, entry in tuning_file.find(gpu.model, untuned.key):
             try:

@@ -62,6 +62,7 @@ class Attention:
     score: Score
     implementation: str = "auto"
     standard: Standard | None = None  # With this, cuDNN may run it.
+    is_precise: bool = False  # Whether the query's gradient must be as if the products' cotangents were not rounded.
 
 
 class Arrays(NamedTuple):

@@ -209,6 +209,21 @@ def test_a_recognised_attention_runs_on_kernels(on_kernels, sm90, name):
     assert len(operations) == 2 and all(x.path == "cutlass" and "attention" in x.description for x in operations)
 
 
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_float32_scores_keep_their_accuracy_where_the_keys_have_a_large_mean(on_kernels, any_size, has_sinks):
+    def attention(q, k, v, sinks=None):
+        scores = jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=F32) / 8
+        scores = jnp.where(jnp.tri(300, dtype=bool), scores, -1e30)
+        if has_sinks:
+            scores = jnp.concatenate([scores, jnp.broadcast_to(sinks[:, None, None], (1, 2, 300, 1))], -1)
+        return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores)[..., :300].astype(v.dtype), v)
+
+    q, k, v = (normal(rng, 1, 300, 2, 64) for _ in range(3))
+    sinks = [np.float32([1, -1])] if has_sinks else []
+    call = check(attention, q, k + 20 * normal(rng, 64), v + normal(rng, 64), *sinks)
+    assert call.params["work"].spec.is_precise
+
+
 def test_a_learned_bias_and_slopes_get_their_gradients(any_size):
     def function(q, k, v, bias, slopes):
         distances = jnp.abs(jnp.arange(T)[:, None] - jnp.arange(S))

@@ -72,7 +72,7 @@ def forward(
     granules = ceil_div(extents[QUERY], TILE_ROWS) * TILE_ROWS // GRANULE
     dense = call.result(_PLANES, jnp.uint32, granules) if call.table else None
     counters = call.counters()
-    grid = Grid(tiling.tiling(Pass.FORWARD, *widths, bool(arrays.operands), columns), extents, widths)
+    grid = Grid(tiling.tiling(Pass.FORWARD, *widths, is_crowded(spec, Pass.FORWARD), columns), extents, widths)
     members = [
         call.score(),
         array("const float", "sinks", sinks),
@@ -107,14 +107,21 @@ def backward(
     offsets = lax.optimization_barrier((cotangents * (out + remainder)).sum(-1))
     offsets = offsets.transpose([spec.out.index(label) for label in ROWS])
     offsets = offsets if d_log_sum is None else offsets - d_log_sum
-    stacked = jnp.stack([results.maximum, results.log_sum * np.float32(math.log2(math.e)), offsets], -2)
+    sinks = arrays.sinks
+    sunk = 0 if sinks is None else jnp.exp(sinks[..., None] - results.maximum - results.log_sum) * offsets
+    by_rows = [results.maximum, results.log_sum * np.float32(math.log2(math.e)), offsets]
+    if spec.is_precise:  # This is what the cotangents of a row's scores must sum to.
+        by_rows.append(jnp.zeros_like(offsets) + sunk + (0 if d_log_sum is None else d_log_sum))
+    stacked = jnp.stack(by_rows, -2)
     stacked = jnp.pad(stacked, [(0, 0)] * (stacked.ndim - 1) + [(0, -extents[QUERY] % TILE_ROWS)])
     cotangent, statistics = call.operand(d_out, spec.out), call.operand(stacked, (*_PLANES, KEY, QUERY))
     fill = spec.score.fill
     dense = None if fill is None else call.operand(blocks.dense_granules(results.maximum, fill), _PLANES)
     call.add_gradients()
 
-    grids = [Grid(each, extents, widths) for each in tiling.backward(*widths, bool(arrays.operands), dq_columns)]
+    grids = [
+        Grid(each, extents, widths) for each in tiling.backward(*widths, is_crowded(spec, Pass.QUERIES), dq_columns)
+    ]
     joint = [each._replace(tile_groups=extents[GROUP]) for each in grids[1:]]
     if environment.batch_invariant() or joint[0].tiles >= _WAVES * gpu.multiprocessors:
         grids[1:] = joint
@@ -139,10 +146,8 @@ def backward(
 
     key, value = (x.sum(0, jnp.float32).astype(dtype) if parts else x for x in (key, value))
     summed = {i: _summed(x, spec.score.operands[i]).astype(arrays.operands[i].dtype) for i, x in zip(wanted, terms)}
-    sinks = arrays.sinks
-    if sinks is not None:
-        sinks = -(jnp.exp(sinks[..., None] - results.maximum - results.log_sum) * offsets).sum(-1)
-    return Arrays(query, key, value, list(map(summed.get, range(len(arrays.operands)))), sinks)
+    d_sinks = None if sinks is None else -jnp.sum(sunk, -1)
+    return Arrays(query, key, value, list(map(summed.get, range(len(arrays.operands)))), d_sinks)
 
 
 @contextlib.contextmanager
@@ -153,6 +158,11 @@ def dry_run() -> Iterator[list[Source]]:
         yield sources
     finally:
         _DRY_RUN.reset(token)
+
+
+def is_crowded(spec: Attention, kind: Pass) -> bool:
+    """Returns whether a kernel needs registers for more than its sums: for operands, or for its slopes' remainders."""
+    return bool(spec.score.operands) or (spec.is_precise and kind is Pass.QUERIES)
 
 
 def _widths(arrays: Arrays) -> tuple[int, int]:
@@ -228,6 +238,7 @@ class _Call:
 
     def constants(self, grid: Grid, counter: int, **others: bool) -> list[str]:
         dtype, is_masked = self.query.aval.dtype.name, self.table is not None
+        others["Precise"] = self._spec.is_precise and grid.tiling.kind is Pass.QUERIES
         return source.constants(grid.tiling, dtype, grid.widths, Counter=counter, Masked=is_masked, **others)
 
     def run(

@@ -66,8 +66,9 @@ struct Consumer {
     return {shuffle(block.column, 0), block.group, flags & 1, flags >> 1};
   }
 
-  JC_INLINE void release_rows() { shared.of_rows.release(rows_at.slot, lane, 0), rows_at.advance(); }
-  JC_INLINE void release_columns(int slot) { shared.of_columns.release(slot, lane, 0); }
+  // One lane releases a stage, once all have read what the producer wrote beside it.
+  JC_INLINE void release_rows() { __syncwarp(), shared.of_rows.release(rows_at.slot, lane, 0), rows_at.advance(); }
+  JC_INLINE void release_columns(int slot) { __syncwarp(), shared.of_columns.release(slot, lane, 0); }
   JC_INLINE void release_second_columns(int slot) { shared.of_second_columns.release(slot, lane, 0); }
 
   // Forward, the warpgroups take turns to issue their products, so that each one's softmax runs under the other's.
@@ -142,7 +143,7 @@ JC_INLINE void produce(Shared<C>& shared, const Scheduler<C>& scheduler, int& co
   };
   const auto take = [&] { return lane == 0 ? gridDim.x + atomicAdd(&counter, 1) : 0; };
 
-  for (unsigned index = blockIdx.x, next; index < scheduler.tiles(); index = shuffle(next, 0)) {
+  for (unsigned index = blockIdx.x, next = 0; index < scheduler.tiles(); index = shuffle(next, 0)) {
     const WorkTile tile = scheduler.tile(index);
     if (C::kForward && scheduler.extents.repeats &&
         !shuffle(int(scheduler.is_dense(tile.plane, tile.row, kTileRows)), 0)) {
@@ -150,9 +151,12 @@ JC_INLINE void produce(Shared<C>& shared, const Scheduler<C>& scheduler, int& co
       continue;
     }
     load_rows(tile);
-    const Block last = scheduler.scan(tile, lane, [&](const Block& block) { load_block(tile, block); });
-    next = take();  // the wait for a free stage hides its latency
-    load_block(tile, last);
+#pragma unroll 1
+    for (int visits = C::kPrecise ? 2 : 1; visits > 0; --visits) {
+      const Block last = scheduler.scan(tile, lane, [&](const Block& block) { load_block(tile, block); });
+      if (visits == 1) next = take();  // the wait for a free stage hides its latency
+      load_block(tile, last);
+    }
   }
   load_rows({{}, -1});
 }

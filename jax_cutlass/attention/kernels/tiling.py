@@ -44,21 +44,21 @@ class Tiling(NamedTuple):
     registers: int  # Each consumer thread has so many.
 
 
-def backward(width: int, value_width: int, has_operands: bool, columns: int | None = None) -> list[Tiling]:
+def backward(width: int, value_width: int, is_crowded: bool, columns: int | None = None) -> list[Tiling]:
     """Returns the kernels of the backward pass, in the order of their launches. `columns` is for dQ's."""
     is_joint = padded(width) + padded(value_width) <= 256
     kinds = (Pass.KEYS_AND_VALUES,) if is_joint else (Pass.KEYS, Pass.VALUES)
-    first = tiling(Pass.QUERIES, width, value_width, has_operands, columns)
-    return [first, *(tiling(kind, width, value_width, has_operands) for kind in kinds)]
+    first = tiling(Pass.QUERIES, width, value_width, is_crowded, columns)
+    return [first, *(tiling(kind, width, value_width, is_crowded) for kind in kinds)]
 
 
-def tiling(kind: Pass, width: int, value_width: int, has_operands: bool, columns: int | None = None) -> Tiling:
+def tiling(kind: Pass, width: int, value_width: int, is_crowded: bool, columns: int | None = None) -> Tiling:
     """Returns the tiling with the widest blocks that suit the registers, and that leave room for two stages.
 
     The score's operands and the statistics of a transposed block take registers for each column, and so do the sums of
     a wide head. A config gives `columns`, for which there must be room.
     """
-    widths = [x for x in worthwhile(kind, width) if x < 128 or not has_operands]
+    widths = [x for x in worthwhile(kind, width) if x < 128 or not is_crowded]
     return next(
         found for x in ([columns] if columns else widths) if (found := with_columns(kind, width, value_width, x))
     )

@@ -79,10 +79,23 @@ def matched(reading: Reading) -> Match | str:
     if sinks and QUERY in labelling.labels_in(sinks):
         return "the column that is joined to its scores differs between queries"
     score, operands = ScoreBuilder(reading, labelling).build(state.softmax.scores)
-    orders = map(labelling.ordered, lying, (ROWS, _KEYS, _KEYS, ROWS))
-    spec = Attention(*orders, score, reading.spec.implementation)  # type: ignore[call-arg,arg-type]
+    of_query, of_key, of_value, of_out = map(labelling.ordered, lying, (ROWS, _KEYS, _KEYS, ROWS))
+    spec = Attention(
+        of_query, of_key, of_value, of_out, score, reading.spec.implementation, is_precise=_keeps_cotangents(reading)
+    )
     constraints = [(reading.states[x.outputs[0]].axes, x.params["sharding"]) for x in path if is_constraint(x)]
     return Match(spec, labelling, query, key, value, operands, sinks, out, depth, width, constraints)
+
+
+def _keeps_cotangents(reading: Reading) -> bool:
+    """Returns whether the program multiplies the scores' cotangents with more digits than the keys' dtype has.
+
+    Those of a float32 product go to TF32, which has as many as float16, unless an algorithm rounds them.
+    """
+    is_narrow = reading.product.inputs[0].aval.dtype == jnp.bfloat16
+    return (
+        is_narrow and reading.spec.dtype == jnp.float32 and not precisions.rounds_to("bfloat16", reading.spec.precision)
+    )
 
 
 def _last_form(reading: Reading) -> Placed:
