@@ -49,19 +49,39 @@ def is_invariant(problem: Problem, config: Config, gpu: Gpu) -> bool:
 
 def ranked(problem: Problem, gpu: Gpu) -> list[tuple[float, Config]]:
     """Returns each candidate with its estimated cycles, the fastest first."""
+    return _ranked(problem, gpu, candidates(problem, gpu))
+
+
+def _ranked(problem: Problem, gpu: Gpu, found: dict[Config, Resources]) -> list[tuple[float, Config]]:
     costs = []
-    for candidate, resources in candidates(problem, gpu).items():
+    for candidate, resources in found.items():
         config = varied(candidate, "band", order.band(problem, candidate, gpu))
         resources = templates_of(config).refine(resources, problem, config, gpu.architecture)
         costs.append((cost.cycles(problem, config, gpu, resources), config))
     return sorted(costs, key=lambda entry: entry[0])
 
 
+def _contenders(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
+    """Returns the candidates that could be the fastest, which for a large dense problem are not all of them.
+
+    Once WGMMA's largest tiles fill the GPU, those of under a quarter of their size only load more. To skip them shortens
+    the lowering of a model.
+    """
+    found, demands = candidates(problem, gpu), problem.demands
+    is_dense = not (demands.dequant or demands.im2col or demands.group_mode)
+    is_large = min(problem.m, problem.n, problem.k) >= 768
+    if not (is_dense and is_large and gpu.architecture.has_wgmma and problem.math.on_wgmma):
+        return found
+    blocks = {config: problem.tiles(config) * each.shape.cluster for config, each in found.items()}
+    fewest = min(blocks.values(), default=0)
+    return {x: each for x, each in found.items() if blocks[x] <= 4 * max(fewest, gpu.multiprocessors)}
+
+
 @functools.lru_cache(maxsize=4096)
 def _leaders(problem: Problem, gpu: Gpu) -> list[tuple[float, Config]]:
     """Returns the best config of each schedule with its cycles, the fastest first."""
     best: dict[str, tuple[float, Config]] = {}
-    ranking, fewest = ranked(problem, gpu), problem.fewest_rows(gpu)
+    ranking, fewest = _ranked(problem, gpu, _contenders(problem, gpu)), problem.fewest_rows(gpu)
     for entry in [each for each in ranking if geometry(each[1]).rows >= fewest] or ranking:
         best.setdefault(entry[1].schedule, entry)
     return list(best.values())

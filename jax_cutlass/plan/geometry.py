@@ -25,7 +25,7 @@ class Geometry:
     encoded_bytes: int = 0  # The part of a stage that a quantized B takes.
     warpwise: bool = False  # Whether a Hopper kernel's warps have MMAs of their own, and one warp feeds them.
 
-    @property
+    @functools.cached_property
     def cluster_tile(self) -> tuple[int, int]:
         """The rows and the columns of the tile that the blocks of a cluster compute together."""
         return self.rows * self.cluster_rows, self.columns * self.cluster_columns

@@ -25,7 +25,7 @@ def compressed(data: bytes) -> bytes:
     XLA gives each call a copy of its attributes, as text in which most plain bytes take three characters. This form is
     under a sixth as long. Exported functions hold it, so every later launcher must read it.
     """
-    stream = zlib.compressobj(9, memLevel=4)  # Short blocks suit a cubin, whose sections differ much.
+    stream = zlib.compressobj(memLevel=4)  # Short blocks suit a cubin, whose sections differ much.
     return b"zlib:" + base64.b64encode(stream.compress(data) + stream.flush())
 
 

@@ -3,7 +3,7 @@ import pytest
 from support import spec
 
 import jax_cutlass as jc
-from jax_cutlass.backends.heuristic import choose
+from jax_cutlass.backends.heuristic import choose, ranked
 from jax_cutlass.plan.arch import ARCHITECTURES, Gpu
 from jax_cutlass.plan.geometry import geometry
 from jax_cutlass.plan.maths import MATHS
@@ -81,3 +81,11 @@ def test_three_hundred_row_counts_need_a_dozen_kernels_at_most(k, n):
 def test_a_ragged_tile_has_room_for_a_crowded_group(rows, groups, least):
     problem = MGrouped(rows, 1536, 2048, demands=Demands(group_mode="m_grouped"), groups=groups)
     assert geometry(choose(problem, H100)).rows >= least
+
+
+def test_the_choice_for_a_large_problem_is_the_first_of_the_whole_ranking():
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        m, n, k = (8 * int(2 ** rng.uniform(6.6, 12)) for _ in range(3))
+        problem = Problem(m, n, k, demands=Demands(loads=(2,) * rng.integers(3), stores=(2,) * rng.integers(1, 3)))
+        assert choose(problem, H100) == ranked(problem, H100)[0][1]
