@@ -64,8 +64,8 @@ def _ranked(problem: Problem, gpu: Gpu, found: dict[Config, Resources]) -> list[
 def _contenders(problem: Problem, gpu: Gpu) -> dict[Config, Resources]:
     """Returns the candidates that could be the fastest, which for a large dense problem are not all of them.
 
-    Once WGMMA's largest tiles fill the GPU, those of under a quarter of their size only load more. To skip them shortens
-    the lowering of a model.
+    Once WGMMA's largest tiles fill the GPU, those of under a quarter of their size only load more. To skip them
+    shortens the lowering of a model.
     """
     found, demands = candidates(problem, gpu), problem.demands
     is_dense = not (demands.dequant or demands.im2col or demands.group_mode)

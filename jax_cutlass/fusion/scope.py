@@ -56,6 +56,11 @@ def is_differentiated(equation: core.JaxprEqn | None) -> bool:
     return _in_derivative.get() or (equation is not None and "jvp(" in str(equation.source_info.name_stack))
 
 
+def is_transposed(equation: core.JaxprEqn | None) -> bool:
+    """Returns whether the equation belongs to a backward pass."""
+    return equation is not None and "transpose(" in str(equation.source_info.name_stack)
+
+
 @contextlib.contextmanager
 def inside(equation: core.JaxprEqn) -> Iterator[None]:
     """Within this, the equations of a loop's or a call's body count as differentiated if it is. Their names do not."""

@@ -53,22 +53,22 @@ struct Consumer {
   JC_INLINE int warpgroup() const { return warp / 4; }
   JC_INLINE int row(const WorkTile& tile, int half) const { return tile.row + warp * 16 + half * 8 + lane / 4; }
 
-  // The shuffles show ptxas that the values are uniform. They also wait for the loads, which a release would not.
+  // Only the lane that releases a stage reads what the producer wrote beside it. The shuffles show ptxas that the
+  // values are uniform. They also wait for the loads, which a release would not.
   JC_INLINE WorkTile next_tile() {
     shared.of_rows.wait(rows_at);
-    const auto [plane, row] = shared.tiles[rows_at.slot];
+    const auto [plane, row] = lane == 0 ? shared.tiles[rows_at.slot] : WorkTile{};
     return {{shuffle(plane.batch, 0), shuffle(plane.head, 0), shuffle(plane.group, 0)}, shuffle(row, 0)};
   }
   JC_INLINE Block next_block() {
     shared.of_columns.wait(at);
-    const Block block = shared.blocks[at.slot];
+    const Block block = lane == 0 ? shared.blocks[at.slot] : Block{};
     const int flags = shuffle(block.is_partial | block.is_last << 1, 0);
-    return {shuffle(block.column, 0), block.group, flags & 1, flags >> 1};
+    return {shuffle(block.column, 0), C::kTransposed ? shuffle(block.group, 0) : 0, flags & 1, flags >> 1};
   }
 
-  // One lane releases a stage, once all have read what the producer wrote beside it.
-  JC_INLINE void release_rows() { __syncwarp(), shared.of_rows.release(rows_at.slot, lane, 0), rows_at.advance(); }
-  JC_INLINE void release_columns(int slot) { __syncwarp(), shared.of_columns.release(slot, lane, 0); }
+  JC_INLINE void release_rows() { shared.of_rows.release(rows_at.slot, lane, 0), rows_at.advance(); }
+  JC_INLINE void release_columns(int slot) { shared.of_columns.release(slot, lane, 0); }
   JC_INLINE void release_second_columns(int slot) { shared.of_second_columns.release(slot, lane, 0); }
 
   // Forward, the warpgroups take turns to issue their products, so that each one's softmax runs under the other's.

@@ -198,6 +198,8 @@ class Reading:
         """Reads a product that sums over the keys, of values that the queries do not index."""
         if first.kind not in (Kind.EXPONENTIALS, Kind.WEIGHTS) or not (spec := dense_spec(step)):
             return None
+        if scope.is_transposed(step.origin) and not scope.is_transposed(self.product.origin):
+            return None  # The gradient of a head's input is a softmax times the head's weight.
         side = int(step.inputs[0] in self.states)
         values, (own, other) = step.inputs[side], (spec.lhs, spec.rhs) if side else (spec.rhs, spec.lhs)
         named = dict(zip(own, first.axes))

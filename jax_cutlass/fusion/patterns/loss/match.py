@@ -191,7 +191,7 @@ def _is_loss(reading: Reading) -> bool:
 
 
 def _may_be_derivative(step: Step) -> bool:
-    return "transpose(" in _names(step) or stages.is_elementwise(step) or step.name == "reduce_sum"
+    return scope.is_transposed(step.origin) or stages.is_elementwise(step) or step.name == "reduce_sum"
 
 
 def _sums_in(state: State) -> list[Linear]:
