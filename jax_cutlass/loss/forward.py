@@ -119,6 +119,8 @@ def forward(head: Head, arrays: Arrays, stores: bool) -> tuple[Sums, Statistics]
 
     sums, statistics = region(first, [_maximum(head, *sample(head, arrays, columns))])
     is_off = (sums.rest < _LEAST_SUM) | (sums.rest > _MOST_SUM)
+    # XLA would move the matrix's reshape into one branch, and then copy the matrix for the other.
+    sums = sums._replace(stored=lax.optimization_barrier(sums.stored))
     return lax.cond(_any(is_off), repaired, lambda sums: sums, sums), statistics
 
 
