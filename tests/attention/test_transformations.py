@@ -111,12 +111,12 @@ def test_functions_that_differ_only_in_their_rule_are_told_apart(emulated):
 def test_checkify_and_debug_nans(passes):
     query, key, value = inputs(rng, queries=22)
     checked = jax.jit(checkify.checkify(ours, checkify.nan_checks))
-    error, out = checked(query, key, value)
-    assert error.get() is None and "nan" in checked(query * np.inf, key, value)[0].get()
+    (error, out), infinite = checked(query, key, value), np.full_like(query, np.inf)
+    assert error.get() is None and "nan" in checked(infinite, key, value)[0].get()
     with jax.debug_nans():
         assert_close(ours(query, key, value), out, TOLERANCE)
         with pytest.raises(FloatingPointError):
-            ours(np.full_like(query, np.inf), key, value)
+            ours(infinite, key, value)
     assert "forward" in passes
 
 
