@@ -3,11 +3,11 @@
 For `(x @ w).reshape(8, 128, 16, 64) + bias`, where the product is 1024 by 1024, the factors are 8, 128, 16 and 64.
 """
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
 
 from jax_cutlass.epilogue.operations import REDUCTIONS, STACK, UNSTACK
 from jax_cutlass.fusion import stages
+from jax_cutlass.fusion.axis_factors import Factor, leaves, regrouped
 from jax_cutlass.fusion.idioms.steps import is_fused, is_product, is_typed_whole
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import DERIVATIVE_CALLS, Order, Program, Step, Value
@@ -17,22 +17,7 @@ from jax_cutlass.variants.quantized.matching import Match, trail
 _FACTORS = ("mul", "div", "select_n")  # A derivative uses the values of the forward pass in these steps.
 
 
-@dataclass(eq=False)
-class Factor:
-    """A part of an axis. It is the product of its `parts` once a reshape has split it."""
-
-    extent: int
-    may_split: bool = True
-    parts: tuple["Factor", ...] = ()
-    is_pair: bool = False  # Whether it indexes the two halves of a gate.
-
-
 Axes = Sequence[Sequence[Factor]]  # These are the factors of each axis of an array. One of extent 1 has none.
-
-
-def leaves(factors: Iterable[Factor]) -> list[Factor]:
-    """Returns the smallest parts of the factors, in order."""
-    return [leaf for factor in factors for leaf in (leaves(factor.parts) if factor.parts else [factor])]
 
 
 def extents(axes: Axes) -> list[tuple[int, ...]]:
@@ -117,22 +102,3 @@ def _has_one_shape(call: Step) -> bool:
     """Returns whether all the arrays in a call's body are scalars or have the shape of its result."""
     body = Program(call.inputs, [call], call.outputs).undifferentiable()
     return {getattr(aval, "shape", None) for aval in body.avals()} <= {(), call.outputs[0].aval.shape}
-
-
-def regrouped(axes: Axes, shape: Sequence[int]) -> Axes | None:
-    """Returns the factors of each axis after a reshape, and splits those that it must. Returns None if it cannot."""
-    pending, found = leaves(factor for axis in axes for factor in axis)[::-1], []
-    for extent in shape:
-        own: list[Factor] = []
-        while extent > 1:
-            factor = pending.pop()
-            if extent % factor.extent == 0:
-                own.append(factor)
-                extent //= factor.extent
-            elif factor.extent % extent == 0 and factor.may_split:
-                factor.parts = Factor(extent), Factor(factor.extent // extent)
-                pending += reversed(factor.parts)
-            else:
-                return None
-        found.append(own)
-    return found

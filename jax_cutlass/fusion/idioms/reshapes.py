@@ -14,8 +14,9 @@ import jax
 from jax import lax
 
 from jax_cutlass.epilogue import operations
+from jax_cutlass.fusion.axis_factors import leaves
 from jax_cutlass.fusion.idioms.builder import Builder
-from jax_cutlass.fusion.idioms.factors import Axes, extents, factored, leaves
+from jax_cutlass.fusion.idioms.factors import Axes, extents, factored
 from jax_cutlass.fusion.idioms.steps import is_fused, is_typed_whole
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import DERIVATIVE_CALLS, Program, Step, Value

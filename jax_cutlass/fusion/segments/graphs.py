@@ -10,7 +10,7 @@ from dataclasses import replace
 from jax_cutlass.epilogue import operations
 from jax_cutlass.epilogue.build import Builder, Element
 from jax_cutlass.epilogue.graph import Graph, Input, Node, Segment
-from jax_cutlass.fusion.idioms.factors import Factor, leaves
+from jax_cutlass.fusion.axis_factors import Factor, leaves
 from jax_cutlass.fusion.segments.tracking import CUTS, JOINS, SegmentEpilogue
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Step, Value

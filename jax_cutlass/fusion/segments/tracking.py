@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from jax_cutlass.epilogue import operations
 from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.fusion import stages
-from jax_cutlass.fusion.idioms.factors import Axes, Factor, leaves, regrouped
+from jax_cutlass.fusion.axis_factors import Factor, Factors, flat, leaves, regrouped
+from jax_cutlass.fusion.idioms.factors import Axes
 from jax_cutlass.fusion.idioms.halves import halves_of, padded_half
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Step, Value
@@ -54,7 +55,7 @@ class SegmentEpilogue(Epilogue):
         self.mixed: set[Value] = set()  # These values depend on a total or on a half.
         self._hold(product.outputs, [[self.factors[x]] if x in self.factors else [] for x in spec.out])
 
-    def factors_of(self, axes: Iterable[int | None]) -> list[Factor]:
+    def factors_of(self, axes: Iterable[int | None]) -> Factors:
         """Returns the smallest factors of these axes, in order."""
         return leaves(factor for axis in axes if axis is not None for factor in self.runs[axis])
 
@@ -94,7 +95,7 @@ class SegmentEpilogue(Epilogue):
         self.runs += axes
         self.axes.update(dict.fromkeys(values, labels))
 
-    def _axes_of(self, value: Value) -> list[list[Factor]]:
+    def _axes_of(self, value: Value) -> list[Factors]:
         return [self.factors_of([axis]) for axis in self.axes[value]]
 
     def _reduce(self, step: Step, source: Value) -> str | None:
@@ -102,7 +103,7 @@ class SegmentEpilogue(Epilogue):
         if reason := operations.reduction_refusal(step) or (None if self.is_whole(source) else _MIXES):
             return reason
         axes, reduced = self._axes_of(source), step.params["axes"]
-        factors = [factor for axis in sorted(reduced) for factor in axes[axis]]
+        factors = flat(axes[axis] for axis in sorted(reduced))
         is_total = step.name in operations.TOTALS.values() and operations.VALUE_TYPES[source.aval.dtype.name] == "float"
         if self.totalled:
             is_total &= {*factors} == {*leaves(self.totalled)}
@@ -114,7 +115,7 @@ class SegmentEpilogue(Epilogue):
             self._hold(step.outputs, [run for axis, run in enumerate(axes) if axis not in reduced])
         return None
 
-    def _ends_rows(self, factors: list[Factor], axes: Axes) -> bool:
+    def _ends_rows(self, factors: Factors, axes: Axes) -> bool:
         """Returns whether the factors could be a segment: the last few of an array, and of one side of the product."""
         own, *sides = (leaves(each)[-len(factors) :] for each in (itertools.chain(*axes), *self._sides))
         return 1 < math.prod(x.extent for x in factors) <= MAX_WIDTH and factors == own and factors in sides

@@ -1,29 +1,15 @@
-"""Follows the axes of attention's arrays through transposes, reshapes and broadcasts.
+"""Follows the axes of attention's arrays through transposes, reshapes and broadcasts."""
 
-Each axis is a row-major sequence of factors, and arrays that share a factor are indexed alike along it. A reshape may
-split a factor, which then is split in every array that has it.
-"""
-
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from jax_cutlass.fusion.axis_factors import Factor, Factors, flat, leaves, regrouped
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Step, Value
 
 _RESHAPES = ("squeeze", "copy", "pvary", "stage")
 
 
-@dataclass(eq=False)
-class Factor:
-    """A range of indices whose extent is more than 1."""
-
-    extent: int
-    is_repeat: bool = False  # Whether a broadcast made it, so that the array is constant along it.
-    parts: tuple["Factor", ...] = ()
-
-
-Factors = tuple[Factor, ...]
 Axes = tuple[Factors, ...]
 
 
@@ -40,36 +26,7 @@ class Placed(NamedTuple):
 
 def fresh(extent: int, is_repeat: bool = False) -> Factors:
     """Returns the factors of a new axis."""
-    return () if extent == 1 else (Factor(extent, is_repeat),)
-
-
-def leaves(factors: Iterable[Factor]) -> Factors:
-    """Returns the factors, with its parts in place of each one that has been split."""
-    return tuple(leaf for factor in factors for leaf in (leaves(factor.parts) if factor.parts else (factor,)))
-
-
-def flat(axes: Iterable[Factors]) -> Factors:
-    """Returns an array's factors, in the order in which they lie in memory."""
-    return leaves(factor for axis in axes for factor in axis)
-
-
-def regrouped(axes: Axes, shape: Sequence[int]) -> Axes | None:
-    """Returns the axes after a reshape, or None if an axis would end where no factor can be split."""
-    pending, found = list(flat(axes))[::-1], list[Factors]()
-    for extent in shape:
-        axis: list[Factor] = []
-        while extent > 1:
-            factor = pending.pop()
-            if extent % factor.extent == 0:
-                axis.append(factor)
-                extent //= factor.extent
-            elif factor.extent % extent == 0:
-                factor.parts = Factor(extent, factor.is_repeat), Factor(factor.extent // extent, factor.is_repeat)
-                pending += factor.parts[::-1]
-            else:
-                return None
-        found.append(tuple(axis))
-    return tuple(found)
+    return () if extent == 1 else (Factor(extent, is_repeat=is_repeat),)
 
 
 def keeps_order(step: Step) -> bool:

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_cutlass.attention.spec import BATCH, GROUP, HEAD, KEY, QUERY
-from jax_cutlass.fusion.patterns.attention.factors import Factor, Factors, Placed, flat, leaves
+from jax_cutlass.fusion.axis_factors import Factor, Factors, flat, leaves
+from jax_cutlass.fusion.patterns.attention.factors import Placed
 from jax_cutlass.plan.layout import Labels
 
 _USUAL_ORDER = BATCH, QUERY, KEY, HEAD, GROUP

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from jax_cutlass.attention.spec import BATCH, GROUP, HEAD, KEY, QUERY, ROWS, Attention
 from jax_cutlass.epilogue import operations
+from jax_cutlass.fusion.axis_factors import Factors
 from jax_cutlass.fusion.patterns.attention import factors
-from jax_cutlass.fusion.patterns.attention.factors import Axes, Factors, Placed
+from jax_cutlass.fusion.patterns.attention.factors import Axes, Placed
 from jax_cutlass.fusion.patterns.attention.labels import Labelling, with_width_last
 from jax_cutlass.fusion.patterns.attention.reading import Kind, Reading, dense_spec, is_constraint, keys_of
 from jax_cutlass.fusion.patterns.attention.score import ScoreBuilder

@@ -12,8 +12,9 @@ from jax.sharding import NamedSharding
 
 from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion import dots, scope
+from jax_cutlass.fusion.axis_factors import Factors, flat, leaves
 from jax_cutlass.fusion.patterns.attention import factors, scalars
-from jax_cutlass.fusion.patterns.attention.factors import Axes, Factors, Placed, flat, leaves
+from jax_cutlass.fusion.patterns.attention.factors import Axes, Placed
 from jax_cutlass.fusion.patterns.graph import Graph
 from jax_cutlass.ir.program import DOTS, PRODUCTS, Step, Value, has_effects
 from jax_cutlass.primitives.product import Product, product_p, spec_of_dot

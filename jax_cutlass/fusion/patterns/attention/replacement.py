@@ -10,7 +10,8 @@ from jax.sharding import PartitionSpec
 
 from jax_cutlass.attention.primitives import attend
 from jax_cutlass.attention.spec import BATCH, GROUP, HEAD, Arrays
-from jax_cutlass.fusion.patterns.attention.factors import Factors, Placed, flat, leaves
+from jax_cutlass.fusion.axis_factors import Factors, flat, leaves
+from jax_cutlass.fusion.patterns.attention.factors import Placed
 from jax_cutlass.fusion.patterns.attention.labels import arranged, order_within
 from jax_cutlass.fusion.patterns.attention.match import Match
 from jax_cutlass.fusion.patterns.graph import typed

@@ -12,8 +12,9 @@ from jax.extend import core
 from jax_cutlass.attention.scalars import portable
 from jax_cutlass.attention.spec import KEY, QUERY, Score
 from jax_cutlass.epilogue import operations
+from jax_cutlass.fusion.axis_factors import leaves
 from jax_cutlass.fusion.patterns.attention import factors, scalars
-from jax_cutlass.fusion.patterns.attention.factors import Placed, leaves
+from jax_cutlass.fusion.patterns.attention.factors import Placed
 from jax_cutlass.fusion.patterns.attention.labels import Labelling
 from jax_cutlass.fusion.patterns.attention.reading import Reading, is_float
 from jax_cutlass.fusion.patterns.graph import on_host

@@ -8,8 +8,9 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from jax_cutlass.attention import gain
 from jax_cutlass.attention.spec import KEY, QUERY, Arrays
+from jax_cutlass.fusion.axis_factors import leaves
 from jax_cutlass.fusion.patterns.attention import factors
-from jax_cutlass.fusion.patterns.attention.factors import Axes, Placed, leaves
+from jax_cutlass.fusion.patterns.attention.factors import Axes, Placed
 from jax_cutlass.fusion.patterns.attention.match import Match
 from jax_cutlass.fusion.patterns.attention.reading import is_constraint
 from jax_cutlass.ir.program import Step, Value
