@@ -77,6 +77,22 @@ def on_two_clusters(recipe: Recipe) -> Recipe:
     return Recipe(tuple(replace(x, blocks=min(x.blocks, 2 * x.cluster)) if x.persistent else x for x in launches))
 
 
+def check_results(problem: Any, results: Sequence[np.ndarray]) -> None:
+    """Raises unless each result is within its bound of the problem's reference."""
+    for index, (found, wanted) in enumerate(zip(results, problem.reference(), strict=True)):
+        bounds.check(f"result {index}", found, *wanted)
+
+
+def run_and_check(program: Any, problem: Any, types: Sequence[Any], repeats: int) -> list[np.ndarray]:
+    """Runs a lowered program on poisoned results, and checks them. Each repeat must give the same bits."""
+    compiled, arguments = program.compile(), jax.device_put(problem.arguments)
+    first, *others = ([np.array(x) for x in compiled(arguments, poison(types))] for _ in range(repeats))
+    check_results(problem, first)
+    if any(x.tobytes() != y.tobytes() for results in others for x, y in zip(first, results)):
+        raise bounds.Wrong("a repeat gave other bits")
+    return first
+
+
 class Trial:
     def __init__(self, case: Case) -> None:
         self.draw, self.kernels = Draw(case), list[Kernel]()
@@ -102,16 +118,7 @@ class Trial:
             program, types = self._lower(launching)
             if not launching:
                 return []
-            compiled, arguments = program.compile(), jax.device_put(self.problem.arguments)
-            first, *others = ([np.array(x) for x in compiled(arguments, poison(types))] for _ in range(repeats))
-            self.check(first)
-        if any(x.tobytes() != y.tobytes() for results in others for x, y in zip(first, results)):
-            raise bounds.Wrong("a repeat gave other bits")
-        return first
-
-    def check(self, results: Sequence[np.ndarray]) -> None:
-        for index, (found, wanted) in enumerate(zip(results, self.problem.reference(), strict=True)):
-            bounds.check(f"result {index}", found, *wanted)
+            return run_and_check(program, self.problem, types, repeats)
 
     def _lower(self, launching: bool) -> tuple[Any, list[Any]]:
         """With the first config that is not refused. The program overwrites its second argument with its results."""

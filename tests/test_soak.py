@@ -10,7 +10,7 @@ import pytest
 from soak import __main__ as command
 from soak import cases, replays, sanitizers
 from soak.bounds import Bounded, Wrong, check
-from soak.problems import Trial
+from soak.problems import Trial, check_results
 from soak.workers import ANSWER, Outcome
 
 # The last of the first 300 problems of each operation.
@@ -26,7 +26,7 @@ def test_a_problem_passes_and_fails_with_a_misplaced_element_or_a_dropped_term(o
     swapped, ends = first.copy(), [np.argmin(first.real), np.argmax(first.real)]
     swapped.flat[ends] = first.flat[ends[::-1]]
     with pytest.raises(Wrong, match="result 0 has 2 wrong"):
-        trial.check([swapped, *others])
+        check_results(trial.problem, [swapped, *others])
 
     leaves, structure = jax.tree.flatten(trial.problem.arguments)
     leaves[0] = np.array(leaves[0])

@@ -43,7 +43,11 @@ def _extents(draw: Draw, has_arrays: bool) -> tuple[int, ...]:
 
 
 class AttentionProblem:
-    """Its arguments are the result's cotangent, the mask's arrays, and then all that gets a gradient."""
+    """A random attention with its inputs, which computes its result and its gradients on kernels and in NumPy.
+
+    `arguments` holds the result's cotangent, the mask's arrays, and then the arrays that get gradients: the query,
+    the key, the value, those of the score function, and the sinks.
+    """
 
     def __init__(self, draw: Draw) -> None:
         rng, draw.whole = draw.rng, False

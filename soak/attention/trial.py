@@ -1,7 +1,7 @@
 """Lowers a random attention, runs it twice and checks it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -16,11 +16,15 @@ from soak import bounds
 from soak.attention.problem import AttentionProblem
 from soak.cases import Case
 from soak.draws import Draw
-from soak.problems import lowered, on_two_clusters, poison
+from soak.problems import lowered, on_two_clusters, run_and_check
 
 
 class AttentionTrial:
-    """With `crowded`, two blocks share all the work tiles."""
+    """One run of a case's attention on the kernels, checked against NumPy.
+
+    With `crowded`, each kernel is launched with only two blocks, so that even a small problem reuses shared memory
+    from one work tile to the next, as the sanitizers need.
+    """
 
     def __init__(self, case: Case, crowded: bool = False) -> None:
         self.draw, self._crowded, self.calls = Draw(case), crowded, list[tuple[Source, Recipe]]()
@@ -60,17 +64,4 @@ class AttentionTrial:
             program = lowered(overwriting.trace(arguments, types), launching)
         if len(self.calls) != 2:
             raise bounds.Wrong(f"it has {len(self.calls)} calls of kernels, not 2")
-        if not launching:
-            return []
-        compiled, placed = program.compile(), jax.device_put(arguments)
-        first, *others = (
-            [np.array(x) for x in compiled(placed, poison(types))] for _ in range(1 if self._crowded else 2)
-        )
-        self.check(first)
-        if any(x.tobytes() != y.tobytes() for results in others for x, y in zip(first, results)):
-            raise bounds.Wrong("a repeat gave other bits")
-        return first
-
-    def check(self, results: Sequence[np.ndarray]) -> None:
-        for index, (found, wanted) in enumerate(zip(results, self.problem.reference(), strict=True)):
-            bounds.check(f"result {index}", found, *wanted)
+        return run_and_check(program, self.problem, types, 1 if self._crowded else 2) if launching else []

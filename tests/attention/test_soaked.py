@@ -14,6 +14,7 @@ from soak import cases, sanitizers
 from soak.attention.scoring import MASKS, SCORES
 from soak.attention.trial import AttentionTrial
 from soak.bounds import Wrong
+from soak.problems import check_results
 from soak.workers import ANSWER, Outcome
 
 KINDS = range(0, 144, cases.ATTENTION_SHAPES)
@@ -31,7 +32,7 @@ def test_an_attention_passes_and_fails_with_a_misplaced_element(number, emulated
         swapped, ends = results[index].copy(), [np.argmin(results[index]), np.argmax(results[index])]
         swapped.flat[ends] = swapped.flat[ends[::-1]]
         with pytest.raises(Wrong, match=f"result {index} has 2 wrong"):
-            trial.check([*results[:index], swapped, *results[index + 1 :]])
+            check_results(trial.problem, [*results[:index], swapped, *results[index + 1 :]])
 
 
 def test_the_kinds_have_every_mask_and_score_function_and_both_interfaces():
