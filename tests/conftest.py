@@ -28,6 +28,7 @@ import poison
 import pytest
 import shards
 
+from jax_cutlass.attention import gain
 from jax_cutlass.lowering.target import attached_gpu
 from soak.any_gain import any_gain as taking_any_gain
 
@@ -94,6 +95,12 @@ def any_gain():
     """`fuse` gives each product with an epilogue a kernel, however small it is."""
     with taking_any_gain():
         yield
+
+
+@pytest.fixture
+def any_size(monkeypatch, sm90):
+    """`fuse` replaces each attention that it recognises, however small it is."""
+    monkeypatch.setattr(gain, "why_slower", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
