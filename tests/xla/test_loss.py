@@ -44,9 +44,10 @@ def test_only_kernels_touch_the_logits():
 
 
 def test_results_that_overwrite_equal_operands_have_buffers_of_their_own(poisoned):
-    """The poison gives each of the sums an equal operand to overwrite, and the chunks are slices."""
+    """The poison gives each of the sums an equal operand to overwrite, and the sequences are slices."""
     x, w, _, labels = shapes(1024)
-    program = deviceless.compiled(lambda *args: jc.linear_cross_entropy(*args, chunk_size=1024), x, w, labels)
+    mapped = lambda x, w, labels: jax.lax.map(lambda own: jc.linear_cross_entropy(own[0], w, own[1]), (x, labels))
+    program = deviceless.compiled(mapped, x, w, labels)
     sliced = [kernel for kernel in deviceless.kernels(program) if deviceless.beside(program, kernel)]
     assert any(kernel.shape.count("f32") > 1 for kernel in sliced)
     assert all(len(set(kernel.operands)) == len(kernel.operands) for kernel in sliced)
