@@ -70,6 +70,21 @@ def test_gpt2_writes_english():
 
 
 @pytest.mark.thorough
+def test_generating_with_random_weights(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    output = run("generate.py")
+    assert "seeded random weights" in output and "tokens a second" in output
+
+
+@pytest.mark.thorough
+def test_smollm_answers_in_four_bits():
+    output = run_python((FOLDER / "generate.py").read_text(), "What is the capital of France?", "--tokens", 12)
+    if "random weights" in output:
+        pytest.skip("needs the network")
+    assert "Paris" in output
+
+
+@pytest.mark.thorough
 def test_gpt2s_perplexity_barely_rises_in_eight_bits():
     code = f"import sys; sys.path.insert(0, {str(FOLDER)!r}); import quantize_gpt2; quantize_gpt2.main()"
     output = run_python(code, "--formats", "int8", "int4", JAX_PLATFORMS="cpu")
