@@ -62,11 +62,18 @@ def test_gpt2_with_random_weights(run, tmp_path, monkeypatch):
 
 
 @pytest.mark.thorough
-def test_gpt2_writes_english():
-    output = run_python((FOLDER / "gpt2.py").read_text(), "Monday, Tuesday, Wednesday,", "--tokens", 3)
+@pytest.mark.parametrize(
+    "name, prompt, tokens, wanted",
+    [
+        ("gpt2.py", "Monday, Tuesday, Wednesday,", 3, "Wednesday, Thursday, Friday"),
+        ("generate.py", "What is the capital of France?", 12, "Paris"),
+    ],
+)
+def test_a_published_model_writes_english(name, prompt, tokens, wanted):
+    output = run_python((FOLDER / name).read_text(), prompt, "--tokens", tokens)
     if "random weights" in output:
         pytest.skip("needs the network")
-    assert "Wednesday, Thursday, Friday" in output
+    assert wanted in output
 
 
 @pytest.mark.thorough
@@ -74,14 +81,6 @@ def test_generating_with_random_weights(run, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     output = run("generate.py")
     assert "seeded random weights" in output and "tokens a second" in output
-
-
-@pytest.mark.thorough
-def test_smollm_answers_in_four_bits():
-    output = run_python((FOLDER / "generate.py").read_text(), "What is the capital of France?", "--tokens", 12)
-    if "random weights" in output:
-        pytest.skip("needs the network")
-    assert "Paris" in output
 
 
 @pytest.mark.thorough
