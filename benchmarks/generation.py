@@ -27,20 +27,36 @@ SIDES: dict[str, Callable[..., Any]] = {
 }
 
 
+@jax.jit
+def _quantized(weight: jax.Array) -> Any:
+    """Returns a matrix in int4, or a stack of them."""
+    return lax.map(_quantized, weight) if weight.ndim > 2 else jc.quantize(weight, jnp.int4, block=(128, 1))
+
+
 @dataclass(frozen=True)
 class Decoder:
-    """A Llama whose head is its embedding table. With `stacked`, its layers run under `scan`."""
+    """A Llama whose head is its embedding table. With `stacked`, its layers run under `scan`.
+
+    With `int4`, their matrices are quantized in blocks of 128 terms, and the table is not.
+    """
 
     block: GatedBlock
     layers: int
     sequences: int
     stacked: bool = False
+    int4: bool = False
     vocabulary: int = 128256
 
     def params(self, normal: Normal) -> Params:
         block, table = self.block, normal(self.vocabulary, self.block.width, scale=0.02)
-        layers = self._for_layers(functools.partial(block.params, normal))
+        layers = self._for_layers(functools.partial(self._layer_params, normal))
         return {"table": table, "layers": layers, "norm": ones(block.width)}
+
+    def _layer_params(self, normal: Normal, *stack: int) -> Params:
+        params = self.block.params(normal, *stack)
+        if not self.int4:
+            return params
+        return {name: _quantized(x) if x.ndim == len(stack) + 2 else x for name, x in params.items()}
 
     def caches(self, normal: Normal) -> Any:
         shape = self.sequences, _CACHE, self.block.kv_heads, self.block.head
@@ -85,7 +101,10 @@ _1B, _8B = GatedBlock(2048, 8192, 32, 8, head=64), GatedBlock(4096, 14336, 32, 8
 MODELS = {
     "1b": ("Llama-3.2 1B, one sequence", Decoder(_1B, 16, 1)),
     "8b": ("Llama-3 8B, 16 sequences", Decoder(_8B, 32, 16)),
+    "8b-one": ("Llama-3 8B, one sequence", Decoder(_8B, 32, 1)),
     "8b-scan": ("Llama-3 8B under `scan`, one sequence", Decoder(_8B, 32, 1, stacked=True)),
+    "8b-int4": ("Llama-3 8B in int4, one sequence", Decoder(_8B, 32, 1, int4=True)),
+    "8b-int4-scan": ("Llama-3 8B in int4 under `scan`, one sequence", Decoder(_8B, 32, 1, stacked=True, int4=True)),
 }
 
 

@@ -19,7 +19,7 @@ from soak.tally import Tally
 from soak.workers import NVCC_S, Site, Worker, side_by_side
 
 _TOOLS, _PROBLEMS, _REPLAYS = ("memcheck", "racecheck"), "0-2049", 1000
-_PROGRAMS, _ATTENTION = "0-1999", "0-143"
+_PROGRAMS, _ATTENTION = "0-1999", "0-215"
 _PROBLEM_S, _PROGRAM_S, _PART_S = 60, 180, 150
 
 Batch = Callable[[Worker], None]  # runs jobs that share their kernels, and so are quickest in one process

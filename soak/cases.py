@@ -49,7 +49,9 @@ def numbered(seed: int, number: int) -> Case:
 
 
 def attention(seed: int, number: int) -> Case:
-    return Case("attention", seed, *divmod(number, ATTENTION_SHAPES))
+    """Of each 36 kinds, the last 12 are steps of decoding."""
+    kind, shape = divmod(number, ATTENTION_SHAPES)
+    return Case("decoding" if kind % 36 >= 24 else "attention", seed, kind, shape)
 
 
 def _tiny(operation: str, config: str, m: int, n: int, k: int, **fixed: Any) -> Case:
@@ -111,11 +113,17 @@ def _attention(widths: tuple[int, int], *extents: int, as_if_large: bool = False
     return Case("attention", fixed={"widths": widths, "extents": extents, "as_if_large": as_if_large, **fixed})
 
 
+def _decoding(widths: tuple[int, int], *extents: int, **fixed: Any) -> Case:
+    return Case("decoding", fixed={"widths": widths, "extents": extents, **fixed})
+
+
 # Each has its own width, which is in its kernels' names.
 TINY_ATTENTION = {
     "attention": _attention((64, 64), 1, 1, 2, 130, 300, sinks=True),
     "attention-causal": _attention((128, 128), 1, 1, 2, 260, 260, mask="causal", as_if_large=True),
     "attention-arrays": _attention((40, 24), 2, 1, 2, 133, 139, mask="array", score="bias", dtype="float16"),
     "attention-wide": _attention((256, 200), 2, 1, 1, 133, 135, mask="lengths", score="slopes"),
+    "attention-cache": _decoding((72, 136), 2, 2, 5, 2, 139, mask="lengths", score="bias"),
+    "attention-splits": _decoding((128, 128), 2, 1, 3, 3, 1301, mask="array", sinks=True, dtype="float16"),
 }
 TINY = TINY_PRODUCTS | TINY_ATTENTION

@@ -157,13 +157,9 @@ def _attention(
     query: jax.Array, key: jax.Array, value: jax.Array, scoring: Scoring, implementation: str, residual: bool
 ) -> list[jax.Array]:
     """Returns the result, and the residual if it is asked for. The arrays have four axes."""
-    if scoring.key_value_seq_lengths is not None:
-        # A row that is wholly masked gives the mean of all values, so the finite ones must stay.
-        is_used = _within(scoring.key_value_seq_lengths, key)
-        key, value = jnp.where(is_used, key, 0), jnp.where(is_used | jnp.isfinite(value), value, 0)
     key_heads, given = key.shape[2], _given(scoring, key.shape[2])
     grouped, *_ = vary_alike(heads.split(query, 2, key_heads), key, value, *(x.array for x in given.values()))
-    arrays = Arrays(grouped, key, value, sinks=None if scoring.sinks is None else _sinks(scoring.sinks, grouped))
+    sinks, lengths = None if scoring.sinks is None else _sinks(scoring.sinks, grouped), scoring.key_value_seq_lengths
 
     def function(product: jax.Array, *inputs: jax.Array) -> list[Any]:
         return _score(scoring, product, *inputs[: len(INDICES)], **dict(zip(given, inputs[len(INDICES) :])))
@@ -171,8 +167,8 @@ def _attention(
     extents = dict(zip(_QUERIES, grouped.shape)) | {KEY: key.shape[1]}
     score, operands = score_of(function, grouped, extents, list(given.values()), _FILL if scoring.has_mask else None)
     standard = Standard(scoring.scale, scoring.is_causal) if scoring.is_standard and not residual else None
-    spec = Attention(_QUERIES, _KEYS, _KEYS, _QUERIES, score, implementation, standard)
-    out, maximum, log_sum, _ = attend(spec, arrays._replace(operands=operands))
+    spec = Attention(_QUERIES, _KEYS, _KEYS, _QUERIES, score, implementation, standard, has_lengths=lengths is not None)
+    out, maximum, log_sum, _ = attend(spec, Arrays(grouped, key, value, operands, sinks, lengths))
     results = [heads.merged(out, 2)]
     if residual:
         results.append(jnp.swapaxes(heads.merged(lax.stop_gradient(maximum + log_sum), 1), 1, 2))

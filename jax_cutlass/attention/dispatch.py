@@ -12,8 +12,9 @@ from jax.sharding import AbstractMesh
 from jax_cutlass.attention import cudnn, gain, partitioner, placing
 from jax_cutlass.attention.kernels import calls
 from jax_cutlass.attention.passes import Pass, Tangent
-from jax_cutlass.attention.planned import PlannedPass
+from jax_cutlass.attention.planned import PlannedPass, decodes
 from jax_cutlass.attention.primitives import reference, unsupported
+from jax_cutlass.attention.spec import Arrays
 from jax_cutlass.ir.program import Program, Step, Value
 from jax_cutlass.lowering.dispatch import Decision, mesh_of, why_whole
 from jax_cutlass.lowering.target import Target
@@ -62,7 +63,7 @@ def _route(step: Step, work: Pass, target: Target) -> tuple[Route | None, str | 
     spec, arrays, gpu = work.spec, work.arrays(avals), target.gpu
     is_demanded, is_sharded = spec.implementation == "cutlass", any(any(x.sharding.spec) for x in avals)
     whole = why_whole(step, target) if is_sharded or (target.partitioned and not is_demanded) else None
-    reason = target.why_none if gpu is None else whole or calls.refusal(spec, arrays, gpu)
+    reason = target.why_none if gpu is None else whole or _refusal(work, arrays, gpu)
     if reason and is_demanded:
         raise unsupported(work, avals, reason)
     if gpu is None or whole:
@@ -70,6 +71,10 @@ def _route(step: Step, work: Pass, target: Target) -> tuple[Route | None, str | 
     if reason and not target.exporting and cudnn.is_suitable(spec, arrays, gpu):
         return Route(gpu, mesh_of(step, target), by_cudnn=True), f"cuDNN runs it, since {reason}"
     return None if reason else Route(gpu, mesh_of(step, target)), reason
+
+
+def _refusal(work: Pass, arrays: Arrays, gpu: Gpu) -> str | None:
+    return calls.why_unfit(work.spec, arrays) if decodes(work, arrays, gpu) else calls.refusal(work.spec, arrays, gpu)
 
 
 def run(*inputs: jax.Array, work: Pass, route: Route | None, planned: PlannedPass | None) -> list[jax.Array]:

@@ -17,7 +17,7 @@ HEADS = (BATCH, HEAD, GROUP)  # Attention is independent along these labels, whi
 
 
 def flattened(arrays: Arrays) -> list[Any]:
-    return [*arrays[:FIRST_OPERAND], *arrays.operands, *(() if arrays.sinks is None else (arrays.sinks,))]
+    return [*arrays[:FIRST_OPERAND], *arrays.operands, *(x for x in (arrays.sinks, arrays.lengths) if x is not None)]
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,8 @@ class Pass:
     def array_labels(self) -> list[Labels]:
         """The labels of attention's own arrays. Any further axes, such as a width, follow the labelled ones."""
         spec = self.spec
-        return flattened(
-            Arrays(spec.query, spec.key, spec.value, spec.score.operands, HEADS if self.has_sinks else None)
-        )
+        sinks, lengths = HEADS if self.has_sinks else None, (BATCH,) if spec.has_lengths else None
+        return flattened(Arrays(spec.query, spec.key, spec.value, spec.score.operands, sinks, lengths))
 
     @property
     def input_labels(self) -> list[Labels]:
@@ -55,7 +54,9 @@ class Pass:
         """Returns attention's own arrays, from the inputs."""
         end = FIRST_OPERAND + len(self.spec.score.operands)
         query, key, value, *operands = inputs[:end]
-        return Arrays(query, key, value, tuple(operands), inputs[end] if self.has_sinks else None)
+        sinks = inputs[end] if self.has_sinks else None
+        lengths = inputs[end + self.has_sinks] if self.spec.has_lengths else None
+        return Arrays(query, key, value, tuple(operands), sinks, lengths)
 
     def with_operands(self, labels: Sequence[Labels]) -> Self:
         """Returns the same pass for operands that have these labels."""

@@ -8,16 +8,48 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
-from jax_cutlass.attention import configs, gain
+from jax_cutlass.attention import configs, gain, reference
 from jax_cutlass.attention.configs import AttentionConfig
-from jax_cutlass.attention.kernels import calls, tiling
+from jax_cutlass.attention.decoding import call as decoding
+from jax_cutlass.attention.decoding import configs as decoding_configs
+from jax_cutlass.attention.decoding import cost
+from jax_cutlass.attention.decoding.configs import DecodingConfig
+from jax_cutlass.attention.decoding.tiles import Tiles, is_decoding
+from jax_cutlass.attention.kernels import buffers, calls, tiling
 from jax_cutlass.attention.key import key_of
 from jax_cutlass.attention.passes import FIRST_OPERAND, Backward, Forward, Pass, flattened
+from jax_cutlass.attention.spec import Arrays, Attention
 from jax_cutlass.ir import scopes
 from jax_cutlass.plan import Gpu, tuning_file
 from jax_cutlass.plan.tuning_file import Tuned
 from jax_cutlass.runtime import environment
 from jax_cutlass.runtime.compiler import Source
+
+PassConfig = AttentionConfig | DecodingConfig
+
+
+def decodes(work: Pass, arrays: Arrays, gpu: Gpu) -> bool:
+    """Returns whether the pass is one for the decoding kernel, which keeps nothing for a backward pass."""
+    return isinstance(work, Forward) and not work.has_remainder and is_decoding(work.spec, arrays, gpu)
+
+
+def _offered(work: Pass, arrays: Arrays, gpu: Gpu) -> Sequence[PassConfig]:
+    if decodes(work, arrays, gpu):
+        return decoding_configs.offered(Tiles.of(work.spec, arrays), gpu)
+    kind = tiling.Pass.QUERIES if isinstance(work, Backward) else tiling.Pass.FORWARD
+    return configs.offered(kind, arrays.query.shape[-1], arrays.value.shape[-1], calls.is_crowded(work.spec, kind))
+
+
+def _before_clearing(spec: Attention, arrays: Arrays, gradients: Arrays) -> Arrays:
+    """Returns the gradients of the arrays, from those of what `reference.cleared` made of them."""
+
+    def cleared(key: jax.Array, value: jax.Array) -> tuple[jax.Array, ...]:
+        return reference.cleared(spec, arrays._replace(key=key, value=value))[1:3]
+
+    if arrays.lengths is None:
+        return gradients
+    key, value = jax.vjp(cleared, arrays.key, arrays.value)[1]((gradients.key, gradients.value))
+    return gradients._replace(key=key, value=value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,18 +60,16 @@ class PlannedPass:
     inputs: tuple[jax.ShapeDtypeStruct, ...]
     gpu: Gpu
     key: str
-    offered: Sequence[AttentionConfig]  # The untuned one comes first.
-    config: AttentionConfig
+    offered: Sequence[PassConfig]  # The untuned one comes first.
+    config: PassConfig
     tuned: Tuned | None = None
+    is_steady: bool = False  # This is as for `staging.encode`. Only the decoding kernel is short enough to gain by it.
 
     @classmethod
     def of(cls, work: Pass, inputs: Sequence[Any], gpu: Gpu) -> "PlannedPass":
         """Plans the pass with its tuning entry, if it has one. An unusable entry is skipped with a warning."""
         types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
-        arrays, kind = work.arrays(types), tiling.Pass.QUERIES if isinstance(work, Backward) else tiling.Pass.FORWARD
-        offered = configs.offered(
-            kind, arrays.query.shape[-1], arrays.value.shape[-1], calls.is_crowded(work.spec, kind)
-        )
+        offered = _offered(work, work.arrays(types), gpu)
         untuned = cls(work, types, gpu, key_of(work, types), offered, offered[0])
         for file, entry in tuning_file.find(gpu.model, untuned.key):
             try:
@@ -73,13 +103,18 @@ class PlannedPass:
         if self.tuned and self.tuned.entry.path == "xla":
             outcome = "no kernel was right" if self.tuned.entry.failed else "XLA was faster"
             return f"{outcome} when it was tuned, as {self.tuned.file} says"
-        spec, arrays = self.work.spec, self.work.arrays(self.inputs)
-        if not (self.tuned or is_shard) and (reason := gain.why_slower(spec, arrays, self.gpu)):
+        if not (self.tuned or is_shard) and (reason := self._why_slower()):
             return reason
         # XLA's forward pass gives no remainder, and its maxima may be of scores that it has rounded otherwise.
         if isinstance(self.work, Backward) and self.forward.why_xla(is_shard):
             return "its forward pass runs in XLA, and the kernels need the statistics of their own"
         return None
+
+    def _why_slower(self) -> str | None:
+        spec, arrays = self.work.spec, self.work.arrays(self.inputs)
+        if isinstance(self.config, DecodingConfig):
+            return cost.why_slower(Tiles.of(spec, arrays), self.config.splits, self.gpu)
+        return gain.why_slower(spec, arrays, self.gpu)
 
     def launch(self, *inputs: jax.Array) -> list[jax.Array]:
         """Runs the kernels."""
@@ -89,18 +124,22 @@ class PlannedPass:
                 "says. Do not trust its results.",
                 stacklevel=1,
             )
-        work, arrays, columns = self.work, self.work.arrays(inputs), self.config.columns
+        work, given = self.work, self.work.arrays(inputs)
+        if isinstance(self.config, DecodingConfig):
+            return list(decoding.forward(work.spec, given, self.gpu, self.config.splits, self.is_steady)[:3])
+        arrays, columns = reference.cleared(work.spec, given), self.config.columns
         if isinstance(work, Forward):
             return work.listed(calls.forward(work.spec, arrays, self.gpu, work.has_remainder, columns))
         assert isinstance(work, Backward)
         d_out, d_log_sum = inputs[work.fixed], inputs[-1] if work.has_d_log_sum else None
         wanted = tuple(index for index in range(len(arrays.operands)) if FIRST_OPERAND + index in work.moving)
         found = calls.backward(work.spec, arrays, work.results(inputs), d_out, d_log_sum, wanted, self.gpu, columns)
+        found = _before_clearing(work.spec, given, found)
         return [flattened(found)[index] for index in work.moving]
 
     def sources(self) -> list[Source]:
         """Returns the sources that `launch` needs, without compiling them."""
         no_mesh = jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
-        with calls.dry_run() as found, scopes.as_traced(self.inputs), no_mesh:
+        with buffers.dry_run() as found, scopes.as_traced(self.inputs), no_mesh:
             jax.eval_shape(lambda *inputs: replace(self, tuned=None).launch(*inputs), *self.inputs)
         return found

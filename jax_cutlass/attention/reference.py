@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass.attention import scalars
-from jax_cutlass.attention.spec import KEY, QUERY, SCORES, Arrays, Attention, Results
+from jax_cutlass.attention.spec import BATCH, KEY, QUERY, SCORES, Arrays, Attention, Results
 from jax_cutlass.plan.layout import Labels
 
 _WIDTH = len(SCORES)
@@ -51,8 +51,27 @@ def scores(spec: Attention, arrays: Arrays) -> jax.Array:
     return mapped(one, [SCORES, *labels], [products, *inputs])[0]  # type: ignore[no-any-return]
 
 
+def cleared(spec: Attention, arrays: Arrays) -> Arrays:
+    """Returns the arrays with zeros for the keys past any lengths, and for the values there that are not finite.
+
+    A row that is wholly masked gives the mean of all values, so the finite ones must stay.
+    """
+    if arrays.lengths is None:
+        return arrays
+
+    def is_used(labels: Labels) -> jax.Array:
+        def along(label: int, vector: jax.Array) -> jax.Array:
+            return lax.expand_dims(vector, [axis for axis, own in enumerate((*labels, _WIDTH)) if own != label])
+
+        return along(KEY, lax.iota(jnp.int32, arrays.extents(spec)[KEY])) < along(BATCH, arrays.lengths)
+
+    value = jnp.where(is_used(spec.value) | jnp.isfinite(arrays.value), arrays.value, 0)
+    return arrays._replace(key=jnp.where(is_used(spec.key), arrays.key, 0), value=value)
+
+
 def attend(spec: Attention, arrays: Arrays) -> Results:
     """Returns the results of attention. JAX can differentiate this to any order."""
+    arrays = cleared(spec, arrays)
     each = scores(spec, arrays)
     sinks = () if arrays.sinks is None else (arrays.sinks[..., None],)
     largest = each.max(-1, initial=-jnp.inf)

@@ -63,6 +63,7 @@ class Attention:
     implementation: str = "auto"
     standard: Standard | None = None  # With this, cuDNN may run it.
     is_precise: bool = False  # Whether the query's gradient must be as if the products' cotangents were not rounded.
+    has_lengths: bool = False
 
 
 class Arrays(NamedTuple):
@@ -73,6 +74,8 @@ class Arrays(NamedTuple):
     value: Any
     operands: Sequence[Any] = ()  # These are the score function's.
     sinks: Any = None  # One more float32 score in each row, which has no value. Its axes are BATCH, HEAD and GROUP.
+    # An int32 for each BATCH. The score function masks the keys from there on, and those places may hold anything.
+    lengths: Any = None
 
     def extents(self, spec: Attention) -> dict[int, int]:
         """Returns the extent of each label."""

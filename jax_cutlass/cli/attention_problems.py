@@ -11,13 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cutlass.api.attention import dot_product_attention
-from jax_cutlass.attention import configs
-from jax_cutlass.attention.kernels.tiling import MAX_WIDTH, Pass
+from jax_cutlass.attention.kernels.tiling import MAX_WIDTH
 from jax_cutlass.attention.planned import PlannedPass
 from jax_cutlass.cli.problems import Problem
 from jax_cutlass.epilogue.operations import NARROW_FLOATS
 from jax_cutlass.fusion.functions import Function
-from jax_cutlass.plan.arch import Gpu
+from jax_cutlass.plan.arch import Gpu, parse_capability
 from jax_cutlass.plan.config import Config, Family
 from jax_cutlass.runtime.compiler import Source
 from jax_cutlass.tuning import discovery, inputs
@@ -100,7 +99,8 @@ class Attention(Problem):
         return 0.0
 
     def configs(self, arch: str, family: Family | None = None) -> Sequence[AnyConfig]:
-        return configs.offered(Pass.QUERIES if self._is_backward else Pass.FORWARD, self.width, self.value_width, False)
+        gpu = Gpu.typical(parse_capability(arch, "arch"))
+        return discovery.passes_of(Function(self.on_kernel(), self.arguments), gpu)[-1].offered
 
     def on_kernel(self, config: Config | None = None) -> Callable[..., Any]:
         if config:

@@ -21,6 +21,7 @@ from jax_cutlass.backends import kernels
 from jax_cutlass.fusion import eager, moving_slices, remat, scope, stored_results, updated_results  # noqa: F401
 from jax_cutlass.fusion.decisions import OPERATIONS, PRIMITIVES, Site, decisions, plan
 from jax_cutlass.fusion.regroup import regrouped
+from jax_cutlass.fusion.stacks.rewrite import with_layers_in_place
 from jax_cutlass.ir import scopes
 from jax_cutlass.ir.program import Program, Step, equations
 from jax_cutlass.lowering.cpu import reference_on_cpu
@@ -76,7 +77,8 @@ def _lower_program(lower: Callable[[Any], Any], closed: Any, arguments: Sequence
     count = max(1, len(destination.devices), *(x.num_devices for x in places if isinstance(x, Sharding)))
     known, gpus = _REGROUPED.setdefault(closed, {}), (distinct_gpus(destination.devices), count)
     if gpus not in known:
-        known[gpus] = regrouped(closed, lambda: replace(find_target(destination), shards=count))
+        target = functools.cache(lambda: replace(find_target(destination), shards=count))
+        known[gpus] = with_layers_in_place(regrouped(closed, target), target)
     token = _CURRENT.set(_WholeProgram(known[gpus].jaxpr, destination))
     try:
         return lower(known[gpus])
@@ -146,15 +148,19 @@ def _lower_attention(
     whole, site = _CURRENT.get(), Site.of(primitive, context.avals_in, context.avals_out or (), params)
     target = _target(context, cuda, whole)
     (step,) = (whole.plan if whole else plan)(site, target)[0].steps
+    planned = step.params["planned"]
     if whole and target.gpu:
         whole.compile(target)
+    if whole and planned and not target.exporting:
+        planned = replace(planned, is_steady=site in whole.steady(target.shards))
     # Nothing is left to differentiate, so it no longer matters which values vary between devices.
     inputs, outputs = (list(map(jax_internals.unvarying, avals)) for avals in (site.inputs, site.outputs))
     context, route = context.replace(avals_in=inputs, avals_out=outputs), step.params["route"]
     if route and route.by_cudnn and route.mesh is None:
         context = jax_internals.with_one_device(context)
     with scopes.as_traced(site.inputs):
-        return mlir.lower_fun(functools.partial(attention.run, **step.params))(context, *operands)
+        run = functools.partial(attention.run, work=params["work"], route=route, planned=planned)
+        return mlir.lower_fun(run)(context, *operands)
 
 
 jax_internals.intercept_lowering(_lower_program)

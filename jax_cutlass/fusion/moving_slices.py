@@ -14,7 +14,7 @@ from typing import Any
 from jax.extend import core
 
 from jax_cutlass.fusion.buffers import LOOPS, STATIC_READS, WRITES, Buffers
-from jax_cutlass.fusion.decisions import PRIMITIVES, Site
+from jax_cutlass.fusion.decisions import OPERATIONS, PRIMITIVES, Site
 from jax_cutlass.ir.program import Step, equations
 from jax_cutlass.plan.layout import TMA_ALIGNMENT
 
@@ -33,8 +33,8 @@ def steady_sites(jaxpr: core.Jaxpr, shards: int) -> set[Site]:
     )
     looped = list(equations(bodies))
     slices = _Slices([each for each in looped if each.primitive not in PRIMITIVES], TMA_ALIGNMENT * shards)
-    unsteady = {Site.at(each) for each in looped if each.primitive in PRIMITIVES and slices.may_change(each)}
-    return {Site.at(each) for each in everything if each.primitive in PRIMITIVES} - unsteady
+    unsteady = {Site.at(each) for each in looped if each.primitive in OPERATIONS and slices.may_change(each)}
+    return {Site.at(each) for each in everything if each.primitive in OPERATIONS} - unsteady
 
 
 class _Slices:

@@ -23,31 +23,14 @@ _JAX_FILL = float(np.float32(-0.7 * float(np.finfo(np.float32).max)))
 _FILLS = (-np.inf, -np.inf, -1e9, -1e4, -3.0, -45.0)
 
 
-def _extents(draw: Draw, has_arrays: bool) -> tuple[int, ...]:
-    """Returns the batch, the key heads, the groups, the queries and the keys. Each shape of a kind has a purpose."""
-    between, least = draw.between, 1 + has_arrays  # An array's axis of one entry would change the kernels' source.
-
-    def length() -> int:
-        return 64 * between(1, 7) + between(-1, 1) if between(0, 1) else between(2, 450)
-
-    planes, few, long = (between(least, 2), between(least, 3), between(1, 3)), between(2, 70), between(4097, 4300)
-    shapes = (
-        (*planes, *[length()] * 2),
-        (*planes, length(), length()),
-        (*planes, *((least, length()) if between(0, 1) else (length(), least))),
-        (least, 1, between(2, 3), few, long),  # The producer looks at 32 blocks at a time.
-        (least, 1, between(2, 3), long, few),
-        (between(7, 9), between(10, 11), 2, between(2, 40), between(2, 140)),  # Its tiles outnumber the blocks.
-    )
-    return shapes[draw.case.shape]
-
-
 class AttentionProblem:
     """A random attention with its inputs, which computes its result and its gradients on kernels and in NumPy.
 
     `arguments` holds the result's cotangent, the mask's arrays, and then the arrays that get gradients: the query,
     the key, the value, those of the score function, and the sinks.
     """
+
+    calls = 2  # It has a custom call for each pass.
 
     def __init__(self, draw: Draw) -> None:
         rng, draw.whole = draw.rng, False
@@ -56,7 +39,7 @@ class AttentionProblem:
         has_sinks = draw.deal("sinks", False, False, True)
         self._is_labelled = forms[0] != "lengths" and draw.deal("labelled", False, True)
         has_arrays = forms[0] in ("lengths", "array") or forms[1] == "bias"
-        draw.chosen["extents"] = self._extents = draw.case.fixed.get("extents") or _extents(draw, has_arrays)
+        draw.chosen["extents"] = self._extents = draw.case.fixed.get("extents") or self.drawn_extents(draw, has_arrays)
         batch, key_heads, groups, queries, keys = self._extents
         shape = batch, key_heads * groups, queries, keys
         self._mask, self._score = Mask(draw, forms[0], shape), ScoreFunction(draw, forms[1], shape)
@@ -75,11 +58,32 @@ class AttentionProblem:
             fills = _FILLS if has_sinks or self._kept.any(-1).all() else _FILLS[2:]  # Otherwise a row would be NaN.
             self._orders, self._fill = draw.chosen["orders"], draw.chosen["fill"] = orders, float(rng.choice(fills))
 
+    @staticmethod
+    def drawn_extents(draw: Draw, has_arrays: bool) -> tuple[int, ...]:
+        """Returns the batch, the key heads, the groups, the queries and the keys. Each of the shapes has a purpose."""
+        between, least = draw.between, 1 + has_arrays  # An array's axis of one entry would change the kernels' source.
+
+        def length() -> int:
+            return 64 * between(1, 7) + between(-1, 1) if between(0, 1) else between(2, 450)
+
+        planes, few, long = (between(least, 2), between(least, 3), between(1, 3)), between(2, 70), between(4097, 4300)
+        shapes = (
+            (*planes, *[length()] * 2),
+            (*planes, length(), length()),
+            (*planes, *((least, length()) if between(0, 1) else (length(), least))),
+            (least, 1, between(2, 3), few, long),  # The producer looks at 32 blocks at a time.
+            (least, 1, between(2, 3), long, few),
+            (between(7, 9), between(10, 11), 2, between(2, 40), between(2, 140)),  # Its tiles outnumber the blocks.
+        )
+        return shapes[draw.case.shape]
+
     def function(self, d_out: Any, masks: Any, *primals: Any) -> Any:
         """Returns the result and the gradients."""
-        attention = self._by_labels if self._is_labelled else self._by_keywords
-        out, pull_back = jax.vjp(lambda *primals: attention(masks, *primals), *primals)
+        out, pull_back = jax.vjp(lambda *primals: self.attention(masks, *primals), *primals)
         return out, pull_back(d_out)
+
+    def attention(self, masks: Any, *primals: Any) -> Any:
+        return (self._by_labels if self._is_labelled else self._by_keywords)(masks, *primals)
 
     def _by_keywords(self, masks: Any, query: Any, key: Any, value: Any, operands: Any, sinks: Any) -> Any:
         options = self._mask.keywords(masks) | self._score.keywords(operands)

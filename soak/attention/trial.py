@@ -13,6 +13,7 @@ from jax_cutlass.runtime import environment, ffi
 from jax_cutlass.runtime.compiler import Source
 from jax_cutlass.runtime.recipe import Recipe
 from soak import bounds
+from soak.attention.decoding import DecodingProblem
 from soak.attention.problem import AttentionProblem
 from soak.cases import Case
 from soak.draws import Draw
@@ -28,14 +29,16 @@ class AttentionTrial:
 
     def __init__(self, case: Case, crowded: bool = False) -> None:
         self.draw, self._crowded, self.calls = Draw(case), crowded, list[tuple[Source, Recipe]]()
-        self.problem = AttentionProblem(self.draw)
-        is_drawn = bool(self.draw.rng.random() < 0.5)
+        self.problem = {"attention": AttentionProblem, "decoding": DecodingProblem}[case.operation](self.draw)
+        is_drawn = case.operation == "attention" and bool(self.draw.rng.random() < 0.5)
         self.draw.chosen["as_if_large"] = self._as_if_large = case.fixed.get("as_if_large", is_drawn)
 
     @property
     def facts(self) -> dict[str, Any]:
         names = [source.name + x.suffix for source, recipe in self.calls for x in recipe.launches]
-        traits = {"attention" + (x.suffix or "_forward") for _, recipe in self.calls for x in recipe.launches[1:]}
+        traits = {
+            self.draw.case.operation + (x.suffix or "_forward") for _, recipe in self.calls for x in recipe.launches[1:]
+        }
         return {"about": str(self.draw), "names": sorted({*names}), "traits": sorted(traits)}
 
     @contextlib.contextmanager
@@ -62,6 +65,6 @@ class AttentionTrial:
         self.calls.clear()
         with self._watching():
             program = lowered(overwriting.trace(arguments, types), launching)
-        if len(self.calls) != 2:
-            raise bounds.Wrong(f"it has {len(self.calls)} calls of kernels, not 2")
+        if len(self.calls) != self.problem.calls:
+            raise bounds.Wrong(f"it has {len(self.calls)} calls of kernels, not {self.problem.calls}")
         return run_and_check(program, self.problem, types, 1 if self._crowded else 2) if launching else []

@@ -5,7 +5,7 @@ from jax_cutlass.runtime import ffi
 
 @pytest.fixture
 def passes(on_kernels, monkeypatch):
-    """Runs a test on the emulator and on the GPU. The list gets "forward" or "backward" for each lowered call."""
+    """Runs a test on the emulator and on the GPU. The list gets "forward", "backward" or "decoding" for each call."""
     found, launch = [], ffi.launch
 
     def watched(source, *args, **options):

@@ -51,7 +51,7 @@ def test_what_kernels_lack_runs_in_xla_or_raises(arrays, options, reason):
 
 
 def test_a_small_attention_the_cpu_and_the_switch_get_the_reference(monkeypatch):
-    assert "no gain" in plan_of(attention, *[spec(1, 8, 1, 64)] * 3)[0].reason
+    assert "no gain" in plan_of(attention, *[spec(1, 40, 1, 64)] * 3)[0].reason
     with pytest.raises(NotImplementedError, match="the platform is cpu"):
         on_kernels(*inputs(rng))
     monkeypatch.setenv("JAX_CUTLASS_DISABLE", "1")

@@ -24,7 +24,7 @@ def test_any_lengths(passes, queries, keys):
 def test_a_single_key_gives_its_value(passes):
     query, key, value = inputs(rng, queries=1, heads=2)
     assert_same(jax.jit(on_kernels)(query, key, value), value)
-    assert passes == ["forward"]
+    assert passes == ["decoding"]
 
 
 @pytest.mark.parametrize("width", [40, *map(thorough, (72, 80, 96, 192, 256))])

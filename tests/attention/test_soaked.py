@@ -35,6 +35,15 @@ def test_an_attention_passes_and_fails_with_a_misplaced_element(number, emulated
             check_results(trial.problem, [*results[:index], swapped, *results[index + 1 :]])
 
 
+@pytest.mark.parametrize("number", [144, *(pytest.param(x, marks=pytest.mark.thorough) for x in range(151, 216, 7))])
+def test_a_step_of_decoding_passes_and_fails_if_it_is_off_by_two_percent(number, emulated):
+    trial = AttentionTrial(cases.attention(0, number))
+    (result,) = trial.run()
+    assert all("decoding" in name for name in trial.facts["names"])
+    with pytest.raises(Wrong, match="result 0 has"):
+        check_results(trial.problem, [(result * 1.02).astype(result.dtype)])
+
+
 def test_the_kinds_have_every_mask_and_score_function_and_both_interfaces():
     drawn = [AttentionTrial(cases.attention(0, number)).draw.chosen for number in KINDS]
     for name, options in {"mask": MASKS, "score": SCORES, "labelled": (False, True), "sinks": (False, True)}.items():
@@ -46,7 +55,8 @@ def test_the_sanitizers_get_every_kernel_and_can_tell_the_cases_apart(emulated):
     for name, case in cases.TINY_ATTENTION.items():
         (trial := AttentionTrial(case, crowded=True)).run()
         ran[name] = Outcome(**trial.facts)
-    assert {x for each in ran.values() for x in each.traits} == {f"attention{x.value or '_forward'}" for x in Pass}
+    traits = {"decoding_forward", *(f"attention{x.value or '_forward'}" for x in Pass)}
+    assert {x for each in ran.values() for x in each.traits} == traits
     for name, outcome in ran.items():
         for kernel in outcome.names:
             log = f"========= Invalid __global__ read\n=========     at {kernel}+0x70\n========= ERROR SUMMARY: 1 error"
@@ -99,5 +109,5 @@ def test_the_command_reports_each_attention(tmp_path, capsys):
         ["--attention", "--seed=5", "--workers=1", f"--logs={tmp_path}"], [sys.executable, "-c", worker]
     )
     output = capsys.readouterr().out
-    assert status == 1 and "attention: 143 passed, 1 FAILED 7" in output and "--seed 5 --attention 7" in output
+    assert status == 1 and "attention: 215 passed, 1 FAILED 7" in output and "--seed 5 --attention 7" in output
     assert "problems" not in output

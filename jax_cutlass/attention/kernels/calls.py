@@ -1,10 +1,7 @@
 """Traces the custom calls of attention's forward and backward passes, on the arrays of one device."""
 
-import contextlib
-import contextvars
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,35 +9,36 @@ import numpy as np
 from jax import lax
 
 from jax_cutlass.attention.kernels import blocks, functions, launches, source, tiling
+from jax_cutlass.attention.kernels.buffers import Buffers
 from jax_cutlass.attention.kernels.launches import Buffer, Grid, array, joined, named, pointer
 from jax_cutlass.attention.kernels.tiling import GRANULE, MAX_WIDTH, TILE_ROWS, Pass
-from jax_cutlass.attention.spec import BATCH, GROUP, HEAD, KEY, QUERY, ROWS, SCORES, Arrays, Attention, Results
-from jax_cutlass.backends import headers
+from jax_cutlass.attention.spec import BATCH, GROUP, HEAD, KEY, QUERY, ROWS, Arrays, Attention, Results
 from jax_cutlass.backends.instance import Binding
 from jax_cutlass.backends.planning import MAX_PORTS, MAX_WORK
-from jax_cutlass.epilogue.codegen import generate
 from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.epilogue.operations import NARROW_FLOATS
 from jax_cutlass.epilogue.simplify import work
 from jax_cutlass.plan import Gpu, ceil_div
 from jax_cutlass.plan.arch import HOPPER
 from jax_cutlass.plan.layout import TMA_ALIGNMENT, Labels
-from jax_cutlass.primitives.product import vary_alike
-from jax_cutlass.runtime import environment, ffi
-from jax_cutlass.runtime.compiler import Source
-from jax_cutlass.runtime.recipe import Launch, Recipe
+from jax_cutlass.runtime import environment
+from jax_cutlass.runtime.recipe import Launch
 
 _MAX_COUNT = 2**30  # Rows and work tiles are counted in 32 bits, with room to run past the last.
 _WAVES = 2  # With fewer waves of work tiles than this, each query head gets its own for the keys' gradients.
 _PLANES = BATCH, HEAD, GROUP
-_DRY_RUN = contextvars.ContextVar[list[Source] | None]("dry_run", default=None)
 
 
 def refusal(spec: Attention, arrays: Arrays, gpu: Gpu) -> str | None:
-    """Returns why no kernel can run this attention, or None. The arrays may be types."""
-    dtypes, extents = [x.dtype.name for x in arrays[:3]], arrays.extents(spec)
+    """Returns why the Hopper kernels cannot run this attention, or None. The arrays may be types."""
     if gpu.capability != HOPPER:
         return f"the kernels of attention are for sm{HOPPER}, and the GPU is sm{gpu.capability}"
+    return why_unfit(spec, arrays)
+
+
+def why_unfit(spec: Attention, arrays: Arrays) -> str | None:
+    """Returns why no kernel can run this attention on any GPU, or None."""
+    dtypes, extents = [x.dtype.name for x in arrays[:3]], arrays.extents(spec)
     if len({*dtypes}) > 1 or dtypes[0] not in NARROW_FLOATS:
         return f"its arrays are of {', '.join(dict.fromkeys(dtypes))}, and kernels take all in bfloat16 or in float16"
     if not all(isinstance(extent, int) and extent > 0 for each in arrays[:3] for extent in each.shape):
@@ -150,16 +148,6 @@ def backward(
     return Arrays(query, key, value, list(map(summed.get, range(len(arrays.operands)))), d_sinks)
 
 
-@contextlib.contextmanager
-def dry_run() -> Iterator[list[Source]]:
-    """Collects the sources of the passes that are traced meanwhile. They compile nothing, and their calls are zeros."""
-    token = _DRY_RUN.set(sources := list[Source]())
-    try:
-        yield sources
-    finally:
-        _DRY_RUN.reset(token)
-
-
 def is_crowded(spec: Attention, kind: Pass) -> bool:
     """Returns whether a kernel needs registers for more than its sums: for operands, or for its slopes' remainders."""
     return bool(spec.score.operands) or (spec.is_precise and kind is Pass.QUERIES)
@@ -175,46 +163,15 @@ def _summed(terms: jax.Array, labels: Labels) -> jax.Array:
     return total.transpose([sorted(labels).index(label) for label in labels])
 
 
-class _Call:
-    """Collects the buffers of one custom call, all operands before any result, and binds what all kernels take."""
+class _Call(Buffers):
+    """The buffers of a call of the Hopper kernels, with the bindings that all of those take."""
 
     def __init__(self, spec: Attention, arrays: Arrays, graph: Graph, wanted: Sequence[int] = ()) -> None:
-        self._spec, self._extents, self._graph, self._wanted = spec, arrays.extents(spec), graph, wanted
-        self._operands, self._results, self._aliases = list[jax.Array](), list[Any](), dict[int, int]()
-        self.query, *self.keys_and_values = map(self.operand, arrays[:3], (spec.query, spec.key, spec.value))
-        self._inputs, self._gradients = list(map(self.operand, arrays.operands, spec.score.operands)), list[Buffer]()
+        super().__init__(spec, arrays, graph, wanted)
         self.table = None if spec.score.fill is None else self.operand(*blocks.table(spec, arrays))
-
-    def operand(self, value: jax.Array, labels: Labels) -> Buffer:
-        assert not self._results
-        self._operands.append(value)
-        return Buffer(len(self._operands) - 1, value, labels)
-
-    def result(self, labels: Labels, dtype: Any, *last: int) -> Buffer:
-        self._results.append(jax.ShapeDtypeStruct((*map(self._extents.__getitem__, labels), *last), dtype))
-        return Buffer(len(self._operands) + len(self._results) - 1, self._results[-1], labels)
 
     def counters(self) -> Buffer:
         return self.result((), launches.COUNTERS.dtype, launches.COUNTERS.size)
-
-    def add_gradients(self) -> None:
-        """Adds the first results, for the terms of the operands' gradients. Those of masked scores stay zero."""
-        labels = [SCORES if KEY in self._spec.score.operands[index] else ROWS for index in self._wanted]
-        for place in (place for place, own in enumerate(labels) if own == SCORES):
-            zeros = jnp.zeros([self._extents[label] for label in SCORES], jnp.float32)
-            self._aliases[self.operand(zeros, SCORES).number] = place
-        self._gradients = [self.result(own, jnp.float32) for own in labels]
-
-    def score(self) -> Binding:
-        """Binds the generated struct `Score`."""
-        fill, kinds = self._spec.score.fill, (headers.ELEMENTS[x.aval.dtype.name] for x in self._inputs)
-        members = [
-            named("Function", "function", generate(self._graph).constants),
-            named("float", "fill", np.float32(fill or 0).tobytes()),
-            *(array(f"const {kind}::Bits", f"operand{i}", x) for i, (kind, x) in enumerate(zip(kinds, self._inputs))),
-            *(array("float", f"gradient{index}", each) for index, each in zip(self._wanted, self._gradients)),
-        ]
-        return joined("Score", members)
 
     def bound(
         self,
@@ -244,12 +201,7 @@ class _Call:
     def run(
         self, direction: str, declarations: list[str], kernels: dict[Pass, Binding], steps: Sequence[Launch]
     ) -> list[jax.Array]:
-        """Traces the call. Any loop may pass it slices, and any program may update its results in part."""
+        """Traces the call. Any loop may pass it slices."""
         name = f"jax_cutlass_attention_{direction}_{self.query.aval.shape[-1]}_{self.query.aval.dtype.name}"
         unit = source.unit(name, direction, [*declarations, *source.score(self._graph, self._wanted)], kernels)
-        if (sources := _DRY_RUN.get()) is not None:
-            sources.append(unit)
-            return [jnp.zeros(x.shape, x.dtype) for x in self._results]
-        operands, recipe = vary_alike(*self._operands), Recipe(tuple(steps))
-        written = ffi.launch(unit, recipe, operands, self._results, self._aliases, steady=False)
-        return list(map(lax.optimization_barrier, written))
+        return self.trace(unit, steps, is_steady=False)

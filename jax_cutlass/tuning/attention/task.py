@@ -10,9 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_cutlass.attention.configs import AttentionConfig
 from jax_cutlass.attention.passes import FIRST_OPERAND, Backward
-from jax_cutlass.attention.planned import PlannedPass
+from jax_cutlass.attention.planned import PassConfig, PlannedPass
 from jax_cutlass.attention.primitives import reference
 from jax_cutlass.attention.spec import Score
 from jax_cutlass.ir import scopes
@@ -47,13 +46,13 @@ class AttentionTask:
     def settings(self) -> AbstractContextManager[Any]:
         return scopes.as_traced([*self.arguments, *self._work.spec.score.program.avals()])
 
-    def shortlist(self, collective: bool = False) -> list[AttentionConfig]:
+    def shortlist(self, collective: bool = False) -> list[PassConfig]:
         return list(self._planned.offered)
 
-    def neighbours(self, config: AttentionConfig) -> list[AttentionConfig]:
+    def neighbours(self, config: PassConfig) -> list[PassConfig]:
         return []
 
-    def on_kernel(self, config: AttentionConfig) -> tuple[Callable[..., Any], Collection[Source]]:
+    def on_kernel(self, config: PassConfig) -> tuple[Callable[..., Any], Collection[Source]]:
         planned = self._planned.configured(config.name)
         return planned.launch, planned.sources()
 
@@ -107,6 +106,8 @@ class AttentionTask:
         """
         given = operands.drawn(self._work.spec, self._types, self._permissive, seed + FIRST_OPERAND, has_gaps)
         known = dict(enumerate(given, FIRST_OPERAND))
+        if (lengths := self._types.lengths) is not None:  # The mask may keep any key, so all must be in use.
+            known[len(self._work.array_labels) - 1] = jnp.full(lengths.shape, jnp.iinfo(jnp.int32).max, jnp.int32)
         arrays = [
             known[index] if index in known else inputs.normal(*x.shape, dtype=x.dtype, seed=seed + index)
             for index, x in enumerate(self.arguments)

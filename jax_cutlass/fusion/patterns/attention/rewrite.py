@@ -8,7 +8,7 @@ import jax
 
 from jax_cutlass.attention.kernels import calls
 from jax_cutlass.attention.spec import Arrays
-from jax_cutlass.fusion.patterns.attention import replacement, shards
+from jax_cutlass.fusion.patterns.attention import caches, replacement, shards
 from jax_cutlass.fusion.patterns.attention.match import Match, first_products, matched
 from jax_cutlass.fusion.patterns.attention.reading import Reading
 from jax_cutlass.fusion.patterns.graph import Graph, spliced, traced
@@ -84,7 +84,9 @@ def _objection(match: Match, arrays: Arrays, reading: Reading) -> str | None:
     mesh = max((mesh.abstract_mesh for mesh in meshes), key=lambda mesh: mesh.size)
     if (gpu := expected_gpu(mesh)) is None:
         return "it was traced with no GPU that has kernels, and JAX_CUTLASS_ARCH names none"
+    is_optional = match.spec.implementation == "auto" and reading.spec.for_gain
+    if caches.is_step_of_decoding(match, arrays, reading.graph.makers, mesh, gpu):
+        return calls.why_unfit(match.spec, arrays) or (caches.why_slower(match, arrays, gpu) if is_optional else None)
     if reason := calls.refusal(match.spec, arrays, gpu):
         return reason
-    is_optional = match.spec.implementation == "auto" and reading.spec.for_gain
     return shards.why_slower(match, arrays, reading.graph.makers, mesh, gpu) if is_optional else None

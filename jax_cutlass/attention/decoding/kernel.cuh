@@ -1,0 +1,135 @@
+// Attention from a few queries to many keys. The rows of a block are the queries of all the heads that share a key
+// head, so that head is read once. Its steps are dealt in turn to the warps of all splits, which balances any length.
+// Where there are several splits, each writes its part of the softmax, and a second launch merges those in a fixed
+// order.
+#pragma once
+
+#include "attention/decoding/warp.cuh"
+
+namespace jc::attention {
+
+constexpr int kWarps = 8;
+
+// This is mirrored in call.py.
+struct DecodingExtents {
+  int heads, groups, queries, keys;
+  int row_tiles;  // how many blocks share the rows of a key head
+  int splits;     // how many share its keys
+  int merges;     // whether this is the second launch
+};
+
+// `Score` is generated: see kernels/source.py.
+template <class C, class Score>
+struct Decoding {
+  static constexpr float kClearance = 50;  // this is as in kernels/forward.cuh
+  static constexpr int kQuads = C::kValueWidth / 4;
+  using Element = typename C::Element;
+  using Row = Part<C::kValueWidth>;
+  static_assert(kWarps * C::kRows * sizeof(Row) == C::kSharedBytes);
+
+  // Four columns of a row's part.
+  struct Merged {
+    Vector<float, 4> sums;
+    float maximum, total;
+  };
+
+  const DecodingExtents& extents;
+  const Score& score;
+  Array<const uint16_t> queries, keys, values;
+  Array<const int> lengths;
+  Array<const float> sinks;
+  Array<uint16_t> out;
+  Array<float> maxima, log_sums;
+  void* workspace;  // it has a Row for each tile, split and row
+
+  // Rows past the last repeat that one.
+  JC_INLINE Position position(int tile, int row) const {
+    const int plane = tile / extents.row_tiles, count = extents.groups * extents.queries;
+    const int index = tile % extents.row_tiles * C::kRows + row, own = least(index, count - 1);
+    return {
+        {plane / extents.heads, plane % extents.heads, own / extents.queries}, own % extents.queries, 0, index < count};
+  }
+
+  JC_INLINE void attend(Row* parts, int tile, int split, int splits, bool skips) const {
+    const int index = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const Cache cache{keys, values, extents.keys, C::kHasLengths ? *lengths.at(position(tile, 0).plane, 0, 0) : 0};
+    Warp<C, Score> warp{score, cache, lane / 4, lane % 4, skips};
+    warp.start(queries, [&](int row) { return position(tile, row); });
+    warp.attend(index * splits + split, kWarps * splits);
+    warp.store(parts + index * C::kRows);
+    __syncthreads();
+  }
+
+  // Merges a row's parts, starting from a sink if that is finite.
+  JC_INLINE static Merged merge(const Row* parts, int count, int quad, float sink) {
+    Merged merged{{}, sink, float(sink != Float32::least())};
+#pragma unroll 8
+    for (int index = 0; index < count; ++index) {
+      const Row& part = parts[index * C::kRows];
+      const Vector<float, 4> sums = part.sums[quad];
+      const float maximum = fmaxf(merged.maximum, part.maximum), shift = shift_for(maximum);
+      const float earlier = weight_of(merged.maximum, shift), own = weight_of(part.maximum, shift);
+      merged.maximum = maximum, merged.total = merged.total * earlier + part.total * own;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) merged.sums.items[i] = merged.sums[i] * earlier + sums[i] * own;
+    }
+    return merged;
+  }
+
+  // Calls `body` with this thread's share of the columns of the rows that exist.
+  JC_INLINE void for_each_quad(int tile, auto body) const {
+#pragma unroll 1
+    for (int item = threadIdx.x; item < C::kRows * kQuads; item += 32 * kWarps)
+      if (const Position at = position(tile, item / kQuads); at.has_query) body(at, item / kQuads, item % kQuads);
+  }
+
+  JC_INLINE void hand_over(Row* target, const Row* parts, int tile) const {
+    for_each_quad(tile, [&](const Position&, int row, int quad) {
+      const Merged merged = merge(parts + row, kWarps, quad, Float32::least());
+      target[row].sums[quad] = merged.sums;
+      if (quad == 0) target[row].maximum = merged.maximum, target[row].total = merged.total;
+    });
+  }
+
+  // Writes the results of the rows that have a bit in `wanted`. Returns a bit for each that masked scores could change.
+  JC_INLINE unsigned finish(const Row* parts, int count, int tile, unsigned wanted) const {
+    unsigned dense = 0;
+    for_each_quad(tile, [&](const Position& at, int row, int quad) {
+      if (!(wanted >> row & 1)) return;
+      const auto [sums, maximum, total] =
+          merge(parts + row, count, quad, C::kHasSinks ? *sinks.at(at.plane, 0, 0) : Float32::least());
+      const float inverse = 1 / total;
+      reinterpret_cast<Vector<uint32_t, 2>*>(out.at(at.plane, at.query, 0))[quad] = {
+          {Element::pack(sums[0] * inverse, sums[1] * inverse), Element::pack(sums[2] * inverse, sums[3] * inverse)}};
+      if (quad == 0) *maxima.at(at.plane, at.query, 0) = maximum, *log_sums.at(at.plane, at.query, 0) = logf(total);
+      dense |= (maximum <= score.fill + kClearance) << row;
+    });
+    return dense;
+  }
+
+  // A row that is wholly masked is done again by the block that finishes its tile, which then skips nothing.
+  JC_INLINE void operator()() const {
+    extern __shared__ __align__(16) char memory[];
+    const int splits = extents.merges ? 1 : extents.splits, tile = blockIdx.x / splits, split = blockIdx.x % splits;
+    Row* const of_warps = reinterpret_cast<Row*>(memory);
+    Row* const of_splits = static_cast<Row*>(workspace) + int64_t(tile) * extents.splits * C::kRows;
+    await_predecessor<C::kOverlaps>();
+    if (splits > 1) start_own_successor<C::kOverlaps>();
+    unsigned unfinished = ~0u;
+#pragma unroll 1
+    for (bool skips = true;; skips = false) {
+      const bool merges = skips && extents.merges;
+      if (!merges) attend(of_warps, tile, split, splits, skips);
+      if (splits > 1) return hand_over(of_splits + split * C::kRows, of_warps, tile);
+      unfinished = finish(merges ? of_splits : of_warps, merges ? extents.splits : kWarps, tile, unfinished);
+      if (!C::kMasked || !skips || !__syncthreads_or(unfinished)) return;
+    }
+  }
+};
+
+template <class C, class Score>
+JC_INLINE void decode(const Decoding<C, Score>& decoding) {
+  decoding();
+}
+
+}  // namespace jc::attention
