@@ -7,7 +7,7 @@ import functools
 from dataclasses import replace
 
 import attention_emulator
-import decoding_emulator
+import simt_emulator
 import encoded
 import jax
 import libraries
@@ -36,9 +36,9 @@ def install(monkeypatch):
     graphs = attention_emulator.collect_graphs(monkeypatch)
 
     def launch(source, recipe, operands, results, aliases, steady=True):
-        if decoding_emulator.is_decoding(source):
-            run = functools.partial(decoding_emulator.run, source, recipe, results)
-            return jax.pure_callback(run, results, *operands)
+        if simt_emulator.runs(source):
+            run = functools.partial(simt_emulator.run, source, recipe, results, aliases)
+            return jax.pure_callback(run, results, *map(encoded.packed, operands))
         if attention_emulator.is_attention(source):
             run = functools.partial(attention_emulator.run, source, graphs[-1], recipe, results, aliases)
             return jax.pure_callback(run, results, *operands)

@@ -17,7 +17,7 @@ from jax_cutlass.runtime.recipe import Argument, Pointer
 
 SCALE_ROWS, SCALE_TERMS = 128, 4  # Blackwell's tensor cores load the scales of so many lines and blocks together.
 # This names the struct of common/dequantize.cuh for each quantized dtype.
-_FORMATS = {
+FORMATS = {
     **{f"{u}int{bits}": f"IntegerFormat<Element, {bits}, {str(not u).lower()}>" for u in ("", "u") for bits in (4, 8)},
     "float4_e2m1fn": "FloatFormat<Element, 2, 1, 0>",
     "float8_e4m3fn": "FloatFormat<Element, 4, 3, 1>",
@@ -118,5 +118,5 @@ def declarations(problem: Problem, shape: Geometry, count: int) -> tuple[dict[st
     constants |= {"ByTerms": dequant.by_terms, "ScaleBlock": dequant.block}
     return constants, [
         f"using Element = {headers.ELEMENTS[problem.math.dtype]};",
-        f"using Format = {_FORMATS[dequant.values]};",
+        f"using Format = {FORMATS[dequant.values]};",
     ]

@@ -10,6 +10,8 @@ from jax.extend import core
 from jax_cutlass.attention import dispatch as attention
 from jax_cutlass.attention import unfused
 from jax_cutlass.attention.primitives import ATTENTION
+from jax_cutlass.chains import primitive as chains
+from jax_cutlass.chains.primitive import chain_p
 from jax_cutlass.fusion import dots, scope
 from jax_cutlass.fusion.partition import partition
 from jax_cutlass.fusion.rewriter import BODIES
@@ -23,7 +25,7 @@ from jax_cutlass.primitives.region import as_program, region_p
 from jax_cutlass.variants.grouped.primitive import grouped_p
 
 PRIMITIVES = (product_p, grouped_p, region_p)
-OPERATIONS = (*PRIMITIVES, *ATTENTION)  # These are all the primitives that may run on kernels.
+OPERATIONS = (*PRIMITIVES, *ATTENTION, chain_p)  # These are all the primitives that may run on kernels.
 OUTSIDE = "it is outside fuse"  # This is the reason for a dot that the library was never given.
 
 
@@ -54,6 +56,8 @@ def plan(site: Site, target: Target) -> tuple[Program, list[Decision]]:
     """Returns the program of kernels and other steps that a site runs, and the decision for each of its products."""
     if site.primitive in ATTENTION:
         return attention.plan(site.primitive, site.inputs, site.outputs, dict(site.params)["work"], target)
+    if site.primitive is chain_p:
+        return chains.plan(dict(site.params)["chain"], target)
     program, reuse = as_program(site.primitive, site.inputs, site.outputs, dict(site.params))
     with scopes.as_traced(program.avals()):
         return partition(program, target, reuse)

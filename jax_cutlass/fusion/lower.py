@@ -18,6 +18,7 @@ from jax.sharding import Sharding
 from jax_cutlass.attention import dispatch as attention
 from jax_cutlass.attention.primitives import ATTENTION
 from jax_cutlass.backends import kernels
+from jax_cutlass.chains import primitive as chains
 from jax_cutlass.fusion import eager, moving_slices, remat, scope, stored_results, updated_results  # noqa: F401
 from jax_cutlass.fusion.decisions import OPERATIONS, PRIMITIVES, Site, decisions, plan
 from jax_cutlass.fusion.regroup import regrouped
@@ -56,6 +57,8 @@ class _WholeProgram:
             passes = (each.products[0] for each in found if each.equation.primitive in ATTENTION and not each.fallback)
             for planned in {step.params["planned"] for step in passes} - {None}:
                 sources.update(planned.sources())
+            for chain in {each.equation for each in found if each.equation.primitive is chains.chain_p}:
+                sources.add(self.plan(Site.at(chain), target)[0].steps[0].params["call"].source)
             for call in {each.call for each in found}:
                 if call and call.params["mesh"] is None:
                     sources.add(kernels.emit(call.params["call"].kernel))
@@ -163,6 +166,19 @@ def _lower_attention(
         return mlir.lower_fun(run)(context, *operands)
 
 
+def _lower_chain(cuda: bool, context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    """Lowers a chain to its call, or on another platform to its steps."""
+    whole, site = _CURRENT.get(), Site.of(chains.chain_p, context.avals_in, context.avals_out or (), params)
+    assert whole  # Only the lowering of a whole program forms chains.
+    target = _target(context, cuda, whole)
+    (step,) = whole.plan(site, target)[0].steps
+    if target.gpu:
+        whole.compile(target)
+    is_steady = not target.exporting and site in whole.steady(target.shards)
+    with scopes.as_traced(params["chain"].program.avals()):
+        return mlir.lower_fun(functools.partial(chains.run, **step.params, is_steady=is_steady))(context, *operands)
+
+
 jax_internals.intercept_lowering(_lower_program)
 for _primitive in PRIMITIVES:
     mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, False))
@@ -170,3 +186,5 @@ for _primitive in PRIMITIVES:
 for _primitive in ATTENTION:
     mlir.register_lowering(_primitive, functools.partial(_lower_attention, _primitive, False))
     mlir.register_lowering(_primitive, functools.partial(_lower_attention, _primitive, True), platform="cuda")
+mlir.register_lowering(chains.chain_p, functools.partial(_lower_chain, False))
+mlir.register_lowering(chains.chain_p, functools.partial(_lower_chain, True), platform="cuda")

@@ -16,9 +16,10 @@ from jax.interpreters import partial_eval
 from jax.sharding import AxisType
 
 from jax_cutlass.fusion import alternatives, launches, scope, stages, sums
+from jax_cutlass.fusion.chaining.loops import ChainingRewriter
 from jax_cutlass.fusion.idioms.rewrites import with_final_regions
 from jax_cutlass.fusion.partition import partition
-from jax_cutlass.fusion.rewriter import BODIES, Rewriter
+from jax_cutlass.fusion.rewriter import BODIES
 from jax_cutlass.fusion.softmax_calls import with_open_calls
 from jax_cutlass.ir.program import DOTS, IDENTITIES, Program, Step, Value, has_effects, holds, inline
 from jax_cutlass.lowering.target import Target
@@ -41,14 +42,14 @@ def regrouped(closed: Any, target: Callable[[], Target]) -> Any:
     distinct: dict[Hashable, Program] = {}
     grouper = alternatives.Grouper(target, partition, distinct)
 
-    def regroup(program: Program) -> Program:
+    def regroup(with_chains: Callable[[Program], Program], program: Program) -> Program:
         program, _ = with_open_calls(program)
         # Merging undoes the copies that a derivative made in order to compute an epilogue again.
-        program = with_final_regions(program.substituted(_dissolved).merged(_context_if_pure), target)
+        program = with_final_regions(with_chains(program.substituted(_dissolved).merged(_context_if_pure)), target)
         program = replace(program, steps=[_finished(step, distinct) for step in program.steps])
         return launches.with_shared_launches(sums.with_alternatives(program, grouper), grouper)
 
-    rewriter = Rewriter(functools.partial(tracking_variation, regroup))
+    rewriter = ChainingRewriter(lambda x, chaining: tracking_variation(functools.partial(regroup, chaining), x), target)
     return rewriter.rewrite(live.replace() if closed.jaxpr is closed else closed.replace(jaxpr=live))
 
 

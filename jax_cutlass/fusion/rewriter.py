@@ -1,5 +1,6 @@
 """Applies a rewrite of programs to a jaxpr, and to those inside its control flow, calls and custom derivatives."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ BODIES = {
     "custom_jvp_call": ("call_jaxpr",),
     "custom_vjp_call": ("call_jaxpr",),
 }
+# This appends the steps of a jaxpr on the given inputs, and returns its outputs.
+Flattener = Callable[[core.Jaxpr, Sequence[Value]], list[Value]]
 
 
 class Rewriter:
@@ -53,6 +56,10 @@ class Rewriter:
     def inlines(self, equation: core.JaxprEqn) -> bool:
         """Returns whether an equation of a fused function is a call whose steps take its place."""
         return _is_plain_jit(equation)
+
+    def opened(self, step: Step, choice: Choice | None, flatten: Flattener, steps: list[Step]) -> Sequence[Value] | None:
+        """May append steps in place of one whose bodies have just been rewritten. Returns their results, if it does."""
+        return None
 
     @garbage.uncollected()
     def _rewritten(self, jaxpr: core.Jaxpr, choice: Choice | None) -> core.Jaxpr:
@@ -96,13 +103,20 @@ class Rewriter:
             if outer and not scope.choice_of(equation):
                 equation = scope.marked(equation, scope.Mark(outer))
             operands, choice = list(map(read, equation.invars)), scope.choice_of(equation)
+            flatten = functools.partial(self._flatten, steps=steps, atoms=atoms, outer=choice, caller=equation)
+            results: Sequence[Value]
             if choice and self.inlines(equation):
-                results = self._flatten(equation.params["jaxpr"].jaxpr, operands, steps, atoms, choice, equation)
+                body = equation.params["jaxpr"]
+                results = flatten(getattr(body, "jaxpr", body), operands)
             else:
                 results = [Value(var.aval) for var in equation.outvars]
                 atoms.update(zip(results, equation.outvars) if caller is None else ())  # Effects may name these.
                 bodies = self._bodies_of(equation, choice) if equation.primitive.name in BODIES else {}
-                steps.append(Step(equation.primitive, equation.params | bodies, operands, results, equation))
+                step = Step(equation.primitive, equation.params | bodies, operands, results, equation)
+                if bodies and (others := self.opened(step, choice, flatten, steps)) is not None:
+                    results = others
+                else:
+                    steps.append(step)
             values.update(zip(equation.outvars, results))
         return list(map(read, jaxpr.outvars))
 

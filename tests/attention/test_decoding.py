@@ -2,7 +2,7 @@
 
 import functools
 
-import decoding_emulator
+import simt_emulator
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -131,7 +131,7 @@ def test_large_scores_pick_one_value(passes, splits):
 def test_it_reads_each_key_head_once_and_stops_at_the_length(emulated, splits):
     arrays, step = inputs(rng, 1, 1, 4096, heads=16), jax.jit(functools.partial(up_to, on_kernels))
     jax.block_until_ready([step(*arrays, jnp.int32([end])) for end in (16, 1600)])
-    assert decoding_emulator.loaded_bytes[-1] - decoding_emulator.loaded_bytes[-2] == (1600 - 16) * 2 * (2 * 64 * 2)
+    assert simt_emulator.loaded_bytes[-1] - simt_emulator.loaded_bytes[-2] == (1600 - 16) * 2 * (2 * 64 * 2)
 
 
 def planned(function, *shapes, arch=90):

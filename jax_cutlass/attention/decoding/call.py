@@ -1,5 +1,8 @@
 """Generates the source of the decoding kernel, and traces its custom call on the arrays of one device."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import jax.numpy as jnp
 
 from jax_cutlass.attention.decoding.tiles import WARPS, Tiles
@@ -16,12 +19,37 @@ from jax_cutlass.runtime.compiler import Source
 from jax_cutlass.runtime.recipe import Launch
 
 # This mirrors DecodingExtents of kernel.cuh.
-_EXTENTS = struct(**dict.fromkeys(("heads", "groups", "queries", "keys", "row_tiles", "splits", "merges"), INT))
+_COUNTS = "heads", "groups", "queries", "keys", "row_tiles", "splits", "merges", "releases"
+_EXTENTS = struct(**dict.fromkeys(_COUNTS, INT))
 _THREADS, _CHUNK_BYTES = 32 * WARPS, 16
+HEADER, LAUNCH_BOUNDS = "attention/decoding/kernel.cuh", f"{_THREADS}, 1"
+
+
+class Described(NamedTuple):
+    """The kernel of a pass, and its launches on the buffers of a call of its own."""
+
+    kind: str
+    declarations: Sequence[str]
+    binding: Binding
+    buffers: Buffers
+    launches: Sequence[Launch]
 
 
 def forward(spec: Attention, arrays: Arrays, gpu: Gpu, splits: int, is_steady: bool) -> Results:
-    """Runs the pass in one launch, or with several splits in two. `is_steady` is as for `staging.encode`."""
+    """Runs the pass as a call of its own. `is_steady` is as for `staging.encode`."""
+    kind, declarations, binding, buffers, launches = described(spec, arrays, gpu, splits, is_followed=False)
+    kernel = entry(f"jax_cutlass_{kind}", LAUNCH_BOUNDS, "decode", binding)
+    lines = [f'#include "{HEADER}"', "namespace jc::attention {\n", *declarations, kernel, "}  // namespace jc::attention\n"]
+    flags = f"-arch=sm_{gpu.capability}", *ARITHMETIC_FLAGS
+    unit = Source(f"jax_cutlass_{kind}", "\n".join(lines), flags, headers.FOLDER, headers.SKIPPED)
+    return Results(*buffers.trace(unit, launches, is_steady)[:3])
+
+
+def described(spec: Attention, arrays: Arrays, gpu: Gpu, splits: int, is_followed: bool) -> Described:
+    """Describes one launch, or with several splits two. The arrays may be types.
+
+    `is_followed` says that the call has further launches, the next of which may start early.
+    """
     tiles, extents, dtype = Tiles.of(spec, arrays), arrays.extents(spec), arrays.query.dtype
     graph, overlaps = functions.graph_of(spec.score), gpu.architecture.overlaps
     call = Buffers(spec, arrays, graph)
@@ -41,7 +69,8 @@ def forward(spec: Attention, arrays: Arrays, gpu: Gpu, splits: int, is_steady: b
 
     def bound(merges: bool) -> Binding:
         counts = dict(heads=extents[HEAD], groups=extents[GROUP], queries=extents[QUERY], keys=extents[KEY])
-        packed = pack(_EXTENTS, **counts, row_tiles=tiles.row_tiles, splits=splits, merges=merges)
+        releases = is_followed or (splits > 1 and not merges)
+        packed = pack(_EXTENTS, **counts, row_tiles=tiles.row_tiles, splits=splits, merges=merges, releases=releases)
         return joined("Decoding<C, Score>", [named("DecodingExtents", "extents", packed), *members])
 
     def launch(merges: bool) -> Launch:
@@ -59,18 +88,6 @@ def forward(spec: Attention, arrays: Arrays, gpu: Gpu, splits: int, is_steady: b
         **{"SharedBytes": WARPS * tiles.part_bytes, "Overlaps": overlaps},
     }
     declarations = declared("C", constants, [f"using Element = {headers.ELEMENTS[dtype.name]};"])
-    name = f"jax_cutlass_attention_decoding_{tiles.width}_{dtype.name}"
-    unit = _unit(name, [*declarations, *source.score(graph, ())], bound(False), gpu)
-    return Results(*call.trace(unit, [launch(False), launch(True)] if workspace else [launch(False)], is_steady)[:3])
-
-
-def _unit(name: str, declarations: list[str], binding: Binding, gpu: Gpu) -> Source:
-    lines = [
-        '#include "attention/decoding/kernel.cuh"',
-        "namespace jc::attention {\n",
-        *declarations,
-        entry(name, f"{_THREADS}, 1", "decode", binding),
-        "}  // namespace jc::attention\n",
-    ]
-    flags = f"-arch=sm_{gpu.capability}", *ARITHMETIC_FLAGS
-    return Source(name, "\n".join(lines), flags, headers.FOLDER, headers.SKIPPED)
+    launches = [launch(False), launch(True)] if workspace else [launch(False)]
+    kind = f"attention_decoding_{tiles.width}_{dtype.name}"
+    return Described(kind, [*declarations, *source.score(graph, ())], bound(False), call, launches)

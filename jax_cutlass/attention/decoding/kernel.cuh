@@ -16,6 +16,7 @@ struct DecodingExtents {
   int row_tiles;  // how many blocks share the rows of a key head
   int splits;     // how many share its keys
   int merges;     // whether this is the second launch
+  int releases;   // whether the next launch is of the same call, and so may start early
 };
 
 // `Score` is generated: see kernels/source.py.
@@ -113,8 +114,8 @@ struct Decoding {
     const int splits = extents.merges ? 1 : extents.splits, tile = blockIdx.x / splits, split = blockIdx.x % splits;
     Row* const of_warps = reinterpret_cast<Row*>(memory);
     Row* const of_splits = static_cast<Row*>(workspace) + int64_t(tile) * extents.splits * C::kRows;
+    if (extents.releases) start_own_successor<C::kOverlaps>();
     await_predecessor<C::kOverlaps>();
-    if (splits > 1) start_own_successor<C::kOverlaps>();
     unsigned unfinished = ~0u;
 #pragma unroll 1
     for (bool skips = true;; skips = false) {

@@ -40,18 +40,18 @@ class Buffers:
 
     def __init__(self, spec: Attention, arrays: Arrays, graph: Graph, wanted: Sequence[int] = ()) -> None:
         self._spec, self._extents, self._graph, self._wanted = spec, arrays.extents(spec), graph, wanted
-        self._operands, self._results, self._aliases = list[jax.Array](), list[Any](), dict[int, int]()
+        self.operands, self.results, self._aliases = list[jax.Array](), list[Any](), dict[int, int]()
         self.query, *self.keys_and_values = map(self.operand, arrays[:3], (spec.query, spec.key, spec.value))
         self._inputs, self._gradients = list(map(self.operand, arrays.operands, spec.score.operands)), list[Buffer]()
 
     def operand(self, value: jax.Array, labels: Labels) -> Buffer:
-        assert not self._results
-        self._operands.append(value)
-        return Buffer(len(self._operands) - 1, value, labels)
+        assert not self.results
+        self.operands.append(value)
+        return Buffer(len(self.operands) - 1, value, labels)
 
     def result(self, labels: Labels, dtype: Any, *last: int) -> Buffer:
-        self._results.append(jax.ShapeDtypeStruct((*map(self._extents.__getitem__, labels), *last), dtype))
-        return Buffer(len(self._operands) + len(self._results) - 1, self._results[-1], labels)
+        self.results.append(jax.ShapeDtypeStruct((*map(self._extents.__getitem__, labels), *last), dtype))
+        return Buffer(len(self.operands) + len(self.results) - 1, self.results[-1], labels)
 
     def add_gradients(self) -> None:
         """Adds the first results, for the terms of the operands' gradients. Those of masked scores stay zero."""
@@ -76,7 +76,7 @@ class Buffers:
         """Traces the call. Any program may update its results in part."""
         if (sources := _DRY_RUN.get()) is not None:
             sources.append(unit)
-            return [jnp.zeros(x.shape, x.dtype) for x in self._results]
-        operands, recipe = vary_alike(*self._operands), Recipe(tuple(launches))
-        written = ffi.launch(unit, recipe, operands, self._results, self._aliases, is_steady)
+            return [jnp.zeros(x.shape, x.dtype) for x in self.results]
+        operands, recipe = vary_alike(*self.operands), Recipe(tuple(launches))
+        written = ffi.launch(unit, recipe, operands, self.results, self._aliases, is_steady)
         return list(map(lax.optimization_barrier, written))

@@ -25,11 +25,10 @@ struct Float16 : DeviceFloat16 {
 namespace jc::attention {
 
 alignas(16) char memory[99 * 1024];  // this is the least shared memory that any of the GPUs allows a block
-long loaded_bytes;
 
 inline Vector<uint32_t, 4> load_chunk(const uint16_t* address, bool exists) {
   Vector<uint32_t, 4> chunk{};
-  if (exists) simt::check(address, sizeof chunk), loaded_bytes += sizeof chunk;
+  if (exists) simt::check(address, sizeof chunk), simt::loaded_bytes += sizeof chunk;
   if (exists && !simt::faults) memcpy(&chunk, address, sizeof chunk);
   return chunk;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <math.h>
+#include <setjmp.h>
 #include <stdint.h>
 #include <string.h>
 #include <ucontext.h>
@@ -10,7 +11,7 @@
 #include "backends/common/meta.cuh"
 #include "epilogue/math.cuh"
 
-// Inline PTX is dropped. The instructions that matter have stand-ins in attention/decoding/instructions.cuh.
+// Inline PTX is dropped. The instructions that matter have stand-ins in the files named instructions.cuh.
 #define asm(...)
 #define volatile(...) ("")
 #define __global__
@@ -25,7 +26,7 @@ uint32_t cast_smem_ptr_to_uint(const void*);
 
 namespace simt {
 
-constexpr int kMaxThreads = 256;
+constexpr int kMaxThreads = 544, kMaxCluster = 8, kSharedBytes = 113 * 1024;
 
 struct Range {
   const char *start, *end;
@@ -36,14 +37,41 @@ static struct {
 } threadIdx, blockIdx;
 static int threads, faults;
 static const Range* buffers;  // the last is null
-static ucontext_t caller, contexts[kMaxThreads];
+static long loaded_bytes;
+alignas(1024) static char shared[kMaxCluster][kSharedBytes];
+static int rank;  // in the cluster
 
-// Lets every other thread of a group of so many run up to this point.
+// Only a thread's start takes a context, since switching those makes a system call.
+static jmp_buf caller, paused[kMaxThreads];
+static ucontext_t starts[kMaxThreads];
+static enum { kNew, kPaused, kEnded } states[kMaxThreads];
+static int idle_turns;  // since any thread got further
+
+// Runs the next thread that has not ended. If none can get further, that is a fault.
+[[noreturn]] inline void run_next() {
+  for (int tries = 0; tries < threads && idle_turns++ < 4 * threads; ++tries) {
+    threadIdx.x = (threadIdx.x + 1) % threads;
+    if (states[threadIdx.x] == kPaused) _longjmp(paused[threadIdx.x], 1);
+    if (states[threadIdx.x] == kNew) idle_turns = 0, setcontext(&starts[threadIdx.x]);
+  }
+  for (int index = 0; index < threads; ++index) faults += states[index] != kEnded;
+  _longjmp(caller, 1);
+}
+
+inline void wait_until(auto holds) {
+  while (!holds()) {
+    states[threadIdx.x] = kPaused;
+    if (!_setjmp(paused[threadIdx.x])) run_next();
+  }
+  idle_turns = 0;
+}
+
+// Waits for the others of a group of so many threads.
 inline void meet(int group) {
-  const unsigned own = threadIdx.x;
-  threadIdx.x = own / group * group + (own + 1) % group;
-  swapcontext(&contexts[own], &contexts[threadIdx.x]);
-  threadIdx.x = own;
+  static long arrivals[kMaxThreads + 1][kMaxThreads / 32];
+  long& count = arrivals[group][threadIdx.x / group];
+  const long end = (count++ / group + 1) * group;
+  wait_until([&] { return count >= end; });
 }
 
 // Returns what `read` makes of the values of all threads in this one's group.
@@ -85,15 +113,16 @@ void run_block(void (*kernel)(Parameters...), void** arguments) {
   own_kernel = kernel, own_arguments = arguments;
   const auto thread = [] {
     call(own_kernel, own_arguments, jc::indices<sizeof...(Parameters)>());
-    setcontext(++threadIdx.x < threads ? &contexts[threadIdx.x] : &caller);
+    states[threadIdx.x] = kEnded, idle_turns = 0;
+    run_next();
   };
   for (int index = 0; index < threads; ++index) {
-    getcontext(&contexts[index]);
-    contexts[index].uc_stack = {stacks[index], 0, sizeof stacks[index]};
-    makecontext(&contexts[index], +thread, 0);
+    getcontext(&starts[index]);
+    starts[index].uc_stack = {stacks[index], 0, sizeof stacks[index]}, states[index] = kNew;
+    makecontext(&starts[index], +thread, 0);
   }
-  threadIdx.x = 0;
-  swapcontext(&caller, &contexts[0]);
+  threadIdx.x = threads - 1, idle_turns = 0;
+  if (!_setjmp(caller)) run_next();
 }
 
 }  // namespace simt

@@ -1,0 +1,1 @@
+"""Generates the source and the launches of a chain's stages."""

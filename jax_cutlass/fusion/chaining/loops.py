@@ -1,0 +1,161 @@
+"""Opens the loops over layers and the checkpoints that would cut a chain apart."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from jax_cutlass.chains.primitive import chain_p
+from jax_cutlass.chains.stages import Chain, ProductStage
+from jax_cutlass.chains.weights import may_be_thin
+from jax_cutlass.fusion.buffers import WRITES
+from jax_cutlass.fusion.chaining.expansions import sliced, squeezed
+from jax_cutlass.fusion.chaining.facts import SMALL
+from jax_cutlass.fusion.chaining.rewrite import with_chains
+from jax_cutlass.fusion.decisions import step_of
+from jax_cutlass.fusion.rewriter import Flattener, Rewriter
+from jax_cutlass.fusion.stacks.splicing import is_stack_of, is_whole
+from jax_cutlass.ir.program import Program, Step, Value, equations
+from jax_cutlass.lowering.target import Target
+from jax_cutlass.primitives.product import Choice
+
+_MAX_STEPS = 4096  # An unrolled loop has at most so many stages and equations for XLA.
+Transform = Callable[[Program, Callable[[Program], Program]], Program]
+
+
+class ChainingRewriter(Rewriter):
+    """Gives `transform` each program together with the function that forms its chains.
+
+    A loop whose steps chain their own layers of stacked weights is unrolled. Its layers are then launches of one call,
+    which read them at fixed offsets. Left as a loop, XLA would record each step's launches anew.
+    """
+
+    def __init__(self, transform: Transform, target: Callable[[], Target]) -> None:
+        super().__init__(lambda program: transform(program, functools.partial(with_chains, target=target)))
+        self._target, self._plain = target, Rewriter(lambda program: transform(program, lambda same: same))
+
+    def inlines(self, equation: core.JaxprEqn) -> bool:
+        is_idle = equation.primitive.name == "remat2" and not (equation.params["differentiated"] or equation.effects)
+        if is_idle and any(map(may_be_thin, _products(equation.params["jaxpr"]))):
+            return self._target().allows_rewrites
+        return super().inlines(equation)
+
+    def opened(
+        self, step: Step, choice: Choice | None, flatten: Flattener, steps: list[Step]
+    ) -> Sequence[Value] | None:
+        scan: Any = step.origin
+        if step.name != "scan" or not any(x.primitive is chain_p for x in equations([step.params["jaxpr"].jaxpr])):
+            return None
+        body = step.params["jaxpr"].jaxpr
+        layers = {x for stack, x in zip(scan.invars, body.invars) if is_stack_of(stack, x)}
+        makers = {var: equation for equation in body.eqns for var in equation.outvars}
+        chains = [equation for equation in body.eqns if equation.primitive is chain_p]
+        if any(_source(x, makers) in layers for equation in chains for x in _held_in_place(equation)):
+            sources = [_source(x, makers) for x in body.outvars]
+            pairs = _pairs(scan, body, [x if x in layers else None for x in sources])
+            if _may_unroll(scan, body, chains, pairs):
+                return _unrolled(step, pairs, flatten, steps)
+        elif sum(x.primitive is chain_p for x in equations([body])) == len(chains) or not any(map(_is_large, layers)):
+            return None
+        # XLA would copy each layer for a chain, where it passes it to the other kernels in place.
+        step.params = {**step.params, "jaxpr": self._plain.rewrite(scan.params["jaxpr"], choice)}
+        return None
+
+
+def _products(jaxpr: Any) -> Iterator[Step]:
+    for equation in equations([getattr(jaxpr, "jaxpr", jaxpr)]):
+        yield from equation.params["program"].steps if "program" in equation.params else [step_of(equation)]
+
+
+def _is_large(var: Any) -> bool:
+    return not isinstance(size := getattr(var.aval, "size", 0), int) or size >= 2**16
+
+
+def _held_in_place(equation: core.JaxprEqn) -> list[Any]:
+    """Returns the operands of a chain that are its weights, or that it updates."""
+    chain: Chain = equation.params["chain"]
+    members = (member for stage in chain.stages if isinstance(stage, ProductStage) for member in stage.members)
+    held = {*chain.updated, *(chain.places[member.product.weight.values].array for member in members)}
+    return [atom for value, atom in zip(chain.program.inputs, equation.invars) if value in held]
+
+
+def _source(atom: Any, makers: dict[Any, core.JaxprEqn]) -> Any:
+    """Returns the variable of which the atom is an update, or the atom's own. A literal has none."""
+    while not isinstance(atom, core.Literal) and (maker := makers.get(atom)):
+        if maker.primitive is chain_p:
+            program, places = maker.params["chain"].program, maker.params["chain"].places
+            array = places[program.outputs[maker.outvars.index(atom)]].array
+            if array not in program.inputs:
+                break
+            atom = maker.invars[program.inputs.index(array)]
+        elif maker.primitive.name in (*WRITES, "reshape", "sharding_constraint"):
+            atom = maker.invars[0]
+        else:
+            break
+    return None if isinstance(atom, core.Literal) else atom
+
+
+def _pairs(scan: Any, body: core.Jaxpr, sources: Sequence[Any]) -> dict[int, int]:
+    """Maps each stacked result that is an update of a stacked operand to that operand, which it can overwrite."""
+    found: dict[int, int] = {}
+    for place, (stack, layer, source) in enumerate(zip(scan.outvars, body.outvars, sources)):
+        operand = body.invars.index(source) if source is not None and is_stack_of(stack, layer) else None
+        if operand is not None and operand not in found.values() and scan.invars[operand].aval == stack.aval:
+            found[place] = operand
+    return found
+
+
+def _may_unroll(scan: Any, body: core.Jaxpr, chains: Sequence[core.JaxprEqn], pairs: dict[int, int]) -> bool:
+    length, is_plain = scan.params["length"], not scan.effects and all(map(is_whole, (*scan.invars, *scan.outvars)))
+    if not (is_plain and isinstance(length, int) and length > 0) or scan.params["jaxpr"].consts:
+        return False
+    stacked = (x for place, x in enumerate(body.outvars) if is_stack_of(scan.outvars[place], x) and place not in pairs)
+    count = len(body.eqns) + sum(len(equation.params["chain"].stages) for equation in chains)
+    return length * count <= _MAX_STEPS and all(x.aval.size <= SMALL for x in stacked)
+
+
+def _unrolled(step: Step, pairs: dict[int, int], flatten: Flattener, steps: list[Step]) -> list[Value]:
+    """Appends every step of a scan. Returns its results."""
+    scan: Any = step.origin
+    body, length = scan.params["jaxpr"].jaxpr, scan.params["length"]
+    first_stack = sum(not is_stack_of(*pair) for pair in zip(scan.invars, body.invars))
+    carries = sum(not is_stack_of(*pair) for pair in zip(scan.outvars, body.outvars))
+    operands, layers = list(step.inputs), dict[int, list[Value]]()
+    for index in range(length)[:: -1 if scan.params["reverse"] else 1]:
+        parts = [_layer(stack, index, scan, steps) for stack in operands[first_stack:]]
+        results = flatten(body, [*operands[:first_stack], *parts])
+        operands[first_stack - carries : first_stack] = results[:carries]
+        layers[index] = [_with_axis(result, scan, steps) for result in results[carries:]]
+        for place, operand in pairs.items():
+            operands[operand] = _put_back(operands[operand], layers[index][place - carries], index, scan, steps)
+    found = operands[first_stack - carries : first_stack]
+    for place, result in enumerate(step.outputs[carries:], carries):
+        if place not in pairs:
+            parts = [layers[index][place - carries] for index in range(length)]
+            steps.append(Step(lax.concatenate_p, {"dimension": 0}, parts, [result], scan))
+        found.append(operands[pairs[place]] if place in pairs else result)
+    return found
+
+
+def _layer(stack: Value, index: int, scan: core.JaxprEqn, steps: list[Step]) -> Value:
+    shape = stack.aval.shape[1:]
+    part = sliced(stack, (index, *[0] * len(shape)), (1, *shape), scan, steps)
+    return squeezed(part, 0, stack.aval.update(shape=shape, sharding=stack.aval.sharding.update(spec=jax.P())), scan, steps)
+
+
+def _with_axis(layer: Value, scan: core.JaxprEqn, steps: list[Step]) -> Value:
+    shape = (1, *layer.aval.shape)
+    params = {"shape": shape, "broadcast_dimensions": tuple(range(1, len(shape))), "sharding": None}
+    aval = layer.aval.update(shape=shape, sharding=layer.aval.sharding.update(spec=jax.P()))
+    steps.append(Step(lax.broadcast_in_dim_p, params, [layer], [Value(aval)], scan))
+    return steps[-1].outputs[0]
+
+
+def _put_back(stack: Value, layer: Value, index: int, scan: core.JaxprEqn, steps: list[Step]) -> Value:
+    starts = (Value(jax.core.ShapedArray((), np.int32), np.int32(x)) for x in (index, *[0] * (stack.aval.ndim - 1)))
+    steps.append(Step(lax.dynamic_update_slice_p, {}, [stack, layer, *starts], [Value(stack.aval)], scan))
+    return steps[-1].outputs[0]
