@@ -1,4 +1,4 @@
-"""Times greedy decoding by whole models: in XLA, under `fuse`, and under `fuse` with every kernel forced."""
+"""Times greedy decoding by whole models, in XLA and under `fuse`."""
 
 import argparse
 import functools
@@ -13,6 +13,7 @@ from architectures import GatedBlock, Normal, Params, ones, rms_norm, rotated
 from jax import lax, nn
 
 import jax_cutlass as jc
+from jax_cutlass.fusion import switch
 from jax_cutlass.runtime import compiler
 from jax_cutlass.tuning import timing
 from jax_cutlass.tuning.inputs import normal
@@ -20,11 +21,7 @@ from jax_cutlass.tuning.inputs import normal
 _TOKENS, _CACHE = 16, 1024
 _START = _CACHE - _TOKENS
 _TOLERANCE = 0.1  # Two bfloat16 runs of a deep model differ by a few percent. A wrong kernel differs by far more.
-SIDES: dict[str, Callable[..., Any]] = {
-    "xla": lambda function: function,
-    "auto": jc.fuse,
-    "cutlass": functools.partial(jc.fuse, implementation="cutlass"),
-}
+SIDES = ("xla", "ours")
 
 
 @jax.jit
@@ -37,7 +34,7 @@ def _quantized(weight: jax.Array) -> Any:
 class Decoder:
     """A Llama whose head is its embedding table. With `stacked`, its layers run under `scan`.
 
-    With `int4`, their matrices are quantized in blocks of 128 terms, and the table is not.
+    With `int4`, their matrices and a head of its own are quantized in blocks of 128 terms.
     """
 
     block: GatedBlock
@@ -50,7 +47,8 @@ class Decoder:
     def params(self, normal: Normal) -> Params:
         block, table = self.block, normal(self.vocabulary, self.block.width, scale=0.02)
         layers = self._for_layers(functools.partial(self._layer_params, normal))
-        return {"table": table, "layers": layers, "norm": ones(block.width)}
+        head = {"head": _quantized(table.T)} if self.int4 else {}
+        return {"table": table, "layers": layers, "norm": ones(block.width), **head}
 
     def _layer_params(self, normal: Normal, *stack: int) -> Params:
         params = self.block.params(normal, *stack)
@@ -77,7 +75,7 @@ class Decoder:
                 for index, each in enumerate(zip(params["layers"], caches)):
                     x, caches[index] = layer(x, each)
             x = rms_norm(x, params["norm"])
-            tokens = (x @ params["table"].T).argmax(-1)
+            tokens = (x @ (params["head"] if self.int4 else params["table"].T)).argmax(-1)
             return (tokens, caches), (tokens, x)
 
         first = jnp.arange(self.sequences)[:, None]
@@ -110,7 +108,8 @@ MODELS = {
 
 def lowered(model: Decoder, side: str) -> Any:
     shapes = jax.eval_shape(lambda: (model.params(normal), model.caches(normal)))
-    return jax.jit(SIDES[side](model.generate), donate_argnums=1).lower(*shapes)
+    with switch.off(side == "xla"):  # Then XLA also dequantizes the weights.
+        return jax.jit(jc.fuse(model.generate), donate_argnums=1).lower(*shapes)
 
 
 def milliseconds(model: Decoder, programs: dict[str, Any], rounds: int) -> tuple[float, dict[str, float]]:
@@ -127,7 +126,7 @@ def milliseconds(model: Decoder, programs: dict[str, Any], rounds: int) -> tuple
     for side, state in states.items():
         if not (error := float(races.relative_error(state, states["xla"]))) < _TOLERANCE:
             raise AssertionError(f"{side} is wrong: the head's input differs from XLA's by {error:.3f}")
-    floor = timing.floor_us(0, timing.size_of([params, caches])) / 1e3
+    floor = timing.floor_us(0, timing.size_of([{**params, "table": None} if model.int4 else params, caches])) / 1e3
     return floor, {side: each / _TOKENS * 1e3 for side, each in seconds.items()}
 
 
@@ -137,14 +136,14 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, action="append")
     options = parser.parse_args()
     print(races.setting(options.rounds))
-    print('| Model | Floor ms | XLA ms | Ours ms | Speed | With `"cutlass"`, ms |\n|---|--:|--:|--:|--:|--:|')
+    print("| Model | Floor ms | XLA ms | Ours ms | Speed |\n|---|--:|--:|--:|--:|")
     chosen = [MODELS[name] for name in options.model or MODELS]
     with compiler.threads() as pool:
         compiling = [{side: pool.submit(lowered(model, side).compile) for side in SIDES} for _, model in chosen]
     for (title, model), futures in zip(chosen, compiling):
         floor, times = milliseconds(model, {side: each.result() for side, each in futures.items()}, options.rounds)
-        xla, ours, forced = times.values()
-        print(f"| {title} | {floor:.2f} | {xla:.2f} | {ours:.2f} | {xla / ours:.3f}× | {forced:.2f} |", flush=True)
+        xla, ours = times.values()
+        print(f"| {title} | {floor:.2f} | {xla:.2f} | {ours:.2f} | {xla / ours:.3f}× |", flush=True)
 
 
 if __name__ == "__main__":

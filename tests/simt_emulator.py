@@ -26,7 +26,7 @@ long launch_NAME(int blocks, int threads, int cluster, int shared_bytes, void** 
   simt::threads = threads, simt::buffers = buffers, faults = shared_bytes > kSharedBytes, loaded_bytes = 0;
   for (int block = blocks - 1; block >= 0 && !faults; --block) {
     blockIdx.x = block, rank = block % cluster;
-    memset(shared[rank], 0xff, kSharedBytes), memset(jc::attention::memory, 0xff, sizeof jc::attention::memory);
+    memset(shared, 0xff, kSharedBytes);
     run_block(SPACE::NAME, arguments);
   }
   return faults ? -1 : loaded_bytes;

@@ -39,6 +39,12 @@ class Update:
         return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
     @property
+    def run(self) -> int:
+        """The source's elements stay together in runs of this length, which start at its multiples in the target."""
+        is_whole_row = self.windows[-1:] == (self.source.aval.ndim - 1,) and self.extents[-1] == self.target.aval.shape[-1]
+        return self.extents[-1] if is_whole_row else 1
+
+    @property
     def indices(self) -> list[Value]:
         return list(dict.fromkeys(start.value for start in self.starts if start))
 

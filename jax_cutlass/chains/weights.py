@@ -169,9 +169,6 @@ def _with_factors(product: ThinProduct, match: Match, dtype: str) -> ThinProduct
             tables.append(table)
         else:
             return None
-    is_scaled = any(table.name == "scales" for table in tables)
-    if dtype == "float16" and is_scaled and "factor" in match.arrays and not match.encoding.moderate:
-        return None  # Its values times its scales could overflow without its tensor scale.
     return replace(product, weight=replace(product.weight, tables=tuple(tables), multipliers=tuple(multipliers)))
 
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from jax_cutlass.attention.spec import BATCH, GROUP, HEAD, KEY, QUERY, Arrays, Attention
 from jax_cutlass.plan import Gpu, ceil_div
-from jax_cutlass.plan.arch import ARCHITECTURES
+from jax_cutlass.plan.arch import ARCHITECTURES, HOPPER
 from jax_cutlass.runtime import environment
 
 WARPS, STEP_KEYS = 8, 16  # These are as in kernel.cuh and warp.cuh.
 MAX_ROWS = 32
+_MAX_CLUSTER = 8
 _FEW_ROWS, _NARROW = 8, 128  # A warp has the registers for twice so many rows, if neither width is over the second.
 
 
@@ -21,6 +22,11 @@ def is_decoding(spec: Attention, arrays: Arrays, gpu: Gpu) -> bool:
     rows = extents[GROUP] * extents[QUERY]
     is_few = isinstance(rows, int) and rows <= MAX_ROWS
     return is_few and gpu.capability in ARCHITECTURES and not environment.batch_invariant()
+
+
+def forms_cluster(splits: int, gpu: Gpu) -> bool:
+    """Returns whether the blocks that share a tile's keys merge their parts themselves, with no second launch."""
+    return 1 < splits <= _MAX_CLUSTER and gpu.capability == HOPPER
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,8 @@ class Tiles:
 
     @property
     def part_bytes(self) -> int:
-        """The size of a `Part` of warp.cuh for each row of a tile."""
-        return self.rows * (4 * self.value_width + 16)
+        """The size of a `Part` of warp.cuh."""
+        return 4 * self.value_width + 16
 
     def rounds(self, splits: int) -> int:
         """Returns how many steps a warp has at most."""

@@ -18,7 +18,8 @@ constexpr int kStepKeys = 16;
 template <int Width>
 struct Part {
   Vector<float, 4> sums[Width / 4];
-  float maximum, total;
+  alignas(16) float maximum;
+  float total;
 };
 
 // Returns what to subtract from scores that have this maximum.

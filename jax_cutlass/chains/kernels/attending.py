@@ -18,8 +18,8 @@ def entry(chain: Chain, number: int, buffers: Buffers) -> Entry:
     assert isinstance(stage, AttentionStage) and isinstance(stage.planned.config, DecodingConfig)
     step, work = stage.step, stage.planned.work
     types: list[Any] = [jax.ShapeDtypeStruct(value.aval.shape, value.aval.dtype) for value in step.inputs]
-    is_followed = number + 1 < len(chain.stages)
-    found = decoding.described(work.spec, work.arrays(types), chain.gpu, stage.planned.config.splits, is_followed)
+    neighbours = number > 0, number + 1 < len(chain.stages)
+    found = decoding.described(work.spec, work.arrays(types), chain.gpu, stage.planned.config.splits, *neighbours)
     values = dict(zip(map(id, types), step.inputs))
     pointers = [buffers.pointer(values[id(each)], number) for each in found.buffers.operands]
     for index, each in enumerate(found.buffers.results):

@@ -12,10 +12,11 @@ JC_INLINE auto load(const char* array, unsigned index) {
   return load_items<Items>(reinterpret_cast<const typename Element::Bits*>(array) + index);
 }
 
-template <class Element>
-JC_INLINE void store(char* array, int64_t index, typename Element::Value value) {
+template <class Element, class... Values>
+JC_INLINE void store(char* array, int64_t index, Values... values) {
   using Bits = typename Element::Bits;
-  store_item<Bits>(reinterpret_cast<Bits*>(array) + index, Element::encode(value));
+  using Items = Vector<Bits, sizeof...(Values)>;
+  store_items<Items>(reinterpret_cast<Bits*>(array) + index, {{Bits(Element::encode(values))...}});
 }
 
 // Has the grid fetch a small array into L2, which is safe even while an earlier kernel writes it.

@@ -1,7 +1,7 @@
 """Generates the struct `Work` of a stage: its left operand, its reductions, and the loops that write its outputs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -156,27 +156,26 @@ class Work:
 
     def _written(self, outputs: Outputs, is_local: bool) -> Iterator[str]:
         for value in outputs.stores:
-            yield from self._storing(value, value, is_local, lambda _, index: (str(index), []))
-        for each in outputs.updates:
-            yield from self._storing(each.source, each.step.outputs[0], is_local, lambda *x: _address(each, *x))  # noqa: B023
+            yield from self._storing(value, None, is_local)
+        for update in outputs.updates:
+            yield from self._storing(update.source, update, is_local)
 
-    def _storing(
-        self, source: Value, target: Value, is_local: bool, address: Callable[[Body, Index], tuple[str, list[str]]]
-    ) -> list[str]:
-        """Returns the loop that writes each element of the source. A thread's loads all come before its stores."""
+    def _storing(self, source: Value, update: Update | None, is_local: bool) -> list[str]:
+        """Returns the loop that writes each element of the source, to its own place or else as the update says."""
         ownership, (blocks, threads, _) = self._ownership(source) if is_local else None, self._grid
         count = source.aval.size // ownership.width * ownership.share if ownership else source.aval.size
+        target = update.step.outputs[0] if update else source
         wanted = 1 << (ceil_div(count, threads if ownership else blocks * threads) - 1).bit_length()
-        vector = math.gcd(_VECTOR, wanted, *(ownership[:2] if ownership else [count]))
-        body, own, stores = Body(self, vector), Index.of("own", count // vector), []
+        units = [*(ownership[:2] if ownership else [count]), self._chain.places[target].start, update.run if update else 0]
+        vector = math.gcd(_VECTOR, 16 // source.aval.dtype.itemsize, wanted, *units)
+        body, own = Body(self, vector), Index.of("own", count // vector)
         first, exists = self._owned(body, ownership, own, vector) if ownership else (own * vector, "true")
-        store = f"store<{headers.ELEMENTS[source.aval.dtype.name]}>(out{len(self.writes)}"
+        place, tests = _address(update, body, first) if update else (str(first), [])
+        items = ", ".join(body.element(source, first + item) for item in range(vector))
+        store = f"store<{headers.ELEMENTS[source.aval.dtype.name]}>(out{len(self.writes)}, {place}, {items});"
         self.writes.append(target)
-        for index in (first + item for item in range(vector)):
-            place, tests = address(body, index)
-            stores.append(f"if ({' && '.join([exists, *tests])}) {store}, {place}, {body.element(source, index)});")
         call = f"share<{threads}, {1 if ownership else blocks}, {count // vector}>("
-        return _called(call, "unsigned own", [*body.lines, *stores])
+        return _called(call, "unsigned own", [*body.lines, f"if ({' && '.join([exists, *tests])}) {store}"])
 
     def _prefetches(self) -> Iterator[str]:
         for value, name in self.reads.items():

@@ -1,9 +1,10 @@
 // Products of at most 16 rows by some weights. A cluster takes one tile of one weight's columns, and its blocks divide
 // the terms.
 //
-// Nothing in a chain writes its weights, so one thread fills a ring with them while the earlier launches still run. The
-// other warps wait for those launches, and then compute the rows from their results. Once the last box is on its way,
-// the next launch may start, and its own boxes keep the memory busy until it can multiply them.
+// Nothing in a chain writes its weights, so one thread starts to fill a ring with them at once, while the other warps
+// wait for the earlier launches and then compute the rows from their results. A block takes over half of a
+// multiprocessor's shared memory. So the next launch's blocks start one by one as these exit, and none shares a
+// multiprocessor with another of its own grid.
 #pragma once
 
 #include "chains/kernels/passes.cuh"
@@ -27,8 +28,9 @@ struct Product {
       char ring[C::kSlots][C::kSlotBytes];
       Vector<float, 4> shares[kShares][kQuads];  // the first of these becomes the tile's sums
     };
-    Vector<uint32_t, 4> rows[C::kRows][kPitch];
-    Barrier full[C::kSlots], empty[C::kSlots];
+    Vector<uint32_t, 4> rows[C::kRows * kPitch + 16];
+    Vector<float, 4> inbox[(C::kCluster - 1) * kQuads + 1];  // the other blocks send their sums to the first one's
+    Barrier full[C::kSlots], empty[C::kSlots], arrived;
     typename Work::Totals totals;
   };
   static_assert(sizeof(Shared) <= C::kSharedBytes);
@@ -45,35 +47,33 @@ struct Product {
     const int member = C::member_of(tile);
     const Product block{work,  *reinterpret_cast<Shared*>(shared_memory()), member, tile - C::first_tile(member),
                         first, (rank + 1) * kTiles / C::kCluster - first};
-    if (threadIdx.x < C::kSlots) {
-      block.shared.full[threadIdx.x].start(1), block.shared.empty[threadIdx.x].start(C::kWarps);
-      publish_barriers();
-    }
+    if (releases) start_own_successor<true>();
+    if (threadIdx.x == kThreads) block.start_barriers();
     __syncthreads();
+    if constexpr (C::kCluster > 1) arrive_in_cluster();
     if (threadIdx.x < kThreads)
       block.consume(rank);
     else if (threadIdx.x == kThreads)
-      block.produce(maps + member * Weight::kMaps, releases);
+      block.produce(maps + member * Weight::kMaps);
   }
 
-  JC_INLINE void produce(const TensorMap* maps, bool releases) const {
-    const auto for_each_box = [&](unsigned index, auto copy) {
-      Weight::for_each_box(maps, tile * C::kTileN, (first + index) * C::kTileK, C::run_of(member), copy);
-    };
-    unsigned prefetched = C::kSlots;
+  JC_INLINE void start_barriers() const {
+#pragma unroll
+    for (int slot = 0; slot < C::kSlots; ++slot) shared.full[slot].start(1), shared.empty[slot].start(C::kWarps);
+    shared.arrived.start(1), shared.arrived.arrive_expecting((C::kCluster - 1) * kQuads * 16);
+    publish_barriers();
+  }
+
+  // A few slots in flight keep the memory busy. More would only lengthen its queues, in which the rows wait too.
+  JC_INLINE void produce(const TensorMap* maps) const {
 #pragma unroll 1
     for (unsigned index = 0; index < count; ++index) {
-      const unsigned slot = index % C::kSlots;
+      const unsigned slot = index % C::kSlots, early = index - C::kInFlight;
+      if (index >= C::kInFlight) shared.full[early % C::kSlots].wait(early / C::kSlots % 2);
       if (index >= C::kSlots) shared.empty[slot].wait((index / C::kSlots + 1) % 2);
       shared.full[slot].arrive_expecting(Weight::kFetchedBytes);
-      for_each_box(index, [&](Box box, int offset) { box.load(shared.ring[slot] + offset, shared.full[slot]); });
-      // What follows the ring's last slot is fetched as far as L2.
-      if (C::kAhead && index + 1 >= C::kSlots) {
-#pragma unroll 1
-        for (; prefetched < least(count, index + 1 + C::kAhead); ++prefetched)
-          for_each_box(prefetched, [](Box box, int) { box.prefetch(); });
-      }
-      if (releases && index + 1 + C::kLead >= count) start_own_successor<true>();
+      const auto load = [&](Box box, int offset) { box.load(shared.ring[slot] + offset, shared.full[slot]); };
+      Weight::for_each_box(maps, tile * C::kTileN, (first + index) * C::kTileK, C::run_of(member), load);
     }
   }
 
@@ -97,7 +97,6 @@ struct Product {
     add_shares(rank);
     if (rank == 0) work.finish(shared.totals, member, tile, reinterpret_cast<const char*>(shared.shares));
     work.store_aside(shared.totals);
-    if constexpr (C::kCluster > 1) wait_in_cluster();  // the first block may still be reading this one's shares
   }
 
   // Computes a chunk of the left operand, which starts at this tile of terms. Past the last term it has zeros.
@@ -110,12 +109,13 @@ struct Product {
       const unsigned row = own / kVectors, vector = (first + index) * (C::kTileK / 8) + own % kVectors;
       Vector<uint32_t, 4> items = work.operand(shared.totals, row, least(vector, C::kTerms / 8 - 1));
       if (C::kTerms % C::kTileK && vector >= C::kTerms / 8) items = {};
-      if (start + threadIdx.x < kCount) shared.rows[row][own % kVectors] = items;
+      if (start + threadIdx.x < kCount) shared.rows[row * kPitch + own % kVectors] = items;
     }
     meet<kThreads>();
   }
 
-  // The weight is the MMA's left operand, so that eight rows are enough for it. Rows past the last repeat that one.
+  // The weight is the MMA's left operand, so that eight rows are enough for it. In place of those past the last, it gets
+  // whatever lies in their banks, and nothing reads their sums.
   JC_INLINE void multiply(Sums& sums, typename Weight::Strip strip, unsigned index, int first_step, int lane) const {
     const int vector = index % C::kChunkSlots * (C::kTileK / 8) + 2 * first_step + lane / 8;
 #pragma unroll
@@ -123,17 +123,19 @@ struct Product {
       uint32_t rows[kHalves][4];
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
-        const auto& own = shared.rows[least(8 * half + lane % 8, C::kRows - 1)][vector + 2 * step];
+        const int row = 8 * half + lane % 8;
+        const auto& own = shared.rows[(row < C::kRows ? row * kPitch : row) + vector + 2 * step];
         load_matrices<false>(reinterpret_cast<const char*>(&own), rows[half]);
       }
 #pragma unroll
       for (int later = 0; later < 2; ++later) {
-        uint32_t columns[2][4];
-        strip.operands(tile * C::kTileN, (first + index) * C::kTileK, first_step, step + later, columns);
+        const auto add = [&](Sums& own, const uint32_t (&columns)[2][4]) {
 #pragma unroll
-        for (int i = 0; i < 2 * kHalves; ++i)
-          attention::add_product<typename C::Element>(sums[i / 2][i % 2], columns[i % 2],
-                                                      {rows[i / 2][2 * later], rows[i / 2][2 * later + 1]});
+          for (int i = 0; i < 2 * kHalves; ++i)
+            add_product<typename C::Element>(own[i / 2][i % 2], columns[i % 2],
+                                             {rows[i / 2][2 * later], rows[i / 2][2 * later + 1]});
+        };
+        strip.template multiply<kSteps>(sums, tile * C::kTileN, (first + index) * C::kTileK, first_step, step + later, add);
       }
     }
   }
@@ -147,27 +149,27 @@ struct Product {
     }
   }
 
-  // The cluster's first block adds all shares in a fixed order.
+  // Adds all shares in a fixed order, into the first of the cluster's first block.
   JC_INLINE void add_shares(int rank) const {
-    if constexpr (C::kCluster > 1)
-      arrive_in_cluster(), wait_in_cluster();
-    else
-      meet<kThreads>();
-    if (C::kCluster * kShares > 1 && rank == 0) {
+    meet<kThreads>();
+    if constexpr (C::kCluster > 1) wait_in_cluster();
+    if constexpr (C::kCluster * kShares > 1) {
+      if (rank == 0) shared.arrived.wait(0);
       share<kThreads, 1, kQuads>([&](unsigned quad) {
-        Vector<float, 4> total{};
+        Vector<float, 4> total = shared.shares[0][quad];
+        const auto add = [&](Vector<float, 4> part) {
 #pragma unroll
-        for (int i = 0; i < C::kCluster * kShares; ++i) {
-          const Vector<float, 4>* const own = &shared.shares[i % kShares][quad];
-          const Vector<float, 4> part = i < kShares ? *own : load_from_block(own, i / kShares);
+          for (int i = 0; i < 4; ++i) total.items[i] += part[i];
+        };
 #pragma unroll
-          for (int j = 0; j < 4; ++j) total.items[j] += part[j];
-        }
+        for (int other = 1; other < kShares; ++other) add(shared.shares[other][quad]);
+        if (rank > 0) return shared.arrived.send(shared.inbox + (rank - 1) * kQuads + quad, total);
+#pragma unroll
+        for (int other = 1; other < C::kCluster; ++other) add(shared.inbox[(other - 1) * kQuads + quad]);
         shared.shares[0][quad] = total;
       });
       meet<kThreads>();
     }
-    if constexpr (C::kCluster > 1) arrive_in_cluster();
   }
 };
 

@@ -9,7 +9,7 @@ from jax_cutlass.backends.instance import Binding, braced, declared
 from jax_cutlass.chains.kernels.buffers import Buffers
 from jax_cutlass.chains.kernels.entries import Entry
 from jax_cutlass.chains.kernels.passes import Grid, Work, constant_bytes
-from jax_cutlass.chains.kernels.tiling import Tiling, box_of, tiling_of
+from jax_cutlass.chains.kernels.tiling import WARPS, Ring, Tiling, box_of, tiling_of
 from jax_cutlass.chains.stages import Chain, ProductStage
 from jax_cutlass.chains.weights import FACTOR_BITS, Table, ThinProduct
 from jax_cutlass.plan import ceil_div
@@ -26,22 +26,24 @@ def entry(chain: Chain, number: int, buffers: Buffers) -> Entry:
     assert isinstance(stage, ProductStage)
     if not stage.members:
         return _alone(chain, number, stage, buffers)
-    tiling, products = tiling_of(stage, chain.gpu), [member.product for member in stage.members]
-    work, threads = Work(chain, number, Grid(tiling.blocks, 32 * tiling.warps, tiling.columns)), 32 * tiling.warps + 32
+    products, tiling = [member.product for member in stage.members], tiling_of(stage, chain.gpu)
+    work = Work(chain, number, Grid(tiling.blocks, 32 * WARPS, tiling.columns))
+    ring = tiling.ring(work.totals_bytes)
     pointers = ([buffers.pointer(value, number) for value in each.weight.fetched] for each in products)
     maps = [each for product, own in zip(products, pointers) for each in _maps(product, tiling, own)]
-    own, shared = _bound(chain, number, work, buffers), tiling.shared_bytes(products[0].shape[0], work.totals_bytes)
+    own = _bound(chain, number, work, buffers)
     parameters = {f"Several<TensorMap, {len(maps)}> maps": Several(tuple(maps)), **own.parameters}
-    arguments = tuple(parameters.values())
-    launch = Launch(
-        blocks=tiling.blocks, threads=threads, cluster=tiling.cluster, shared_bytes=shared, arguments=arguments
+    sizes = {"blocks": tiling.blocks, "threads": 32 * WARPS + 32, "cluster": tiling.cluster}
+    return Entry(
+        kind=f"product_{tiling.columns}_{tiling.weight.dtype}",
+        namespace="jc::chain",
+        header="chains/kernels/product.cuh",
+        declarations=[*_constants(products, tiling, ring), *work.lines],
+        launch_bounds=f"{sizes['threads']}, {tiling.resident}",
+        function=f"Product<C, {_weight_type(products[0])}, Work>::run",
+        binding=Binding(f"maps.items, {own.arguments}", parameters),
+        launches=[Launch(**sizes, shared_bytes=ring.shared_bytes, arguments=tuple(parameters.values()))],
     )
-    weight = products[0].weight
-    kind = f"product_{tiling.columns}_{weight.dtype}"
-    lines = [*_constants(products, tiling, shared), *work.lines]
-    function = f"Product<C, {_weight_type(products[0])}, Work>::run"
-    binding = Binding(f"maps.items, {own.arguments}", parameters)
-    return Entry(kind, "jc::chain", "chains/kernels/product.cuh", lines, f"{threads}, 3", function, binding, [launch])
 
 
 def _alone(chain: Chain, number: int, stage: ProductStage, buffers: Buffers) -> Entry:
@@ -64,12 +66,12 @@ def _bound(chain: Chain, number: int, work: Work, buffers: Buffers) -> Binding:
     return Binding(f"Work{braced(name for _, name in work.parameters)}, releases", parameters)
 
 
-def _constants(products: Sequence[ThinProduct], tiling: Tiling, shared_bytes: int) -> list[str]:
+def _constants(products: Sequence[ThinProduct], tiling: Tiling, ring: Ring) -> list[str]:
     weight, (rows, _, terms) = products[0].weight, products[0].shape
     constants = {
         **{"Rows": rows, "Terms": terms, "TileN": tiling.columns, "TileK": tiling.terms, "KMajorB": weight.run == 1},
-        **{"Cluster": tiling.cluster, "Warps": tiling.warps, "Slots": tiling.slots, "SlotBytes": tiling.slot_bytes},
-        **{"ChunkSlots": tiling.chunk_slots, "Ahead": tiling.ahead, "Lead": tiling.lead, "SharedBytes": shared_bytes},
+        **{"Cluster": tiling.cluster, "Warps": WARPS, "Slots": ring.slots, "SlotBytes": tiling.slot_bytes},
+        **{"ChunkSlots": tiling.chunk_slots, "InFlight": ring.in_flight, "SharedBytes": ring.shared_bytes},
     }
     firsts = [0, *itertools.accumulate(tiling.tiles)][:-1]
     members = [
@@ -79,9 +81,9 @@ def _constants(products: Sequence[ThinProduct], tiling: Tiling, shared_bytes: in
         _by_member("run_of", [each.weight.run for each in products]),
     ]
     if weight.bits < 16:  # These are what dequantize.cuh asks for.
-        names = [table.name for table in weight.tables]
-        constants |= {"HasScales": "scales" in names, "HasZeroPoints": "zero_points" in names, "ByTerms": False}
-        constants |= {"WideFactors": not all(table.fits for table in weight.tables), "ScaleBlock": tiling.terms}
+        zero_points = [table for table in weight.tables if table.name == "zero_points"]
+        constants |= {"HasScales": False, "HasZeroPoints": bool(zero_points), "ByTerms": False}
+        constants |= {"WideFactors": not all(table.fits for table in zero_points), "ScaleBlock": tiling.terms}
         constants |= {"PartsB": 1, "ColumnRun": 1 if weight.run == 1 else 16 // weight.bits}
         members.append(f"using Format = {scale_factors.FORMATS[weight.dtype]};")
     return declared("C", constants, members)
@@ -99,7 +101,8 @@ def _weight_type(product: ThinProduct) -> str:
 
     if product.weight.bits == 16:
         return "PlainWeight<C>"
-    return f"QuantizedWeight<{', '.join(['C', *map(factors, product.weight.tables)])}>"
+    types = {table.name: factors(table) for table in product.weight.tables}
+    return f"QuantizedWeight<C, {types.get('scales', 'Absent')}, {types.get('zero_points', 'Absent')}>"
 
 
 def _maps(product: ThinProduct, tiling: Tiling, pointers: Sequence[Pointer]) -> Iterator[TensorMap]:

@@ -1,6 +1,9 @@
 """Chooses how a stage's products are divided between blocks, and how a block uses its shared memory."""
 
+import functools
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax_cutlass.chains.stages import ProductStage
 from jax_cutlass.chains.weights import FACTOR_BITS, Table, Weight
@@ -8,39 +11,107 @@ from jax_cutlass.plan import Gpu, ceil_div
 from jax_cutlass.plan.layout import TMA_ALIGNMENT
 from jax_cutlass.plan.maths import round_up
 
-MAX_TOTALS_BYTES = 8 * 1024  # The reductions of one stage keep at most so much.
-# Two blocks must fit a multiprocessor, so that the next launch fills its ring while this one ends.
-_SHARED_BYTES = 112 * 1024
-_SLOT_BYTES, _CHUNK_BYTES, _MAX_BOX, _LINE_BYTES = 16 * 1024, 32 * 1024, 256, 128
-_CLUSTERS = range(1, 9)
-KNOBS: dict = {}
+WARPS = 8  # These multiply, and one more loads.
+_KIB = 1024
+_SLOT_BYTES, _MAX_BOX, _LINE_BYTES, _MAX_CLUSTER, _MAX_INBOX_BYTES = 16 * _KIB, 256, 128, 8, 48 * _KIB
+_CLUSTERED_SHARE = 0.8  # Clusters of over two blocks can count on this share of the multiprocessors, which lie in groups.
+
+
+class _Budget(NamedTuple):
+    """The bytes of a block's shared memory, of its chunk of the left operand, and of its requests in flight."""
+
+    least: int
+    most: int
+    chunk: int
+    in_flight: int
+
+
+# One wave of blocks has a multiprocessor each, and leaves room for attention's. Of several, two blocks share one, so that
+# either hides the other's start.
+_BUDGETS = {1: _Budget(116 * _KIB, 170 * _KIB, 48 * _KIB, 48 * _KIB), 2: _Budget(0, 112 * _KIB, 32 * _KIB, 32 * _KIB)}
+
+
+class Ring(NamedTuple):
+    slots: int
+    in_flight: int
+    shared_bytes: int  # This is all of the block's.
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """The shape of the blocks of product.cuh."""
+    """The blocks of product.cuh, for a product of so many rows and terms by members of so many columns each."""
 
+    weight: Weight
+    rows: int
+    all_terms: int
+    widths: tuple[int, ...]
+    gpu: Gpu
     columns: int
-    terms: int  # A slot of the ring has a tile of so many terms.
     cluster: int
-    tiles: tuple[int, ...]  # Each member has so many tiles of columns.
-    warps: int  # These multiply, and one more loads.
-    slot_bytes: int
-    slots: int
-    chunk_slots: int  # The left operand is computed for so many tiles of terms at a time.
-    ahead: int  # So many tiles beyond the ring are fetched as far as L2.
-    lead: int  # The next launch may start when so many tiles have yet to be requested.
+
+    @property
+    def terms(self) -> int:
+        """A slot of the ring has a tile of so many terms."""
+        fitting = min(8 * _SLOT_BYTES // self.weight.bits // self.columns, _MAX_BOX)
+        return max(fitting, 64) if self.weight.run == 1 else fitting
+
+    @property
+    def tiles(self) -> list[int]:
+        return [ceil_div(width, self.columns) for width in self.widths]
 
     @property
     def blocks(self) -> int:
         return sum(self.tiles) * self.cluster
 
-    def shared_bytes(self, rows: int, totals_bytes: int) -> int:
-        ring = max(self.slots * self.slot_bytes, 4 * rows * 32 * self.warps)
-        return round_up(ring + rows * (2 * self.chunk_slots * self.terms + 16) + 16 * self.slots + totals_bytes, 16)
+    @property
+    def count(self) -> int:
+        """A block has at most so many tiles of terms."""
+        return ceil_div(ceil_div(self.all_terms, self.terms), self.cluster)
+
+    @property
+    def waves(self) -> int:
+        return math.ceil(self.blocks / self.gpu.multiprocessors / (_CLUSTERED_SHARE if self.cluster > 2 else 1))
+
+    @property
+    def resident(self) -> int:
+        return min(self.waves, 2)
+
+    @property
+    def chunk_slots(self) -> int:
+        """The left operand is computed for so many tiles of terms at a time."""
+        chunks = ceil_div(self.count, _BUDGETS[self.resident].chunk // (2 * self.rows * self.terms))
+        return ceil_div(self.count, chunks)
+
+    @functools.cached_property
+    def slot_bytes(self) -> int:
+        boxes = ((box_of(x, self.columns, self.terms), FACTOR_BITS[x.dtype]) for x in self.weight.tables)
+        factors = sum(round_up(items * lines * bits // 8, 128) for (items, lines), bits in boxes)
+        return round_up(self.columns * self.terms * self.weight.bits // 8 + factors, _KIB)
+
+    @property
+    def inbox_bytes(self) -> int:
+        return 4 * (self.cluster - 1) * self.rows * self.columns
+
+    def ring(self, totals_bytes: int) -> Ring:
+        """Returns the ring that fits beside the rest of `Shared` of product.cuh, whose reductions take so many bytes."""
+        budget, chunk = _BUDGETS[self.resident], 2 * self.rows * self.chunk_slots * self.terms
+        others = chunk + self.inbox_bytes + totals_bytes + _KIB  # The last is for the barriers and the padding.
+        slots = min(self.count, max(2, (budget.most - others) // self.slot_bytes))
+        size = max(slots * self.slot_bytes, 4 * self.rows * 32 * WARPS) + others
+        return Ring(slots, min(slots, max(2, round(budget.in_flight / self.slot_bytes))), max(size, budget.least))
+
+    @property
+    def microseconds(self) -> float:
+        """About how long the launch takes on an H100. It only ranks tilings."""
+        weight = self.weight
+        line_bytes = (self.terms if weight.run == 1 else self.columns) * weight.bits // 8
+        memory = sum(self.widths) * self.all_terms * weight.bits / 8 / 3e6 * (1 + 0.08 * _LINE_BYTES / line_bytes)
+        own = self.count * self.terms * (self.columns / (35e3 if weight.bits == 16 else 70e3) + self.rows / 12e3)
+        adding = 0.05 * self.cluster + self.inbox_bytes / 16e3
+        return math.hypot(memory, self.waves * own) + self.waves * (adding + 0.5) + (3 if self.waves > 1 else 0)
 
     def __str__(self) -> str:
-        return f"chained_{self.columns}x{self.terms}_c{self.cluster}"
+        return f"{self.blocks} blocks of {self.columns} columns" + (f" in clusters of {self.cluster}" if self.cluster > 1 else "")
 
 
 def box_of(table: Table, columns: int, terms: int) -> tuple[int, int]:
@@ -51,40 +122,8 @@ def box_of(table: Table, columns: int, terms: int) -> tuple[int, int]:
 
 def tiling_of(stage: ProductStage, gpu: Gpu) -> Tiling:
     """Returns the tiling with the least estimated time. The stage must have members."""
-    product = stage.members[0].product
-    key = product.shape[2], sum(x.product.shape[1] for x in stage.members)
-    knobs = KNOBS | KNOBS.get(key, {})
-    options = (_tiling(stage, columns, cluster, knobs) for columns in stage.widths for cluster in _CLUSTERS)
-    terms = product.shape[2]
-    options = [x for x in options if x.cluster <= ceil_div(terms, x.terms)]
-    options = [x for x in options if (x.columns, x.cluster) == knobs.get("shape")] or options
-    return min(options, key=lambda tiling: (_cost(tiling, product.weight, terms, gpu), tiling.cluster, tiling.columns))
-
-
-def _tiling(stage: ProductStage, columns: int, cluster: int, knobs: dict) -> Tiling:
-    weight, (rows, _, terms) = stage.members[0].product.weight, stage.members[0].product.shape
-    warps = knobs.get("warps", 8)
-    tile_terms = min(8 * knobs.get("slot", _SLOT_BYTES) // weight.bits // columns, _MAX_BOX)
-    if weight.run == 1:
-        tile_terms = max(tile_terms, 64)
-    tile_terms = max(tile_terms, 32 * 32 * warps // columns)
-    boxes = ((box_of(table, columns, tile_terms), FACTOR_BITS[table.dtype]) for table in weight.tables)
-    factors = sum(round_up(items * lines * bits // 8, 128) for (items, lines), bits in boxes)
-    slot_bytes = round_up(columns * tile_terms * weight.bits // 8 + factors, 1024)
-    count = ceil_div(ceil_div(terms, tile_terms), cluster)
-    chunks = ceil_div(count, max(1, knobs.get("chunk", _CHUNK_BYTES) // (2 * rows * tile_terms)))
-    chunk_slots = ceil_div(count, chunks)
-    room = knobs.get("shared", _SHARED_BYTES) - 2 * rows * chunk_slots * tile_terms - 1024
-    tiles = tuple(ceil_div(member.product.shape[1], columns) for member in stage.members)
-    slots = min(count, room // slot_bytes)
-    ahead = knobs.get("ahead", 0) // slot_bytes
-    lead = knobs.get("lead", 0) // slot_bytes + ahead
-    return Tiling(columns, tile_terms, cluster, tiles, warps, slot_bytes, slots, chunk_slots, ahead, lead)
-
-
-def _cost(tiling: Tiling, weight: Weight, terms: int, gpu: Gpu) -> float:
-    """Returns the bytes of the busiest multiprocessor, with a surcharge for short lines and for each block."""
-    own = ceil_div(ceil_div(terms, tiling.terms), tiling.cluster) * tiling.slot_bytes
-    line = (tiling.terms if weight.run == 1 else tiling.columns) * weight.bits // 8
-    waves = ceil_div(tiling.blocks, gpu.multiprocessors)
-    return waves * (own * (1 + 0.1 * _LINE_BYTES / line) + _SLOT_BYTES * (1 + tiling.cluster / 4))
+    first, widths = stage.members[0].product, tuple(member.product.shape[1] for member in stage.members)
+    tiling = functools.partial(Tiling, first.weight, first.shape[0], first.shape[2], widths, gpu)
+    options = (tiling(columns, cluster + 1) for columns in sorted(stage.widths) for cluster in range(_MAX_CLUSTER))
+    possible = (x for x in options if x.cluster <= ceil_div(x.all_terms, x.terms) and x.inbox_bytes <= _MAX_INBOX_BYTES)
+    return min(possible, key=lambda each: each.microseconds)

@@ -37,8 +37,11 @@ struct PlainWeight {
     // The lane's sums are of these four columns of the tile.
     JC_INLINE int column(int own) const { return origin + 8 * own + lane / 4; }
 
-    // Makes the operands of the step `first + step` of 16 terms, where `step` is known to the compiler.
-    JC_INLINE void operands(unsigned, unsigned, int first, int step, uint32_t (&both)[2][4]) const {
+    // Adds the products of the step `first + step` of 16 terms to the sums, which is what `add` does with operands. The
+    // slot starts at `column` and `term`. The steps come in order, and are known to the compiler.
+    template <int Steps>
+    JC_INLINE void multiply(auto& sums, unsigned, unsigned, int first, int step, auto add) const {
+      uint32_t both[2][4];
       const int term = 16 * (first + step) + lane / 16 * 8;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -46,6 +49,7 @@ struct PlainWeight {
         const unsigned at = C::kKMajorB ? Own::offset(column + lane % 8, 2 * term) : Own::offset(term + lane % 8, 2 * column);
         load_matrices<!C::kKMajorB>(part + at, both[half]);
       }
+      add(sums, both);
     }
   };
 };
@@ -82,46 +86,69 @@ struct Factors {
   }
 };
 
-// `Arrays` are the Factors of any scales, and then of any zero points.
-template <class C, class... Arrays>
+// This stands for scale factors or zero points that a weight does not have.
+struct Absent {
+  static constexpr int kBytes = 0;
+};
+
+// The values less their zero points are multiplied, and each block's sums are then scaled in float32. That takes a
+// fifth fewer instructions than scaling the weights does.
+template <class C, class Scales, class ZeroPoints>
 struct QuantizedWeight {
   using Own = Values<C, C::Format::kBits>;
-  static constexpr int kMaps = 1 + sizeof...(Arrays), kFetchedBytes = (Own::kBytes + ... + Arrays::kBytes);
-
-  // Calls `visit` with each of the arrays, its index and its offset in the slot.
-  static JC_INLINE void for_each_array(auto visit) {
-    int index = 0, offset = Own::kBytes;
-    ((visit(Arrays{}, index++, offset), offset += ceil_div(Arrays::kBytes, 128) * 128), ...);
-  }
+  static constexpr bool kScaled = Scales::kBytes > 0;
+  static constexpr int kMaps = 1 + kScaled + C::kHasZeroPoints;
+  static constexpr int kFetchedBytes = Own::kBytes + Scales::kBytes + ZeroPoints::kBytes;
+  static constexpr int kScalesAt = Own::kBytes, kZeroPointsAt = kScalesAt + ceil_div(Scales::kBytes, 128) * 128;
 
   static JC_INLINE void for_each_box(const TensorMap* maps, unsigned column, unsigned term, unsigned run, auto copy) {
     Own::for_each_box(maps[0], column, term, run, copy);
-    for_each_array([&](auto array, int index, int offset) { copy(array.box(maps[1 + index], column, term), offset); });
+    if constexpr (kScaled) copy(Scales::box(maps[1], column, term), kScalesAt);
+    if constexpr (C::kHasZeroPoints) copy(ZeroPoints::box(maps[kMaps - 1], column, term), kZeroPointsAt);
   }
 
   struct Strip : Dequantizer<C> {
-    JC_INLINE Strip(const char* part, int origin, int lane) : Dequantizer<C>{part, origin, lane} {}
+    float of_block[ceil_div(C::kRows, 8)][2][4];
 
-    // The slot starts at `column` and `term`. The steps after `first` must come in order.
-    JC_INLINE void operands(unsigned column, unsigned term, int first, int step, uint32_t (&both)[2][4]) {
-      uint32_t pairs[4][2];
+    JC_INLINE Strip(const char* part, int origin, int lane) : Dequantizer<C>{part, origin, lane}, of_block{} {}
+
+    template <int Steps>
+    JC_INLINE void multiply(auto& sums, unsigned column, unsigned term, int first, int step, auto add) {
+      term += 16 * (first + step);
+      if constexpr (C::kHasZeroPoints)
+        if (16 * step % ZeroPoints::kBlock == 0) hold_zero_points(column, term);
+      uint32_t pairs[4][2], both[2][4];
       this->load(first + step, pairs);
-      for_each_array([&](auto array, int index, int offset) {
-        if (16 * step % array.kBlock) return;
-#pragma unroll
-        for (int own = 0; own < 4; ++own) {
-          const float item = array.read(this->part + offset, column + this->column(own), term + 16 * (first + step));
-          if constexpr (C::kWideFactors)
-            this->held[index][own] = {item, item};
-          else
-            this->held[index][own] = this->ready(index, C::Element::pack(item, item));
-        }
-      });
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int own = i / 2, later = i % 2;
-        const auto factors = [&](int array) { return this->held[array][own]; };
-        both[own / 2][2 * later + own % 2] = this->finish(pairs[own][later], factors);
+        both[own / 2][2 * later + own % 2] = this->finish(pairs[own][later], [&](int) { return this->held[0][own]; });
+      }
+      add(kScaled ? of_block : sums, both);
+      if constexpr (kScaled)
+        if (16 * (step + 1) % Scales::kBlock == 0 || step + 1 == Steps) scale(sums, column, term);
+    }
+
+    JC_INLINE void hold_zero_points(unsigned column, unsigned term) {
+#pragma unroll
+      for (int own = 0; own < 4; ++own) {
+        const float item = ZeroPoints::read(this->part + kZeroPointsAt, column + this->column(own), term);
+        if constexpr (C::kWideFactors)
+          this->held[0][own] = {item, item};
+        else
+          this->held[0][own] = this->ready(0, C::Element::pack(item, item));
+      }
+    }
+
+    JC_INLINE void scale(auto& sums, unsigned column, unsigned term) {
+#pragma unroll
+      for (int own = 0; own < 4; ++own) {
+        const float factor = Scales::read(this->part + kScalesAt, column + this->column(own), term);
+#pragma unroll
+        for (int i = 0; i < 2 * ceil_div(C::kRows, 8); ++i) {
+          float &sum = sums[i / 2][own / 2][own % 2 * 2 + i % 2], &part = of_block[i / 2][own / 2][own % 2 * 2 + i % 2];
+          sum = fmaf(part, factor, sum), part = 0;
+        }
       }
     }
   };

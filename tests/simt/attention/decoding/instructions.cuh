@@ -24,7 +24,49 @@ struct Float16 : DeviceFloat16 {
 
 namespace jc::attention {
 
-alignas(16) char memory[99 * 1024];  // this is the least shared memory that any of the GPUs allows a block
+inline void prefetch_line(const void* address) { simt::check(address, 1); }
+inline char* shared_memory() { return simt::shared; }
+
+struct Barrier {
+  int8_t threads, pending, phase;
+  int32_t bytes;
+
+  void start(int count) { *this = {int8_t(count), int8_t(count)}; }
+  void arrive() { arrive_expecting(0); }
+  void arrive_expecting(int expected) { --pending, land(-expected); }
+  void wait(int parity) {
+    if (simt::rank == 0) deliver();
+    simt::wait_until([&] { return phase != parity; });
+  }
+  void land(int count) {
+    if (bytes -= count; !pending && !bytes) pending = threads, phase ^= 1;
+  }
+
+  // A cluster's blocks run one after another, and its first one last. What the others send waits until it looks.
+  struct Message {
+    long to, barrier;
+    Vector<float, 4> quad;
+  };
+  static inline Message messages[8192];
+  static inline int count;
+
+  void send(Vector<float, 4>* to, Vector<float, 4> quad) {
+    messages[count++] = {reinterpret_cast<char*>(to) - shared_memory(), reinterpret_cast<char*>(this) - shared_memory(), quad};
+    if (simt::rank == 0) deliver();
+  }
+  static void deliver() {
+    for (; count; --count) {
+      const Message& message = messages[count - 1];
+      memcpy(shared_memory() + message.to, &message.quad, 16);
+      reinterpret_cast<Barrier*>(shared_memory() + message.barrier)->land(16);
+    }
+  }
+};
+
+inline void publish_barriers() {}
+
+inline void arrive_in_cluster() {}
+inline void wait_in_cluster() {}
 
 inline Vector<uint32_t, 4> load_chunk(const uint16_t* address, bool exists) {
   Vector<uint32_t, 4> chunk{};

@@ -26,7 +26,7 @@ uint32_t cast_smem_ptr_to_uint(const void*);
 
 namespace simt {
 
-constexpr int kMaxThreads = 544, kMaxCluster = 8, kSharedBytes = 113 * 1024;
+constexpr int kMaxThreads = 288, kSharedBytes = 227 * 1024;
 
 struct Range {
   const char *start, *end;
@@ -38,7 +38,7 @@ static struct {
 static int threads, faults;
 static const Range* buffers;  // the last is null
 static long loaded_bytes;
-alignas(1024) static char shared[kMaxCluster][kSharedBytes];
+alignas(1024) static char shared[kSharedBytes];
 static int rank;  // in the cluster
 
 // Only a thread's start takes a context, since switching those makes a system call.

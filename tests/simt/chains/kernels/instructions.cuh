@@ -1,5 +1,5 @@
 // Stands in for the instructions of a chain's kernels on the host. A box lands at once, so a slot that is filled too
-// early spoils the result. A cluster's blocks run one after another, and its first one last.
+// early spoils the result.
 #pragma once
 
 #include "attention/decoding/instructions.cuh"
@@ -51,30 +51,14 @@ struct float2 {
 
 namespace jc::chain {
 
+using attention::add_product, attention::prefetch_line, attention::shared_memory;
+using attention::arrive_in_cluster, attention::Barrier, attention::publish_barriers, attention::wait_in_cluster;
+
 // This is mirrored in simt_emulator.py.
 struct TensorMap {
   const char* address;
   int64_t extents[3], strides[3], box[3], swizzle;
 };
-
-inline char* shared_memory() { return simt::shared[simt::rank]; }
-
-struct Barrier {
-  int8_t threads, pending, phase;
-  int32_t bytes;
-
-  void start(int count) { *this = {int8_t(count), int8_t(count)}; }
-  void arrive() { arrive_expecting(0); }
-  void arrive_expecting(int expected) { --pending, land(-expected); }
-  void wait(int parity) {
-    simt::wait_until([&] { return phase != parity; });
-  }
-  void land(int count) {
-    if (bytes -= count; !pending && !bytes) pending = threads, phase ^= 1;
-  }
-};
-
-inline void publish_barriers() {}
 
 struct Box {
   const TensorMap& map;
@@ -91,11 +75,7 @@ struct Box {
     }
     done.land(width * map.box[1]);
   }
-
-  void prefetch() const {}
 };
-
-inline void prefetch_line(const char* address) { simt::check(address, 1); }
 
 template <bool Transposed>
 void load_matrices(const char* row, uint32_t (&words)[4]) {
@@ -108,13 +88,6 @@ void meet() {
   simt::meet(Threads);
 }
 
-inline void arrive_in_cluster() {}
-inline void wait_in_cluster() { simt::meet(simt::threads - 32); }
-
-inline Vector<float, 4> load_from_block(const Vector<float, 4>* own, int rank) {
-  return own[(rank - simt::rank) * simt::kSharedBytes / int(sizeof *own)];
-}
-
 template <class Items>
 Items load_items(const void* address) {
   const char* start = static_cast<const char*>(address);
@@ -122,9 +95,9 @@ Items load_items(const void* address) {
   return simt::faults ? Items{} : *static_cast<const Items*>(address);
 }
 
-template <class Item>
-void store_item(Item* address, Item item) {
-  if (simt::check(address, sizeof item); !simt::faults) *address = item;
+template <class Items>
+void store_items(void* address, Items items) {
+  if (simt::check(address, sizeof items); !simt::faults) *static_cast<Items*>(address) = items;
 }
 
 }  // namespace jc::chain
