@@ -19,8 +19,9 @@ from jax_cutlass.fusion import alternatives, launches, scope, stages, sums
 from jax_cutlass.fusion.chaining.loops import ChainingRewriter
 from jax_cutlass.fusion.idioms.rewrites import with_final_regions
 from jax_cutlass.fusion.partition import partition
-from jax_cutlass.fusion.rewriter import BODIES
+from jax_cutlass.fusion.rewriter import BODIES, Rewriter
 from jax_cutlass.fusion.softmax_calls import with_open_calls
+from jax_cutlass.fusion.stacks.lean import with_lean_stacks
 from jax_cutlass.ir.program import DOTS, IDENTITIES, Program, Step, Value, has_effects, holds, inline
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.primitives.product import product_p
@@ -39,6 +40,7 @@ def regrouped(closed: Any, target: Callable[[], Target]) -> Any:
     """
     closed = jax_internals.expanded(closed)
     live, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)
+    live = with_lean_stacks(live, Rewriter(lambda program: program.substituted(_dissolved)), target)
     distinct: dict[Hashable, Program] = {}
     grouper = alternatives.Grouper(target, partition, distinct)
 

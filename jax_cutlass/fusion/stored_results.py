@@ -42,7 +42,9 @@ def stored_results(jaxpr: core.Jaxpr) -> dict[Site, Stored]:
         else:
             read += [*equation.invars, *(atom for body in bodies for atom in body.outvars)]
         if name == "scan":
-            updates += [part for part, whole in zip(bodies[0].outvars, equation.outvars) if part.aval != whole.aval]
+            parts = [part for part, whole in zip(bodies[0].outvars, equation.outvars) if part.aval != whole.aval]
+            # The other readers of a result that is read back get it from its stack, and not from the kernel.
+            updates += [part for place, part in enumerate(parts) if place not in equation.params.get("read_back", ())]
         elif name.startswith(WRITES):
             updates += equation.invars[1:]
     readers, stored = Counter(map(arrays.of, read)), set(map(arrays.of, updates))
@@ -59,7 +61,7 @@ def with_barriers(program: Program, stored: Stored) -> Program:
     """Returns a site's partitioned program, with a barrier after each kernel's result that is stored and also read."""
     arrays, read = Buffers(()), list[Value]()
     for step in program.steps:
-        if not _is_kernel(step) and _may_be_view(step.inputs, step.outputs):
+        if not is_kernel(step) and _may_be_view(step.inputs, step.outputs):
             arrays.merge(step.inputs[0], step.outputs[0])
         else:
             read += step.inputs
@@ -68,7 +70,7 @@ def with_barriers(program: Program, stored: Stored) -> Program:
     shared = {array for index in stored if readers[array := arrays.of(program.outputs[index])] > 1}
 
     def hidden(step: Step, steps: list[Step]) -> list[Value] | None:
-        if not _is_kernel(step):
+        if not is_kernel(step):
             return None
         steps.append(step)
         return [_behind_barrier(each, steps) if arrays.of(each) in shared else each for each in step.outputs]
@@ -76,7 +78,7 @@ def with_barriers(program: Program, stored: Stored) -> Program:
     return program.substituted(hidden)
 
 
-def _is_kernel(step: Step) -> bool:
+def is_kernel(step: Step) -> bool:
     return step.primitive in (kernel_p, grouped_p)
 
 

@@ -308,6 +308,13 @@ def expanded(closed: Any) -> Any:
     return _partial_eval.lower_jaxpr2(closed) if closed.is_high else closed
 
 
+def scan_arity(constants: int, carries: int, sliced: int, stacked: int) -> dict[str, Any]:
+    """Returns the parameters that give a scan so many operands and results of each kind, from jax 0.11 on."""
+    trees = sys.modules["jax._src.flattree"]
+    counts = {"ft_in": (constants, carries, sliced), "ft_out": (carries, stacked)}
+    return {name: trees.pack(tuple(map(trees.nones, each))) for name, each in counts.items()}
+
+
 def checkpoint_name_of(equation: core.JaxprEqn) -> str | None:
     """Returns the name that the equation gives its operand, if it is a `checkpoint_name` under `jax_remat3`."""
     high: Any = equation.params.get("_prim")

@@ -1,6 +1,7 @@
 """Replaces single equations of a jaxpr, at any depth."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,22 +12,38 @@ from jax_cutlass.fusion.rewriter import BODIES
 from jax_cutlass.ir import closures, scopes
 
 Replacement = Callable[[core.JaxprEqn, core.Jaxpr], Iterable[core.JaxprEqn]]  # It also gets the equation's own jaxpr.
+FIRST_JAX = (0, 11, 2)  # An earlier XLA is not known to pass slices in place.
 
 
 def substituted(jaxpr: core.Jaxpr, replacement: Replacement) -> core.Jaxpr:
     """Returns the jaxpr with each equation's replacement in its place. A body is rewritten before its caller."""
+    return rebuilt(jaxpr, lambda body: [new for old in body.eqns for new in replacement(old, body)])
+
+
+def rebuilt(jaxpr: core.Jaxpr, rewrite: Callable[[core.Jaxpr], Iterable[core.JaxprEqn]]) -> core.Jaxpr:
+    """Returns the jaxpr with the equations that `rewrite` gives for it and for each body, or itself if none is new."""
 
     @functools.cache
     def rewritten(body: Any) -> Any:
         if isinstance(body, tuple):
-            return tuple(map(rewritten, body))
-        return body.replace(eqns=[new for old in body.eqns for new in replacement(with_bodies(old), body)])
+            branches = tuple(map(rewritten, body))
+            return body if _are_same(branches, body) else branches
+        body = with_equations(body, list(map(with_bodies, body.eqns)))
+        return with_equations(body, list(rewrite(body)))
+
+    def with_equations(body: core.Jaxpr, equations: list[core.JaxprEqn]) -> core.Jaxpr:
+        return body if _are_same(equations, body.eqns) else body.replace(eqns=equations)
 
     def with_bodies(equation: core.JaxprEqn) -> core.JaxprEqn:
         bodies = {name: rewritten(equation.params[name]) for name in BODIES.get(equation.primitive.name, ())}
-        return equation.replace(params=equation.params | bodies)
+        is_same = all(body is equation.params[name] for name, body in bodies.items())
+        return equation if is_same else equation.replace(params=equation.params | bodies)
 
     return rewritten(jaxpr)
+
+
+def _are_same(new: Sequence[Any], old: Sequence[Any]) -> bool:
+    return len(new) == len(old) and all(map(operator.is_, new, old))
 
 
 def traced(
