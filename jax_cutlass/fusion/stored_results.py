@@ -14,6 +14,7 @@ from jax.extend import core
 
 from jax_cutlass.fusion.buffers import LOOPS, WRITES, Buffers
 from jax_cutlass.fusion.decisions import PRIMITIVES, Site
+from jax_cutlass.fusion.stacks.scans import Scan
 from jax_cutlass.ir.program import Program, Step, Value, equations
 from jax_cutlass.lowering.meshes.sharding import kernel_p
 from jax_cutlass.variants.grouped.primitive import grouped_p
@@ -27,6 +28,7 @@ def stored_results(jaxpr: core.Jaxpr) -> dict[Site, Stored]:
     everything = list(equations([jaxpr]))
     arrays, read, updates = Buffers(()), list[Any](jaxpr.outvars), list[Any]()
     numbers: dict[Any, Any] = {}  # This maps each variable that repeats one known number to that number.
+    read_back = set[Any]()  # The readers of these results get them from a stack, and not from their kernels.
     for equation in everything:
         name, bodies = equation.primitive.name, list(core.jaxprs_in_params(equation.params))
         if name == "broadcast_in_dim" and (number := _number(equation.invars[0], numbers)) is not None:
@@ -42,18 +44,18 @@ def stored_results(jaxpr: core.Jaxpr) -> dict[Site, Stored]:
         else:
             read += [*equation.invars, *(atom for body in bodies for atom in body.outvars)]
         if name == "scan":
-            parts = [part for part, whole in zip(bodies[0].outvars, equation.outvars) if part.aval != whole.aval]
-            # The other readers of a result that is read back get it from its stack, and not from the kernel.
-            updates += [part for place, part in enumerate(parts) if place not in equation.params.get("read_back", ())]
+            updates += [part for part, whole in zip(bodies[0].outvars, equation.outvars) if part.aval != whole.aval]
+            if places := equation.params.get("read_back"):
+                read_back.update(Scan.of(equation).sources(places))
         elif name.startswith(WRITES):
             updates += equation.invars[1:]
     readers, stored = Counter(map(arrays.of, read)), set(map(arrays.of, updates))
     found = defaultdict[Site, dict[int, int]](dict)
     for call in (each for each in everything if each.primitive in PRIMITIVES):
-        for index, array in enumerate(map(arrays.of, call.outvars)):
-            if array in stored:
+        for index, result in enumerate(call.outvars):
+            if (array := arrays.of(result)) in stored:
                 counts = found[Site.at(call)]
-                counts[index] = max(counts.get(index, 0), readers[array])
+                counts[index] = max(counts.get(index, 0), 1 if result in read_back else readers[array])
     return dict(found)
 
 

@@ -5,7 +5,7 @@ computed again for the stack. That pays only if each reader takes a slice in pla
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -16,7 +16,7 @@ from jax_cutlass.fusion.stacks import scans
 from jax_cutlass.fusion.stacks.scans import Scan
 from jax_cutlass.fusion.stored_results import is_kernel
 from jax_cutlass.ir import views
-from jax_cutlass.ir.program import Program
+from jax_cutlass.ir.program import Program, Step, Value
 
 # Layers that are multiples of this many bytes are all aligned alike, so no call of a kernel becomes unsteady.
 _ALIGNMENT = 256
@@ -31,13 +31,13 @@ def chosen(scan: Scan, plan: Callable[[Site], Program]) -> tuple[int, ...]:
         if not isinstance(value, core.Var) or value not in makers or returned[id(value)] > 1 or not _is_large(value):
             return False
         maker, uses = makers[value], _uses(value, readers)
-        if not all(_takes_slice(step, step.invars, var, plan) for step, var in uses):
+        if not all(_reads_slice(step, var, plan) for step, var in uses):
             return False
         # XLA computes an elementwise value inside its own readers, so only a kernel needs that one in memory.
         is_needed = any(step.primitive in PRIMITIVES for step, _ in uses) or (uses and maker.primitive in PRIMITIVES)
-        return bool(is_needed) and _takes_slice(maker, maker.outvars, value, plan)
+        return bool(is_needed) and _writes_slice(maker, value, plan)
 
-    return tuple(index for index, link in enumerate(scan.stacked) if pays(scans.unreshaped(link.inner, makers)))
+    return tuple(place for place, value in enumerate(scan.sources(range(len(scan.stacked)))) if pays(value))
 
 
 def _is_large(value: Any) -> bool:
@@ -53,22 +53,34 @@ def _uses(value: Any, readers: Mapping[Any, Sequence[core.JaxprEqn]]) -> list[tu
     return found
 
 
-def _takes_slice(step: core.JaxprEqn, atoms: Sequence[Any], var: Any, plan: Callable[[Site], Program]) -> bool:
-    """Returns whether the step can read or write the variable, which is among these atoms of it, as a slice."""
-    if step.primitive not in PRIMITIVES:
-        return _is_fused_by_xla(step.primitive.name)
-    positions = [index for index, atom in enumerate(atoms) if atom is var]
-    if atoms is step.invars and not set(positions).isdisjoint(step.params.get("reuse", ())):
-        return False  # The kernel would overwrite its operand, which XLA must then copy out of the stack.
-    program = plan(Site.at(step))
-    values = {(program.inputs if atoms is step.invars else program.outputs)[index] for index in positions}
-    for each in program.steps if atoms is step.invars else reversed(program.steps):
-        near, far = (each.inputs, each.outputs) if atoms is step.invars else (each.outputs, each.inputs)
+def _reads_slice(reader: core.JaxprEqn, var: Any, plan: Callable[[Site], Program]) -> bool:
+    """Returns whether the equation can read this operand from a stack in place."""
+    if reader.primitive not in PRIMITIVES:
+        return _is_fused_by_xla(reader.primitive.name)
+    program = plan(Site.at(reader))
+    values = {value for value, atom in zip(program.inputs, reader.invars) if atom is var}
+    return _take_slices(values, ((step, step.inputs, step.outputs) for step in program.steps))
+
+
+def _writes_slice(maker: core.JaxprEqn, var: Any, plan: Callable[[Site], Program]) -> bool:
+    """Returns whether the equation can write this result into a stack in place."""
+    if maker.primitive not in PRIMITIVES:
+        return _is_fused_by_xla(maker.primitive.name)
+    if maker.params.get("reuse"):  # The result may take an operand's buffer.
+        return False
+    program = plan(Site.at(maker))
+    values = {program.outputs[maker.outvars.index(var)]}
+    return _take_slices(values, ((step, step.outputs, step.inputs) for step in reversed(program.steps)))
+
+
+def _take_slices(values: set[Value], sides: Iterable[tuple[Step, Sequence[Value], Sequence[Value]]]) -> bool:
+    """Follows the values through views, from each step's near side to its far one, and judges the steps they meet."""
+    for step, near, far in sides:
         if values.isdisjoint(near):
             continue
-        if views.is_reshape(each) or views.is_view(each):
+        if views.is_reshape(step) or views.is_view(step):
             values.update(far)
-        elif not (is_kernel(each) or _is_fused_by_xla(each.name)):
+        elif not (is_kernel(step) or _is_fused_by_xla(step.name)):
             return False
     return True
 

@@ -99,8 +99,11 @@ def _can_repeat(step: core.JaxprEqn) -> bool:
     is_steady = step.primitive.name in _STEADY or (step.primitive.name == "integer_pow" and 0 < step.params["y"] < 4)
     if not (is_steady and scope.choice_of(step)):
         return False
-    is_plain = all(map(scans.is_plain_array, (*step.invars, *step.outvars)))
-    return is_plain and scans.is_float(step.outvars[0]) and step.params.get("dimensions") is None
+    if not all(map(scans.is_plain_array, (*step.invars, *step.outvars))) or not scans.is_float(step.outvars[0]):
+        return False
+    if step.primitive.name == "convert_element_type":  # XLA may skip a rounding that is not stored.
+        return size_in_bytes(step.invars[0]) < size_in_bytes(step.outvars[0])
+    return step.params.get("dimensions") is None
 
 
 def _factors(backward: Scan, candidates: Collection[Any], residuals: Collection[Any]) -> set[Any]:

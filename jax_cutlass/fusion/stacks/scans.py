@@ -1,6 +1,6 @@
 """Takes a scan's equation apart, and puts it together again with other stacks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -60,6 +60,11 @@ class Scan:
         """Maps each variable that the body computes to its equation."""
         return {var: step for step in self.steps for var in step.outvars}
 
+    def sources(self, places: Iterable[int]) -> list[Any]:
+        """Returns the body's atoms that go into the stacks at these places, from before any reshapes."""
+        makers = self.makers()
+        return [unreshaped(self.stacked[place].inner, makers) for place in places]
+
     def stack_for(self, layer: core.Var) -> core.Var:
         """Returns a new variable for the stack of a value of the body."""
         aval: Any = layer.aval
@@ -70,6 +75,8 @@ class Scan:
 def is_plain_scan(equation: core.JaxprEqn) -> bool:
     """Returns whether the equation is a scan of several steps with no effects, on whole arrays in a device's memory."""
     if equation.primitive is not lax.scan_p or equation.effects or equation.params["jaxpr"].constvars:
+        return False
+    if any(isinstance(atom, core.Literal) and atom.aval.ndim for atom in equation.invars):
         return False
     length = equation.params["length"]
     return isinstance(length, int) and length > 1 and all(map(is_plain_array, (*equation.invars, *equation.outvars)))

@@ -53,11 +53,11 @@ def replacement(equation: core.JaxprEqn, _: core.Jaxpr, target: Target) -> list[
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, read_back: Sequence[int], **params: Any) -> Any:
     with scopes.as_traced([*context.avals_in, *(context.avals_out or ())]):
-        plain = functools.partial(lax.scan_p.bind, **params)
         # An exported program must hold only calls that every later XLA has, and may be run on a mesh.
         if context.module_context.lowering_parameters.for_export:
-            return mlir.lower_fun(plain)(context, *operands)
-        (equation,) = closures.make_jaxpr(plain, context.avals_in).eqns
+            return mlir.lower_fun(functools.partial(lax.scan_p.bind, **params))(context, *operands)
+        inputs, outputs = (list(map(core.Var, avals)) for avals in (context.avals_in, context.avals_out or ()))
+        equation = core.new_jaxpr_eqn(inputs, outputs, lax.scan_p, params, core.no_effects)
         return mlir.lower_fun(functools.partial(_run, Scan.of(equation), read_back))(context, *operands)
 
 
@@ -83,8 +83,12 @@ def _body(scan: Scan, read_back: Sequence[int]) -> core.Jaxpr:
     steps = list[core.JaxprEqn]()
 
     def emit(function: Any, inputs: Sequence[Any], *outputs: Any) -> None:
-        like = scan.equation.replace(ctx=_context_of(inputs[0], scan.equation))
-        steps.extend(traced(function, inputs, outputs, like))
+        def on_own_mesh(*arrays: jax.Array) -> Any:
+            """An array that was made before a mesh was set has none in its type, and JAX would refuse to slice it."""
+            with jax.sharding.use_abstract_mesh(inputs[0].aval.sharding.mesh):
+                return function(*arrays)
+
+        steps.extend(traced(on_own_mesh, inputs, outputs, scan.equation))
 
     count, following = core.Var(_INDEX), core.Var(_INDEX)
     index = core.Var(_INDEX) if scan.equation.params["reverse"] else count
@@ -95,8 +99,7 @@ def _body(scan: Scan, read_back: Sequence[int]) -> core.Jaxpr:
         emit(lambda *args: [_layer(*args)], [source, index], link.inner)
 
     before, after = ([core.Var(link.outer.aval) for link in scan.stacked] for _ in range(2))
-    makers = scan.makers()
-    positions = {scans.unreshaped(scan.stacked[place].inner, makers): place for place in read_back}
+    positions = dict(zip(scan.sources(read_back), read_back))
     for step in scan.steps:
         written = {var: core.Var(var.aval) for var in step.outvars if var in positions}
         steps.append(step.replace(outvars=scans.renamed(step.outvars, written)))
@@ -111,12 +114,6 @@ def _body(scan: Scan, read_back: Sequence[int]) -> core.Jaxpr:
     return scan.equation.params["jaxpr"].replace(invars=inputs, outvars=outputs, eqns=steps)  # type: ignore[no-any-return]
 
 
-def _context_of(array: Any, scan: core.JaxprEqn) -> Any:
-    """Returns the scan's context with the array's own mesh, since an array may be older than the current mesh."""
-    with scan.ctx.manager, jax.sharding.use_abstract_mesh(array.aval.sharding.mesh):
-        return closures.make_jaxpr(lambda x: [-x], [_INDEX]).eqns[0].ctx
-
-
 def _layer(stack: jax.Array, index: jax.Array) -> jax.Array:
     return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
@@ -126,9 +123,13 @@ def _stored(stack: jax.Array, layer: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _stored_and_read(stack: jax.Array, layer: jax.Array, index: jax.Array) -> list[jax.Array]:
-    """Returns the updated stack, and the layer as read from it. Without a barrier, XLA would skip the reading."""
-    stack = lax.optimization_barrier(_stored(stack, layer, index))
-    return [stack, _layer(stack, index).reshape(layer.shape)]
+    """Returns the updated stack, and the layer as read from it.
+
+    The barrier keeps XLA from handing the readers the original. It must not come between the update and the end of the
+    step, or XLA no longer lets a kernel write in place.
+    """
+    stack = _stored(stack, layer, index)
+    return [stack, _layer(lax.optimization_barrier(stack), index).reshape(layer.shape)]
 
 
 mlir.register_lowering(unfilled_scan_p, _lower)
