@@ -1,1 +1,1 @@
-"""Lets kernels read the layers of stacked arrays in place, by rewrites of the whole program as it is lowered."""
+"""Keeps stacked arrays small, and lets kernels use their layers in place, by rewrites of the whole program."""

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 _Node = tuple[Hashable, bool]  # Each value has two nodes. The edge from its first to its second has the value's cost.
-_WANTED, _GIVEN = ("wanted", False), ("given", False)
+_WANTED: _Node = object(), False
+_GIVEN: _Node = object(), False
 
 
 def cheapest_cut(

@@ -1,7 +1,7 @@
 """Applies the rewrites that make a program's scans stack fewer bytes, before its final regions are formed."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,9 +10,9 @@ from jax.interpreters import partial_eval
 
 from jax_cutlass.fusion import scope
 from jax_cutlass.fusion.rewriter import Rewriter
-from jax_cutlass.fusion.stacks.narrowed import with_narrow_stacks
+from jax_cutlass.fusion.stacks.narrowed import Narrower
 from jax_cutlass.fusion.stacks.recomputed import with_fewer_residuals
-from jax_cutlass.fusion.stacks.scans import Scan, is_plain_scan
+from jax_cutlass.fusion.stacks.scans import Scan, is_plain_scan, size_in_bytes
 from jax_cutlass.fusion.stacks.splicing import FIRST_JAX, rebuilt
 from jax_cutlass.ir.program import equations
 from jax_cutlass.lowering.target import Target
@@ -23,16 +23,23 @@ def with_lean_stacks(jaxpr: Any, opener: Rewriter, target: Callable[[], Target])
 
     `opener` inlines the provisional regions and the calls of a body.
     """
-    if jax.__version_info__ < FIRST_JAX or not any(is_plain_scan(x) and Scan.of(x).stacked for x in equations([jaxpr])):
-        return jaxpr
-    if not target().gpu or target().partitioned:
+    if jax.__version_info__ < FIRST_JAX or not _stacked_bytes(jaxpr) or not target().gpu or target().partitioned:
         return jaxpr
 
     def opened(scan: core.JaxprEqn) -> Scan:
         body = opener.rewrite(scan.params["jaxpr"], scope.choice_of(scan))
         return Scan.of(scan.replace(params=scan.params | {"jaxpr": body}))
 
-    for rewrite in (with_fewer_residuals, with_narrow_stacks):
-        if (new := rebuilt(jaxpr, functools.partial(rewrite, opened=opened))) is not jaxpr:
-            jaxpr, _ = partial_eval.dce_jaxpr(new, [True] * len(new.outvars), instantiate=True)
-    return jaxpr
+    lean = _rewritten(jaxpr, functools.partial(with_fewer_residuals, opened=opened))
+    return _rewritten(lean, Narrower(opened, _stacked_bytes(jaxpr) - _stacked_bytes(lean)).rewrite)
+
+
+def _rewritten(jaxpr: Any, rewrite: Callable[[core.Jaxpr], Iterable[core.JaxprEqn]]) -> Any:
+    """Returns the jaxpr with the rewrite applied at every depth, and without the code that this leaves dead."""
+    new = rebuilt(jaxpr, rewrite)
+    return jaxpr if new is jaxpr else partial_eval.dce_jaxpr(new, [True] * len(new.outvars), instantiate=True)[0]
+
+
+def _stacked_bytes(jaxpr: core.Jaxpr) -> int:
+    found = (Scan.of(each) for each in equations([jaxpr]) if is_plain_scan(each))
+    return sum(size_in_bytes(link.outer) for scan in found for link in scan.stacked)

@@ -15,29 +15,40 @@ from jax_cutlass.fusion.stacks import scans
 from jax_cutlass.fusion.stacks.scans import Link, Scan, size_in_bytes
 
 
-def with_narrow_stacks(jaxpr: core.Jaxpr, opened: Callable[[core.JaxprEqn], Scan]) -> Iterator[core.JaxprEqn]:
-    """Yields the jaxpr's equations, with such casts after their scans. `opened` gives a scan with its calls inlined."""
-    for equation in jaxpr.eqns:
-        if scans.is_plain_scan(equation) and Scan.of(equation).stacked:
-            yield from _narrowed(opened(equation), jaxpr) or [equation]
-        else:
-            yield equation
+class Narrower:
+    """Narrows stacks, up to so many `spare` bytes in a whole program.
 
+    XLA may keep a wide stack in the buffer of a result that is computed from it, where a narrow one needs memory of its
+    own. Whether it can depends on what the caller donates, so only memory that was saved elsewhere is put at risk.
+    """
 
-def _narrowed(scan: Scan, jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
-    """Returns the scan and the casts after it, or nothing if it has no such result."""
-    makers, stacked, casts = scan.makers(), list[Link](), list[core.JaxprEqn]()
-    is_fused = _Readers(jaxpr).can_cast
-    for link in scan.stacked:
-        cast = makers.get(link.inner) if isinstance(link.inner, core.Var) else None
-        if cast and _widens(cast) and size_in_bytes(link.outer) >= scans.MIN_BYTES and is_fused(link.outer):
-            (narrow,) = scans.variables(cast.invars)
-            stacked.append(Link(scan.stack_for(narrow), narrow))
-            params = cast.params | {"sharding": None}
-            casts.append(scan.equation.replace([stacked[-1].outer], [link.outer], cast.primitive, params))
-        else:
-            stacked.append(link)
-    return [replace(scan, stacked=stacked).joined(), *casts] if casts else []
+    def __init__(self, opened: Callable[[core.JaxprEqn], Scan], spare: int) -> None:
+        """`opened` gives a scan with its calls inlined."""
+        self._opened, self._spare = opened, spare
+
+    def rewrite(self, jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+        """Yields the jaxpr's equations, with the casts after their scans."""
+        for equation in jaxpr.eqns:
+            if self._spare > 0 and scans.is_plain_scan(equation) and Scan.of(equation).stacked:
+                yield from self._narrowed(self._opened(equation), _Readers(jaxpr)) or [equation]
+            else:
+                yield equation
+
+    def _narrowed(self, scan: Scan, readers: "_Readers") -> list[core.JaxprEqn]:
+        """Returns the scan and the casts after it, or nothing if it has no such result."""
+        makers, stacked, casts = scan.makers(), list(scan.stacked), list[core.JaxprEqn]()
+        for place, link in enumerate(scan.stacked):
+            cast = makers.get(link.inner) if isinstance(link.inner, core.Var) else None
+            if not (cast and _widens(cast) and readers.can_cast(link.outer)):
+                continue
+            (layer,) = scans.variables(cast.invars)
+            stack = scan.stack_for(layer)
+            if scans.MIN_BYTES <= size_in_bytes(stack) <= self._spare:
+                self._spare -= size_in_bytes(stack)
+                stacked[place] = Link(stack, layer)
+                params = cast.params | {"sharding": None}
+                casts.append(scan.equation.replace([stack], [link.outer], cast.primitive, params))
+        return [replace(scan, stacked=stacked).joined(), *casts] if casts else []
 
 
 def _widens(step: core.JaxprEqn) -> bool:
@@ -63,7 +74,9 @@ class _Readers:
         name = reader.primitive.name
         if name == "jit":
             body = reader.params["jaxpr"]
-            return all(_Readers(body).can_cast(inner) for outer, inner in zip(reader.invars, body.invars) if outer is var)
+            return all(
+                _Readers(body).can_cast(inner) for outer, inner in zip(reader.invars, body.invars) if outer is var
+            )
         if scans.is_reshape(reader):
             return self.can_cast(reader.outvars[0])
         return name in operations.OPERATIONS or name in operations.REDUCTIONS

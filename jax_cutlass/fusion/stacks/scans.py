@@ -38,7 +38,10 @@ class Scan:
     @classmethod
     def of(cls, equation: core.JaxprEqn) -> "Scan":
         body = equation.params["jaxpr"]
-        operands, results = list(map(Link, equation.invars, body.invars)), list(map(Link, equation.outvars, body.outvars))
+        operands, results = (
+            list(map(Link, equation.invars, body.invars)),
+            list(map(Link, equation.outvars, body.outvars)),
+        )
         whole, carried = (sum(not is_stack_of(*link) for link in links) for links in (operands, results))
         parts = operands[: whole - carried], operands[whole - carried : whole], operands[whole:]
         return cls(equation, *parts, results[:carried], results[carried:], body.eqns)
@@ -49,7 +52,9 @@ class Scan:
         params = self.equation.params
         inputs, outputs = [link.inner for link in operands], [link.inner for link in results]
         counts = jax_internals.scan_arity(*map(len, (self.constants, self.starts, self.sliced, self.stacked)))
-        params = params | counts | {"jaxpr": params["jaxpr"].replace(invars=inputs, outvars=outputs, eqns=[*self.steps])}
+        params = (
+            params | counts | {"jaxpr": params["jaxpr"].replace(invars=inputs, outvars=outputs, eqns=[*self.steps])}
+        )
         return self.equation.replace([x.outer for x in operands], [x.outer for x in results], params=params)
 
     @property
@@ -76,7 +81,7 @@ def is_plain_scan(equation: core.JaxprEqn) -> bool:
     """Returns whether the equation is a scan of several steps with no effects, on whole arrays in a device's memory."""
     if equation.primitive is not lax.scan_p or equation.effects or equation.params["jaxpr"].constvars:
         return False
-    if any(isinstance(atom, core.Literal) and atom.aval.ndim for atom in equation.invars):
+    if any(isinstance(atom, core.Literal) and jnp.ndim(atom.val) for atom in equation.invars):
         return False
     length = equation.params["length"]
     return isinstance(length, int) and length > 1 and all(map(is_plain_array, (*equation.invars, *equation.outvars)))

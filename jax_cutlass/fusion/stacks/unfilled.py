@@ -4,6 +4,7 @@ JAX fills each stack with zeros before the loop overwrites all of it. The primit
 once the program's regions are final, and becomes a `while` only as it is lowered.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -20,12 +21,15 @@ from jax_cutlass.fusion.stacks.scans import Scan
 from jax_cutlass.fusion.stacks.splicing import traced
 from jax_cutlass.ir import closures, scopes
 from jax_cutlass.ir.program import equations
+from jax_cutlass.lowering.dispatch import Unsupported
 from jax_cutlass.lowering.target import Target
 
 # It has a scan's parameters and name, so that each search of the whole program takes it for the scan that it is.
 unfilled_scan_p = core.Primitive("scan")
 unfilled_scan_p.multiple_results = True
-unfilled_scan_p.def_effectful_abstract_eval(lambda *avals, read_back, **params: lax.scan_p.abstract_eval(*avals, **params))
+unfilled_scan_p.def_effectful_abstract_eval(
+    lambda *avals, read_back, **params: lax.scan_p.abstract_eval(*avals, **params)
+)
 
 _INDEX = jax.core.ShapedArray((), jnp.int32)
 
@@ -43,11 +47,13 @@ def applies(equation: core.JaxprEqn) -> bool:
 def _has_plain_bytes(stack: Any) -> bool:
     """Returns whether the elements are booleans, or numbers that fill whole bytes."""
     dtype = stack.aval.dtype
-    return dtype == bool or (jnp.issubdtype(dtype, jnp.number) and jax.dtypes.itemsize_bits(dtype) >= 8)
+    return dtype == jnp.bool_ or (jnp.issubdtype(dtype, jnp.number) and jax.dtypes.itemsize_bits(dtype) >= 8)
 
 
 def replacement(equation: core.JaxprEqn, _: core.Jaxpr, target: Target) -> list[core.JaxprEqn]:
-    chosen = read_back.chosen(Scan.of(equation), functools.cache(lambda site: plan(site, target)[0]))
+    chosen: tuple[int, ...] = ()
+    with contextlib.suppress(Unsupported, ValueError):  # The faulty equation raises it again, with a traceback.
+        chosen = read_back.chosen(Scan.of(equation), functools.cache(lambda site: plan(site, target)[0]))
     return [equation.replace(primitive=unfilled_scan_p, params=equation.params | {"read_back": chosen})]
 
 
@@ -79,7 +85,7 @@ def _allocated(aval: Any) -> jax.Array:
 
 
 def _body(scan: Scan, read_back: Sequence[int]) -> core.Jaxpr:
-    """Returns the body of the `while`, which takes the constants, the sliced stacks, the count, the carry and the stacks."""
+    """Returns the body of the `while`. It takes the constants, the operands' stacks, and then the loop's state."""
     steps = list[core.JaxprEqn]()
 
     def emit(function: Any, inputs: Sequence[Any], *outputs: Any) -> None:
@@ -119,7 +125,9 @@ def _layer(stack: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _stored(stack: jax.Array, layer: jax.Array, index: jax.Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(stack, layer.reshape(stack.shape[1:]), index, 0, allow_negative_indices=False)
+    return lax.dynamic_update_index_in_dim(
+        stack, layer.reshape(stack.shape[1:]), index, 0, allow_negative_indices=False
+    )
 
 
 def _stored_and_read(stack: jax.Array, layer: jax.Array, index: jax.Array) -> list[jax.Array]:
