@@ -7,6 +7,7 @@ from unittest import mock
 
 from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.fusion import launches, sums
+from jax_cutlass.fusion.chaining import rewrite
 from jax_cutlass.fusion.idioms import norms
 from jax_cutlass.primitives import gain, versus_xla
 from jax_cutlass.primitives.product import Product
@@ -31,3 +32,8 @@ def any_merge() -> Iterator[None]:
         mock.patch.multiple(norms, _MIN_ELEMENTS=0, _MIN_TERMS=0),
     ):
         yield
+
+
+def any_chain() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which thin products form chains, however small their weights are."""
+    return mock.patch.object(rewrite, "MIN_WEIGHTS", 0)

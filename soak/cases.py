@@ -126,4 +126,8 @@ TINY_ATTENTION = {
     "attention-cache": _decoding((72, 136), 2, 2, 5, 2, 139, mask="lengths", score="bias"),
     "attention-splits": _decoding((128, 128), 2, 1, 3, 3, 1301, mask="array", sinks=True, dtype="float16"),
 }
-TINY = TINY_PRODUCTS | TINY_ATTENTION
+TINY_CHAINS = {
+    "chain": Case("chain", fixed={"rows": 11, "values": None}),
+    "chain-uint4": Case("chain", fixed={"rows": 1, "values": "uint4"}),
+}
+TINY = TINY_PRODUCTS | TINY_ATTENTION | TINY_CHAINS

@@ -17,6 +17,7 @@ from jax_cutlass.runtime.recipe import Recipe
 from soak import cases, planted, replays, threads
 from soak.attention.trial import AttentionTrial
 from soak.bounds import Wrong
+from soak.chains import ChainTrial
 from soak.problems import Trial, on_two_clusters
 from soak.programs.generator import generate
 from soak.programs.trial import ProgramTrial
@@ -27,7 +28,7 @@ def _on_two_clusters(kernel: kernels.Kernel, recipe: Any = recipes.recipe) -> Re
     return on_two_clusters(recipe(kernel))
 
 
-def _solve(facts: dict[str, Any], trial: Trial | ProgramTrial | AttentionTrial, launching: bool) -> None:
+def _solve(facts: dict[str, Any], trial: Trial | ProgramTrial | AttentionTrial | ChainTrial, launching: bool) -> None:
     try:
         trial.run(launching)
     finally:
@@ -43,6 +44,8 @@ def _do(facts: dict[str, Any], launching: bool, job: str, **arguments: Any) -> N
         _solve(facts, AttentionTrial(cases.attention(**arguments)), launching)
     elif job == "tiny" and arguments["name"] in cases.TINY_ATTENTION:
         _solve(facts, AttentionTrial(cases.TINY_ATTENTION[arguments["name"]], crowded=True), launching)
+    elif job == "tiny" and arguments["name"] in cases.TINY_CHAINS:
+        _solve(facts, ChainTrial(**cases.TINY_CHAINS[arguments["name"]].fixed), launching)
     elif job == "tiny":
         with mock.patch.object(recipes, "recipe", _on_two_clusters):
             _solve(facts, Trial(cases.TINY_PRODUCTS[arguments["name"]]), launching)

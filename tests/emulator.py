@@ -7,12 +7,12 @@ import functools
 from dataclasses import replace
 
 import attention_emulator
-import simt_emulator
 import encoded
 import jax
 import libraries
 import numpy as np
 import segments
+import simt_emulator
 from host import merge_states, run_function
 from im2col import Image, Scattered
 from structs import unpack, unpack_all

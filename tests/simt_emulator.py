@@ -24,11 +24,14 @@ extern "C" __attribute__((visibility("default")))
 long launch_NAME(int blocks, int threads, int cluster, int shared_bytes, void** arguments, const simt::Range* buffers) {
   using namespace simt;
   simt::threads = threads, simt::buffers = buffers, faults = shared_bytes > kSharedBytes, loaded_bytes = 0;
+  fenv_t flushing;  // XLA's threads flush subnormals, which dequantizing needs
+  fegetenv(&flushing), fesetenv(FE_DFL_ENV);
   for (int block = blocks - 1; block >= 0 && !faults; --block) {
     blockIdx.x = block, rank = block % cluster;
     memset(shared, 0xff, kSharedBytes);
     run_block(SPACE::NAME, arguments);
   }
+  fesetenv(&flushing);
   return faults ? -1 : loaded_bytes;
 }"""
 

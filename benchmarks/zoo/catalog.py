@@ -1,9 +1,9 @@
 """The zoo's models, and their sizes."""
 
 import pkgutil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from zoo.model import Model, Size
+from zoo.model import Size
 
 _FEW_LAYERS = 2
 
@@ -32,7 +32,8 @@ class Entry(NamedTuple):
         """Returns the small size with a batch that a CPU can train on."""
         return self.small._replace(batch=2, length=64)
 
-    def build(self, size: Size) -> Model:
+    def build(self, size: Size) -> Any:
+        """Returns a `Model`, or for an entry of `DECODERS` a `Decoder`."""
         return pkgutil.resolve_name(self.builder)(size)
 
 
@@ -56,4 +57,16 @@ MODELS = {
     "gm-gemma4-moe": Entry("`gemma`'s Gemma-4 26B-A4B", "zoo.from_gemma:gemma4_moe", Size(2, 2, 2048, 16384)),
     "maxtext-llama": Entry("MaxText's Llama-3 8B", "zoo.from_maxtext:llama", Size(4, 4, 2048, 16384)),
     "maxtext-qwen3": Entry("MaxText's Qwen3 0.6B", "zoo.from_maxtext:qwen3", Size(8, 8, 1024, 32768)),
+}
+_ONE_8B = Size(32, 1, 1024, 128256)
+DECODERS = {
+    "1b": Entry("Llama-3.2 1B", "zoo.decoding:llama_1b", Size(16, 1, 1024, 128256)),
+    "8b": Entry("Llama-3 8B", "zoo.decoding:llama_8b", _ONE_8B._replace(batch=16)),
+    "8b-one": Entry("Llama-3 8B", "zoo.decoding:llama_8b", _ONE_8B),
+    "8b-scan": Entry("Llama-3 8B under `scan`", "zoo.decoding:scanned_8b", _ONE_8B),
+    "8b-int4": Entry("Llama-3 8B in int4", "zoo.decoding:int4_8b", _ONE_8B),
+    "8b-int4-scan": Entry("Llama-3 8B in int4 under `scan`", "zoo.decoding:scanned_int4_8b", _ONE_8B),
+    "qwen3": Entry("Qwen3 0.6B", "zoo.decoding:qwen3", Size(28, 8, 1024, 151936)),
+    "gm-gemma3": Entry("`gemma`'s Gemma-3 1B", "zoo.from_gemma:gemma3_decoder", Size(26, 1, 1024, 262144)),
+    "keras-llama": Entry("keras-hub's Llama", "zoo.from_keras:llama_decoder", Size(16, 1, 1024, 32000)),
 }

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jax_cutlass.tuning.inputs import normal
+from zoo.decoding import Decoder, drawn
 from zoo.model import Model, Size, cross_entropy, from_linen, tokens
 from zoo.placeholders import placeholders
 
@@ -19,11 +21,14 @@ with placeholders("clu", "dialog", "gemma.gm.ckpts", "tensorflow"):
     _GEMMA2, _GEMMA3, _GEMMA4, _ = gm.nn.Gemma2_2B, gm.nn.Gemma3_1B, gm.nn.Gemma4_26B_A4B, kd.nn.Identity
 
 
-def _model(kind: Any, size: Size, **changes: Any) -> Model:
+def _config(kind: Any, size: Size, **changes: Any) -> Any:
     layers = kind.config.attention_types[-size.layers :]
-    config = dataclasses.replace(kind.config, attention_types=layers, num_embed=size.vocabulary, **changes)
+    return dataclasses.replace(kind.config, attention_types=layers, num_embed=size.vocabulary, **changes)
+
+
+def _model(kind: Any, size: Size, **changes: Any) -> Model:
     model = from_linen(
-        kind(config=config, dtype=jnp.float32),
+        kind(config=_config(kind, size, **changes), dtype=jnp.float32),
         functools.partial(tokens, size),
         lambda outputs, labels: cross_entropy(outputs.logits, labels),
     )
@@ -51,3 +56,23 @@ def gemma4_moe(size: Size) -> Model:
         return weight * weight.size**-0.5 if "key_norm" in jax.tree_util.keystr(path) else weight
 
     return model._replace(init=lambda key: jax.tree.map_with_path(softened, model.init(key)))
+
+
+def gemma3_decoder(size: Size) -> Decoder:
+    model = _GEMMA3(config=_config(_GEMMA3, size))
+    types = jax.eval_shape(model.init, jax.random.key(0), jnp.ones((1, 1), jnp.int32))
+
+    def start() -> tuple[Any, Any]:
+        cache = model.init_cache(batch_size=size.batch, dtype=jnp.bfloat16, cache_length=size.length)
+        for layer in cache.values():
+            layer |= {name: normal(*layer[name].shape) for name in "kv"}
+            layer["positions"] += jnp.arange(size.length)
+        return drawn(types), cache
+
+    def step(params: Any, cache: Any, tokens: jax.Array, place: jax.Array) -> tuple[jax.Array, Any]:
+        cache = {name: layer | {"end_index": jnp.full(size.batch, place)} for name, layer in cache.items()}
+        mask = jnp.broadcast_to(jnp.arange(size.length) <= place, (size.batch, 1, size.length))
+        found = model.apply(params, tokens, positions=jnp.full_like(tokens, place), cache=cache, attention_mask=mask)
+        return found.logits, found.cache
+
+    return Decoder(size, start, step)

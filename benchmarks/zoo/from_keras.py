@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_cutlass.tuning.inputs import normal
+from zoo.decoding import Decoder, drawn
 from zoo.model import Model, Size, cross_entropy, images, tokens
 
 os.environ["KERAS_BACKEND"] = "jax"  # Keras reads this on import.
@@ -16,6 +18,7 @@ import keras
 from keras_hub import models
 
 _POLICY = "mixed_bfloat16"
+_LLAMA = {"hidden_dim": 2048, "intermediate_dim": 8192, "num_query_heads": 32, "num_key_value_heads": 8}
 
 
 def _model(build: Callable[[], Any], batch: Callable[[jax.Array], Any]) -> Model:
@@ -50,8 +53,23 @@ def _causal(task: Any, size: Size, **widths: Any) -> Model:
 
 
 def llama(size: Size) -> Model:
-    widths = {"hidden_dim": 2048, "intermediate_dim": 8192, "num_query_heads": 32, "num_key_value_heads": 8}
-    return _causal(models.LlamaCausalLM, size, **widths)
+    return _causal(models.LlamaCausalLM, size, **_LLAMA)
+
+
+def llama_decoder(size: Size) -> Decoder:
+    """Returns the step of the task's own `generate`. Its cache is one array, which each step takes apart and stacks."""
+    with keras.StatelessScope(initialize_variables=False):
+        backbone = models.LlamaBackbone(size.vocabulary, size.layers, dtype="bfloat16", **_LLAMA)
+        task = models.LlamaCausalLM(backbone, compile=False)
+    width, heads = _LLAMA["hidden_dim"], _LLAMA["num_key_value_heads"]
+    shape = size.batch, size.layers, 2, size.length, heads, width // _LLAMA["num_query_heads"]
+
+    def step(params: Any, cache: Any, tokens: jax.Array, place: jax.Array) -> tuple[jax.Array, Any]:
+        with keras.StatelessScope(list(zip(task.trainable_variables, params))):
+            logits, _, cache = task.call_with_cache(tokens, cache, place)
+        return logits, cache
+
+    return Decoder(size, lambda: (drawn(task.trainable_variables), normal(*shape)), step, 2 * size.vocabulary * width)
 
 
 def gpt2(size: Size) -> Model:

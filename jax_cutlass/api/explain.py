@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jax_cutlass.api.fuse import traceable
-from jax_cutlass.api.reports import attention, origins
+from jax_cutlass.api.reports import attention, chains, origins
 from jax_cutlass.api.reports.blockers import Blockers
 from jax_cutlass.api.reports.explanation import Explanation
 from jax_cutlass.api.reports.flops import flops_of
@@ -16,6 +16,7 @@ from jax_cutlass.api.reports.words import Vocabulary
 from jax_cutlass.attention.primitives import ATTENTION
 from jax_cutlass.backends import kernels
 from jax_cutlass.backends.backend import backend_of
+from jax_cutlass.chains.primitive import chain_p
 from jax_cutlass.fusion.decisions import OUTSIDE, Located
 from jax_cutlass.fusion.patterns.target import planned_arch
 from jax_cutlass.ir.program import Step
@@ -58,12 +59,13 @@ def explain(
 
 
 def _operation(decision: Located, vocabulary: Vocabulary, blockers: Blockers, compile: bool) -> Operation:
-    equations = (*decision.nesting.callers, decision.equation)
+    is_chained = decision.equation.primitive is chain_p
+    equations = (*decision.nesting.callers, (is_chained and decision.products[0].origin) or decision.equation)
     is_rare = origins.is_repair(equations)
     repeats = 0 if is_rare else decision.nesting.repeats
     place = {"scope": origins.scope_of, "source": origins.source_of, "phase": origins.phase_of}
     common: dict[str, Any] = {name: read(equations) for name, read in place.items()} | {"repeats": repeats}
-    if decision.equation.primitive in ATTENTION:
+    if decision.products[0].primitive in ATTENTION:
         (step,) = decision.products
         return Operation(
             description=attention.description(step),
@@ -73,6 +75,8 @@ def _operation(decision: Located, vocabulary: Vocabulary, blockers: Blockers, co
             details=() if decision.fallback else tuple(attention.details(step, compile)),
             **common,
         )
+    if is_chained:
+        return chains.operation(decision, vocabulary, compile, **common)
     words, reason = vocabulary.epilogue(decision), decision.fallback
     blocker = None if words else blockers.find(decision)
     operation = Operation(

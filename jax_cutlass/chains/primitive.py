@@ -6,11 +6,14 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jax_cutlass.attention.dispatch import Route
 from jax_cutlass.chains.call import ChainCall
 from jax_cutlass.chains.stages import AttentionStage, Chain
 from jax_cutlass.ir.program import Program, Step
+from jax_cutlass.lowering import outdated_entries
 from jax_cutlass.lowering.dispatch import Decision
 from jax_cutlass.lowering.target import Target
+from jax_cutlass.plan import Problem
 
 chain_p = core.Primitive("jax_cutlass_chain")  # Its one parameter is `chain`.
 chain_p.multiple_results = True
@@ -30,10 +33,14 @@ def plan(chain: Chain, target: Target) -> tuple[Program, list[Decision]]:
     for stage in chain.stages:
         if isinstance(stage, AttentionStage):
             own = stage.step
-            params = {**own.params, "route": None, "planned": stage.planned}
+            params = {**own.params, "route": Route(chain.gpu, None), "planned": stage.planned}
             decisions.append(Decision([Step(own.primitive, params, own.inputs, own.outputs, own.origin)], reason))
         else:
             decisions += [Decision([member.product.step], reason) for member in stage.members]
+    for rows, columns, terms in {member.product.shape for member in chain.members}:
+        outdated_entries.warn_replanned(
+            Problem(rows, columns, terms), chain.gpu, "fuse now runs the product in a chain"
+        )
     return Program(inputs, [step], outputs), decisions
 
 

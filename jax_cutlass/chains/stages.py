@@ -86,5 +86,9 @@ class Chain:
     def makers(self) -> Mapping[Value, Step]:
         return self.program.makers()
 
+    @property
+    def members(self) -> list[Member]:
+        return [member for stage in self.stages if isinstance(stage, ProductStage) for member in stage.members]
+
     def loads(self, value: Value, stage: int) -> bool:
         return value in self.places and self.homes.get(value, -1) < stage

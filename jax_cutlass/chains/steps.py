@@ -56,5 +56,10 @@ def jumps(step: Step) -> bool:
     return step.name in _JUMPS or operations.VALUE_TYPES[step.outputs[0].aval.dtype.name] != "float"
 
 
+def work(step: Step) -> int:
+    """Returns about how many instructions the step takes for an element."""
+    return operations.work(step.name, operations.attribute(step)) if step.name in operations.OPERATIONS else 0
+
+
 def terms_of(reduction: Step) -> int:
     return math.prod(reduction.inputs[0].aval.shape[axis] for axis in reduction.params["axes"])

@@ -41,7 +41,9 @@ class Update:
     @property
     def run(self) -> int:
         """The source's elements stay together in runs of this length, which start at its multiples in the target."""
-        is_whole_row = self.windows[-1:] == (self.source.aval.ndim - 1,) and self.extents[-1] == self.target.aval.shape[-1]
+        is_whole_row = (
+            self.windows[-1:] == (self.source.aval.ndim - 1,) and self.extents[-1] == self.target.aval.shape[-1]
+        )
         return self.extents[-1] if is_whole_row else 1
 
     @property
@@ -62,6 +64,6 @@ def update_of(step: Step) -> Update | None:
     spanned = (x for x in axes if x not in (*numbers.inserted_window_dims, *numbers.operand_batching_dims))
     windows = dict(zip(spanned, numbers.update_window_dims))
     windows.update(zip(numbers.operand_batching_dims, (index_axes[x] for x in numbers.scatter_indices_batching_dims)))
-    starts = {axis: Start(indices, entry) for entry, axis in enumerate(numbers.scatter_dims_to_operand_dims)}
+    entries = {axis: Start(indices, entry) for entry, axis in enumerate(numbers.scatter_dims_to_operand_dims)}
     clips = step.params["mode"] == lax.GatherScatterMode.CLIP
-    return Update(step, target, source, tuple(map(windows.get, axes)), tuple(map(starts.get, axes)), index_axes, clips)
+    return Update(step, target, source, tuple(map(windows.get, axes)), tuple(map(entries.get, axes)), index_axes, clips)

@@ -113,7 +113,9 @@ def may_be_thin(step: Step) -> bool:
     if not all(isinstance(extent, int) and extent for extent in sizes.values()):
         return False
     rows, columns, terms, batch = spec.extents(sizes)
-    return batch == 1 and min(rows, columns) <= MAX_ROWS < max(rows, columns) and max(rows, columns, terms) <= _MAX_EXTENT
+    return (
+        batch == 1 and min(rows, columns) <= MAX_ROWS < max(rows, columns) and max(rows, columns, terms) <= _MAX_EXTENT
+    )
 
 
 def thin_product(step: Step, makers: Mapping[Value, Step]) -> ThinProduct | None:
@@ -126,13 +128,15 @@ def thin_product(step: Step, makers: Mapping[Value, Step]) -> ThinProduct | None
         return None
     sides = list(zip(step.inputs, (spec.lhs, spec.rhs)))
     (left, left_labels), (right, labels) = sides if spec.extents(sizes)[0] <= MAX_ROWS else sides[::-1]
+    axes: list[Labels] = [(label,) for label in labels]
     if quantized := trail(right, makers):
         if not (match := Match.of(quantized, labels, sizes)) or match.encoding.by_hand:
             return None
-        right, labels = match.arrays["values"], match.labels
-    while not quantized and (maker := makers.get(right)) and maker.name == "transpose":
-        order = maker.params["permutation"]
-        right, labels = maker.inputs[0], tuple(labels[order.index(axis)] for axis in range(len(labels)))
+        right, axes = (
+            match.arrays["values"],
+            [*match.axes[:-2], *match.axes[-2:][:: -1 if match.encoding.transposed else 1]],
+        )
+    right, labels = _as_stored(right, axes, makers)
     labels = tuple(label for label in labels if sizes[label] > 1)
     terms, columns = (tuple(x for x in labels if (x in left_labels) == is_summed) for is_summed in (True, False))
     if not terms or precisions.refusal(dtype, spec.precision):
@@ -145,7 +149,14 @@ def thin_product(step: Step, makers: Mapping[Value, Step]) -> ThinProduct | None
     found = ThinProduct(step, left, left_labels, rows, terms, columns, sizes, weight)
     if not _has_whole_lines(found):
         return None
-    return _with_factors(found, match, dtype) if quantized and match else found
+    return _with_factors(found, match, makers) if quantized and match else found
+
+
+def _as_stored(value: Value, axes: Sequence[Labels], makers: Mapping[Value, Step]) -> tuple[Value, Labels]:
+    """Returns the array of which the value is a transpose, if it is one, and the labels of its axes as they lie."""
+    while (maker := makers.get(value)) and maker.name == "transpose":
+        value, axes = maker.inputs[0], [axes[maker.params["permutation"].index(axis)] for axis in range(len(axes))]
+    return value, tuple(label for axis in axes for label in axis)
 
 
 def _has_whole_lines(product: ThinProduct) -> bool:
@@ -156,11 +167,11 @@ def _has_whole_lines(product: ThinProduct) -> bool:
     return terms % 8 == 0 and line_bits % (8 * unit) == 0
 
 
-def _with_factors(product: ThinProduct, match: Match, dtype: str) -> ThinProduct | None:
+def _with_factors(product: ThinProduct, match: Match, makers: Mapping[Value, Step]) -> ThinProduct | None:
     """Returns the product with the scale factors and zero points of its quantized weight, if a kernel reads those."""
     tables, multipliers = list[Table](), list[Value]()
     for factors in match.scale_factors(1):
-        if (table := _table(product, match, factors, dtype)) is None:
+        if (table := _table(product, match, factors, makers)) is None:
             return None
         is_shared = table.blocks[0] == WHOLE and table.blocks[1] in (1, WHOLE) and table.dtype in _FLOATS
         if is_shared and table.name != "zero_points":
@@ -172,18 +183,18 @@ def _with_factors(product: ThinProduct, match: Match, dtype: str) -> ThinProduct
     return replace(product, weight=replace(product.weight, tables=tuple(tables), multipliers=tuple(multipliers)))
 
 
-def _table(product: ThinProduct, match: Match, factors: ScaleFactors, dtype: str) -> Table | None:
+def _table(product: ThinProduct, match: Match, factors: ScaleFactors, makers: Mapping[Value, Step]) -> Table | None:
     """Returns the array of these factors as a matrix, or None if its items do not lie as one."""
-    value, sizes = match.arrays[factors.name], product.sizes
+    (value, order), sizes = _as_stored(match.arrays[factors.name], match.axes, makers), product.sizes
     blocks = [factors.block(labels, sizes) for labels in (product.terms, product.columns)]
     counts = [math.ceil(math.prod(product.extents(x)) / n) for x, n in zip((product.terms, product.columns), blocks)]
-    varying = [label for label, block in factors.blocks if block < sizes[label]]
+    varying = sorted((label for label, block in factors.blocks if block < sizes[label]), key=order.index)
     roles = [is_summed for is_summed, _ in itertools.groupby(x in product.terms for x in varying)]
     in_order = all(_leads([x for x in varying if x in own], own) for own in (product.terms, product.columns))
     if factors.dtype not in FACTOR_BITS or len(roles) > 2 or not in_order or math.prod(counts) != value.aval.size:
         return None
-    k_major = bool(roles) and roles[-1]
-    return Table(factors.name, value, (blocks[0], blocks[1]), (counts[0], counts[1]), k_major, factors.fits(dtype))
+    k_major, fits = bool(roles) and roles[-1], factors.fits(product.left.aval.dtype.name)
+    return Table(factors.name, value, (blocks[0], blocks[1]), (counts[0], counts[1]), k_major, fits)
 
 
 def _leads(labels: Sequence[int], merged: Labels) -> bool:

@@ -57,7 +57,9 @@ class Rewriter:
         """Returns whether an equation of a fused function is a call whose steps take its place."""
         return _is_plain_jit(equation)
 
-    def opened(self, step: Step, choice: Choice | None, flatten: Flattener, steps: list[Step]) -> Sequence[Value] | None:
+    def opened(
+        self, step: Step, choice: Choice | None, flatten: Flattener, steps: list[Step]
+    ) -> Sequence[Value] | None:
         """May append steps in place of one whose bodies have just been rewritten. Returns their results, if it does."""
         return None
 

@@ -18,6 +18,7 @@ _EXTENTS = re.compile(
     r"(?P<name>(?!gated)\w+ )?(?P<gated>gated )?(?P<multiplier>\S+) m=(?P<m>\d+) n=(?P<n>\d+) (?P<terms>k=.*?)"
     r"(?: batch=(?P<batch>\d+))? (?P<layout>layout=.*)"
 )
+_RESIZED = "fuse now slices or concatenates the product's operands"
 _IS_TRIAL = contextvars.ContextVar("is_trial", default=False)
 
 
@@ -65,15 +66,15 @@ def warn(spec: Product, kernel: kernels.Kernel) -> None:
                 tuning_file.warn_skipped(file, key, "fuse now gives the kernel its quantized values")
 
 
-def warn_resized(problem: Problem, gpu: Gpu) -> None:
-    """Warns of each earlier entry with the extents of a product that `fuse` now computes in parts, or with others."""
+def warn_replanned(problem: Problem, gpu: Gpu, reason: str = _RESIZED) -> None:
+    """Warns of each earlier entry with the extents of a product that no longer has a kernel of its own."""
     for file in tuning_file.in_use():
         for (model, key), entry in tuning_file.read(file).items():
             found = _EXTENTS.fullmatch(_EPILOGUE_WORDS.sub("", key))
             if found and model == gpu.model and entry.fusion != tuning_file.FUSION:
                 sides = {int(found["m"]) * int(found["batch"] or 1), int(found["n"])}
                 if sides == {problem.m * problem.batch, problem.n} and found["terms"].split()[0] == f"k={problem.k}":
-                    tuning_file.warn_skipped(file, key, "fuse now slices or concatenates the product's operands")
+                    tuning_file.warn_skipped(file, key, reason)
 
 
 def _is_dequantized(key: str, quantized: str) -> bool:

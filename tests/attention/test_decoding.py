@@ -2,11 +2,11 @@
 
 import functools
 
-import simt_emulator
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import simt_emulator
 from attentions import TOLERANCE, by_jax, formula, inputs, on_kernels, with_gradients
 from support import BF16, F16, F32, assert_close, assert_same, compiled_kernels, normal, on_cpu, spec, wide
 

@@ -9,8 +9,11 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from architectures import GatedBlock
 from attentions import compiled_passes
-from support import spec
+from support import compiled_kernels, spec
+from zoo import decoding
+from zoo.model import Size
 
 import jax_cutlass as jc
 from jax_cutlass.backends import kernels
@@ -163,4 +166,18 @@ def test_attentions_kernels_wait_for_their_predecessors_and_for_their_shared_loa
             assert wait < places(TRIGGER, code)[0]
         else:
             assert not places(TRIGGER, code)
+            assert_loads_precede_handovers(code)
+
+
+@pytest.mark.parametrize("int4", [False, True])
+def test_a_chains_kernels_load_only_weights_before_their_wait(int4):
+    model = decoding.llama(GatedBlock(4096, 8192, 8, 2), Size(1, 2, 1024, 40000), int4=int4)
+    ((_, binary),) = compiled_kernels(jc.fuse(model.generate), *jax.eval_shape(model.start))
+    found = instructions(binary)
+    assert len(found) == 6 and not binary.spilled_bytes
+    for name, code in found.items():
+        (wait,) = places(WAIT, code)
+        assert wait < places(r"\b(LDG|STG|LD\.|ST\.)", code)[0] and not places(r"LDG\S*\.CONSTANT", code)
+        assert all(code[index].startswith("@") or "BRA" in code[index - 1] for index in places(TRIGGER, code))
+        if "product" in name and places(r"SYNCS\.ARRIVE\S*\.A1T0", code):
             assert_loads_precede_handovers(code)

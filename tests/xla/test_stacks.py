@@ -5,6 +5,8 @@ import jax
 import pytest
 from stacks import FORMATS, LOOPS, decoded, stacked
 from support import spec
+from zoo import decoding
+from zoo.model import Size
 
 import jax_cutlass as jc
 
@@ -23,6 +25,12 @@ def test_a_donated_cache_is_updated_and_read_in_place(sm90):
     cache = spec(4, 2, 4096, 2, 64)
     program = deviceless.compiled(jc.fuse(decoded), spec(2, 1, 8, 64), spec(4, 64), cache, cache, donate_argnums=(2, 3))
     assert deviceless.kernels(program) and deviceless.temporary_bytes(program) < cache.size // 4
+
+
+def test_a_chain_copies_no_layer_of_a_weight_or_a_cache(sm90):
+    model = decoding.scanned_int4_8b(Size(3, 1, 4096, 2048))
+    program = deviceless.compiled(jc.fuse(model.generate), *jax.eval_shape(model.start), donate_argnums=1)
+    assert len(deviceless.kernels(program)) == 1 and deviceless.temporary_bytes(program) < 2**19
 
 
 @pytest.mark.parametrize("rows", [1, 16])

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from zoo.catalog import MODELS
+from zoo.catalog import DECODERS, MODELS
 from zoo.steps import FUSED_SIDES, Training
 
 import jax_cutlass as jc
@@ -36,8 +36,8 @@ VISION = ("vit", "resnet", "convnext", "unet", "keras-vit")  # The others are la
 UNFUSED_ATTENTION = ("resnet", "convnext", "unet", "keras-gpt2", "gm-gemma4-moe")
 
 
-def case(name):
-    if MODELS[name].imported:
+def case(name, catalog=MODELS):
+    if catalog[name].imported:
         return pytest.param(name, marks=pytest.mark.frameworks)
     return pytest.param(name, marks=[] if name == "llama-scan" else pytest.mark.thorough)
 
@@ -57,3 +57,13 @@ def test_the_share_of_flops_on_kernels(name, sm90):
             notes = [note for note in explanation.notes if note.startswith("The attention")]
             assert notes and all(outcome in note for note in notes), notes
         assert "bfloat16" in max(explanation.operations, key=lambda operation: operation.flops).description
+
+
+@pytest.mark.parametrize("name", [case(name, DECODERS) for name in DECODERS])
+def test_a_step_of_decoding_is_one_chain_with_five_launches_for_a_layer(name, sm90):
+    size = DECODERS[name].small
+    model = DECODERS[name].build(size)
+    explanation = jc.explain(jc.fuse(model.generate), *jax.eval_shape(model.start))
+    products = [each for each in explanation.operations if not each.description.startswith("attention")]
+    assert explanation.fused_share == 1 and "argmax" in products[-1].epilogue
+    assert all(f"in a chain of {5 * size.layers + 1} stages" in each.chain for each in products), explanation

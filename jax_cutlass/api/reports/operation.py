@@ -17,6 +17,7 @@ class Operation:
       path: "cutlass" if it runs on a kernel, and "xla" if not.
       reason: Why it runs in XLA.
       config: The kernel's config. That of attention is among its details.
+      chain: Its launch, if it is a product in a chain, which has no config.
       flops: Twice its multiplications, over all of its repeats.
       repeats: How often it runs, over the steps of scans and the devices of shard maps.
       is_rare: Whether it only repairs a loss with extreme logits. It then counts no repeats and no FLOPs.
@@ -34,6 +35,7 @@ class Operation:
     path: Literal["cutlass", "xla"]
     reason: str | None = None
     config: Config | None = None
+    chain: str | None = None
     flops: int
     repeats: int
     is_rare: bool = False
@@ -48,7 +50,7 @@ class Operation:
 
     def remarks(self, details: bool) -> list[str]:
         """Returns the lines that say how it runs."""
-        outcome = f"{self.path}: {self.config or self.reason or 'fused attention'}"
+        outcome = f"{self.path}: {self.config or self.reason or self.chain or 'fused attention'}"
         if self.epilogue:
             outcome += f", with {', '.join(self.epilogue)}"
         elif self.blocker and self.blocker not in outcome:

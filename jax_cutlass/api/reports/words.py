@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,21 +35,26 @@ class Vocabulary:
         """Returns the words for the epilogue of the decision's kernel, whether that runs or was declined."""
         if (call := decision.call or decision.declined) is None:
             return ()
-        steps = Program((), decision.stage, ()).returning(call.outputs).steps
-        own = {value for step in (*decision.products, *steps) for value in step.outputs}
-        around = {frame.function_name for step in decision.products for frame in origins.frames_of(step.origin)}
-        working = (step for step in steps if step.name not in _SILENT and not views.is_view(step))
-        words = tuple(dict.fromkeys(self._word(step, own, around) for step in working))
+        words = self.words(decision.products, Program((), decision.stage, ()).returning(call.outputs).steps)
         is_loss = (
             origins.is_of_loss(decision.products[0].origin) and origins.phase_of([decision.equation]) != "backward"
         )
         return ("cross_entropy",) if words and is_loss else words
+
+    def words(self, products: Sequence[Step], steps: Sequence[Step]) -> tuple[str, ...]:
+        """Returns the words for the steps that the kernel of these products runs too."""
+        own = {value for step in (*products, *steps) for value in step.outputs}
+        around = {frame.function_name for step in products for frame in origins.frames_of(step.origin)}
+        working = (step for step in steps if step.name not in _SILENT and not views.is_view(step))
+        return tuple(dict.fromkeys(self._word(step, own, around) for step in working))
 
     def _word(self, step: Step, own: Collection[Value], around: Collection[str]) -> str:
         """Names a step by the function that it comes from, unless the product comes from inside that too.
 
         `own` holds the values that depend on the product, and `around` the functions of the product's traceback.
         """
+        if step.name in ("argmax", "argmin"):
+            return step.name
         frame = origins.jax_frame(step.origin)
         called = _as_word(frame.function_name) if frame else None
         if called and Path(frame.file_name).parent.name == "nn":

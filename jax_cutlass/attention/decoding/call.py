@@ -39,13 +39,21 @@ def forward(spec: Attention, arrays: Arrays, gpu: Gpu, splits: int, is_steady: b
     """Runs the pass as a call of its own. `is_steady` is as for `staging.encode`."""
     kind, declarations, binding, buffers, launches = described(spec, arrays, gpu, splits)
     kernel = entry(f"jax_cutlass_{kind}", LAUNCH_BOUNDS, "decode", binding)
-    lines = [f'#include "{HEADER}"', "namespace jc::attention {\n", *declarations, kernel, "}  // namespace jc::attention\n"]
+    lines = [
+        f'#include "{HEADER}"',
+        "namespace jc::attention {\n",
+        *declarations,
+        kernel,
+        "}  // namespace jc::attention\n",
+    ]
     flags = f"-arch=sm_{gpu.capability}", *ARITHMETIC_FLAGS
     unit = Source(f"jax_cutlass_{kind}", "\n".join(lines), flags, headers.FOLDER, headers.SKIPPED)
     return Results(*buffers.trace(unit, launches, is_steady)[:3])
 
 
-def described(spec: Attention, arrays: Arrays, gpu: Gpu, splits: int, is_preceded: bool = False, is_followed: bool = False) -> Described:
+def described(
+    spec: Attention, arrays: Arrays, gpu: Gpu, splits: int, is_preceded: bool = False, is_followed: bool = False
+) -> Described:
     """Describes one launch, or two for splits that do not form a cluster. The arrays may be types.
 
     `is_preceded` and `is_followed` say whether the call has other launches before and after, which may overlap these.

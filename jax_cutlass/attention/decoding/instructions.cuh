@@ -50,9 +50,11 @@ struct Barrier {
 
   // Writes floats to the same place in the cluster's first block, whose barrier counts their bytes as they land.
   JC_INLINE void send(Vector<float, 4>* to, Vector<float, 4> quad) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-                     in_first_block(to)), "f"(quad[0]), "f"(quad[1]), "f"(quad[2]), "f"(quad[3]), "r"(in_first_block(this))
-                 : "memory");
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+            in_first_block(to)),
+        "f"(quad[0]), "f"(quad[1]), "f"(quad[2]), "f"(quad[3]), "r"(in_first_block(this))
+        : "memory");
   }
 
   static JC_INLINE uint32_t in_first_block(const void* own) {

@@ -13,11 +13,11 @@ constexpr int kWarps = 8;
 // This is mirrored in call.py.
 struct DecodingExtents {
   int heads, groups, queries, keys;
-  int row_tiles;  // how many blocks share the rows of a key head
-  int splits;     // how many share its keys
-  int merges;     // whether this is the second launch
-  int prefetches; // whether the launch is likely to start long before its queries are written
-  int releases;   // whether the next launch is of the same call, and so may start early
+  int row_tiles;   // how many blocks share the rows of a key head
+  int splits;      // how many share its keys
+  int merges;      // whether this is the second launch
+  int prefetches;  // whether the launch is likely to start long before its queries are written
+  int releases;    // whether the next launch is of the same call, and so may start early
 };
 
 // `Score` is generated: see kernels/source.py.
@@ -120,8 +120,7 @@ struct Decoding {
     for_each_quad(tile, [&](const Position& at, int row, int quad) {
       if (!(wanted >> row & 1)) return;
       const float sink = C::kHasSinks ? *sinks.at(at.plane, 0, 0) : Float32::least();
-      const auto [sums, maximum, total] =
-          merge(parts + row, stride, count, quad, sink);
+      const auto [sums, maximum, total] = merge(parts + row, stride, count, quad, sink);
       const float inverse = 1 / total;
       reinterpret_cast<Vector<uint32_t, 2>*>(out.at(at.plane, at.query, 0))[quad] = {
           {Element::pack(sums[0] * inverse, sums[1] * inverse), Element::pack(sums[2] * inverse, sums[3] * inverse)}};

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-Namer = Callable[[str], str]  # This declares an unsigned variable with the value of an expression, and returns its name.
+Namer = Callable[
+    [str], str
+]  # This declares an unsigned variable with the value of an expression, and returns its name.
 
 
 class Term(NamedTuple):

@@ -49,6 +49,10 @@ JC_INLINE void load_matrices(const char* row, uint32_t (&words)[4]) {
                                                                              words[3]);
 }
 
+// An arrival at a barrier does not wait for loads that are in flight, so this must precede one that lets TMA overwrite
+// them.
+JC_INLINE void finish_shared_loads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Waits for the first so many threads of the block.
 template <int Threads>
 JC_INLINE void meet() {

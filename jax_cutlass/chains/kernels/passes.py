@@ -166,7 +166,11 @@ class Work:
         count = source.aval.size // ownership.width * ownership.share if ownership else source.aval.size
         target = update.step.outputs[0] if update else source
         wanted = 1 << (ceil_div(count, threads if ownership else blocks * threads) - 1).bit_length()
-        units = [*(ownership[:2] if ownership else [count]), self._chain.places[target].start, update.run if update else 0]
+        units = [
+            *(ownership[:2] if ownership else [count]),
+            self._chain.places[target].start,
+            update.run if update else 0,
+        ]
         vector = math.gcd(_VECTOR, 16 // source.aval.dtype.itemsize, wanted, *units)
         body, own = Body(self, vector), Index.of("own", count // vector)
         first, exists = self._owned(body, ownership, own, vector) if ownership else (own * vector, "true")

@@ -43,7 +43,8 @@ struct Product {
   // `releases` is false in a chain's last launch, since XLA's kernels must not start early: see threads.cuh.
   static JC_INLINE void run(const TensorMap* maps, const Work& work, int releases) {
     constexpr unsigned kTiles = ceil_div(C::kTerms, C::kTileK);
-    const unsigned tile = blockIdx.x / C::kCluster, rank = blockIdx.x % C::kCluster, first = rank * kTiles / C::kCluster;
+    const unsigned tile = blockIdx.x / C::kCluster, rank = blockIdx.x % C::kCluster,
+                   first = rank * kTiles / C::kCluster;
     const int member = C::member_of(tile);
     const Product block{work,  *reinterpret_cast<Shared*>(shared_memory()), member, tile - C::first_tile(member),
                         first, (rank + 1) * kTiles / C::kCluster - first};
@@ -89,6 +90,8 @@ struct Product {
       const unsigned slot = index % C::kSlots;
       shared.full[slot].wait(index / C::kSlots % 2);
       multiply(sums, {shared.ring[slot], origin, lane}, index, share * kSteps, lane);
+      if (index + C::kSlots >= count) continue;
+      finish_shared_loads();
       __syncwarp();
       if (lane == 0) shared.empty[slot].arrive();
     }
@@ -114,8 +117,8 @@ struct Product {
     meet<kThreads>();
   }
 
-  // The weight is the MMA's left operand, so that eight rows are enough for it. In place of those past the last, it gets
-  // whatever lies in their banks, and nothing reads their sums.
+  // The weight is the MMA's left operand, so that eight rows are enough for it. In place of those past the last, it
+  // gets whatever lies in their banks, and nothing reads their sums.
   JC_INLINE void multiply(Sums& sums, typename Weight::Strip strip, unsigned index, int first_step, int lane) const {
     const int vector = index % C::kChunkSlots * (C::kTileK / 8) + 2 * first_step + lane / 8;
 #pragma unroll
@@ -135,7 +138,8 @@ struct Product {
             add_product<typename C::Element>(own[i / 2][i % 2], columns[i % 2],
                                              {rows[i / 2][2 * later], rows[i / 2][2 * later + 1]});
         };
-        strip.template multiply<kSteps>(sums, tile * C::kTileN, (first + index) * C::kTileK, first_step, step + later, add);
+        strip.template multiply<kSteps>(sums, tile * C::kTileN, (first + index) * C::kTileK, first_step, step + later,
+                                        add);
       }
     }
   }

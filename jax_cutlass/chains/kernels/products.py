@@ -33,16 +33,23 @@ def entry(chain: Chain, number: int, buffers: Buffers) -> Entry:
     maps = [each for product, own in zip(products, pointers) for each in _maps(product, tiling, own)]
     own = _bound(chain, number, work, buffers)
     parameters = {f"Several<TensorMap, {len(maps)}> maps": Several(tuple(maps)), **own.parameters}
-    sizes = {"blocks": tiling.blocks, "threads": 32 * WARPS + 32, "cluster": tiling.cluster}
+    threads, arguments = 32 * WARPS + 32, tuple(parameters.values())
+    launch = Launch(
+        blocks=tiling.blocks,
+        threads=threads,
+        cluster=tiling.cluster,
+        shared_bytes=ring.shared_bytes,
+        arguments=arguments,
+    )
     return Entry(
         kind=f"product_{tiling.columns}_{tiling.weight.dtype}",
         namespace="jc::chain",
         header="chains/kernels/product.cuh",
         declarations=[*_constants(products, tiling, ring), *work.lines],
-        launch_bounds=f"{sizes['threads']}, {tiling.resident}",
+        launch_bounds=f"{threads}, {tiling.resident}",
         function=f"Product<C, {_weight_type(products[0])}, Work>::run",
         binding=Binding(f"maps.items, {own.arguments}", parameters),
-        launches=[Launch(**sizes, shared_bytes=ring.shared_bytes, arguments=tuple(parameters.values()))],
+        launches=[launch],
     )
 
 
@@ -74,9 +81,10 @@ def _constants(products: Sequence[ThinProduct], tiling: Tiling, ring: Ring) -> l
         **{"ChunkSlots": tiling.chunk_slots, "InFlight": ring.in_flight, "SharedBytes": ring.shared_bytes},
     }
     firsts = [0, *itertools.accumulate(tiling.tiles)][:-1]
+    passed = " + ".join(f"(tile >= {first})" for first in firsts)
     members = [
         f"using Element = {headers.ELEMENTS[products[0].left.aval.dtype.name]};",
-        f"static constexpr int member_of(unsigned tile) {{ return {' + '.join(f'(tile >= {x})' for x in firsts)} - 1; }}",
+        f"static constexpr int member_of(unsigned tile) {{ return {passed} - 1; }}",
         _by_member("first_tile", firsts),
         _by_member("run_of", [each.weight.run for each in products]),
     ]

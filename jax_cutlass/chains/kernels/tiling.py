@@ -14,7 +14,9 @@ from jax_cutlass.plan.maths import round_up
 WARPS = 8  # These multiply, and one more loads.
 _KIB = 1024
 _SLOT_BYTES, _MAX_BOX, _LINE_BYTES, _MAX_CLUSTER, _MAX_INBOX_BYTES = 16 * _KIB, 256, 128, 8, 48 * _KIB
-_CLUSTERED_SHARE = 0.8  # Clusters of over two blocks can count on this share of the multiprocessors, which lie in groups.
+_CLUSTERED_SHARE = (
+    0.8  # Clusters of over two blocks can count on this share of the multiprocessors, which lie in groups.
+)
 
 
 class _Budget(NamedTuple):
@@ -104,14 +106,18 @@ class Tiling:
     def microseconds(self) -> float:
         """About how long the launch takes on an H100. It only ranks tilings."""
         weight = self.weight
-        line_bytes = (self.terms if weight.run == 1 else self.columns) * weight.bits // 8
+        line_bytes = (
+            min(self.terms * weight.bits // 8, _LINE_BYTES) if weight.run == 1 else self.columns * weight.bits // 8
+        )
         memory = sum(self.widths) * self.all_terms * weight.bits / 8 / 3e6 * (1 + 0.08 * _LINE_BYTES / line_bytes)
         own = self.count * self.terms * (self.columns / (35e3 if weight.bits == 16 else 70e3) + self.rows / 12e3)
         adding = 0.05 * self.cluster + self.inbox_bytes / 16e3
         return math.hypot(memory, self.waves * own) + self.waves * (adding + 0.5) + (3 if self.waves > 1 else 0)
 
     def __str__(self) -> str:
-        return f"{self.blocks} blocks of {self.columns} columns" + (f" in clusters of {self.cluster}" if self.cluster > 1 else "")
+        return f"{self.blocks} blocks of {self.columns} columns" + (
+            f" in clusters of {self.cluster}" if self.cluster > 1 else ""
+        )
 
 
 def box_of(table: Table, columns: int, terms: int) -> tuple[int, int]:

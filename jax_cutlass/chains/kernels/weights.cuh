@@ -15,7 +15,8 @@ struct Values : Lines<C::kKMajorB ? C::kTileN : C::kTileK, (C::kKMajorB ? C::kTi
 #pragma unroll
     for (int box = 0; box < Values::kLineBytes / Values::kWidth; ++box) {
       const unsigned first = (C::kKMajorB ? term : column) + box * kItems;
-      copy(C::kKMajorB ? Box{map, bytes(first), int(column), 0} : Box{map, bytes(first % run), int(term), int(first / run)},
+      copy(C::kKMajorB ? Box{map, bytes(first), int(column), 0}
+                       : Box{map, bytes(first % run), int(term), int(first / run)},
            box * Values::kCount * Values::kWidth);
     }
   }
@@ -46,7 +47,8 @@ struct PlainWeight {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int column = origin + 16 * half + lane / 8 % 2 * 8;
-        const unsigned at = C::kKMajorB ? Own::offset(column + lane % 8, 2 * term) : Own::offset(term + lane % 8, 2 * column);
+        const unsigned at =
+            C::kKMajorB ? Own::offset(column + lane % 8, 2 * term) : Own::offset(term + lane % 8, 2 * column);
         load_matrices<!C::kKMajorB>(part + at, both[half]);
       }
       add(sums, both);
@@ -80,7 +82,8 @@ struct Factors {
 
   static JC_INLINE float read(const char* start, unsigned column, unsigned term) {
     using Stored = FirstOf<When<Bits == 32, uint32_t>, When<Bits == 16, uint16_t>, uint8_t>;
-    const unsigned item = (KMajor ? column : term) / kMajor % kLines * kItems + (KMajor ? term : column) / kMinor % kItems;
+    const unsigned item =
+        (KMajor ? column : term) / kMajor % kLines * kItems + (KMajor ? term : column) / kMinor % kItems;
     const Stored stored = reinterpret_cast<const Stored*>(start)[Bits < 8 ? item / 2 : item];
     return Type::decode(Bits < 8 ? stored >> item % 2 * 4 & 15 : stored);
   }

@@ -5,12 +5,13 @@ epilogue then computes it. Any other is *deferred* to the first later stage that
 what they need of it.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from jax_cutlass.attention.decoding.configs import DecodingConfig
-from jax_cutlass.attention.primitives import forward_p
 from jax_cutlass.attention.dispatch import plan as plan_attention
+from jax_cutlass.attention.primitives import forward_p
 from jax_cutlass.chains import steps
 from jax_cutlass.chains.kernels.buffers import bytes_of
 from jax_cutlass.chains.stages import AttentionStage, Member, ProductStage, Stage
@@ -28,6 +29,8 @@ _MAX_MEMBERS = 4
 _MAX_GROWTH = 4  # An epilogue's value has at most so many times the elements of its product.
 # Every block takes all of a deferred reduction, which must therefore be small.
 _MAX_REDUCED, _MAX_TOTALS = 2**18, 512
+_MAX_REDUCTIONS = 12  # Each keeps its results in shared memory.
+_MAX_WORK = 2**21  # Where a left operand takes more instructions, XLA had better compute it once for all blocks.
 _MIN_TERMS = 8  # A warp takes each reduction, so a shorter one would waste it.
 
 
@@ -68,6 +71,7 @@ class Builder:
         self.stages, self.ready, self.homes = list[Stage](), dict[Value, int](), dict[Value, int]()
         self.locals: dict[Value, tuple[Member, owners.Owners]] = {}
         self._depths, self._open = dict[Value, Depth](), dict[object, int]()
+        self._reductions = Counter[int]()  # This counts those that follow each stage.
 
     def add(self, step: Step) -> bool:
         """Takes in a heavy step, or one that reads a value of the chain. Returns whether it could."""
@@ -76,6 +80,9 @@ class Builder:
         if step.inputs and step.inputs[0] in self.memory.regions and offset_of(step) is not None:
             self.memory.regions[step.outputs[0]] = self.memory.region(step.outputs[0])
             self.ready[step.outputs[0]] = self.ready[step.inputs[0]]
+            return True
+        if step.name == "concatenate" and self.memory.joins(step):
+            self.ready[step.outputs[0]] = self._latest(step.inputs)
             return True
         if update := update_of(step):
             return self._add_update(update)
@@ -99,6 +106,8 @@ class Builder:
             return False
         if self._latest(multipliers) >= 0 or not all(map(self.facts.may_hold, multipliers)):
             return False
+        if self._work_for(product.left, set()) > _MAX_WORK:
+            return False
         number = self._open.get(product.kernel_key, -1)
         stage = self.stages[number] if number >= 0 else None
         if not isinstance(stage, ProductStage) or len(stage.members) == _MAX_MEMBERS:
@@ -114,9 +123,18 @@ class Builder:
         self._house(product.left, number)
         return True
 
+    def _work_for(self, value: Value, seen: set[Value]) -> int:
+        """Returns about how many instructions a block takes for the sources of a value that no stage computes yet."""
+        if value in seen or value not in self.ready or value in self.homes or value in self.memory.regions:
+            return 0
+        seen.add(value)
+        step = self.facts.makers[value]
+        own = steps.work(step) * max(x.aval.size for x in (value, *step.inputs))
+        return int(own) + sum(self._work_for(source, seen) for source in step.inputs)
+
     def _add_attention(self, step: Step) -> bool:
-        avals = ([value.aval for value in values] for values in (step.inputs, step.outputs))
-        program, (decision,) = plan_attention(forward_p, *avals, step.params["work"], Target(self.facts.gpu))
+        inputs, outputs = ([value.aval for value in values] for values in (step.inputs, step.outputs))
+        program, (decision,) = plan_attention(forward_p, inputs, outputs, step.params["work"], Target(self.facts.gpu))
         planned = program.steps[0].params["planned"]
         if decision.fallback or not (planned and isinstance(planned.config, DecodingConfig)):
             return False
@@ -148,7 +166,9 @@ class Builder:
         if source in self.memory.regions and self._latest(update.indices) < 0 and self.memory.puts_back(update):
             self.ready[result] = self._latest([source, update.target])
             return True
-        if not (scope.choice_of(update.step.origin) and all(steps.is_readable(x) and x.aval.size <= SMALL for x in read)):
+        if not (
+            scope.choice_of(update.step.origin) and all(steps.is_readable(x) and x.aval.size <= SMALL for x in read)
+        ):
             return False
         after = max([self._latest(update.indices), *(x.stage for x in self.memory.written_part(update).writes)])
         if source in self.locals and after < (number := self.ready[source]):
@@ -169,6 +189,9 @@ class Builder:
         (result,), latest = step.outputs, self._latest(step.inputs)
         unstored = (x for x in step.inputs if self.homes.get(x, latest) == latest)
         if not (depth := Depth().after(step, (self._depths.get(value, Depth()) for value in unstored))):
+            return False
+        self._reductions[latest] += step.name in steps.REDUCTIONS
+        if self._reductions[latest] > _MAX_REDUCTIONS and step.name in steps.REDUCTIONS:
             return False
         if not (self._add_local(step, latest) or is_deferrable(step)):
             return False
@@ -195,7 +218,7 @@ class Builder:
         return True
 
     def _house(self, value: Value, number: int) -> None:
-        """Makes this stage the home of a deferred value and of its deferred sources, unless they have an earlier one."""
+        """Makes this stage the home of a deferred value and of its deferred sources, unless theirs is earlier."""
         is_deferred = value in self.ready and value not in self.memory.regions
         if is_deferred and self.homes.get(value, number + 1) > number:
             self.homes[value] = number

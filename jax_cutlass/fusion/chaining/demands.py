@@ -7,7 +7,6 @@ from collections.abc import Collection
 
 from jax_cutlass.chains import steps
 from jax_cutlass.chains.stages import AttentionStage, Chain, Outputs, Place, ProductStage
-from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion import scope
 from jax_cutlass.fusion.chaining.builder import Builder, is_deferrable
 from jax_cutlass.fusion.chaining.memory import Region
@@ -108,8 +107,9 @@ class Demands:
         # A step that more than one stage needs, such as the cosines of RoPE, runs once in XLA unless it is a view.
         is_view = steps.is_move(step) and step.name != "concatenate"
         is_private = len(readers) == 1 and all(self._running.get(x) == readers for x in facts.consumers[value])
-        is_quick = step.name not in operations.OPERATIONS or operations.OPERATIONS[step.name].work <= _MAX_WORK
-        is_own = is_private and value not in facts.returned and is_quick and step.name != "concatenate"
+        is_own = (
+            is_private and value not in facts.returned and steps.work(step) <= _MAX_WORK and step.name != "concatenate"
+        )
         if not (is_view or (is_own and scope.choice_of(step.origin) and is_deferrable(step))):
             return False
         self._absorbed.update(readers)

@@ -11,7 +11,6 @@ from jax import lax
 
 from jax_cutlass.chains import steps as chained
 from jax_cutlass.chains.weights import STRIP
-from jax_cutlass.fusion import scope
 from jax_cutlass.fusion.chaining.constants import Constants
 from jax_cutlass.ir.program import DOTS, PRODUCTS, Program, Step, Value, emit, holds
 from jax_cutlass.plan import ceil_div
@@ -28,19 +27,24 @@ def expanded(step: Step, constants: Constants) -> list[Step] | None:
     elif step.name == "stack":
         axis = step.params["axis"]
         results = emit(lambda *xs: [lax.concatenate([lax.expand_dims(x, [axis]) for x in xs], axis)], *_of(step, found))
+    elif step.name == "tile":
+        results = emit(functools.partial(_tiled, step.params["reps"]), *_of(step, found))
     elif step.name == "dynamic_slice" and all(constants.of(x) is not None for x in step.inputs[1:]):
         results = [_at_known_starts(step, [constants.of(x) for x in step.inputs[1:]], found)]
     elif step.name in ("argmax", "argmin") and _ends_long_rows(step):
-        results = emit(functools.partial(_by_strips, step.name == "argmax", step.outputs[0].aval.dtype), *_of(step, found))
+        results = emit(
+            functools.partial(_by_strips, step.name == "argmax", step.outputs[0].aval.dtype), *_of(step, found)
+        )
+    elif step.name == "pow" and _is_two(step.inputs[1]) and step.inputs[0].aval == step.outputs[0].aval:
+        results = emit(lambda x: [lax.square(x)], step.inputs[:1], step, found)
     elif step.name in _CALLS and not holds([step.params["call_jaxpr"].jaxpr], (*DOTS, *PRODUCTS)):
         inner = Program(step.inputs, [step], step.outputs).undifferentiable()
         found, results = list(inner.steps), list(inner.outputs)
     else:
         return None
     assert step.origin
-    names = step.origin.source_info.name_stack
     for each in found:
-        each.origin = scope.renamed(each.origin or step.origin, names)
+        each.origin = (each.origin or step.origin).replace(source_info=step.origin.source_info)
     return [*found, *(Step(lax.copy_p, {}, [x], [y], step.origin) for x, y in zip(results, step.outputs))]
 
 
@@ -76,6 +80,15 @@ def _at_known_starts(step: Step, starts: Sequence[Any], found: list[Step]) -> Va
     source, shape = step.inputs[0], step.outputs[0].aval.shape
     clamped = [min(max(int(x), 0), whole - part) for x, whole, part in zip(starts, source.aval.shape, shape)]
     return sliced(source, clamped, shape, step.origin, found)
+
+
+def _tiled(counts: Sequence[int], array: jax.Array) -> list[jax.Array]:
+    shape = [extent for pair in zip(counts, array.shape) for extent in pair]
+    return [lax.broadcast_in_dim(array, shape, range(1, len(shape), 2)).reshape(np.multiply(counts, array.shape))]
+
+
+def _is_two(value: Value) -> bool:
+    return value.constant is not None and not value.aval.ndim and bool(value.constant == 2)
 
 
 def _ends_long_rows(step: Step) -> bool:

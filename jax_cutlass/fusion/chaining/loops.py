@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from jax_cutlass.chains.primitive import chain_p
-from jax_cutlass.chains.stages import Chain, ProductStage
+from jax_cutlass.chains.stages import Chain
 from jax_cutlass.chains.weights import may_be_thin
 from jax_cutlass.fusion.buffers import WRITES
 from jax_cutlass.fusion.chaining.expansions import sliced, squeezed
@@ -78,8 +78,7 @@ def _is_large(var: Any) -> bool:
 def _held_in_place(equation: core.JaxprEqn) -> list[Any]:
     """Returns the operands of a chain that are its weights, or that it updates."""
     chain: Chain = equation.params["chain"]
-    members = (member for stage in chain.stages if isinstance(stage, ProductStage) for member in stage.members)
-    held = {*chain.updated, *(chain.places[member.product.weight.values].array for member in members)}
+    held = {*chain.updated, *(chain.places[member.product.weight.values].array for member in chain.members)}
     return [atom for value, atom in zip(chain.program.inputs, equation.invars) if value in held]
 
 
@@ -144,7 +143,9 @@ def _unrolled(step: Step, pairs: dict[int, int], flatten: Flattener, steps: list
 def _layer(stack: Value, index: int, scan: core.JaxprEqn, steps: list[Step]) -> Value:
     shape = stack.aval.shape[1:]
     part = sliced(stack, (index, *[0] * len(shape)), (1, *shape), scan, steps)
-    return squeezed(part, 0, stack.aval.update(shape=shape, sharding=stack.aval.sharding.update(spec=jax.P())), scan, steps)
+    return squeezed(
+        part, 0, stack.aval.update(shape=shape, sharding=stack.aval.sharding.update(spec=jax.P())), scan, steps
+    )
 
 
 def _with_axis(layer: Value, scan: core.JaxprEqn, steps: list[Step]) -> Value:

@@ -1,5 +1,6 @@
 """Tracks the arrays that a chain reads and updates in place, and checks that every reader sees the right version."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -66,7 +67,9 @@ class Memory:
     def written_part(self, update: Update) -> Region:
         """Returns the part of the target that an update can reach, as far as its leading starts are known."""
         start, size = 0, update.target.aval.size
-        for first, extent, stride, whole in zip(update.starts, update.extents, update.strides, update.target.aval.shape):
+        for first, extent, stride, whole in zip(
+            update.starts, update.extents, update.strides, update.target.aval.shape
+        ):
             known = self._constants.of(first.value) if first and not update.index_axes else None
             if first and known is None and extent < whole:
                 break
@@ -87,12 +90,28 @@ class Memory:
     def puts_back(self, update: Update) -> bool:
         """Takes in an update whose source already lies where it is to go, if this is one, as an updated layer does."""
         source, part = self.regions[update.source], self.written_part(update)
-        is_inside = all(x.span.start in part.span and x.span.stop <= part.span.stop for x in source.writes - part.writes)
+        is_inside = all(
+            x.span.start in part.span and x.span.stop <= part.span.stop for x in source.writes - part.writes
+        )
         is_in_place = source[:2] == part[:2] and not update.index_axes and self._is_certain(update)
         if not (is_in_place and is_inside and part.writes <= source.writes):
             return False
         target = self.region(update.target)
         self.regions[update.step.outputs[0]] = target._replace(writes=target.writes | source.writes)
+        return True
+
+    def joins(self, step: Step) -> bool:
+        """Takes in a concatenation of regions that already lie one after another, if this is one."""
+        parts = [self.regions[value] for value in step.inputs if value in self.regions]
+        if len(parts) < len(step.inputs) or math.prod(step.outputs[0].aval.shape[: step.params["dimension"]]) > 1:
+            return False
+        if not all(x.root is y.root and x.span.stop == y.span.start for x, y in itertools.pairwise(parts)):
+            return False
+        writes = frozenset[Write]().union(*(part.writes for part in parts))
+        whole = Region(parts[0].root, range(parts[0].span.start, parts[-1].span.stop), writes)
+        if any(whole.part(x.span.start - whole.span.start, len(x.span)) != x for x in parts):
+            return False  # Some part is from before a write that another has seen.
+        self.regions[step.outputs[0]] = whole
         return True
 
     def _is_certain(self, update: Update) -> bool:

@@ -102,7 +102,7 @@ class Savings:
         if not _is_faster(before, after, copies, traffic, gpu):
             return False
         for step in before:
-            outdated_entries.warn_resized(_problem(step, gpu), gpu)
+            outdated_entries.warn_replanned(_problem(step, gpu), gpu)
         return True
 
 

@@ -51,7 +51,8 @@ struct Barrier {
   static inline int count;
 
   void send(Vector<float, 4>* to, Vector<float, 4> quad) {
-    messages[count++] = {reinterpret_cast<char*>(to) - shared_memory(), reinterpret_cast<char*>(this) - shared_memory(), quad};
+    messages[count++] = {reinterpret_cast<char*>(to) - shared_memory(), reinterpret_cast<char*>(this) - shared_memory(),
+                         quad};
     if (simt::rank == 0) deliver();
   }
   static void deliver() {

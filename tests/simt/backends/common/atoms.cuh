@@ -2,6 +2,7 @@
 // and barrier, as they must on a GPU.
 #pragma once
 
+#include <fenv.h>
 #include <math.h>
 #include <setjmp.h>
 #include <stdint.h>

@@ -22,7 +22,8 @@ void load_matrices(const void* row, int count, uint32_t* const* words) {
   exchange(32, static_cast<const uint16_t*>(row), [&](const uint16_t* const* rows) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     for (int matrix = 0; matrix < count; ++matrix, rows += 8)
-      *words[matrix] = Transposed ? rows[2 * t][g] | rows[2 * t + 1][g] << 16 : rows[g][2 * t] | rows[g][2 * t + 1] << 16;
+      *words[matrix] =
+          Transposed ? rows[2 * t][g] | rows[2 * t + 1][g] << 16 : rows[g][2 * t] | rows[g][2 * t + 1] << 16;
     return 0;
   });
 }
@@ -82,6 +83,8 @@ void load_matrices(const char* row, uint32_t (&words)[4]) {
   uint32_t* const each[] = {words, words + 1, words + 2, words + 3};
   simt::load_matrices<Transposed>(row, 4, each);
 }
+
+inline void finish_shared_loads() {}
 
 template <int Threads>
 void meet() {
