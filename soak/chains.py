@@ -78,6 +78,7 @@ class ChainTrial:
         x, weights, cache, place = self.arguments
         with jax.default_device(jax.devices("cpu")[0]):
             weights = {name: w if isinstance(w, np.ndarray) else w.dequantize() for name, w in weights.items()}
-            exact = np.asarray(layer(*jax.tree.map(np.float32, (x, weights, cache)), place)[0])
+            x, weights, cache = jax.tree.map(np.float32, (x, weights, cache))
+            exact = np.asarray(layer(x, weights, cache, place)[0])
         if not (error := np.linalg.norm(np.asarray(result, np.float32) - exact) / np.linalg.norm(exact)) < _TOLERANCE:
             raise Wrong(f"its result is {error:.3f} off")

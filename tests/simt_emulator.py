@@ -1,4 +1,4 @@
-"""Runs the CUDA source of the decoding kernel and of chains on the host, thread by thread, with the stand-ins of simt/."""
+"""Runs the CUDA source of chains and of decoding on the host, thread by thread, with the stand-ins of simt/."""
 
 import atexit
 import ctypes

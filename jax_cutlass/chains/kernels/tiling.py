@@ -14,9 +14,8 @@ from jax_cutlass.plan.maths import round_up
 WARPS = 8  # These multiply, and one more loads.
 _KIB = 1024
 _SLOT_BYTES, _MAX_BOX, _LINE_BYTES, _MAX_CLUSTER, _MAX_INBOX_BYTES = 16 * _KIB, 256, 128, 8, 48 * _KIB
-_CLUSTERED_SHARE = (
-    0.8  # Clusters of over two blocks can count on this share of the multiprocessors, which lie in groups.
-)
+# Multiprocessors lie in groups, so clusters of over two blocks can count on only this share of them.
+_CLUSTERED_SHARE = 0.8
 
 
 class _Budget(NamedTuple):
@@ -28,8 +27,8 @@ class _Budget(NamedTuple):
     in_flight: int
 
 
-# One wave of blocks has a multiprocessor each, and leaves room for attention's. Of several, two blocks share one, so that
-# either hides the other's start.
+# One wave of blocks has a multiprocessor each, and leaves room for attention's. Of several, two blocks share one, so
+# that either hides the other's start.
 _BUDGETS = {1: _Budget(116 * _KIB, 170 * _KIB, 48 * _KIB, 48 * _KIB), 2: _Budget(0, 112 * _KIB, 32 * _KIB, 32 * _KIB)}
 
 
@@ -95,7 +94,7 @@ class Tiling:
         return 4 * (self.cluster - 1) * self.rows * self.columns
 
     def ring(self, totals_bytes: int) -> Ring:
-        """Returns the ring that fits beside the rest of `Shared` of product.cuh, whose reductions take so many bytes."""
+        """Returns the ring that fits into `Shared` of product.cuh, where the reductions take so many bytes."""
         budget, chunk = _BUDGETS[self.resident], 2 * self.rows * self.chunk_slots * self.terms
         others = chunk + self.inbox_bytes + totals_bytes + _KIB  # The last is for the barriers and the padding.
         slots = min(self.count, max(2, (budget.most - others) // self.slot_bytes))
@@ -121,7 +120,7 @@ class Tiling:
 
 
 def box_of(table: Table, columns: int, terms: int) -> tuple[int, int]:
-    """Returns how many items a slot has in each line of a table, and how many lines, as `Factors` of weights.cuh does."""
+    """Returns how many items a slot has in a line of a table, and how many lines, as `Factors` of weights.cuh does."""
     counts = [max(1, extent // block) for extent, block in zip((terms, columns), table.blocks)]
     return max(counts[not table.k_major], 8 * TMA_ALIGNMENT // FACTOR_BITS[table.dtype]), counts[table.k_major]
 
