@@ -23,9 +23,7 @@ class Decoder(NamedTuple):
 
     size: Size
     start: Callable[[], tuple[Any, Any]]  # Draws the weights and the cache.
-    step: Callable[
-        ..., tuple[jax.Array, Any]
-    ]  # Maps those, a token of each sequence and its place to logits and a cache.
+    step: Callable[..., tuple[jax.Array, Any]]  # Maps those, some tokens and their place to logits and a cache.
     unread_bytes: int = 0  # These are of an embedding table that is not also the head.
 
     def generate(self, params: Any, cache: Any) -> tuple[Any, jax.Array, jax.Array]:
@@ -44,9 +42,9 @@ class Decoder(NamedTuple):
         return cache, tokens, logits[0]
 
 
-def drawn(types: Any) -> Any:
-    """Returns bfloat16 weights of these shapes. Vectors, which scale norms, are near 1."""
-    return jax.tree.map(lambda x: normal(*x.shape, scale=0.02) + (len(x.shape) == 1), types)
+def drawn(types: Any, unit: int = 1) -> Any:
+    """Returns bfloat16 weights of these shapes. Vectors, which scale norms, are near the value that means a scale of 1."""
+    return jax.tree.map(lambda x: normal(*x.shape, scale=0.02) + (unit if len(x.shape) == 1 else 0), types)
 
 
 @jax.jit

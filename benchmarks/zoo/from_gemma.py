@@ -67,7 +67,7 @@ def gemma3_decoder(size: Size) -> Decoder:
         for layer in cache.values():
             layer |= {name: normal(*layer[name].shape) for name in "kv"}
             layer["positions"] += jnp.arange(size.length)
-        return drawn(types), cache
+        return drawn(types, unit=0), cache
 
     def step(params: Any, cache: Any, tokens: jax.Array, place: jax.Array) -> tuple[jax.Array, Any]:
         cache = {name: layer | {"end_index": jnp.full(size.batch, place)} for name, layer in cache.items()}

@@ -110,6 +110,13 @@ class PlannedPass:
             return "its forward pass runs in XLA, and the kernels need the statistics of their own"
         return None
 
+    def suits_chain(self) -> bool:
+        """Returns whether the pass is to be a stage of a chain, where it can be. Alone, it may have been timed slower."""
+        if not isinstance(self.config, DecodingConfig) or (self.tuned and self.tuned.entry.failed):
+            return False
+        tiles = Tiles.of(self.work.spec, self.work.arrays(self.inputs))
+        return not (self.why_xla() and cost.why_slower(tiles, self.config.splits, self.gpu, in_chain=True))
+
     def _why_slower(self) -> str | None:
         spec, arrays = self.work.spec, self.work.arrays(self.inputs)
         if isinstance(self.config, DecodingConfig):

@@ -92,6 +92,10 @@ class Gpu:
         """Returns the row of its architecture, with this GPU's own rate for float64."""
         return _architecture(self.capability, self.slowdown_of_doubles)
 
+    def room_for(self, cluster: int) -> int:
+        """Returns how many multiprocessors clusters of so many blocks can count on. They lie in groups of uneven size."""
+        return self.multiprocessors if cluster <= 2 else max(cluster, self.multiprocessors * 4 // 5)
+
     def __str__(self) -> str:
         count = f" with {self.multiprocessors} multiprocessors" if self.multiprocessors else ""
         return f"sm{self.capability}{count}"

@@ -21,8 +21,10 @@ rng = np.random.default_rng(0)
 thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
 
 
-@pytest.fixture(params=[1, 4], ids="split{}".format)
+@pytest.fixture(params=[1, 4, 16], ids="split{}".format)
 def splits(request, monkeypatch):
+    """Four form a cluster, and sixteen need a second launch."""
+    jax.clear_caches()
     monkeypatch.setattr("jax_cutlass.attention.decoding.configs.offered", lambda *_: [DecodingConfig(request.param)])
 
 

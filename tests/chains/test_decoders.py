@@ -109,7 +109,7 @@ def test_explain_names_the_work_on_both_sides_of_a_product(sm90):
 @pytest.mark.parametrize("rows, int4", [(1, False), (16, False), (1, True)])
 def test_overlapping_launches_give_the_bits_of_those_that_take_turns(monkeypatch, rows, int4):
     """Stages reuse the workspace, so a stale line in a cache or a missed wait would show."""
-    model = decoding.llama(GatedBlock(2048, 4096, 16, 4), Size(6, rows, 1024, 70000), stacked=True, int4=int4)
+    model = decoding.llama(GatedBlock(2048, 4096, 16, 4), Size(6, rows, 1024, 70016), stacked=True, int4=int4)
     arrays, launch, counts = model.start(), ffi.launch, []
     overlapping = jax.jit(jc.fuse(model.generate)).lower(*arrays).compile()
 

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-Namer = Callable[
-    [str], str
-]  # This declares an unsigned variable with the value of an expression, and returns its name.
+# This declares an unsigned variable with the value of an expression, and returns its name.
+Namer = Callable[[str], str]
 
 
 class Term(NamedTuple):

@@ -14,8 +14,6 @@ from jax_cutlass.plan.maths import round_up
 WARPS = 8  # These multiply, and one more loads.
 _KIB = 1024
 _SLOT_BYTES, _MAX_BOX, _LINE_BYTES, _MAX_CLUSTER, _MAX_INBOX_BYTES = 16 * _KIB, 256, 128, 8, 48 * _KIB
-# Multiprocessors lie in groups, so clusters of over two blocks can count on only this share of them.
-_CLUSTERED_SHARE = 0.8
 
 
 class _Budget(NamedTuple):
@@ -71,7 +69,7 @@ class Tiling:
 
     @property
     def waves(self) -> int:
-        return math.ceil(self.blocks / self.gpu.multiprocessors / (_CLUSTERED_SHARE if self.cluster > 2 else 1))
+        return ceil_div(self.blocks, self.gpu.room_for(self.cluster))
 
     @property
     def resident(self) -> int:

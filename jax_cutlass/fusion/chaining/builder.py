@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from jax_cutlass.attention.decoding.configs import DecodingConfig
 from jax_cutlass.attention.dispatch import plan as plan_attention
 from jax_cutlass.attention.primitives import forward_p
 from jax_cutlass.chains import steps
@@ -134,9 +133,9 @@ class Builder:
 
     def _add_attention(self, step: Step) -> bool:
         inputs, outputs = ([value.aval for value in values] for values in (step.inputs, step.outputs))
-        program, (decision,) = plan_attention(forward_p, inputs, outputs, step.params["work"], Target(self.facts.gpu))
+        program, _ = plan_attention(forward_p, inputs, outputs, step.params["work"], Target(self.facts.gpu))
         planned = program.steps[0].params["planned"]
-        if decision.fallback or not (planned and isinstance(planned.config, DecodingConfig)):
+        if not (planned and planned.suits_chain()):
             return False
         stored = [x for x in step.inputs if x not in self.ready or x in self.memory.regions]
         if not all(self.facts.may_hold(x) and (x.aval.size == 1 or self._is_aligned(x)) for x in stored):

@@ -36,8 +36,9 @@ def is_step_of_decoding(
 
 
 def why_slower(match: Match, arrays: Arrays, gpu: Gpu) -> str | None:
+    """Judges the pass as a part of a chain. Lowering leaves it to XLA after all if it is in none, and gains nothing."""
     tiles = Tiles.of(match.spec, arrays)
-    return cost.why_slower(tiles, configs.offered(tiles, gpu)[0].splits, gpu)
+    return cost.why_slower(tiles, configs.offered(tiles, gpu)[0].splits, gpu, in_chain=gpu.capability == HOPPER)
 
 
 def _is_written(value: Value, makers: Mapping[Value, Step]) -> bool:
