@@ -17,6 +17,7 @@ SUITES = (
     "loss",
     "attention",
     "generation",
+    "cached_attention",
     "hard_cases",
     "programs",
     "models",

@@ -34,6 +34,8 @@ SELECTIONS = (
     Selection("attention and its gradients", "XLA", "attention", "XLA"),
     Selection("attention and its gradients", "cuDNN", "attention", "cuDNN", r"(× \|.*){3}"),
     Selection("attention and its gradients", "FlexAttention", "attention", "Flex"),
+    Selection("a token of decoding under fuse", "XLA", "generation", "Speed", "^(?!.*(`scan`|int4))"),
+    Selection("attention over a cache", "XLA", "cached_attention", "Speed"),
     Selection("training steps under fuse", "XLA", "models", "Speed"),
     Selection("products with activations, and MLP layers", "XLA", "fused", "Speed"),
     Selection("RoPE, norms of heads and other work along rows", "XLA", "row_epilogues", "Speed"),

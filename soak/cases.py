@@ -125,6 +125,7 @@ TINY_ATTENTION = {
     "attention-wide": _attention((256, 200), 2, 1, 1, 133, 135, mask="lengths", score="slopes"),
     "attention-cache": _decoding((72, 136), 2, 2, 5, 2, 139, mask="lengths", score="bias"),
     "attention-splits": _decoding((128, 128), 2, 1, 3, 3, 1301, mask="array", sinks=True, dtype="float16"),
+    "attention-merged": _decoding((104, 104), 1, 1, 2, 1, 16411, mask="lengths"),
 }
 TINY_CHAINS = {
     "chain": Case("chain", fixed={"rows": 11, "values": None}),
