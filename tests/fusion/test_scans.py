@@ -142,6 +142,20 @@ def test_a_mesh_of_one_device(kind, allocated):
     assert allocated
 
 
+def test_a_while_loop_keeps_the_values_that_its_test_and_its_results_follow_from():
+    def program(fuse):
+        def train(weights, x):
+            def step(carry):
+                count, following, _, gradients, _ = carry
+                return following, count + 2, gradients, scans.step("inside", fuse)(weights, x), gradients
+
+            return lax.while_loop(lambda carry: carry[0] < 2, step, (0, 1, weights, weights, weights))[2]
+
+        return train
+
+    check(program, *arguments(2))
+
+
 def test_64_bit_indices(x64, allocated):
     check(lambda fuse: scans.step("inside", fuse, MODELS["reversed"]), *arguments())
     assert allocated

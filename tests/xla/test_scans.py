@@ -84,6 +84,22 @@ def test_stacks_inside_another_loop_are_neither_filled_nor_copied():
     ]
 
 
+@pytest.mark.parametrize("is_carried", [False, True])
+def test_a_stack_that_nothing_needs_is_dropped_inside_a_while_loop(is_carried):
+    def layer(x, w):
+        return jnp.tanh((y := jnp.tanh(x @ w)) @ w), y
+
+    def repeated(count, x, weights):
+        def step(_, carry):
+            x, stack = fuse(lambda x: lax.scan(layer, x, weights))(carry[0])
+            return x, stack if is_carried else carry[1]
+
+        return lax.fori_loop(0, count, step, (x, jnp.stack([x] * LAYERS)))[0]
+
+    program = deviceless.compiled(repeated, spec(dtype=jnp.int32), spec(ROWS, WIDTH), spec(LAYERS, WIDTH, WIDTH))
+    assert stacks(program, "bf16", ROWS, WIDTH) == [0, 0]
+
+
 def test_a_kernel_runs_once_if_its_own_region_reads_the_result_too():
     def layer(x, w):
         y, ordered = fuse(lambda: (y := x @ w, jnp.sort(y)))()

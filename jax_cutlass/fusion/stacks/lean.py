@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import partial_eval
 
 from jax_cutlass.fusion import scope
 from jax_cutlass.fusion.rewriter import Rewriter
+from jax_cutlass.fusion.stacks.dead_code import without_dead_code
 from jax_cutlass.fusion.stacks.narrowed import Narrower
 from jax_cutlass.fusion.stacks.recomputed import with_fewer_residuals
 from jax_cutlass.fusion.stacks.scans import Scan, is_plain_scan, size_in_bytes
@@ -30,6 +30,7 @@ def with_lean_stacks(jaxpr: Any, opener: Rewriter, target: Callable[[], Target])
         body = opener.rewrite(scan.params["jaxpr"], scope.choice_of(scan))
         return Scan.of(scan.replace(params=scan.params | {"jaxpr": body}))
 
+    jaxpr = without_dead_code(jaxpr)
     lean = _rewritten(jaxpr, functools.partial(with_fewer_residuals, opened=opened))
     return _rewritten(lean, Narrower(opened, _stacked_bytes(jaxpr) - _stacked_bytes(lean)).rewrite)
 
@@ -37,7 +38,7 @@ def with_lean_stacks(jaxpr: Any, opener: Rewriter, target: Callable[[], Target])
 def _rewritten(jaxpr: Any, rewrite: Callable[[core.Jaxpr], Iterable[core.JaxprEqn]]) -> Any:
     """Returns the jaxpr with the rewrite applied at every depth, and without the code that this leaves dead."""
     new = rebuilt(jaxpr, rewrite)
-    return jaxpr if new is jaxpr else partial_eval.dce_jaxpr(new, [True] * len(new.outvars), instantiate=True)[0]
+    return jaxpr if new is jaxpr else without_dead_code(new)
 
 
 def _stacked_bytes(jaxpr: core.Jaxpr) -> int:
