@@ -189,6 +189,22 @@ def test_a_residual_that_is_compared_stays_stacked(monkeypatch):
     assert repeated
 
 
+def test_a_norm_whose_input_has_a_large_mean_is_as_accurate_where_xla_skips_its_rounding(monkeypatch):
+    monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm80")  # As on the CPU, XLA adds bfloat16 numbers in float32 there.
+
+    def block(x, weights):
+        wide = (x + 100).astype(F32)
+        centred = wide - wide.mean(-1, keepdims=True)
+        normed = centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True)) * weights["scale"]
+        return normed.astype(BF16) @ weights["up"].astype(BF16)
+
+    check(
+        lambda fuse: scans.step("inside", fuse, functools.partial(scans.scanned, block=block)),
+        *arguments(2),
+        tolerance=0.01,
+    )
+
+
 @pytest.mark.parametrize(("cost", "kept"), [(3, ["x"]), (4, ["a", "b"]), (5, ["a", "b"])])
 def test_a_shared_source_is_kept_only_if_it_is_cheaper_than_all_that_follows_from_it(cost, kept):
     assert cheapest_cut("ab", {"a": "x", "b": "ax"}, {"a": 2, "b": 2, "x": cost}) == kept

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 import scans
 from jax import lax
-from support import F32, spec
+from support import BF16, F32, spec
 
 import jax_cutlass as jc
 
@@ -68,6 +68,17 @@ def test_gradients_that_are_returned_are_stacked_as_they_are():
 def test_gradients_stay_wide_where_narrow_ones_could_need_more_memory():
     program = deviceless.compiled(scans.step("inside", fuse), *arguments(rows=128))
     assert stacks(program, "f32", WIDTH, WIDTH) == [3, 3]
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(BF16, 0), (F32, 1)])
+def test_a_centred_input_stays_stacked_if_xla_may_skip_the_cast_before_it(dtype, count):
+    def block(x, weights):
+        wide = (x.astype(dtype) + 100).astype(BF16).astype(F32)
+        centred = wide - wide.mean(-1, keepdims=True)
+        return (centred * weights["scale"]).astype(BF16) @ weights["up"].astype(BF16)
+
+    step = scans.step("inside", fuse, functools.partial(scans.scanned, block=block))
+    assert stacks(deviceless.compiled(step, *arguments()), "f32", ROWS, WIDTH) == [count, count]
 
 
 def test_stacks_inside_another_loop_are_neither_filled_nor_copied():

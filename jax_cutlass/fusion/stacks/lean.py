@@ -23,7 +23,12 @@ def with_lean_stacks(jaxpr: Any, opener: Rewriter, target: Callable[[], Target])
 
     `opener` inlines the provisional regions and the calls of a body.
     """
-    if jax.__version_info__ < FIRST_JAX or not _stacked_bytes(jaxpr) or not target().gpu or target().partitioned:
+    if (
+        jax.__version_info__ < FIRST_JAX
+        or not _stacked_bytes(jaxpr)
+        or not (gpu := target().gpu)
+        or target().partitioned
+    ):
         return jaxpr
 
     def opened(scan: core.JaxprEqn) -> Scan:
@@ -31,7 +36,7 @@ def with_lean_stacks(jaxpr: Any, opener: Rewriter, target: Callable[[], Target])
         return Scan.of(scan.replace(params=scan.params | {"jaxpr": body}))
 
     jaxpr = without_dead_code(jaxpr)
-    lean = _rewritten(jaxpr, functools.partial(with_fewer_residuals, opened=opened))
+    lean = _rewritten(jaxpr, functools.partial(with_fewer_residuals, opened=opened, gpu=gpu))
     return _rewritten(lean, Narrower(opened, _stacked_bytes(jaxpr) - _stacked_bytes(lean)).rewrite)
 
 

@@ -53,11 +53,11 @@ class Narrower:
 
 def _widens(step: core.JaxprEqn) -> bool:
     """Returns whether the step is a fused function's cast from one floating type to a wider one."""
-    if step.primitive.name != "convert_element_type" or not scope.choice_of(step):
+    if not (scans.is_widening(step) and scope.choice_of(step)):
         return False
     source, result = step.invars[0], step.outvars[0]
     is_plain = isinstance(source, core.Var) and scans.is_plain_array(source) and scans.is_float(source)
-    return is_plain and scans.is_float(result) and size_in_bytes(source) < size_in_bytes(result)
+    return is_plain and scans.is_float(result)
 
 
 class _Readers:

@@ -14,18 +14,17 @@ from jax.extend import core
 
 from jax_cutlass.fusion import scope
 from jax_cutlass.fusion.stacks import scans
+from jax_cutlass.fusion.stacks.cancellation import BOUNDED, SUMS, may_cancel
 from jax_cutlass.fusion.stacks.cuts import cheapest_cut
 from jax_cutlass.fusion.stacks.scans import Link, Scan, renamed, size_in_bytes, variables
+from jax_cutlass.plan.arch import Gpu
 
 # XLA may skip the rounding of a value in the forward pass, and the stack then holds a slightly different one. These
-# steps do not magnify that difference, as an exponential of a difference or a comparison would.
-_STEADY = (
-    *("add", "add_any", "sub", "neg", "mul", "square", "logistic", "tanh", "erf", "erfc"),
-    *("convert_element_type", "broadcast_in_dim", "reshape", "squeeze"),
-)
+# steps do not magnify that difference, as an exponential of a difference or a comparison would, unless a sum cancels.
+_STEADY = (*SUMS, *BOUNDED, "neg", "mul", "square", "convert_element_type", "broadcast_in_dim", "reshape", "squeeze")
 
 
-def with_fewer_residuals(jaxpr: core.Jaxpr, opened: Callable[[core.JaxprEqn], Scan]) -> list[core.JaxprEqn]:
+def with_fewer_residuals(jaxpr: core.Jaxpr, opened: Callable[[core.JaxprEqn], Scan], gpu: Gpu) -> list[core.JaxprEqn]:
     """Returns the jaxpr's equations with each pair of scans rewritten. What is no longer needed is left as dead code.
 
     `opened` gives a scan whose body shows the steps of its regions and calls.
@@ -38,7 +37,7 @@ def with_fewer_residuals(jaxpr: core.Jaxpr, opened: Callable[[core.JaxprEqn], Sc
         private = {stack for stack in stacks if stack not in returned}
         for backward in {id(readers[x][0]): readers[x][0] for x in stacks}.values():
             if _is_backward_of(backward, forward):
-                pair = _rewritten(opened(current[id(forward)]), opened(current[id(backward)]), private)
+                pair = _rewritten(opened(current[id(forward)]), opened(current[id(backward)]), private, gpu)
                 current.update(zip((id(forward), id(backward)), pair))
     return list(current.values())
 
@@ -48,14 +47,15 @@ def _is_backward_of(backward: core.JaxprEqn, forward: core.JaxprEqn) -> bool:
     return is_alike and scope.is_transposed(backward)
 
 
-def _rewritten(forward: Scan, backward: Scan, private: Collection[Any]) -> list[core.JaxprEqn]:
+def _rewritten(forward: Scan, backward: Scan, private: Collection[Any], gpu: Gpu) -> list[core.JaxprEqn]:
     """Returns the new equations of both scans, or none if too little would be saved."""
     layers = {x.outer: x.inner for x in (*forward.sliced, *forward.stacked) if isinstance(x.inner, core.Var)}
     given = [x for x in backward.sliced if x.outer in layers]
     outers = variables([x.outer for x in (*backward.constants, *backward.starts, *backward.sliced)])
     optional = [x for x in given if x.outer in private and outers.count(x.outer) == 1]
     residuals = {x.inner: layers[x.outer] for x in given}  # This maps the backward body's names to the forward body's.
-    makers = {var: step for var, step in forward.makers().items() if _can_repeat(step)}
+    every = forward.makers()
+    makers = {var: step for var, step in every.items() if _can_repeat(step) and not may_cancel(step, every, gpu)}
     factors = _factors(backward, {x.inner for x in optional}, residuals)
     kept: dict[Any, Any] = {}  # This maps the forward body's values that stay stacked to their backward names.
     roots, dropped = set[Any](), list[Link]()
@@ -102,7 +102,7 @@ def _can_repeat(step: core.JaxprEqn) -> bool:
     if not all(map(scans.is_plain_array, (*step.invars, *step.outvars))) or not scans.is_float(step.outvars[0]):
         return False
     if step.primitive.name == "convert_element_type":  # XLA may skip a rounding that is not stored.
-        return size_in_bytes(step.invars[0]) < size_in_bytes(step.outvars[0])
+        return scans.is_widening(step)
     return step.params.get("dimensions") is None
 
 

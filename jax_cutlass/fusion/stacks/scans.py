@@ -125,6 +125,12 @@ def unreshaped(atom: Any, makers: Mapping[Any, core.JaxprEqn]) -> Any:
     return atom
 
 
+def is_widening(equation: core.JaxprEqn) -> bool:
+    """Returns whether the equation is a cast to a type of more bytes."""
+    is_cast = equation.primitive is lax.convert_element_type_p
+    return is_cast and size_in_bytes(equation.invars[0]) < size_in_bytes(equation.outvars[0])
+
+
 def is_reshape(equation: core.JaxprEqn) -> bool:
     """Returns whether the equation gives an array another shape, and moves none of its elements."""
     name = equation.primitive.name
