@@ -41,10 +41,9 @@ class Update:
     @property
     def run(self) -> int:
         """The source's elements stay together in runs of this length, which start at its multiples in the target."""
-        is_whole_row = (
-            self.windows[-1:] == (self.source.aval.ndim - 1,) and self.extents[-1] == self.target.aval.shape[-1]
-        )
-        return self.extents[-1] if is_whole_row else 1
+        last = self.source.aval.ndim - 1
+        has_one_start = self.windows[-1:] == (last,) and last not in self.index_axes
+        return self.extents[-1] if has_one_start and self.extents[-1] == self.target.aval.shape[-1] else 1
 
     @property
     def indices(self) -> list[Value]:
@@ -56,7 +55,7 @@ def update_of(step: Step) -> Update | None:
     if step.name == "dynamic_update_slice":
         target, source, *starts = step.inputs
         return Update(step, target, source, tuple(range(len(starts))), tuple(map(Start, starts)), (), clips=True)
-    if step.name != "scatter":
+    if step.name != "scatter" or step.params["update_jaxpr"] is not None:  # That one applies a function.
         return None
     (target, indices, source), numbers = step.inputs, step.params["dimension_numbers"]
     axes = range(target.aval.ndim)

@@ -54,6 +54,16 @@ def test_writes_with_places_in_and_out_of_range(chains):
     assert len(chains) == 1 and updates(function, x, w, caches, at) == len(WRITES)
 
 
+def test_scatters_that_apply_a_function_or_have_a_place_for_each_element(chains):
+    def function(x, w, first, second, at):
+        y, numbers = x @ w @ w, lax.ScatterDimensionNumbers((), (0,), (0,), (1,), (0,))
+        return first.at[y[0, :1].astype(int) % PLACES].apply(jnp.negative), lax.scatter(second, at, y.ravel(), numbers)
+
+    caches, at = integers(rng, 2, PLACES, 16 * WIDTH), rng.integers(0, PLACES, (16 * WIDTH, 1), np.int32)
+    assert_as_jax(function, integers(rng, 16, WIDTH), permutation(), *caches, at)
+    assert chains
+
+
 def write(cache, y, at):
     return lax.dynamic_update_slice_in_dim(cache, y[:, None], at, 1)
 
