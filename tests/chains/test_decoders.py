@@ -92,6 +92,43 @@ def test_a_loop_with_an_effect_stays_and_its_kernels_read_the_layers(sm90):
     assert [(each.repeats, each.chain) for each in explanation.operations] == [(4, None)] * 2
 
 
+def cached(x, w, cache, reads_old=False):
+    x = x @ w @ w
+    new = lax.dynamic_update_slice_in_dim(cache, x, x[0, 0].astype(int), 0)
+    return x + jnp.sort(x * (cache if reads_old else new), 0)[:1], new
+
+
+def carried(x, stack, caches, reads_old):
+    def layer(carry, w):
+        x, caches, index = carry
+        x, new = cached(x, w, caches[index], reads_old)
+        return (x, caches.at[index].set(new), index + 1), None
+
+    return lax.scan(layer, (x, caches, 0), stack)
+
+
+def over_layers(layer):
+    return lambda x, *stacks: lax.scan(lambda x, each: layer(x, *each), x, stacks)
+
+
+# Each has whether it is unrolled.
+COPIES = {
+    "a stacked cache": (over_layers(cached), True),
+    "a carried cache": (lambda *x: carried(*x, reads_old=False), True),
+    "a stacked cache that is read as it was": (over_layers(lambda *x: cached(*x, reads_old=True)), False),
+    "a carried cache that is read as it was": (lambda *x: carried(*x, reads_old=True), False),
+    "computed stacks": (lambda x, stack, caches: over_layers(cached)(x, stack * 2, caches), False),
+    "a converted layer": (over_layers(lambda x, w, other: (x @ w @ w, x @ jnp.cumsum(other, 0))), False),
+}
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_a_loop_stays_where_unrolling_it_would_copy_its_stacks(sm90, name):
+    (function, is_unrolled), stack = COPIES[name], spec(4, 1024, 1024)
+    operations = jc.explain(jc.fuse(function), spec(1, 1024), stack, stack).operations
+    assert {each.repeats for each in operations} == {1 if is_unrolled else 4}
+
+
 def test_a_loop_of_tokens_stays(sm90):
     function = lambda x, w: lax.scan(lambda x, bias: (x @ w @ w + bias, x), x, jnp.ones((9, 1024), x.dtype))
     operations = jc.explain(jc.fuse(function), spec(1, 1024), spec(1024, 1024)).operations

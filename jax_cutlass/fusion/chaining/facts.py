@@ -40,16 +40,21 @@ class Facts:
             return
         self.plain.add(step)
         self.constants.add(step)
-        if step.inputs and self.is_resident(step.inputs[0]) and (offset_of(step) is not None or update_of(step)):
+        if step.inputs and self.is_resident(step.inputs[0]) and stays_resident(step):
             self._resident.update(step.outputs)
 
     def is_resident(self, value: Value) -> bool:
-        """Returns whether the value takes no memory of its own: it is an input or a constant, or a part or update of one."""
+        """Returns whether the value needs no new memory: it is an input or a constant, or a part or update of one."""
         return value in self._resident or value.constant is not None
 
     def may_hold(self, value: Value) -> bool:
         """Returns whether a chain may have the value as an operand."""
         return self.is_resident(value) or value.aval.size <= SMALL
+
+
+def stays_resident(step: Step) -> bool:
+    """Returns whether the step's result is a part or an update of its first input."""
+    return _is_plain(step) and (offset_of(step) is not None or update_of(step) is not None)
 
 
 def _is_plain(step: Step) -> bool:

@@ -13,13 +13,15 @@ from jax_cutlass.chains.primitive import chain_p
 from jax_cutlass.chains.stages import Chain
 from jax_cutlass.chains.weights import may_be_thin
 from jax_cutlass.fusion.buffers import WRITES
+from jax_cutlass.fusion.chaining.constants import Constants
+from jax_cutlass.fusion.chaining.copies import needs_copies
 from jax_cutlass.fusion.chaining.expansions import sliced, squeezed
-from jax_cutlass.fusion.chaining.facts import SMALL
+from jax_cutlass.fusion.chaining.facts import SMALL, stays_resident
 from jax_cutlass.fusion.chaining.rewrite import with_chains
 from jax_cutlass.fusion.decisions import step_of
 from jax_cutlass.fusion.rewriter import Flattener, Rewriter
 from jax_cutlass.fusion.stacks.splicing import is_stack_of, is_whole
-from jax_cutlass.ir.program import Program, Step, Value, equations
+from jax_cutlass.ir.program import Program, Step, Value, enclose, equations
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.primitives.product import Choice
 
@@ -57,13 +59,28 @@ class ChainingRewriter(Rewriter):
         if any(_source(x, makers) in layers for equation in chains for x in _held_in_place(equation)):
             sources = [_source(x, makers) for x in body.outvars]
             pairs = _pairs(scan, body, [x if x in layers else None for x in sources])
-            if _may_unroll(scan, body, chains, pairs):
+            if _may_unroll(scan, body, chains, pairs) and self._stays_in_place(step, pairs, flatten, steps):
                 return _unrolled(step, pairs, flatten, steps)
         elif sum(x.primitive is chain_p for x in equations([body])) == len(chains) or not any(map(_is_large, layers)):
             return None
         # XLA would copy each layer for a chain, where it passes it to the other kernels in place.
         step.params = {**step.params, "jaxpr": self._plain.rewrite(scan.params["jaxpr"], choice)}
         return None
+
+    def _stays_in_place(self, step: Step, pairs: dict[int, int], flatten: Flattener, steps: list[Step]) -> bool:
+        """Returns whether unrolling a scan copies no large array, as its first two steps show when they are chained."""
+        constants, made = Constants(), set[Value]()
+        for earlier in steps:
+            constants.add(earlier)
+            if not earlier.inputs or earlier.inputs[0] in made or not stays_resident(earlier):
+                made.update(earlier.outputs)
+        if any(value.aval.size > SMALL for value in made.intersection(step.inputs)):
+            return False
+        operands, start = [Value(value.aval, constants.of(value)) for value in step.inputs], len(steps)
+        results, layers = _steps_of(step.reading(operands), 2, pairs, flatten, steps)
+        others = [x for layer in layers.values() for place, x in layer.items() if place not in pairs]
+        trial, steps[start:] = enclose(steps[start:], [*results.values(), *others]), []
+        return not needs_copies(self._transform(trial), operands[_first_stack(step.origin) :])
 
 
 def _products(jaxpr: Any) -> Iterator[Step]:
@@ -112,32 +129,43 @@ def _may_unroll(scan: Any, body: core.Jaxpr, chains: Sequence[core.JaxprEqn], pa
     length, is_plain = scan.params["length"], not scan.effects and all(map(is_whole, (*scan.invars, *scan.outvars)))
     if not (is_plain and isinstance(length, int) and length > 0) or scan.params["jaxpr"].consts:
         return False
-    stacked = (x for place, x in enumerate(body.outvars) if is_stack_of(scan.outvars[place], x) and place not in pairs)
+    results: list[Any] = body.outvars
+    stacked = (x for place, x in enumerate(results) if is_stack_of(scan.outvars[place], x) and place not in pairs)
     count = len(body.eqns) + sum(len(equation.params["chain"].stages) for equation in chains)
     return length * count <= _MAX_STEPS and all(x.aval.size <= SMALL for x in stacked)
 
 
 def _unrolled(step: Step, pairs: dict[int, int], flatten: Flattener, steps: list[Step]) -> list[Value]:
     """Appends every step of a scan. Returns its results."""
+    results, layers = _steps_of(step, step.params["length"], pairs, flatten, steps)
+    for place, result in enumerate(step.outputs):
+        if place not in results:
+            parts = [layers[index][place] for index in sorted(layers)]
+            steps.append(Step(lax.concatenate_p, {"dimension": 0}, parts, [result], step.origin))
+    return [results.get(place, result) for place, result in enumerate(step.outputs)]
+
+
+def _first_stack(scan: Any) -> int:
+    return sum(not is_stack_of(*pair) for pair in zip(scan.invars, scan.params["jaxpr"].jaxpr.invars))
+
+
+def _steps_of(
+    step: Step, count: int, pairs: dict[int, int], flatten: Flattener, steps: list[Step]
+) -> tuple[dict[int, Value], dict[int, dict[int, Value]]]:
+    """Appends the first steps of a scan. Returns its carries and paired stacks, and each step's layers, by place."""
     scan: Any = step.origin
-    body, length = scan.params["jaxpr"].jaxpr, scan.params["length"]
-    first_stack = sum(not is_stack_of(*pair) for pair in zip(scan.invars, body.invars))
+    body, length, first_stack = scan.params["jaxpr"].jaxpr, scan.params["length"], _first_stack(scan)
     carries = sum(not is_stack_of(*pair) for pair in zip(scan.outvars, body.outvars))
-    operands, layers = list(step.inputs), dict[int, list[Value]]()
-    for index in range(length)[:: -1 if scan.params["reverse"] else 1]:
+    operands, layers = list(step.inputs), dict[int, dict[int, Value]]()
+    for index in range(length)[:: -1 if scan.params["reverse"] else 1][:count]:
         parts = [_layer(stack, index, scan, steps) for stack in operands[first_stack:]]
         results = flatten(body, [*operands[:first_stack], *parts])
         operands[first_stack - carries : first_stack] = results[:carries]
-        layers[index] = [_with_axis(result, scan, steps) for result in results[carries:]]
+        layers[index] = {place: _with_axis(results[place], scan, steps) for place in range(carries, len(results))}
         for place, operand in pairs.items():
-            operands[operand] = _put_back(operands[operand], layers[index][place - carries], index, scan, steps)
-    found = operands[first_stack - carries : first_stack]
-    for place, result in enumerate(step.outputs[carries:], carries):
-        if place not in pairs:
-            parts = [layers[index][place - carries] for index in range(length)]
-            steps.append(Step(lax.concatenate_p, {"dimension": 0}, parts, [result], scan))
-        found.append(operands[pairs[place]] if place in pairs else result)
-    return found
+            operands[operand] = _put_back(operands[operand], layers[index][place], index, scan, steps)
+    carried = dict(enumerate(operands[first_stack - carries : first_stack]))
+    return carried | {place: operands[operand] for place, operand in pairs.items()}, layers
 
 
 def _layer(stack: Value, index: int, scan: core.JaxprEqn, steps: list[Step]) -> Value:
