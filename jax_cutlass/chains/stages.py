@@ -67,7 +67,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Chain:
-    """Stages that compute a program. A stage loads a value that has a place unless it is its home, and computes others."""
+    """Stages that compute a program. Each loads the placed values whose home it is not, and computes the others."""
 
     program: Program
     gpu: Gpu

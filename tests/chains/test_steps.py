@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax, nn
-from support import F32, assert_close, assert_same, integers, normal, on_cpu, wide
+from support import F32, assert_close, assert_same, integers, normal, on_cpu, spec, wide
 
 import jax_cutlass as jc
+from jax_cutlass.chains.call import ChainCall
 from soak.any_gain import any_chain
 
 rng = np.random.default_rng(0)
@@ -120,6 +121,38 @@ def test_gradients_and_a_mapped_function(chains):
     both = lambda loss: lambda *x: (jax.grad(loss, (0, 1, 2))(*x), jax.vmap(loss, (0, None, None))(*x))
     assert_close(jax.jit(both(jc.fuse(loss)))(*arrays), on_cpu(both(loss), *map(wide, arrays)), 2**-5)
     assert chains
+
+
+def smoothed(y):
+    for _ in range(10):
+        y = jnp.pad(y[:, 1:], [(0, 0), (0, 1)]) + jnp.pad(y[:, :-1], [(0, 0), (1, 0)])
+    return y
+
+
+def with_many_reductions(x, w, table):
+    total = 0
+    for _ in range(6):
+        x = x @ w
+        total += sum((x[0, :8] * table + shift).argmax(-1) for shift in range(10))
+    return total.reshape(8, 64).astype(x.dtype) @ w
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, _: smoothed(smoothed(x) @ w @ w) @ w,
+        with_many_reductions,
+        lambda x, w, _: x @ w @ w + lax.select_n(np.int32(2), np.int32(0), np.int32(1)),
+    ],
+    ids=["stencils", "reductions", "a choice out of range"],
+)
+def test_code_and_shared_memory_are_bounded(sm90, monkeypatch, function):
+    calls, of = [], ChainCall.of
+    monkeypatch.setattr(ChainCall, "of", lambda chain: calls.append(of(chain)) or calls[-1])
+    with any_chain():
+        jc.explain(jc.fuse(function), spec(2, 64), spec(64, 64), spec(512, 8))
+    assert max(len(call.source.text) for call in calls) < 500_000
+    assert max(launch.shared_bytes for call in calls for launch in call.recipe.launches) <= 227 * 1024
 
 
 def test_another_platform_runs_the_steps(sm90):

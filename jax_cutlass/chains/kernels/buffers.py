@@ -22,7 +22,7 @@ def bytes_of(value: Value, items: int) -> int:
 class Buffers:
     """The buffers of a chain's call. The last result is a workspace for what only the chain reads.
 
-    Stages must ask in order. A stage writes nothing until all before it have ended, so it may reuse what they read last.
+    Stages must ask in order. A stage writes nothing until all before it have ended, so it may reuse what they read.
     """
 
     def __init__(self, chain: Chain) -> None:

@@ -131,7 +131,7 @@ class Work:
         return self._chain.ownerships[value][self._grid.columns] if value in self._chain.ownerships else None
 
     def _owned(self, body: Body, ownership: Ownership, own: Index, vector: int) -> tuple[Index, str]:
-        """Returns the flat index of one of the tile's vectors, and whether the value has it. If not, it is another's."""
+        """Returns the flat index of one of the tile's vectors, and whether it exists. If not, it is another's."""
         width, share = ownership.width // vector, ownership.share // vector
         row, inside = own.divided(share, body.named)
         column = body.named(f"(tile - {ownership.first}) * {share} + {inside}")

@@ -55,7 +55,8 @@ def entry(chain: Chain, number: int, buffers: Buffers) -> Entry:
 
 def _alone(chain: Chain, number: int, stage: ProductStage, buffers: Buffers) -> Entry:
     written = (*stage.aside.stores, *(update.source for update in stage.aside.updates))
-    blocks = min(ceil_div(max(value.aval.size for value in written), _ALONE_THREADS), chain.gpu.multiprocessors)
+    size = max((value.aval.size for value in written), default=1)  # An earlier stage may have taken over its values.
+    blocks = min(ceil_div(size, _ALONE_THREADS), chain.gpu.multiprocessors)
     work = Work(chain, number, Grid(blocks, _ALONE_THREADS))
     binding = _bound(chain, number, work, buffers)
     arguments = tuple(binding.parameters.values())

@@ -28,9 +28,21 @@ _MAX_MEMBERS = 4
 _MAX_GROWTH = 4  # An epilogue's value has at most so many times the elements of its product.
 # Every block takes all of a deferred reduction, which must therefore be small.
 _MAX_REDUCED, _MAX_TOTALS = 2**18, 512
-_MAX_REDUCTIONS = 12  # Each keeps its results in shared memory.
+MAX_REDUCTIONS = 16  # Each of a stage's keeps its results in shared memory.
 _MAX_WORK = 2**21  # Where a left operand takes more instructions, XLA had better compute it once for all blocks.
 _MIN_TERMS = 8  # A warp takes each reduction, so a shorter one would waste it.
+
+# These are sequences of moves. A source is computed anew for each one that leads to it, at an index of its own.
+Paths = frozenset[tuple[Step, ...]]
+NO_MOVES: Paths = frozenset([()])
+
+
+def through(step: Step, paths: Paths) -> Paths:
+    """Returns the paths on one side of a step, given those on the other. A reduction is a pass of its own."""
+    if step.name in steps.REDUCTIONS:
+        return NO_MOVES
+    is_moving = steps.is_move(step) and not steps.keeps_order(step)
+    return frozenset((*path, step) for path in paths) if is_moving else paths
 
 
 class Depth(NamedTuple):
@@ -39,13 +51,15 @@ class Depth(NamedTuple):
     steps: int = 0
     copies: int = 1  # Each part of a concatenation has its sources computed at an index of its own.
     reductions: int = 0
+    paths: Paths = NO_MOVES
 
     def after(self, step: Step, others: Iterable["Depth"]) -> "Depth | None":
         """Returns the depth of the step's result, or None if that is too great."""
-        length, copies, reductions = zip(self, *others)
+        length, copies, reductions, paths = zip(self, *others)
         joined = sum(copies[1:]) if step.name == "concatenate" else 0
-        found = Depth(max(length) + 1, max(joined, *copies), max(reductions) + (step.name in steps.REDUCTIONS))
-        return found if found.steps <= 64 and found.copies <= 8 and found.reductions <= 4 else None
+        nested, moved = max(reductions) + (step.name in steps.REDUCTIONS), through(step, NO_MOVES.union(*paths))
+        found = Depth(max(length) + 1, max(joined, *copies), nested, moved)
+        return found if found.steps <= 64 and found.copies <= 8 and nested <= 4 and len(moved) <= 128 else None
 
 
 def is_deferrable(step: Step) -> bool:
@@ -64,9 +78,9 @@ def is_heavy(step: Step) -> bool:
 class Builder:
     """A chain that is being built. `ready` maps each of its values to the last stage that the value depends on."""
 
-    def __init__(self, facts: Facts, shared: Collection[Value]) -> None:
-        """The arrays in `shared` must not be updated in place."""
-        self.facts, self._shared, self.memory = facts, shared, Memory(facts.makers, facts.constants)
+    def __init__(self, facts: Facts, barred: Collection[Value]) -> None:
+        """The chain must neither update the arrays in `barred` in place, nor compute them."""
+        self.facts, self.barred, self.memory = facts, barred, Memory(facts.makers, facts.constants)
         self.stages, self.ready, self.homes = list[Stage](), dict[Value, int](), dict[Value, int]()
         self.locals: dict[Value, tuple[Member, owners.Owners]] = {}
         self._depths, self._open = dict[Value, Depth](), dict[object, int]()
@@ -158,7 +172,7 @@ class Builder:
 
     def _add_update(self, update: Update) -> bool:
         source, (result,), read = update.source, update.step.outputs, [update.source, *update.indices]
-        if not self.facts.is_resident(update.target) or self.memory.region(update.target).root in self._shared:
+        if not self.facts.is_resident(update.target) or self.memory.region(update.target).root in self.barred:
             return False
         if update.target in self.ready and update.target not in self.memory.regions:
             return False
@@ -182,15 +196,19 @@ class Builder:
         self.ready[result] = max(number, self._latest([update.target]))
         return True
 
+    def may_compute(self, step: Step) -> bool:
+        is_allowed = steps.is_computable(step) and step.outputs[0] not in self.barred
+        return is_allowed and all(map(self.facts.may_hold, step.inputs))
+
     def _add_light(self, step: Step) -> bool:
-        if not steps.is_computable(step) or not all(map(self.facts.may_hold, step.inputs)):
+        if not self.may_compute(step):
             return False
         (result,), latest = step.outputs, self._latest(step.inputs)
         unstored = (x for x in step.inputs if self.homes.get(x, latest) == latest)
         if not (depth := Depth().after(step, (self._depths.get(value, Depth()) for value in unstored))):
             return False
         self._reductions[latest] += step.name in steps.REDUCTIONS
-        if self._reductions[latest] > _MAX_REDUCTIONS and step.name in steps.REDUCTIONS:
+        if self._reductions[latest] > MAX_REDUCTIONS and step.name in steps.REDUCTIONS:
             return False
         if not (self._add_local(step, latest) or is_deferrable(step)):
             return False

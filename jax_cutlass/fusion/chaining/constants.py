@@ -11,7 +11,7 @@ from jax_cutlass.ir.program import Step, Value
 _MAX_SIZE = 1024
 _RULES: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "lt": np.less, "convert_element_type": np.asarray},
-    "select_n": lambda which, *cases: np.choose(which, cases),
+    "select_n": lambda which, *cases: np.choose(which, cases, mode="clip"),
 }
 
 
@@ -42,7 +42,7 @@ def _is_small_integer(value: Value) -> bool:
 def _computed(step: Step, known: list[np.ndarray]) -> Any:
     shape = step.outputs[0].aval.shape
     if step.name in _RULES:
-        return _RULES[step.name](*known)
+        return None if step.params.get("out_dtype") else _RULES[step.name](*known)
     if step.name == "iota":
         return np.indices(shape)[step.params["dimension"]]
     if step.name == "slice":

@@ -8,17 +8,18 @@ from collections.abc import Collection
 from jax_cutlass.chains import steps
 from jax_cutlass.chains.stages import AttentionStage, Chain, Outputs, Place, ProductStage
 from jax_cutlass.fusion import scope
-from jax_cutlass.fusion.chaining.builder import Builder, is_deferrable
+from jax_cutlass.fusion.chaining.builder import MAX_REDUCTIONS, NO_MOVES, Builder, Paths, is_deferrable, through
 from jax_cutlass.fusion.chaining.memory import Region
 from jax_cutlass.ir.program import Program, Step, Value
 
 _XLA = math.inf  # This stands for the readers after the chain, among the numbers of stages.
 _CHEAP = ("convert_element_type", "square", "integer_pow", "abs", "neg")
 _MAX_ABSORBED, _MAX_WORK = 48, 25  # A stage runs so many steps from before the chain, each of so many instructions.
+_MAX_PATHS = 16  # It computes an element of each at most so many times.
 
 
 class Conflict(Exception):
-    """Raised when a chain cannot update some arrays in place. Its argument is the set of those."""
+    """Raised with the set of the arrays that a chain cannot update in place, or has no room to compute."""
 
 
 class Demands:
@@ -30,6 +31,7 @@ class Demands:
         self._running, self._absorbed = dict[Step, set[float]](), Counter[float]()
         self._places, self._regions = dict[Value, Place](), dict[Value, Region]()
         self._rounded, self._tested, self._weights = set[Value](), set[Value](), list[Value]()
+        self._paths = dict[Value, Paths]()
         self._pending, self._order = list[tuple[int, int, Value]](), 0
         for number, stage in enumerate(builder.stages):
             self._demand_for(stage, number)
@@ -86,6 +88,9 @@ class Demands:
             self._tested.update(step.inputs)
         elif value in self._rounded and steps.is_move(step):
             self._rounded.update(step.inputs)
+        paths = through(step, NO_MOVES if value in self._places else self._paths.get(value, NO_MOVES))
+        for source in step.inputs if readers - {_XLA} else ():
+            self._paths[source] = paths.union(self._paths.get(source, ()))
         for source in step.inputs:
             self._demand(source, readers)
 
@@ -100,7 +105,7 @@ class Demands:
         facts, readers = self._facts, self._readers[value] - {_XLA}
         if step is None or not readers or value in self._in_memory or facts.is_resident(value):
             return False
-        if step not in facts.plain or not steps.is_computable(step) or not all(map(facts.may_hold, step.inputs)):
+        if step not in facts.plain or not self._builder.may_compute(step):
             return False
         if any(self._absorbed[reader] >= _MAX_ABSORBED for reader in readers):
             return False
@@ -110,6 +115,7 @@ class Demands:
         is_own = (
             is_private and value not in facts.returned and steps.work(step) <= _MAX_WORK and step.name != "concatenate"
         )
+        is_own = is_own and len(self._paths.get(value, ())) <= _MAX_PATHS
         if not (is_view or (is_own and scope.choice_of(step.origin) and is_deferrable(step))):
             return False
         self._absorbed.update(readers)
@@ -148,6 +154,11 @@ class Demands:
             returned = (len(regions[x].span) for x in outputs if x in regions and regions[x].root is root)
             if max([sum(map(len, targets)), *returned]) < root.aval.size:
                 conflicts.add(root)
+        taken = Counter[float]()
+        for step in (x for x in self._running if x.name in steps.REDUCTIONS):
+            taken.update(stages := self._running[step] - {_XLA})
+            if any(taken[stage] > MAX_REDUCTIONS for stage in stages):
+                conflicts.update(step.outputs)
         if conflicts:
             raise Conflict(conflicts)
 

@@ -124,7 +124,7 @@ class Memory:
         return all(0 <= indices[start.entry] <= whole - extent for start, whole, extent in axes if start)
 
     def stale_roots(self, reads: Iterable[tuple[Region, float]]) -> set[Value]:
-        """Returns the roots of the regions that a stage would not find as it must. A reader after the chain is at infinity."""
+        """Returns the roots of the regions that a stage would not find as it must. XLA reads at infinity."""
         before = [(self.written_part(x.update), x.stage, x) for each in self.writes.values() for x in each]
         stale = set()
         for region, stage, own in [*before, *((region, stage, None) for region, stage in reads)]:

@@ -21,19 +21,19 @@ def with_chains(program: Program, target: Callable[[], Target]) -> Program:
         return program
     gpu = target().gpu
     assert gpu
-    facts, shared = Facts(program, gpu), set[Value]()
+    facts, barred = Facts(program, gpu), set[Value]()
     while True:
         try:
-            steps = _chained(facts, shared)
+            steps = _chained(facts, barred)
         except Conflict as conflict:
-            shared |= conflict.args[0]
+            barred |= conflict.args[0]
         else:
             return Program(program.inputs, steps, program.outputs).pruned() if steps else program
 
 
-def _chained(facts: Facts, shared: Collection[Value]) -> list[Step] | None:
-    builders, before, inside = _phases(facts, shared)
-    needed, steps, chained = set(facts.returned), list[Step](), set[Step]()
+def _chained(facts: Facts, barred: Collection[Value]) -> list[Step] | None:
+    builders, before, inside = _phases(facts, barred)
+    needed, steps, chained, conflicts = set(facts.returned), list[Step](), set[Step](), set[Value]()
 
     def keep(candidates: list[Step], made: Collection[Value] = ()) -> None:
         for step in reversed(candidates):
@@ -42,8 +42,12 @@ def _chained(facts: Facts, shared: Collection[Value]) -> list[Step] | None:
                 needed.update(step.inputs)
 
     for phase in reversed(range(max([*before, *inside]) + 1)):
-        if _gains(builders[phase]):
-            chain = Demands(builders[phase], needed).chain()
+        try:
+            chain = Demands(builders[phase], needed).chain() if _gains(builders[phase]) else None
+        except Conflict as conflict:  # Those of all phases are gathered, so that few attempts are needed.
+            chain = None
+            conflicts |= conflict.args[0]
+        if chain:
             own, like = chain.program, next(filter(may_be_thin, inside[phase])).origin
             keep(inside[phase], set(own.outputs))
             keep([Step(chain_p, {"chain": chain}, own.inputs, own.outputs, like)])
@@ -51,14 +55,16 @@ def _chained(facts: Facts, shared: Collection[Value]) -> list[Step] | None:
         else:
             keep(inside[phase])
         keep(before[phase])
+    if conflicts:
+        raise Conflict(conflicts)
     return _restored(steps[::-1], facts, chained) if chained else None
 
 
 def _phases(
-    facts: Facts, shared: Collection[Value]
+    facts: Facts, barred: Collection[Value]
 ) -> tuple[dict[int, Builder], dict[int, list[Step]], dict[int, list[Step]]]:
     """Returns the builder of each phase, the steps that must precede its chain, and those that it has taken in."""
-    builders = defaultdict[int, Builder](lambda: Builder(facts, shared))
+    builders = defaultdict[int, Builder](lambda: Builder(facts, barred))
     before, inside = defaultdict[int, list[Step]](list), defaultdict[int, list[Step]](list)
     phases, last_effect = dict[Value, int](), 0
     for step in facts.program.steps:
