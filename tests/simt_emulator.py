@@ -1,4 +1,4 @@
-"""Runs the CUDA source of chains and of decoding on the host, thread by thread, with the stand-ins of simt/."""
+"""Runs the CUDA source of chains, of decoding and of direct convolutions on the host, thread by thread, with the stand-ins of simt/."""
 
 import atexit
 import ctypes
@@ -15,6 +15,7 @@ from host import library
 from jax_cutlass.backends.headers import FOLDER
 from jax_cutlass.chains.call import NAME as CHAIN
 from jax_cutlass.runtime.recipe import Pointer, Several
+from jax_cutlass.variants.conv.direct.source import PREFIX as DIRECT
 
 loaded_bytes = []  # Each call appends how many bytes of queries, keys and values it has loaded.
 _RUNNING = threading.Lock()  # A library has one set of threads.
@@ -37,7 +38,7 @@ long launch_NAME(int blocks, int threads, int cluster, int shared_bytes, void** 
 
 
 def runs(source):
-    return source.name == CHAIN or source.name.startswith("jax_cutlass_attention_decoding_")
+    return source.name == CHAIN or source.name.startswith(("jax_cutlass_attention_decoding_", DIRECT))
 
 
 @functools.cache

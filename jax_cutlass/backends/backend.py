@@ -59,6 +59,10 @@ class Backend(KernelFamily):
         """Returns the name, the value and the limit of each count that the kernel holds in 32 bits."""
         return ()
 
+    def cycles(self, kernel: Kernel) -> float | None:
+        """Returns the time of the kernel and of XLA's passes for it, if the cost model does not describe the family."""
+        return None
+
     def with_waits(self, kernel: Kernel, cycles: float) -> float:
         """Returns the kernel's time for the estimate of gain, given one that leaves out its waits between tiles."""
         return cycles

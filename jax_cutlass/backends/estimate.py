@@ -25,6 +25,8 @@ _MANY_PARTS = 32  # XLA reduces so many partial results in a kernel that cannot 
 
 def cycles(kernel: Kernel) -> float:
     """Returns the cycles of the kernel, of the copies of its arrays, and of the passes that finish its reductions."""
+    if (known := backend_of(kernel.config).cycles(kernel)) is not None:
+        return known
     written = zip(kernel.graph.outputs, kernel.outputs)
     passes = [each.size_bytes for each in kernel.operand_placements if each.copied]
     passes += [each.placement.size_bytes for output, each in written if output.reduction or each.placement.copied]

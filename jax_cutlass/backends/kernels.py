@@ -9,10 +9,18 @@ from jax_cutlass.backends.warp.backend import Warp
 from jax_cutlass.plan.family import FAMILIES
 from jax_cutlass.runtime.compiler import Source
 
-__all__ = ["BACKENDS", "FusedProduct", "Kernel", "TooLarge", "emit", "plan"]
+__all__ = ["BACKENDS", "FusedProduct", "Kernel", "TooLarge", "emit", "plan", "register"]
 
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Hopper(), Warp(), Collective())}
-FAMILIES.update(BACKENDS)
+BACKENDS: dict[str, Backend] = {}
+
+
+def register(*backends: Backend) -> None:
+    """Makes families known by their names. A variant registers one that serves it alone."""
+    BACKENDS.update({backend.name: backend for backend in backends})
+    FAMILIES.update(BACKENDS)
+
+
+register(Hopper(), Warp(), Collective())
 
 
 def emit(kernel: Kernel) -> Source:

@@ -32,7 +32,12 @@ class TooLarge(Exception):
 def plan(sizes: Mapping[int, int], fused: FusedProduct, gpu: Gpu, config: Config | None) -> Kernel:
     """Plans the product's kernel. With no config, the tuning file or else the heuristic chooses one."""
     draft = pose(sizes, fused, gpu, config)
-    config, tuned = (config, None) if config else choose_config(draft.posed, draft.key, gpu)
+    if config:
+        return backend_of(config).plan(draft, config)
+    config, tuned = choose_config(draft.posed, draft.key, gpu)
+    if not (tuned and tuned.entry.config):
+        own, are_best = fused.variant.own_configs(draft)
+        config = own[0] if are_best else config
     return backend_of(config).plan(replace(draft, tuned=tuned), config)
 
 

@@ -66,6 +66,10 @@ class KernelVariant:
         """Returns the variant's problem and its demands, given the one that the layout makes if it is read as dense."""
         return dense
 
+    def own_configs(self, draft: Draft) -> tuple[Sequence[Config], bool]:
+        """Returns configs of a family of the variant's own, the best first, and whether they beat the heuristic's."""
+        return (), False
+
     def place(self, draft: Draft, free: str, needs: Needs | None) -> tuple[Placement, bool, int]:
         """Places A if `free` is "m", and B if it is "n". With no `needs`, the operand stays as it lies if it can.
 

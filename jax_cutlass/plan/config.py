@@ -6,12 +6,12 @@ from typing import Literal, get_args
 
 from jax_cutlass.plan.family import FAMILIES, family_of
 
-Family = Literal["hopper", "warp", "collective"]
+Family = Literal["hopper", "warp", "direct", "collective"]
 HopperSchedule = Literal["cooperative", "pingpong", "swapped"]
 WarpSchedule = Literal["multistage", "gemv"]
 # CUTLASS's own kernels, whose configs have the field `collective`, have these and some of the above.
 CollectiveSchedule = Literal["warpspecialized", "cpasync", "cpasync_pingpong", "cpasync_cooperative", "1sm", "2sm"]
-Schedule = Literal[HopperSchedule, WarpSchedule, CollectiveSchedule]
+Schedule = Literal[HopperSchedule, WarpSchedule, "sliding", CollectiveSchedule]
 _WARP_SCHEDULES = get_args(WarpSchedule)
 
 
@@ -34,7 +34,8 @@ class Config:
       schedule: Three are of the Hopper family. With "cooperative", up to three warpgroups share each tile. With
         "pingpong" two take tiles in turn, which hides the epilogue. "swapped" computes the transposed product, so
         that `tile_n` and `cluster_n` span the result's rows. Two are of the warp family, which runs on every
-        architecture: "multistage", and "gemv" for up to four rows at a time.
+        architecture: "multistage", and "gemv" for up to four rows at a time. "sliding" is the direct family's, for
+        convolutions with narrow groups. One thread then has up to `tile_m` pixels of `tile_n` features.
       warp_m, warp_n: One warp's part of a multistage tile. None takes up to 64.
       cluster_m, cluster_n: How many Hopper blocks, along each axis, share their loads.
       cluster_k: How many blocks of a Hopper cluster share the sum over K, through their shared memory.
@@ -82,6 +83,8 @@ class Config:
     def family(self) -> Family:
         if self.collective is not None:
             return "collective"
+        if self.schedule == "sliding":
+            return "direct"
         return "warp" if self.schedule in _WARP_SCHEDULES else "hopper"
 
     @property

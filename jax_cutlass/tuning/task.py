@@ -23,6 +23,7 @@ from jax_cutlass.tuning import inputs
 from jax_cutlass.tuning.checking import gap
 
 _SPREAD = 32  # A probe's sums spread over about this many units, so that even 16 bits show one wrong term.
+_OWN_CONFIGS, _RIVALS = 20, 3  # So many of a variant's own family are timed, and so many of the slower kind.
 
 
 class Task:
@@ -55,7 +56,10 @@ class Task:
     def shortlist(self, collective: bool = False) -> list[Config]:
         """Returns the configs to time: the heuristic's choice first, and any of the collective family last."""
         problem, gpu = self._call.kernel.posed, self._call.kernel.gpu
-        return shortlist.shortlist(problem, gpu) + (catalog.shortlist(problem, gpu) if collective else [])
+        own, are_best = self._call.spec.variant.own_configs(self._call.kernel)
+        others = shortlist.shortlist(problem, gpu)
+        found = [*own[:_OWN_CONFIGS], *others[:_RIVALS]] if are_best else [*others, *own[:_RIVALS]]
+        return found + (catalog.shortlist(problem, gpu) if collective else [])
 
     def neighbours(self, config: Config) -> list[Config]:
         """Returns the variations of a config that are worth timing if it does well."""

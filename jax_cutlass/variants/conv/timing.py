@@ -21,6 +21,7 @@ from jax_cutlass.primitives.gain import Times
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.variants.conv import cudnn
 from jax_cutlass.variants.conv.axes import Axis
+from jax_cutlass.variants.conv.direct import choice as direct
 from jax_cutlass.variants.conv.implicit_gemm import ConvProblem, ImplicitGemm, implicit_gemm_of
 from jax_cutlass.variants.conv.windows import Convolution
 
@@ -39,6 +40,12 @@ def times(spec: Product, kernel: Kernel, convolution: Convolution) -> Times:
     """Estimates the time of the untuned kernel with the passes around it, and that of XLA."""
     theirs = cudnn.cycles(spec, convolution, kernel.layout.sizes, kernel.problem.math, kernel.gpu)
     return _compared(spec, kernel, _cycles(kernel, convolution), theirs, spec, convolution)
+
+
+def times_of_direct(spec: Product, kernel: Kernel, convolution: Convolution) -> Times:
+    """Estimates the same for a direct kernel."""
+    theirs = direct.cudnn_cycles(convolution, kernel)
+    return _compared(spec, kernel, estimate.cycles(kernel), theirs, spec, convolution)
 
 
 def times_as_product(

@@ -1,4 +1,4 @@
-"""Defines the convolution variant: fprop, dgrad or wgrad, each as an implicit GEMM."""
+"""Defines the convolution variant: fprop, dgrad or wgrad, each as an implicit GEMM or on a direct kernel."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jax_cutlass.backends import key
+from jax_cutlass.backends import kernels, key
 from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.backends.instance import Binding
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
@@ -29,6 +29,8 @@ from jax_cutlass.primitives import gain, versus_xla
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import Variant
 from jax_cutlass.variants.conv import arguments, timing
+from jax_cutlass.variants.conv.direct import choice as direct
+from jax_cutlass.variants.conv.direct.backend import Direct
 from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES, ConvProblem, implicit_gemm_of, lay_out
 from jax_cutlass.variants.conv.reference import reference
 from jax_cutlass.variants.conv.windows import CONVOLUTIONS, FILTER, IMAGE, RESULT, Convolution, Kinds
@@ -41,6 +43,8 @@ _SMALL = 2**27
 # of fewer multiplications.
 _NARROW, _FEW_MULTIPLICATIONS = 8, 2**26
 
+kernels.register(Direct())
+
 
 @dataclass(frozen=True)
 class Conv(Variant):
@@ -49,7 +53,7 @@ class Conv(Variant):
     convolution: Convolution
 
     commutes = can_gate = False
-    policies = OwnPolicies("convolutions", "variants/conv/cuda", ("hopper", "warp"))
+    policies = OwnPolicies("convolutions", "variants/conv/cuda", ("hopper", "warp", "direct"))
 
     # Planning, the source and the launch.
 
@@ -62,6 +66,9 @@ class Conv(Variant):
         gemm = implicit_gemm_of(layout)
         image = ceil_div(math.prod(gemm.image.shape), dense.batch)
         return ConvProblem.like(dense, **gemm.extents, demands=replace(dense.demands, im2col=gemm.im2col), image=image)
+
+    def own_configs(self, draft: Draft) -> tuple[Sequence[Config], bool]:
+        return direct.configs(self.convolution, draft)
 
     def place(self, draft: Draft, free: str, needs: Needs | None) -> tuple[Placement, bool, int]:
         if free == "m":
@@ -101,6 +108,9 @@ class Conv(Variant):
         yield "channels in each pixel", math.prod(image.shape[image.roles.index(str(len(axes) - 1)) + 1 :]), MAX_EXTENT
 
     def describe_extents(self, kernel: Kernel) -> str:
+        if kernel.config.family == Direct.name:
+            _, *counts = self.convolution.oriented.kinds(*kernel.fused.arrays[:3]).extents(kernel.layout.sizes)
+            return "channels={} features={} groups={}".format(*counts)
         extents, phases = super().describe_extents(kernel), kernel.layout.phases
         return f"{extents}, with {phases} phases in place of inserted zeros" if phases > 1 else extents
 
@@ -175,6 +185,9 @@ class Conv(Variant):
         filter = (spec.lhs, spec.rhs)[convolution.parts.index(FILTER)]
         columns = {*filter, *([self.convolution.grouping.image_channels] if self.convolution.grouping else [])}
         pixels = {x for x in spec.out if x not in columns and sizes[x] != 1}
+        grouping = self.convolution.grouping
+        if grouping and direct.is_narrow(*grouping.extents) and not pixels <= {*labels}:
+            return "a convolution with narrow groups reduces only over all its pixels"
         is_whole = pixels.isdisjoint(labels) or pixels <= {*labels}
         return None if is_whole else "it reduces only some of a convolution's pixels"
 
@@ -182,9 +195,11 @@ class Conv(Variant):
         sizes, problem = kernel.layout.sizes, kernel.problem
         if problem.math.item_size == 1:  # XLA would write the im2col matrix.
             return None
+        if kernel.config.family == Direct.name:
+            return gain.judge(spec, kernel, timing.times_of_direct(spec, kernel, self.convolution))
         _, channels, features, _ = self.kinds(spec).extents(sizes)
         if GROUP in sizes and min(channels, features) == 1:  # cuDNN has kernels for these that no tile describes.
-            return "XLA is faster for depthwise convolutions, and others with single features or channels in a group"
+            return "XLA is faster than an implicit GEMM where a group has a single channel or feature"
         if accuracy.is_raised(spec, problem.math) and not _is_small(problem):
             return "a kernel would need full precision to be as accurate as XLA, and then no gain is known"
         is_stem = implicit_gemm_of(kernel.layout).form.packed and GROUP not in sizes

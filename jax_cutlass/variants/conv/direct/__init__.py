@@ -1,0 +1,1 @@
+"""Computes depthwise and narrow grouped convolutions directly, by plain multiply-adds in registers."""

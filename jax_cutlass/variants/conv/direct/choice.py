@@ -1,0 +1,39 @@
+"""Says which convolutions the direct family suits, and estimates its gain over XLA on them."""
+
+from jax_cutlass.backends import cost as passes
+from jax_cutlass.backends.kernel import Draft, Kernel
+from jax_cutlass.plan import Config
+from jax_cutlass.plan.layout import GROUP
+from jax_cutlass.variants.conv.direct import cost
+from jax_cutlass.variants.conv.direct.problem import DTYPES, Oriented, Problem
+from jax_cutlass.variants.conv.windows import RESULT, Convolution
+
+# A group's channels times its features. Up to the first, tensor cores would mostly multiply padding. Up to the second,
+# the tuner tries direct kernels.
+_NARROW, _WORTH_TIMING = 16, 256
+# At best, cuDNN takes so long to start, and has these shares of the memory's rate and of that of plain multiply-adds.
+_START, _BANDWIDTH, _RATE = 5000, 0.72, 0.4
+
+
+def is_narrow(channels: int, features: int) -> bool:
+    """Returns whether a direct kernel is the one for groups of so many channels and features."""
+    return min(channels, features) == 1 or channels * features <= _NARROW
+
+
+def configs(convolution: Convolution, draft: Draft) -> tuple[tuple[Config, ...], bool]:
+    """Returns the direct configs that are worth timing, the best first, and whether they beat an implicit GEMM."""
+    posed = draft.posed
+    if GROUP not in draft.layout.sizes or posed.math.dtype not in DTYPES or posed.invariant or posed.demands.segments:
+        return (), False
+    problem = Problem.of(Oriented.of(convolution, draft), draft)
+    is_best = is_narrow(problem.channels, problem.features)
+    is_offered = is_best or problem.channels * problem.features <= _WORTH_TIMING
+    return cost.ranked(problem, draft.gpu) if is_offered else (), is_best
+
+
+def cudnn_cycles(convolution: Convolution, kernel: Kernel) -> float:
+    """Returns the least time that XLA is expected to take for the convolution alone, with its channels last."""
+    problem, gpu = Problem.of(Oriented.of(convolution, kernel), kernel), kernel.gpu
+    moving = passes.moving(problem.image_bytes + problem.count(RESULT) * problem.item_size, gpu) / _BANDWIDTH
+    multiplying = problem.multiplications / (_RATE * gpu.architecture.units["simt"] * gpu.multiprocessors)
+    return _START * (1 + problem.is_wgrad) + max(moving, multiplying)

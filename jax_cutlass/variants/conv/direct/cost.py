@@ -1,0 +1,173 @@
+"""Estimates the time of a direct kernel, and chooses its grid and its config by that. Times are in cycles."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+
+from jax_cutlass.backends import cost
+from jax_cutlass.plan import Config, Gpu, ceil_div
+from jax_cutlass.variants.conv.direct.problem import Problem
+from jax_cutlass.variants.conv.direct.tiling import MAX_REGISTERS, Block, Tile, block_of, tile_of
+from jax_cutlass.variants.conv.windows import FILTER, RESULT
+
+WIDTHS, FEATURES, STAGES = (1, 2, 3, 4, 5, 6, 7, 8, 14, 16), (1, 2, 4, 8), (1, 2, 3)
+_SCHEDULERS, _REGISTER_FILE, _MAX_WARPS = 4, 512, 8  # A scheduler has these registers for each lane, and these warps.
+_START, _LATENCY = 3500, 900
+_ISSUED = {2: 0.8, 3: 0.85}  # So many warps use this share of a scheduler's cycles, and more use the next.
+_MOST_ISSUED, _BANDWIDTH = 0.88, 0.92
+_STEP_WORK, _TURN_WORK, _ITEM_WORK = 24, 30, 90  # The instructions that find addresses and bounds.
+_REREAD = 0.15  # A pixel that another thread has loaded costs this share of one from memory.
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A tile, the runs into which its rows are cut, and the blocks that have them."""
+
+    tile: Tile
+    gpu: Gpu
+    runs: int
+
+    @property
+    def run_steps(self) -> int:
+        return ceil_div(self.tile.rows.steps, self.runs)
+
+    @property
+    def items(self) -> int:
+        tile = self.tile
+        outer = tile.problem.images * math.prod(window.extents[RESULT] for window in tile.outer)
+        return outer * tile.rows.spacing * self.runs * tile.columns.spacing * tile.columns.steps
+
+    @property
+    def resident_warps(self) -> int:
+        return _SCHEDULERS * max(2, min(_MAX_WARPS, _REGISTER_FILE // (ceil_div(self.tile.registers, 8) * 8)))
+
+    @functools.cached_property
+    def block(self) -> Block:
+        problem = self.tile.problem
+        return block_of(self.tile.lanes, self.tile.lane_bytes, self.resident_warps, problem.is_wgrad or problem.reduces)
+
+    @property
+    def resident(self) -> int:
+        """How many blocks share a multiprocessor."""
+        return self.resident_warps // self.block.warps
+
+    @property
+    def lane_blocks(self) -> int:
+        return ceil_div(self.tile.lanes, self.block.lanes)
+
+    @property
+    def blocks_of_part(self) -> int:
+        """How many blocks have the same items."""
+        return self.lane_blocks * (self.tile.turns if self.tile.problem.is_wgrad else 1)
+
+    @functools.cached_property
+    def rounds(self) -> int:
+        """How many items a thread has at most. A wgrad has one wave of blocks, so that there are few sums to add."""
+        if not self.tile.problem.is_wgrad:
+            return 1
+        parts = max(1, self.resident * self.gpu.multiprocessors // self.blocks_of_part)
+        return ceil_div(self.items, parts * self.block.slots)
+
+    @property
+    def parts(self) -> int:
+        return ceil_div(self.items, self.rounds * self.block.slots)
+
+    @property
+    def blocks(self) -> int:
+        return self.parts * self.blocks_of_part
+
+    @property
+    def leading_step(self) -> int:
+        return self.tile.rows.leading_step
+
+    @property
+    def first_step(self) -> int:
+        """No run starts before this step. A wgrad's must load each row of the cotangent."""
+        return self.leading_step if self.tile.problem.is_wgrad else self.tile.rows.first_useful_step
+
+    @property
+    def steps(self) -> float:
+        """The mean count of steps in a run, with those that only open its rows."""
+        rows, stages = self.tile.rows, self.tile.stages
+        end = ceil_div(self.run_steps * rows.positions - rows.first_position, rows.positions)
+        first, others = (ceil_div(end - x, stages) * stages for x in (max(self.first_step, self.leading_step), self.leading_step))
+        return (first + others * (self.runs - 1)) / self.runs
+
+    @property
+    def reading_steps(self) -> float:
+        """The mean count of a run's steps that read the image."""
+        rows = self.tile.rows
+        return self.run_steps + (rows.live / rows.positions - 1) * (self.runs - 1) / self.runs
+
+    @property
+    def instructions(self) -> float:
+        """Those of one thread."""
+        tile, problem = self.tile, self.tile.problem
+        decoding = problem.item_size < 4
+        loaded, moved = tile.groups * tile.channels, problem.loads + problem.stores
+        weights = tile.weights * (decoding + 1 / tile.features)
+        turn = tile.pixels * (loaded * decoding + ceil_div(loaded * problem.item_size, 16))
+        closing = tile.positions * (tile.features * (problem.work + 0.75 * len(moved)) + len(moved))
+        live = tile.rows.live * tile.columns.positions * tile.features
+        if problem.is_wgrad:
+            step = _STEP_WORK + turn + closing + 3 * tile.rows.live * tile.rows.indices + live / tile.stages
+            item = _ITEM_WORK + live + self.steps * step + self.run_steps * tile.multiplications
+            return self.rounds * item + 5 * tile.weights
+        step = _STEP_WORK + tile.turns * (turn + tile.reloads * (_TURN_WORK + weights))
+        item = _ITEM_WORK + weights + self.steps * step + self.run_steps * closing + (self.steps - self.reading_steps) * live
+        return item + self.reading_steps * tile.turns * tile.multiplications + 40 * problem.reduces * tile.features
+
+    @property
+    def partial_bytes(self) -> int:
+        return 4 * self.parts * self.tile.problem.count(FILTER) if self.tile.problem.is_wgrad else 0
+
+    @functools.cached_property
+    def cycles(self) -> float:
+        tile, problem, gpu = self.tile, self.tile.problem, self.gpu
+        busiest = ceil_div(self.blocks, gpu.multiprocessors)
+        warps = min(busiest, self.resident) * self.block.warps / _SCHEDULERS
+        rate = _ISSUED.get(max(2, int(warps)), _MOST_ISSUED) * min(1, gpu.architecture.units["simt"] / 128 * 1.25)
+        issuing = ceil_div(busiest * self.block.warps, _SCHEDULERS) * self.instructions / rate
+        # A thread waits for memory once for each round of its ring.
+        waits = self.rounds * (1 + self.steps / tile.stages * (tile.turns / 2 if tile.reloads else 1))
+        waiting = max(1.0, self.blocks / (self.resident * gpu.multiprocessors) + 0.25) * waits * _LATENCY
+        loads = self.items * self.reading_steps * tile.turns * tile.pixels * tile.lanes * tile.groups * tile.channels
+        traffic = problem.image_bytes * (1 - _REREAD) + _REREAD * loads * problem.item_size + self.partial_bytes
+        moving = cost.moving(traffic + problem.count(RESULT) * sum(problem.loads + problem.stores), gpu) / _BANDWIDTH
+        adding = cost.copying(self.partial_bytes / 2, gpu) if problem.is_wgrad or problem.reduces else 0
+        return float(_START + (issuing**4 + waiting**4 + moving**4) ** 0.25 + adding)
+
+    @property
+    def spare_registers(self) -> int:
+        return MAX_REGISTERS - self.tile.registers
+
+
+@functools.lru_cache(maxsize=4096)
+def _grid_of(tile: Tile, gpu: Gpu) -> Grid:
+    steps = tile.rows.steps
+    counts = {*range(1, 9), *(3 * 2**x // 2 for x in range(3, 24)), *(2**x for x in range(4, 24))}
+    runs = sorted({ceil_div(steps, ceil_div(steps, count)) for count in counts})
+    return min((Grid(tile, gpu, each) for each in runs), key=lambda grid: grid.cycles)
+
+
+def grid_of(problem: Problem, config: Config, gpu: Gpu) -> Grid:
+    """Returns the grid of the config's tile whose runs are estimated to be fastest."""
+    return _grid_of(tile_of(problem, config), gpu)
+
+
+@functools.cache
+def catalog() -> tuple[Config, ...]:
+    fields = itertools.product(STAGES, FEATURES, WIDTHS)
+    return tuple(Config(schedule="sliding", tile_m=m, tile_n=n, stages=stages) for stages, n, m in fields)
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked(problem: Problem, gpu: Gpu) -> tuple[Config, ...]:
+    """Returns a config for each distinct kernel, the fastest by the estimate first."""
+    distinct: dict[object, Config] = {}
+    for config in catalog():
+        tile = tile_of(problem, config)
+        distinct.setdefault((tile.rows, tile.columns, tile.features, tile.channels, tile.stages), config)
+    grids = {config: grid_of(problem, config, gpu) for config in distinct.values()}
+    return tuple(sorted(grids, key=lambda config: (not grids[config].tile.fits, grids[config].cycles)))

@@ -1,0 +1,160 @@
+"""Decides what a thread of a direct kernel keeps in registers, and how many threads form a block."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax_cutlass.plan import Config, ceil_div
+from jax_cutlass.variants.conv.axes import period
+from jax_cutlass.variants.conv.direct.problem import Problem
+from jax_cutlass.variants.conv.direct.walks import UNIT, Walk
+from jax_cutlass.variants.conv.windows import FILTER, RESULT, Window
+
+MAX_REGISTERS = 255
+_MAX_THREADS, _LINE_BYTES = 256, 128
+_MAX_LOADED = 16  # A thread loads at most so many channels of a pixel.
+_MAX_UNROLLED = 4096  # The loop over steps has at most so many multiplications.
+_MAX_REACH = 128  # An axis whose step would span more pixels is not worth describing.
+_BASE_REGISTERS = 30
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One thread's work in a step. The sum's other terms are its turns."""
+
+    problem: Problem
+    rows: Walk
+    columns: Walk
+    outer: tuple[Window, ...]
+    features: int
+    channels: int  # These are of one group.
+    wanted_stages: int
+
+    @property
+    def groups(self) -> int:
+        return max(1, self.features // self.problem.features)
+
+    @property
+    def turns(self) -> int:
+        return self.problem.channels // self.channels * math.prod(x.extents[FILTER] for x in self.outer)
+
+    @property
+    def reloads(self) -> bool:
+        """Whether it loads weights in each turn. Each turn of a wgrad has threads of its own instead."""
+        return self.turns > 1 and not self.problem.is_wgrad
+
+    @property
+    def stages(self) -> int:
+        return 1 if self.reloads or self.rows.steps == 1 else self.wanted_stages
+
+    @property
+    def weights(self) -> int:
+        return self.rows.taps * self.columns.taps * self.channels * self.features
+
+    @property
+    def pixels(self) -> int:
+        """The pixels of the image that a step loads."""
+        return self.rows.indices * self.columns.indices
+
+    @property
+    def positions(self) -> int:
+        """The positions that a step closes."""
+        return self.rows.positions * self.columns.positions
+
+    @property
+    def multiplications(self) -> float:
+        return self.rows.terms * self.columns.terms * self.channels * self.features
+
+    @property
+    def lanes(self) -> int:
+        """How many threads cover the features."""
+        return self.problem.groups * self.problem.features // self.features
+
+    @property
+    def lane_bytes(self) -> int:
+        return self.features * self.problem.item_size
+
+    @functools.cached_property
+    def registers(self) -> int:
+        """An estimate, a little above what the compiler takes."""
+        problem, loaded = self.problem, self.groups * self.channels
+        stage = self.pixels * _words(loaded, problem.item_size)
+        stage += self.positions * sum(_words(self.features, size) for size in problem.loads)
+        live = self.rows.live * self.columns.positions * self.features
+        decoded = self.columns.indices * loaded
+        epilogue = problem.held * self.features + min(problem.work, 16) + 2 * len(problem.loads + problem.stores)
+        return _BASE_REGISTERS + self.weights + live + self.stages * stage + decoded + epilogue
+
+    @property
+    def fits(self) -> bool:
+        return self.registers <= MAX_REGISTERS and self.stages * self.multiplications <= _MAX_UNROLLED
+
+
+def _words(count: int, item_size: int) -> int:
+    return count * item_size // 4 if count * item_size % 4 == 0 else count * ceil_div(item_size, 4)
+
+
+def tile_of(problem: Problem, config: Config) -> Tile:
+    """Returns the largest tile within the config's bounds that fits the registers, or else the least one."""
+    tiles = list(_tiles(problem, config))
+    return next((tile for tile in tiles if tile.fits), tiles[-1])
+
+
+def _tiles(problem: Problem, config: Config) -> Iterator[Tile]:
+    features = next(count for count in range(config.tile_n, 0, -1) if _may_own(problem, count))
+    # The channels of several groups are neighbours only if a thread has them all.
+    counts = [x for x in (8, 4, 3, 2, 1) if problem.channels % x == 0]
+    counts = [problem.channels] if features > problem.features else counts
+    axes = [window for window in problem.windows if window.extents[RESULT] > 1 and _is_near(window)][-2:]
+    *_, before, last = UNIT, UNIT, *axes
+    choices = [(before, last), (UNIT, last)] if len(axes) == 2 else [(last, UNIT), (UNIT, last)]
+    for along, across in (*choices, (UNIT, UNIT)):
+        rows, columns = Walk.along(along, config.tile_m if across is UNIT else 1), Walk.across(across, config.tile_m)
+        outer = tuple(window for window in problem.windows if window is not along and window is not across)
+        for channels in counts:
+            yield Tile(problem, rows, columns, outer, features, channels, config.stages or 1)
+
+
+def _may_own(problem: Problem, features: int) -> bool:
+    """Returns whether so many features are a part of one group, or some whole groups."""
+    groups, rest = divmod(features, problem.features)
+    are_whole = not rest and problem.groups % groups == 0 and groups * problem.channels <= _MAX_LOADED
+    return problem.features % features == 0 or are_whole
+
+
+def _is_near(window: Window) -> bool:
+    dilation = abs(window.dilation) // Walk(window, 1).spacing
+    return max(period(window) * window.stride, (window.extents[FILTER] - 1) * dilation) <= _MAX_REACH
+
+
+class Block(NamedTuple):
+    """A block has so many slots, each of so many lanes."""
+
+    lanes: int
+    slots: int
+
+    @property
+    def threads(self) -> int:
+        return self.lanes * self.slots
+
+    @property
+    def warps(self) -> int:
+        return ceil_div(self.threads, 32)
+
+
+@functools.lru_cache(maxsize=4096)
+def block_of(lanes: int, lane_bytes: int, resident_warps: int, merges: bool) -> Block:
+    """Returns the block that idles the fewest threads, and reads whole lines. One that `merges` needs many slots."""
+
+    def merit(block: Block) -> tuple[float, int]:
+        used = lanes / (ceil_div(lanes, block.lanes) * block.lanes) * block.threads / (32 * block.warps)
+        used *= resident_warps // block.warps * block.warps / resident_warps
+        size = block.lanes * lane_bytes
+        used *= 1 if block.lanes == lanes or size % _LINE_BYTES == 0 else 0.95 if size % 64 == 0 else 0.7
+        return round(used, 1 if merges else 2), block.slots if merges else -abs(block.threads - 128)
+
+    widths = {x for x in range(1, _MAX_THREADS + 1) if lanes % x == 0 or (x % 16 == 0 and x < lanes)}
+    blocks = (Block(x, slots) for x in sorted(widths) for slots in range(ceil_div(64, x), _MAX_THREADS // x + 1))
+    return max(blocks, key=merit)
