@@ -15,7 +15,7 @@ from host import library
 from jax_cutlass.backends.headers import FOLDER
 from jax_cutlass.chains.call import NAME as CHAIN
 from jax_cutlass.runtime.recipe import Pointer, Several
-from jax_cutlass.variants.conv.direct.source import PREFIX as DIRECT
+from jax_cutlass.variants.conv.direct.kernel import PREFIX as DIRECT
 
 loaded_bytes = []  # Each call appends how many bytes of queries, keys and values it has loaded.
 _RUNNING = threading.Lock()  # A library has one set of threads.

@@ -55,7 +55,7 @@ def restored(array: jax.Array, output: Output, placement: Placement, layout: Lay
 
 def _merged(name: str, array: jax.Array, axes: Sequence[int], sizes: Sequence[np.ndarray]) -> jax.Array:
     """Merges the states along these axes. Each axis has the sizes of the parts that it counts, or else just a 1."""
-    counts = functools.reduce(np.multiply.outer, sizes).astype(np.float32)
+    counts = functools.reduce(np.multiply.outer, sizes, np.ones(())).astype(np.float32)
     count = math.prod(int(np.broadcast_to(sizes[axis], array.shape[axis]).sum()) for axis in axes)
     total, greatest = (functools.partial(x, axis=tuple(axes), keepdims=True) for x in (jnp.sum, jnp.max))
     first = array[tuple(slice(1 if axis in axes else None) for axis in range(array.ndim))]

@@ -34,6 +34,7 @@ from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.primitives.product import Product, product_p
 from jax_cutlass.runtime import environment
 from jax_cutlass.variants.conv import rewriting as conv_rewriting
+from jax_cutlass.variants.conv.joint import call as joint_call
 from jax_cutlass.variants.grouped import call as grouped_call
 from jax_cutlass.variants.quantized import rewrite as quantized_rewrite
 
@@ -66,6 +67,7 @@ def partition(program: Program, target: Target, reuse: Collection[int] = ()) -> 
     program = with_states(program) if target.gpu and not environment.disabled() else program
     plan = functools.partial(_with_kernels, target, reuse)
     fused, decisions = conv_rewriting.planned(program, plan) if target.gpu else plan(program, {})
+    fused, decisions = joint_call.joined(fused, decisions)
     return fused, grouped + decisions
 
 

@@ -13,6 +13,7 @@ from jax_cutlass.fusion.idioms.joined_masks import with_masks_joined_before_broa
 from jax_cutlass.fusion.idioms.loops import with_products_before_loops
 from jax_cutlass.fusion.idioms.masks import with_masks_of_results
 from jax_cutlass.fusion.idioms.norms import with_sums_in_regions
+from jax_cutlass.fusion.idioms.padded_images import without_padding
 from jax_cutlass.fusion.idioms.reductions import (
     with_indices_in_regions,
     with_plain_reductions,
@@ -21,6 +22,7 @@ from jax_cutlass.fusion.idioms.reductions import (
 from jax_cutlass.fusion.idioms.reshapes import with_original_shapes, without_reshapes
 from jax_cutlass.fusion.idioms.scaled_matmuls import as_dots
 from jax_cutlass.fusion.idioms.scalings import as_multiplications
+from jax_cutlass.fusion.idioms.short_filters import with_joint_gradients
 from jax_cutlass.fusion.idioms.slices import with_sliced_operands
 from jax_cutlass.fusion.idioms.states import with_states_if_unwritten
 from jax_cutlass.fusion.regions import with_regions
@@ -34,6 +36,7 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     program, dropped = constraints.without_idle_ones(as_dots(program))
     program = with_products(program, lambda step: scope.choice_of(step.origin))
     program = as_multiplications(constraints.without_auto_axes(program))
+    program = with_joint_gradients(without_padding(program), target)
     program = with_casts_before_broadcasts(with_masks_of_results(with_dequantizations(program)))
     program = with_masks_joined_before_broadcasts(program)
     program = with_joined_operands(with_sliced_operands(with_gate_halves(program), target), target)

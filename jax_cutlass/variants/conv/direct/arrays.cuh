@@ -15,17 +15,21 @@ struct Items {
   static constexpr int kInUnit = sizeof(Unit) / sizeof(Bits), kUnits = kPieceBytes / sizeof(Unit);
   using Piece = Vector<Unit, kUnits>;
 
-  Piece pieces[kBytes / kPieceBytes];
+  Word<Unit> units[Count / kInUnit];  // A narrower type would be widened at once, which waits for its load.
 
   static JC_INLINE Items at(const Bits* address) {
     Items items;
 #pragma unroll
-    for (int i = 0; i < kBytes / kPieceBytes; ++i) items.pieces[i] = load(reinterpret_cast<const Piece*>(address) + i);
+    for (int i = 0; i < kBytes / kPieceBytes; ++i) {
+      const Piece piece = load(reinterpret_cast<const Piece*>(address) + i);
+#pragma unroll
+      for (int j = 0; j < kUnits; ++j) items.units[i * kUnits + j] = piece[j];
+    }
     return items;
   }
 
   JC_INLINE typename Element::Value operator[](int index) const {
-    const Unit unit = pieces[index / kInUnit / kUnits][index / kInUnit % kUnits];
+    const auto unit = units[index / kInUnit];
     if constexpr (kInUnit == 1)
       return Element::decode(unit);
     else
@@ -52,6 +56,12 @@ struct Items {
       return Element::pack(values[0], values[1]) & 0xffff | Element::pack(values[2], values[3]) << 16;
   }
 };
+
+// Keeps the compiler from decoding a value again at each use.
+JC_INLINE float pinned(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
 
 // Where a thread is in an array. A filter's taps take the places of the pixels, and its channel that of the image.
 struct Place {

@@ -17,16 +17,16 @@ from jax_cutlass.plan import Problem as Posed
 from jax_cutlass.plan.limits import MAX_BLOCKS, require_all
 from jax_cutlass.plan.resources import allocate
 from jax_cutlass.primitives import versus_xla
+from jax_cutlass.runtime import ffi
 from jax_cutlass.runtime.compiler import Source
-from jax_cutlass.variants.conv.direct import cost, launch, source
-from jax_cutlass.variants.conv.direct.placing import Placer
+from jax_cutlass.variants.conv.direct import cost
+from jax_cutlass.variants.conv.direct.kernel import MERGING_BYTES, DirectKernel
+from jax_cutlass.variants.conv.direct.placing import Placer, axes_of
 from jax_cutlass.variants.conv.direct.problem import DTYPES, Oriented, Problem
-from jax_cutlass.variants.conv.direct.source import DirectKernel
 from jax_cutlass.variants.conv.windows import IMAGE
 
 _NAME = re.compile(r"direct_sliding_(\d+)x(\d+)_s(\d+)")
 _FIELDS = {"tile_m": range(1, 17), "tile_n": (1, 2, 4, 8), "stages": range(1, 9), "raster": ("m",), "band": (8,)}
-_MERGING_BYTES = 64  # Each thread passes so many bytes at a time to those that merge a block's sums.
 
 
 class Direct(Backend):
@@ -77,12 +77,13 @@ class Direct(Backend):
         return replace(kernel, fused=fused, outputs=(), summing=kernel, unfused=reason if has_work else None)
 
     def emit(self, kernel: Kernel) -> Source:
-        return source.emit(_own(kernel))
+        return _own(kernel).source()
 
     def launch(
         self, kernel: Kernel, source: Source, arrays: Sequence[jax.Array], aliases: Mapping[int, int], steady: bool
     ) -> Sequence[jax.Array]:
-        return launch.launch(_own(kernel), source, arrays, aliases, steady)
+        own = _own(kernel)
+        return own.finished(ffi.launch(source, own.recipe(), arrays, own.results(), aliases, steady))
 
     def counts(self, kernel: Kernel) -> Iterator[tuple[str, int, int]]:
         grid = _own(kernel).grid
@@ -99,8 +100,9 @@ class Direct(Backend):
 
     def copies(self, kernel: Kernel, types: Sequence[str]) -> Iterator[str]:
         own = _own(kernel)
-        names = ["the left operand", "the right operand", *["an input"] * len(own.inputs), *["a result"] * len(own.outputs)]
-        given = [*types[: 2 + len(own.inputs)], *types[2 + len(kernel.graph.inputs) :]]
+        names = ["the left operand", "the right operand", *["an input"] * (len(own.operand_placements) - 2)]
+        given = [*types[: len(names)], *types[2 + len(kernel.graph.inputs) + len(own.others) :]]
+        names += ["a result"] * len(own.outputs)
         for name, described, each in zip(names, given, (*own.operand_placements, *(x.placement for x in own.outputs))):
             if each.copied:
                 copy = f"{list(each.shape)} ({each.size_bytes} bytes)"
@@ -110,11 +112,7 @@ class Direct(Backend):
         return "multiplies at full precision" if kernel.problem.math.dtype == "float32" else None
 
     def details(self, kernel: Kernel) -> Iterator[str]:
-        tile = (grid := _own(kernel).grid).tile
-        yield (
-            f"a thread has {tile.features} features of {tile.columns.positions} columns, and slides along "
-            f"{grid.run_steps * tile.rows.positions} rows" + (f", in {tile.turns} turns" if tile.turns > 1 else "")
-        )
+        yield _own(kernel).describe()
 
 
 def _own(kernel: Kernel) -> DirectKernel:
@@ -130,8 +128,8 @@ def _planned(draft: Draft, config: Config, oriented: Oriented) -> DirectKernel:
     fused, graph, parts = draft.fused, draft.graph, oriented.convolution.parts
     problem = Problem.of(oriented, draft)
     grid = cost.grid_of(problem, config, draft.gpu)
-    place, threads = Placer(oriented, grid.tile, draft.layout.sizes).place, grid.block.threads
-    shared_bytes = threads * _MERGING_BYTES if problem.is_wgrad or problem.reduces else 0
+    place, threads = Placer(oriented, axes_of(grid.tile), draft.layout.sizes).place, grid.block.threads
+    shared_bytes = threads * MERGING_BYTES if problem.is_wgrad or problem.reduces else 0
     return DirectKernel(
         **vars(draft),
         config=config,

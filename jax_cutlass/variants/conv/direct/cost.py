@@ -30,7 +30,7 @@ class Grid:
 
     @property
     def run_steps(self) -> int:
-        return ceil_div(self.tile.rows.steps, self.runs)
+        return ceil_div(_steps_to_divide(self.tile), self.runs)
 
     @property
     def items(self) -> int:
@@ -78,27 +78,17 @@ class Grid:
         return self.parts * self.blocks_of_part
 
     @property
-    def leading_step(self) -> int:
-        return self.tile.rows.leading_step
-
-    @property
     def first_step(self) -> int:
-        """No run starts before this step. A wgrad's must load each row of the cotangent."""
-        return self.leading_step if self.tile.problem.is_wgrad else self.tile.rows.first_useful_step
-
-    @property
-    def steps(self) -> float:
-        """The mean count of steps in a run, with those that only open its rows."""
-        rows, stages = self.tile.rows, self.tile.stages
-        end = ceil_div(self.run_steps * rows.positions - rows.first_position, rows.positions)
-        first, others = (ceil_div(end - x, stages) * stages for x in (max(self.first_step, self.leading_step), self.leading_step))
-        return (first + others * (self.runs - 1)) / self.runs
+        """No run starts before this step."""
+        rows = self.tile.rows
+        return min(rows.reading_steps.start, rows.reading_steps.start if self.tile.problem.is_wgrad else rows.closing_step)
 
     @property
     def reading_steps(self) -> float:
-        """The mean count of a run's steps that read the image."""
+        """The mean count of a run's steps that read the image. Only a wgrad's runs do not overlap."""
         rows = self.tile.rows
-        return self.run_steps + (rows.live / rows.positions - 1) * (self.runs - 1) / self.runs
+        overlap = 0 if self.tile.problem.is_wgrad else rows.live / rows.positions - 1
+        return (len(rows.reading_steps) + overlap * (self.runs - 1)) / self.runs
 
     @property
     def instructions(self) -> float:
@@ -111,12 +101,12 @@ class Grid:
         closing = tile.positions * (tile.features * (problem.work + 0.75 * len(moved)) + len(moved))
         live = tile.rows.live * tile.columns.positions * tile.features
         if problem.is_wgrad:
-            step = _STEP_WORK + turn + closing + 3 * tile.rows.live * tile.rows.indices + live / tile.stages
-            item = _ITEM_WORK + live + self.steps * step + self.run_steps * tile.multiplications
-            return self.rounds * item + 5 * tile.weights
-        step = _STEP_WORK + tile.turns * (turn + tile.reloads * (_TURN_WORK + weights))
-        item = _ITEM_WORK + weights + self.steps * step + self.run_steps * closing + (self.steps - self.reading_steps) * live
-        return item + self.reading_steps * tile.turns * tile.multiplications + 40 * problem.reduces * tile.features
+            step = _STEP_WORK + turn + closing + 2 * tile.rows.live + live / tile.stages + tile.multiplications
+            return self.rounds * (_ITEM_WORK + 2 * live + self.run_steps * step) + 5 * tile.weights
+        step = _STEP_WORK + tile.turns * (turn + tile.reloads * (_TURN_WORK + weights) + tile.multiplications)
+        trailing = (tile.rows.live // tile.rows.positions - 1) / 2 / self.runs * (_STEP_WORK + live)
+        item = _ITEM_WORK + weights + self.reading_steps * step + self.run_steps * closing + trailing
+        return item + 40 * problem.reduces * tile.features
 
     @property
     def partial_bytes(self) -> int:
@@ -130,7 +120,7 @@ class Grid:
         rate = _ISSUED.get(max(2, int(warps)), _MOST_ISSUED) * min(1, gpu.architecture.units["simt"] / 128 * 1.25)
         issuing = ceil_div(busiest * self.block.warps, _SCHEDULERS) * self.instructions / rate
         # A thread waits for memory once for each round of its ring.
-        waits = self.rounds * (1 + self.steps / tile.stages * (tile.turns / 2 if tile.reloads else 1))
+        waits = self.rounds * (1 + self.reading_steps / tile.stages * (tile.turns / 2 if tile.reloads else 1))
         waiting = max(1.0, self.blocks / (self.resident * gpu.multiprocessors) + 0.25) * waits * _LATENCY
         loads = self.items * self.reading_steps * tile.turns * tile.pixels * tile.lanes * tile.groups * tile.channels
         traffic = problem.image_bytes * (1 - _REREAD) + _REREAD * loads * problem.item_size + self.partial_bytes
@@ -143,9 +133,13 @@ class Grid:
         return MAX_REGISTERS - self.tile.registers
 
 
+def _steps_to_divide(tile: Tile) -> int:
+    return max(1, len(tile.rows.reading_steps)) if tile.problem.is_wgrad else tile.rows.steps
+
+
 @functools.lru_cache(maxsize=4096)
 def _grid_of(tile: Tile, gpu: Gpu) -> Grid:
-    steps = tile.rows.steps
+    steps = _steps_to_divide(tile)
     counts = {*range(1, 9), *(3 * 2**x // 2 for x in range(3, 24)), *(2**x for x in range(4, 24))}
     runs = sorted({ceil_div(steps, ceil_div(steps, count)) for count in counts})
     return min((Grid(tile, gpu, each) for each in runs), key=lambda grid: grid.cycles)

@@ -44,6 +44,7 @@ struct Fprop {
 
   JC_INLINE void with_resident_weights(typename C::Image image, typename C::Filter filter) {
     const Turn<C> turn(0, item);
+    const int last_step = turn.exists ? item.last_step : item.first_step;
     Stage ring[C::kStages];
     image = image.from(turn.image);
 #pragma unroll
@@ -54,31 +55,34 @@ struct Fprop {
       fetch_inputs(ring[stage], item.first_step + stage);
     }
     load_weights(filter.from(turn.filter));
+    int step = item.first_step;
 #pragma unroll 1
-    for (int first = item.first_step; first < item.steps; first += C::kStages) {
+    while (step < last_step) {
 #pragma unroll
       for (int stage = 0; stage < C::kStages; ++stage) {
-        const int step = first + stage;
 #pragma unroll
         for (int i = 0; i < Rows::kAdvance; ++i) {
           float line[Columns::kIndices][Line<C>::kItems];
           ring[stage].lines[i].decode(line);
-          if (turn.exists) ring[stage].lines[i].fetch(image, item, step + C::kStages, i);
-          if (turn.exists && item.reads_row(step, i)) add(i, line);
+          ring[stage].lines[i].fetch(image, item, step + C::kStages, i);
+          add(i, line);
         }
         finish(ring[stage], step);
         fetch_inputs(ring[stage], step + C::kStages);
+        if (++step == last_step) break;
       }
     }
+#pragma unroll 1
+    for (; item.is_open(step); ++step) fetch_inputs(ring[0], step), finish(ring[0], step);
   }
 
   JC_INLINE void in_turns(typename C::Image image, typename C::Filter filter) {
     Stage stage;
 #pragma unroll 1
-    for (int step = item.first_step; step < item.steps; ++step) {
+    for (int step = item.first_step; item.is_open(step); ++step) {
       fetch_inputs(stage, step);
 #pragma unroll 1
-      for (int number = 0; number < C::kTurns; ++number) {
+      for (int number = 0; number < (step < item.last_step ? C::kTurns : 0); ++number) {
         const Turn<C> turn(number, item);
         if (!turn.exists) continue;
 #pragma unroll
@@ -88,7 +92,7 @@ struct Fprop {
         for (int i = 0; i < Rows::kAdvance; ++i) {
           float line[Columns::kIndices][Line<C>::kItems];
           stage.lines[i].decode(line);
-          if (item.reads_row(step, i)) add(i, line);
+          add(i, line);
         }
       }
       finish(stage, step);
@@ -105,7 +109,7 @@ struct Fprop {
           const auto items = filter.moved(row, column, channel).read();
 #pragma unroll
           for (int feature = 0; feature < C::kFeatures; ++feature)
-            weights[row][column][channel][feature] = items[feature];
+            weights[row][column][channel][feature] = pinned(items[feature]);
         }
   }
 

@@ -9,6 +9,7 @@ from jax_cutlass.plan import Labels, Layout, Placement
 from jax_cutlass.plan.layout import Array
 from jax_cutlass.variants.conv.direct.problem import Oriented
 from jax_cutlass.variants.conv.direct.tiling import Tile
+from jax_cutlass.variants.conv.direct.walks import UNIT
 from jax_cutlass.variants.conv.windows import FILTER, IMAGE, Window
 
 # The roles are named after the strides of arrays.cuh. A filter's channels have the role of the images.
@@ -18,16 +19,16 @@ _AXES = "Outer0", "Outer1", "Outer2", "Row", "Column"
 
 @dataclass(frozen=True)
 class Placer:
-    """Places the arrays of one convolution, for one tile."""
+    """Places the arrays of one convolution."""
 
     oriented: Oriented
-    tile: Tile
+    axes: Mapping[str, Window]  # The window of each role.
     sizes: Mapping[int, int]
 
     def place(self, part: int, labels: Labels, dtype: str) -> Placement:
         """Places the image, the filter or the result, or an array of the epilogue that has some of its labels."""
         kinds = self.oriented.kinds
-        groups = {role: (window.labels[part],) for role, window in self._windows.items()}
+        groups = {role: (window.labels[part],) for role, window in self.axes.items()}
         groups[_IMAGES] = kinds.channels if part == FILTER else kinds.images
         groups[_CHANNELS] = kinds.shared + (kinds.channels if part == IMAGE else kinds.features)
         groups = {role: tuple(x for x in own if self.sizes[x] > 1) for role, own in groups.items()}
@@ -35,11 +36,10 @@ class Placer:
         roles = sorted(layout.roles_of(labels), key=lambda role: role == _CHANNELS)
         return layout.arrange(Array(labels, jnp.dtype(dtype).itemsize), tuple(roles))
 
-    @property
-    def _windows(self) -> dict[str, Window]:
-        tile = self.tile
-        found = {**dict(zip(_AXES, tile.outer)), "Row": tile.rows.window, "Column": tile.columns.window}
-        return {role: window for role, window in found.items() if window in self.oriented.windows}
+
+def axes_of(tile: Tile) -> dict[str, Window]:
+    found = {**dict(zip(_AXES, tile.outer)), "Row": tile.rows.window, "Column": tile.columns.window}
+    return {role: window for role, window in found.items() if window != UNIT}
 
 
 def strides_of(placement: Placement) -> dict[str, int]:

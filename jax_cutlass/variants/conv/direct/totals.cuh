@@ -1,6 +1,7 @@
 // Merges what the slots of a block have for each lane, in a fixed order. XLA merges the blocks.
 #pragma once
 
+#include "backends/common/threads.cuh"
 #include "epilogue/states.cuh"
 #include "variants/conv/direct/walks.cuh"
 

@@ -34,7 +34,7 @@ struct Item {
   int first_index;        // The image's column that the strip reads first.
   int row_class;          // The rows that the run has are this one and those a multiple of the spacing after it.
   int start, stop;        // The run's positions, counted in that class.
-  int first_step, steps;  // The second is the step after the last.
+  int first_step, last_step;  // No step from the second on reads the image.
 
   JC_INLINE Item(unsigned number, int lane) {
     const int column_class = take<Columns::kSpacing>(number), strip = take<Columns::kSteps>(number);
@@ -42,12 +42,15 @@ struct Item {
     first_index = column_class + Columns::kOrigin + Columns::kSpacing * (Columns::kAdvance * strip + Columns::kFirstIndex);
     row_class = take<Rows::kSpacing>(number);
     const int run = take<C::kRuns>(number);
-    start = run * (C::kRunSteps * Rows::kPositions);
-    stop = least(start + C::kRunSteps * Rows::kPositions, ceil_div(Rows::kResultExtent - row_class, Rows::kSpacing));
-    first_step = most(run * C::kRunSteps + C::kLeadingStep, C::kFirstStep);
-    // Both terms of the division are made positive, so that it rounds up.
-    constexpr int kShift = most(Rows::kFirstPosition, 0);
-    steps = ceil_div(stop - Rows::kFirstPosition + kShift * Rows::kPositions, Rows::kPositions) - kShift;
+    const int positions = ceil_div(Rows::kResultExtent - row_class, Rows::kSpacing);
+    if constexpr (C::kIsWgrad) {  // Its runs divide the image's rows, and the others' the result's.
+      start = 0, stop = positions, first_step = C::kFirstStep + run * C::kRunSteps;
+      last_step = least(first_step + C::kRunSteps, C::kLastStep);
+    } else {
+      start = run * (C::kRunSteps * Rows::kPositions), stop = least(start + C::kRunSteps * Rows::kPositions, positions);
+      first_step = most(run * C::kRunSteps + C::kLeadingStep, C::kFirstStep);
+      last_step = least((run + 1) * C::kRunSteps + C::kClosingStep + (Rows::kFirstPosition % Rows::kPositions != 0), C::kLastStep);
+    }
     result.outer[2] = take<C::Outer2::kResultExtent>(number), result.outer[1] = take<C::Outer1::kResultExtent>(number);
     result.outer[0] = take<C::Outer0::kResultExtent>(number), result.image = number;
     result.channel = lane * C::kFeatures;
@@ -76,8 +79,9 @@ struct Item {
     return row_class + Rows::kOrigin + Rows::kSpacing * (Rows::kAdvance * step + Rows::kFirstIndex + index);
   }
   JC_INLINE bool reads_row(int step, int index) const {
-    return step < steps && within(image_row(step, index), Rows::kImageExtent);
+    return step < last_step && within(image_row(step, index), Rows::kImageExtent);
   }
+  JC_INLINE bool is_open(int step) const { return Rows::kPositions * step + Rows::kFirstPosition < stop; }
 };
 
 // What is not unrolled of a sum: one tap along each outer axis, and some of a group's channels.
@@ -114,7 +118,10 @@ struct Line {
   typename C::Image::Own columns[Columns::kIndices] = {};
 
   JC_INLINE void fetch(typename C::Image image, const Item<C>& item, int step, int index) {
-    if (!item.reads_row(step, index)) return;
+    if (!item.reads_row(step, index)) {
+      if (C::kClearsLines) *this = {};
+      return;
+    }
     image = image.moved(item.image_row(step, index));
 #pragma unroll
     for (int i = 0; i < Columns::kIndices; ++i)
@@ -125,7 +132,7 @@ struct Line {
 #pragma unroll
     for (int i = 0; i < Columns::kIndices; ++i)
 #pragma unroll
-      for (int j = 0; j < kItems; ++j) values[i][j] = columns[i][j];
+      for (int j = 0; j < kItems; ++j) values[i][j] = pinned(columns[i][j]);
   }
 };
 

@@ -104,10 +104,12 @@ class Walk:
         return -self.first_position // self.positions
 
     @property
-    def first_useful_step(self) -> int:
-        """No earlier step reads the image or closes a position."""
-        first_pixel = -self.origin // self.spacing  # No class has an earlier one.
-        return min((first_pixel - self.first_index) // self.advance, self.closing_step)
+    def reading_steps(self) -> range:
+        """The steps that read the image and add to the result, in some class."""
+        first, last = -self.origin // self.spacing, (self.window.extents[IMAGE] - 1 - self.origin) // self.spacing
+        start, end = ((index - self.first_index) // self.advance for index in (first, last))
+        closing = (ceil_div(self.window.extents[RESULT], self.spacing) - 1 - self.first_position) // self.positions
+        return range(max(start, self.leading_step), min(end, closing) + 1)
 
     def constants(self) -> dict[str, int]:
         """Returns the constants of an axis, as walks.cuh reads them."""

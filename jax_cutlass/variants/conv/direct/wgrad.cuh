@@ -14,9 +14,10 @@ struct Wgrad {
 
   float sums[Rows::kTaps][Columns::kTaps][C::kChannels][C::kFeatures] = {};
 
+  using Row = typename C::Result::Own[Columns::kPositions];
   struct Stage {
     Line<C> lines[Rows::kAdvance];
-    typename C::Result::Own cotangents[Rows::kPositions][Columns::kPositions] = {};
+    Row cotangents[Rows::kPositions] = {};
   };
 
   static JC_INLINE void run(typename C::Image image, typename C::Result result, typename C::Filter parts) {
@@ -36,48 +37,59 @@ struct Wgrad {
   }
 
   JC_INLINE void add_item(const Item<C>& item, typename C::Image image, typename C::Result result) {
-    float cotangents[Rows::kLive][Columns::kPositions][C::kFeatures] = {};
+    float cotangents[Rows::kLive][Columns::kPositions][C::kFeatures];
+    Row opening[Rows::kLive] = {};
     Stage ring[C::kStages];
+    int step = item.first_step;
+#pragma unroll
+    for (int row = 0; row < kEntering; ++row) fetch(opening[row], item, result, step, row);
 #pragma unroll
     for (int stage = 0; stage < C::kStages; ++stage) {
-      fetch_cotangents(ring[stage], item, result, item.first_step + stage);
+      fetch_entering(ring[stage], item, result, step + stage);
 #pragma unroll
-      for (int i = 0; i < Rows::kAdvance; ++i) ring[stage].lines[i].fetch(image, item, item.first_step + stage, i);
+      for (int i = 0; i < Rows::kAdvance; ++i) ring[stage].lines[i].fetch(image, item, step + stage, i);
     }
+#pragma unroll
+    for (int row = 0; row < Rows::kLive; ++row) decode(opening[row], cotangents[row]);
 #pragma unroll 1
-    for (int first = item.first_step; first < item.steps; first += C::kStages) {
+    while (step < item.last_step) {
 #pragma unroll
       for (int stage = 0; stage < C::kStages; ++stage) {
-        const int step = first + stage;
-        slide<C>(cotangents);
 #pragma unroll
-        for (int row = 0; row < Rows::kPositions; ++row)
-#pragma unroll
-          for (int column = 0; column < Columns::kPositions; ++column)
-#pragma unroll
-            for (int feature = 0; feature < C::kFeatures; ++feature)
-              cotangents[kEntering + row][column][feature] = ring[stage].cotangents[row][column][feature];
-        fetch_cotangents(ring[stage], item, result, step + C::kStages);
+        for (int row = 0; row < Rows::kPositions; ++row) decode(ring[stage].cotangents[row], cotangents[kEntering + row]);
+        fetch_entering(ring[stage], item, result, step + C::kStages);
 #pragma unroll
         for (int i = 0; i < Rows::kAdvance; ++i) {
           float line[Columns::kIndices][Line<C>::kItems];
           ring[stage].lines[i].decode(line);
           ring[stage].lines[i].fetch(image, item, step + C::kStages, i);
-          if (item.reads_row(step, i)) add(item, step, i, line, cotangents);
+          add(item, step, i, line, cotangents);
         }
+        slide<C>(cotangents);
+        if (++step == item.last_step) break;
       }
     }
   }
 
-  static JC_INLINE void fetch_cotangents(Stage& stage, const Item<C>& item, typename C::Result result, int step) {
+  static JC_INLINE void fetch(Row& own, const Item<C>& item, typename C::Result result, int step, int row) {
+    if (!item.has_row(step, row)) return;
+    result = result.moved(item.result_row(step, row));
 #pragma unroll
-    for (int row = 0; row < Rows::kPositions; ++row) {
-      if (!item.has_row(step, kEntering + row)) continue;
-      const auto line = result.moved(item.result_row(step, kEntering + row));
+    for (int column = 0; column < Columns::kPositions; ++column)
+      if (item.has_column(column)) own[column] = result.moved(0, Columns::kSpacing * column).read();
+  }
+
+  static JC_INLINE void fetch_entering(Stage& stage, const Item<C>& item, typename C::Result result, int step) {
 #pragma unroll
-      for (int column = 0; column < Columns::kPositions; ++column)
-        if (item.has_column(column)) stage.cotangents[row][column] = line.moved(0, Columns::kSpacing * column).read();
-    }
+    for (int row = 0; row < Rows::kPositions; ++row)
+      if (step < item.last_step) fetch(stage.cotangents[row], item, result, step, kEntering + row);
+  }
+
+  static JC_INLINE void decode(const Row& row, float (&values)[Columns::kPositions][C::kFeatures]) {
+#pragma unroll
+    for (int column = 0; column < Columns::kPositions; ++column)
+#pragma unroll
+      for (int feature = 0; feature < C::kFeatures; ++feature) values[column][feature] = pinned(row[column][feature]);
   }
 
   // A position that the item lacks is skipped, and not taken as zero, which would spread an infinity to other taps.

@@ -1,0 +1,1 @@
+"""Runs the whole backward pass of a short depthwise filter and its activation in one kernel."""

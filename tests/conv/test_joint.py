@@ -1,0 +1,65 @@
+"""The backward pass of a short depthwise filter is one kernel, and padding by hand costs no pass."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import BF16, F32, assert_close, normal, on_cpu, plan_of, spec
+from windows import channels_last
+
+import jax_cutlass as jc
+from jax_cutlass.fusion import lower
+from jax_cutlass.fusion.idioms import short_filters
+from jax_cutlass.lowering.target import Target, find_gpu
+
+SIDES = {"inside": lambda f: jax.grad(jc.fuse(f), (0, 1, 2)), "outside": lambda f: jc.fuse(jax.grad(f, (0, 1, 2)))}
+
+
+@pytest.fixture
+def any_size(monkeypatch, on_kernels, any_gain):
+    monkeypatch.setattr(short_filters, "MIN_ELEMENTS", 0)
+    monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm90") if not on_kernels else None
+
+
+def loss_of(padding, activation=jax.nn.silu, by_hand=False):
+    def loss(x, w, bias, weights):
+        image = jnp.pad(x, [(0, 0), padding, (0, 0)]) if by_hand else x
+        z = lax.conv_general_dilated(image, w, (1,), [(0, 0) if by_hand else padding], None, None, channels_last(1), x.shape[-1])
+        return (activation(z + bias).astype(F32) * weights).sum()
+
+    return loss
+
+
+def check(loss, side, shape, taps, padding, dtype):
+    rng, (batch, length, channels) = np.random.default_rng(0), shape
+    shapes = shape, (taps, 1, channels), (channels,), (batch, length + sum(padding) - taps + 1, channels)
+    arrays = [normal(rng, *each, dtype=dtype) for each in shapes]
+    for found, exact in zip(jax.jit(SIDES[side](loss))(*arrays), on_cpu(jax.grad(loss, (0, 1, 2)), *map(F32, arrays))):
+        assert_close(found, exact, 1e-5 if dtype == F32 else 1e-2)
+    return plan_of(SIDES[side](loss), *arrays)
+
+
+def is_joint(operation):
+    return any("both gradients" in line for line in operation.details)
+
+
+@pytest.mark.parametrize("side", SIDES)
+@pytest.mark.parametrize(
+    "shape, taps, padding, dtype, by_hand",
+    [
+        ((3, 150, 24), 4, (3, 0), BF16, True),
+        ((1, 70, 7), 3, (1, 1), F32, False),
+        pytest.param((2, 99, 130), 7, (9, 8), F32, True, marks=pytest.mark.thorough),
+        pytest.param((2, 80, 6), 2, (-2, -1), F32, False, marks=pytest.mark.thorough),
+    ],
+)
+def test_one_kernel_gives_all_gradients(shape, taps, padding, dtype, by_hand, side, any_size):
+    (operation,) = check(loss_of(padding, by_hand=by_hand), side, shape, taps, padding, dtype)
+    assert is_joint(operation) and not operation.copies and not operation.unfused
+
+
+def test_a_comparison_of_the_sums_is_not_repeated(any_size):
+    operations = check(loss_of((3, 0), jax.nn.relu), "inside", (2, 40, 8), 4, (3, 0), F32)
+    assert len(operations) == 3 and not any(map(is_joint, operations))
