@@ -9,10 +9,11 @@ from jax_cutlass.plan.family import FAMILIES, family_of
 Family = Literal["hopper", "warp", "direct", "collective"]
 HopperSchedule = Literal["cooperative", "pingpong", "swapped"]
 WarpSchedule = Literal["multistage", "gemv"]
+DirectSchedule = Literal["sliding", "mma"]
 # CUTLASS's own kernels, whose configs have the field `collective`, have these and some of the above.
 CollectiveSchedule = Literal["warpspecialized", "cpasync", "cpasync_pingpong", "cpasync_cooperative", "1sm", "2sm"]
-Schedule = Literal[HopperSchedule, WarpSchedule, "sliding", CollectiveSchedule]
-_WARP_SCHEDULES = get_args(WarpSchedule)
+Schedule = Literal[HopperSchedule, WarpSchedule, DirectSchedule, CollectiveSchedule]
+_WARP_SCHEDULES, _DIRECT_SCHEDULES = get_args(WarpSchedule), get_args(DirectSchedule)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +35,9 @@ class Config:
       schedule: Three are of the Hopper family. With "cooperative", up to three warpgroups share each tile. With
         "pingpong" two take tiles in turn, which hides the epilogue. "swapped" computes the transposed product, so
         that `tile_n` and `cluster_n` span the result's rows. Two are of the warp family, which runs on every
-        architecture: "multistage", and "gemv" for up to four rows at a time. "sliding" is the direct family's, for
-        convolutions with narrow groups. One thread then has up to `tile_m` pixels of `tile_n` features.
+        architecture: "multistage", and "gemv" for up to four rows at a time. Two are of the direct family, for convolutions
+        with narrow groups: "sliding", and "mma" for 16 images at a time on the tensor cores. One thread then has up to
+        `tile_m` pixels of `tile_n` features.
       warp_m, warp_n: One warp's part of a multistage tile. None takes up to 64.
       cluster_m, cluster_n: How many Hopper blocks, along each axis, share their loads.
       cluster_k: How many blocks of a Hopper cluster share the sum over K, through their shared memory.
@@ -83,7 +85,7 @@ class Config:
     def family(self) -> Family:
         if self.collective is not None:
             return "collective"
-        if self.schedule == "sliding":
+        if self.schedule in _DIRECT_SCHEDULES:
             return "direct"
         return "warp" if self.schedule in _WARP_SCHEDULES else "hopper"
 

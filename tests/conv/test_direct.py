@@ -32,19 +32,23 @@ def check(case, direction, arrays, **options):
     assert_same(jax.jit(function)(*arrays), case.exact(direction, *arrays))
 
 
+def configs_of(schedule):
+    return [x for x in jc.configs("sm90", operation="conv", family="direct") if x.schedule == schedule]
+
+
 def operands(rng, case, direction, dtype=BF16):
     return [integers(rng, *shape, dtype=dtype) for shape in case.shapes(direction)[:2]]
 
 
-def random_case(rng, large):
+def random_case(rng, large, widths=None, images=(1, 2, 5)):
     pick = lambda *options: options[rng.integers(len(options))]
     while True:
-        rank, groups = pick(1, 2, 2, 2, 3), pick(2, 3, 8, 20, *(96, 130) * large)
+        rank, groups = pick(1, 2, 2, 2, 3), pick(2, 3, 5) if widths else pick(2, 3, 8, 20, *(96, 130) * large)
         longest = {1: 900, 2: 50, 3: 14}[rank] if large else {1: 70, 2: 16, 3: 7}[rank]
-        channels, features = pick((1, 1), (1, 1), (1, 1), (1, 2), (1, 3), (2, 1), (4, 4), (3, 2), (16, 1), (8, 8))
+        channels, features = widths or pick((1, 1), (1, 1), (1, 1), (1, 2), (1, 3), (2, 1), (4, 4), (3, 2), (16, 1), (8, 8))
         pairs = tuple((pick(0, 0, 1, 1, 2, 6, -1, -2), pick(0, 0, 1, 1, 5, -1)) for _ in range(rank))
         case = Case(
-            x=(pick(1, 2, 5), *(pick(*range(1, longest)) for _ in range(rank)), channels * groups),
+            x=(pick(*images), *(pick(*range(1, longest)) for _ in range(rank)), channels * groups),
             w=(*(pick(1, 2, 3, 3, 4, 5, 7) for _ in range(rank)), channels, features * groups),
             strides=tuple(pick(1, 1, 1, 2, 2, 3) for _ in range(rank)),
             padding=pick("SAME", "VALID", pairs, pairs),
@@ -52,19 +56,19 @@ def random_case(rng, large):
             groups=groups,
         )
         is_cut = any(extent + low + high < 1 for extent, (low, high) in zip(case.x[1:], pairs))
-        if not is_cut and 0 < math.prod(case.y) * math.prod(case.w[:-1]) < (2e8 if large else 2e6):
+        if not is_cut and 0 < math.prod(case.y) * math.prod(case.w[:-1]) < (2e8 if large else 2e6) * (1 + 2 * bool(widths)):
             return case
 
 
 @pytest.fixture
 def any_runs(monkeypatch):
     """Rows are cut into a random count of runs, and a thread has several items, as they are for large problems."""
-    rng, chosen = np.random.default_rng(0), {}
+    rng, chosen, chosen_grid = np.random.default_rng(0), {}, cost._grid_of
 
     def grid_of(tile, gpu):
         steps = cost._steps_to_divide(tile)
         runs = -(-steps // chosen.setdefault(tile, int(rng.integers(1, steps + 1))))
-        return cost.Grid(tile, type(gpu)(gpu.capability, 1), runs)
+        return type(chosen_grid(tile, gpu))(tile, type(gpu)(gpu.capability, 1), runs)
 
     monkeypatch.setattr(cost, "_grid_of", grid_of)
     yield
@@ -79,16 +83,27 @@ def test_each_kind_in_each_direction(name, on_kernels):
 
 @pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.thorough] * (x > 1)) for x in range(6)])
 def test_random_geometries_and_configs(seed, on_kernels, any_runs):
-    rng, offered = np.random.default_rng(seed), jc.configs("sm90", operation="conv", family="direct")
+    rng, offered = np.random.default_rng(seed), configs_of("sliding")
     for _ in range(3 if on_kernels else 1):
         case, dtype = random_case(rng, on_kernels), [BF16, F16, F32][seed % 3]
         for direction in DIRECTIONS:
             check(case, direction, operands(rng, case, direction, dtype), config=offered[rng.integers(len(offered))])
 
 
+@pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.thorough] * (x > 0)) for x in range(4)])
+def test_random_geometries_on_the_tensor_cores(seed, on_kernels, any_runs):
+    rng, offered = np.random.default_rng([seed, 1]), configs_of("mma")
+    for _ in range(3 if on_kernels else 1):
+        widths = rng.choice([8, 16, 24, 32, 48], 2).tolist()
+        case, dtype = random_case(rng, on_kernels, widths, images=(3, 16, 27)), [BF16, F16][seed % 2]
+        for direction in DIRECTIONS:
+            check(case, direction, operands(rng, case, direction, dtype), config=offered[rng.integers(len(offered))])
+
+
+@pytest.mark.parametrize("schedule", ["sliding", "mma"])
 @pytest.mark.parametrize("direction", DIRECTIONS)
-def test_the_epilogue_reads_and_writes_arrays_of_any_shape_and_dtype(direction, on_kernels):
-    rng, case = np.random.default_rng(0), Case((3, 9, 10, 24), (3, 3, 1, 24), (1, 2), groups=24)
+def test_the_epilogue_reads_and_writes_arrays_of_any_shape_and_dtype(direction, schedule, on_kernels):
+    rng, case = np.random.default_rng(0), Case((11, 5, 6, 24), (3, 3, 8, 24), (1, 2), groups=3)
     arrays, shape = operands(rng, case, direction), case.shapes(direction)[2]
     others = integers(rng, *shape), integers(rng, shape[-1], dtype=F32), integers(rng, shape[0], 1, 1, shape[-1])
     others += (rng.integers(0, 2, (shape[1], 1, 1)).astype(bool), rng.integers(-3, 3, shape, np.int8))
@@ -98,7 +113,7 @@ def test_the_epilogue_reads_and_writes_arrays_of_any_shape_and_dtype(direction, 
         return y, y > 5
 
     def layer(lhs, rhs, *others):
-        options = dict(preferred_element_type=(BF16, None), implementation="cutlass")
+        options = dict(preferred_element_type=(BF16, None), config=jc.Config(schedule=schedule, tile_m=2, tile_n=4))
         return case.ours(direction, epilogue=lambda y: work(y, *others), **options)(lhs, rhs)
 
     assert bool(plan_of(layer, *arrays, *others)[0].unfused) == (direction == "conv_wgrad")

@@ -68,6 +68,10 @@ struct Place {
   int image, outer[3], column, channel;
 };
 
+struct Distance {
+  int rows, columns, images;
+};
+
 // An array whose strides are those of `S`, in items. `Count` is 1 for one that lacks the channels.
 template <class Element, int Count, class S>
 struct Array {
@@ -83,6 +87,7 @@ struct Array {
   JC_INLINE Array moved(int rows, int columns = 0, int images = 0) const {
     return {start + (rows * S::kRow + columns * S::kColumn + images * S::kImage)};
   }
+  JC_INLINE Array moved(Distance by) const { return moved(by.rows, by.columns, by.images); }
   JC_INLINE Own read() const { return Own::at(start); }
   JC_INLINE void write(const typename Element::Value (&values)[Count]) const { Own::write(start, values); }
 };

@@ -1,4 +1,4 @@
-"""Assembles the back end of the direct family, which has one schedule and runs only convolutions."""
+"""Assembles the back end of the direct family, which runs only convolutions."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,10 +23,11 @@ from jax_cutlass.variants.conv.direct import cost
 from jax_cutlass.variants.conv.direct.kernel import MERGING_BYTES, DirectKernel
 from jax_cutlass.variants.conv.direct.placing import Placer, axes_of
 from jax_cutlass.variants.conv.direct.problem import DTYPES, Oriented, Problem
+from jax_cutlass.variants.conv.direct.tiling import suits
 from jax_cutlass.variants.conv.windows import IMAGE
 
-_NAME = re.compile(r"direct_sliding_(\d+)x(\d+)_s(\d+)")
-_FIELDS = {"tile_m": range(1, 17), "tile_n": (1, 2, 4, 8), "stages": range(1, 9), "raster": ("m",), "band": (8,)}
+_NAME = re.compile(r"direct_(sliding|mma)_(\d+)x(\d+)_s(\d+)")
+_FIELDS = {"tile_m": range(1, 17), "tile_n": (1, 2, 4, 8), "stages": range(1, 17), "raster": ("m",), "band": (8,)}
 
 
 class Direct(Backend):
@@ -38,14 +39,14 @@ class Direct(Backend):
         return {"stages": 1}
 
     def check(self, config: Config) -> None:
-        require_all(config, _FIELDS, " with schedule='sliding'")  # type: ignore[arg-type]
+        require_all(config, _FIELDS, f" with schedule={config.schedule!r}")  # type: ignore[arg-type]
 
     def name_of(self, config: Config) -> str:
-        return f"direct_sliding_{config.tile_m}x{config.tile_n}_s{config.stages}"
+        return f"direct_{config.schedule}_{config.tile_m}x{config.tile_n}_s{config.stages}"
 
     def fields_of(self, name: str) -> dict[str, Any] | None:
         match = _NAME.fullmatch(name)
-        return match and dict(zip(("tile_m", "tile_n", "stages"), map(int, match.groups())), schedule="sliding")
+        return match and dict(zip(("tile_m", "tile_n", "stages"), map(int, match.groups()[1:])), schedule=match[1])
 
     def geometry(self, config: Config, halves: int) -> Geometry:
         return _geometry(config, 128)  # The problem decides the real size of a block.
@@ -55,6 +56,8 @@ class Direct(Backend):
             return "runs only convolutions, and no work along rows: use one of the hopper or warp family"
         if math.dtype not in DTYPES:
             return f"does not multiply {math.dtype}: use one of the hopper or warp family, or {', '.join(DTYPES)}"
+        if config.schedule == "mma" and math.item_size != 2:
+            return f"does not multiply {math.dtype}: use schedule='sliding', or 16-bit operands"
         return Resources(self.geometry(config, 1), config.stages or 1, 0, 0)
 
     def catalog(self, architecture: Architecture, math: Math, demands: Demands) -> Iterable[Config]:
@@ -127,6 +130,11 @@ def _geometry(config: Config, threads: int) -> Geometry:
 def _planned(draft: Draft, config: Config, oriented: Oriented) -> DirectKernel:
     fused, graph, parts = draft.fused, draft.graph, oriented.convolution.parts
     problem = Problem.of(oriented, draft)
+    if not suits(problem, config):
+        raise ValueError(
+            f"config={config.name!r} needs groups whose channels and features are multiples of 8, and these have "
+            f"{problem.channels} and {problem.features}: use schedule='sliding'"
+        )
     grid = cost.grid_of(problem, config, draft.gpu)
     place, threads = Placer(oriented, axes_of(grid.tile), draft.layout.sizes).place, grid.block.threads
     shared_bytes = threads * MERGING_BYTES if problem.is_wgrad or problem.reduces else 0

@@ -4,11 +4,13 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
+from typing import get_args
 
 from jax_cutlass.backends import cost
 from jax_cutlass.plan import Config, Gpu, ceil_div
+from jax_cutlass.plan.config import DirectSchedule
 from jax_cutlass.variants.conv.direct.problem import Problem
-from jax_cutlass.variants.conv.direct.tiling import MAX_REGISTERS, Block, Tile, block_of, tile_of
+from jax_cutlass.variants.conv.direct.tiling import MAX_REGISTERS, Block, MmaTile, Tile, suits, tile_of
 from jax_cutlass.variants.conv.windows import FILTER, RESULT
 
 WIDTHS, FEATURES, STAGES = (1, 2, 3, 4, 5, 6, 7, 8, 14, 16), (1, 2, 4, 8), (1, 2, 3)
@@ -17,6 +19,7 @@ _START, _LATENCY = 3500, 900
 _ISSUED = {2: 0.8, 3: 0.85}  # So many warps use this share of a scheduler's cycles, and more use the next.
 _MOST_ISSUED, _BANDWIDTH = 0.88, 0.92
 _STEP_WORK, _TURN_WORK, _ITEM_WORK = 24, 30, 90  # The instructions that find addresses and bounds.
+_MMA, _TRANSPOSING, _ACCESS = 8, 8, 24  # The cycles of an MMA, of a matrix's transpose, and of an access to 8 images.
 _REREAD = 0.15  # A pixel that another thread has loaded costs this share of one from memory.
 
 
@@ -35,7 +38,8 @@ class Grid:
     @property
     def items(self) -> int:
         tile = self.tile
-        outer = tile.problem.images * math.prod(window.extents[RESULT] for window in tile.outer)
+        images = ceil_div(tile.problem.images, tile.images * tile.image_slots) * tile.image_slots
+        outer = images * math.prod(window.extents[RESULT] for window in tile.outer)
         return outer * tile.rows.spacing * self.runs * tile.columns.spacing * tile.columns.steps
 
     @property
@@ -44,8 +48,7 @@ class Grid:
 
     @functools.cached_property
     def block(self) -> Block:
-        problem = self.tile.problem
-        return block_of(self.tile.lanes, self.tile.lane_bytes, self.resident_warps, problem.is_wgrad or problem.reduces)
+        return self.tile.block(self.resident_warps)
 
     @property
     def resident(self) -> int:
@@ -95,7 +98,7 @@ class Grid:
         """Those of one thread."""
         tile, problem = self.tile, self.tile.problem
         decoding = problem.item_size < 4
-        loaded, moved = tile.groups * tile.channels, problem.loads + problem.stores
+        loaded, moved = tile.loaded, problem.loads + problem.stores
         weights = tile.weights * (decoding + 1 / tile.features)
         turn = tile.pixels * (loaded * decoding + ceil_div(loaded * problem.item_size, 16))
         closing = tile.positions * (tile.features * (problem.work + 0.75 * len(moved)) + len(moved))
@@ -122,7 +125,7 @@ class Grid:
         # A thread waits for memory once for each round of its ring.
         waits = self.rounds * (1 + self.reading_steps / tile.stages * (tile.turns / 2 if tile.reloads else 1))
         waiting = max(1.0, self.blocks / (self.resident * gpu.multiprocessors) + 0.25) * waits * _LATENCY
-        loads = self.items * self.reading_steps * tile.turns * tile.pixels * tile.lanes * tile.groups * tile.channels
+        loads = self.items * self.reading_steps * tile.turns * tile.pixels * tile.lanes * tile.loaded * tile.images
         traffic = problem.image_bytes * (1 - _REREAD) + _REREAD * loads * problem.item_size + self.partial_bytes
         moving = cost.moving(traffic + problem.count(RESULT) * sum(problem.loads + problem.stores), gpu) / _BANDWIDTH
         adding = cost.copying(self.partial_bytes / 2, gpu) if problem.is_wgrad or problem.reduces else 0
@@ -131,6 +134,20 @@ class Grid:
     @property
     def spare_registers(self) -> int:
         return MAX_REGISTERS - self.tile.registers
+
+
+class MmaGrid(Grid):
+    @property
+    def instructions(self) -> float:
+        """The cycles that a warp takes of its scheduler, or of its share of L1 if that is more."""
+        tile, problem = self.tile, self.tile.problem
+        turns, moved = 1 if problem.is_wgrad else tile.turns, len(problem.loads + problem.stores)
+        transposing = problem.is_wgrad * (tile.pixels * tile.loaded + tile.positions * tile.features)
+        weights = tile.weights * _TRANSPOSING
+        turn = tile.multiplications * _MMA + tile.reloads * (_TURN_WORK + weights) + _TRANSPOSING * transposing
+        closing = 2 * tile.positions * tile.features * (problem.work + moved)
+        step = max(2 * _STEP_WORK + turns * turn + closing, 2 * _ACCESS * (turns * tile.pixels + moved * tile.positions))
+        return self.rounds * (_ITEM_WORK + self.reading_steps * step) + weights
 
 
 def _steps_to_divide(tile: Tile) -> int:
@@ -142,7 +159,8 @@ def _grid_of(tile: Tile, gpu: Gpu) -> Grid:
     steps = _steps_to_divide(tile)
     counts = {*range(1, 9), *(3 * 2**x // 2 for x in range(3, 24)), *(2**x for x in range(4, 24))}
     runs = sorted({ceil_div(steps, ceil_div(steps, count)) for count in counts})
-    return min((Grid(tile, gpu, each) for each in runs), key=lambda grid: grid.cycles)
+    kind = MmaGrid if isinstance(tile, MmaTile) else Grid
+    return min((kind(tile, gpu, each) for each in runs), key=lambda grid: grid.cycles)
 
 
 def grid_of(problem: Problem, config: Config, gpu: Gpu) -> Grid:
@@ -152,16 +170,16 @@ def grid_of(problem: Problem, config: Config, gpu: Gpu) -> Grid:
 
 @functools.cache
 def catalog() -> tuple[Config, ...]:
-    fields = itertools.product(STAGES, FEATURES, WIDTHS)
-    return tuple(Config(schedule="sliding", tile_m=m, tile_n=n, stages=stages) for stages, n, m in fields)
+    fields = itertools.product(get_args(DirectSchedule), STAGES, FEATURES, WIDTHS)
+    return tuple(Config(schedule=x, tile_m=m, tile_n=n, stages=stages) for x, stages, n, m in fields)
 
 
 @functools.lru_cache(maxsize=1024)
 def ranked(problem: Problem, gpu: Gpu) -> tuple[Config, ...]:
     """Returns a config for each distinct kernel, the fastest by the estimate first."""
     distinct: dict[object, Config] = {}
-    for config in catalog():
+    for config in (each for each in catalog() if suits(problem, each)):
         tile = tile_of(problem, config)
-        distinct.setdefault((tile.rows, tile.columns, tile.features, tile.channels, tile.stages), config)
+        distinct.setdefault((config.schedule, tile.rows, tile.columns, tile.features, tile.channels, tile.stages), config)
     grids = {config: grid_of(problem, config, gpu) for config in distinct.values()}
     return tuple(sorted(grids, key=lambda config: (not grids[config].tile.fits, grids[config].cycles)))

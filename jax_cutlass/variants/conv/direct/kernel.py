@@ -18,7 +18,8 @@ from jax_cutlass.variants.conv.direct.ports import Array, Ports, joined
 from jax_cutlass.variants.conv.direct.walks import UNIT, constants_of
 from jax_cutlass.variants.conv.windows import FILTER, RESULT
 
-PREFIX = "jax_cutlass_sliding"
+PREFIX = "jax_cutlass_direct"
+XOUTER = lambda config: False
 MERGING_BYTES = 64  # Each thread passes so many bytes at a time to those that merge a block's sums.
 
 
@@ -52,6 +53,7 @@ class DirectKernel(Kernel):
             **dict(LeadingStep=rows.leading_step, ClosingStep=rows.closing_step, IsWgrad=self.is_wgrad),
             **dict(Lanes=grid.block.lanes, Slots=grid.block.slots, LaneBlocks=grid.lane_blocks, AllLanes=tile.lanes),
             **dict(Items=grid.items, Parts=grid.parts, SharedBytes=self.resources.shared_bytes),
+            **dict(Batch=tile.problem.images, Images=tile.images, ImageSlots=tile.image_slots, XOuter=XOUTER(self.config)),
             # Otherwise, a line that is added and lies outside the image still has the zeros that it starts as.
             **dict(ClearsLines=rows.advance > 1 or rows.spacing > 1, Overlaps=self.gpu.architecture.overlaps),
         }
@@ -59,23 +61,26 @@ class DirectKernel(Kernel):
         axes |= {"Rows": rows.constants(), "Columns": tile.columns.constants()}
         members = [line for name, each in axes.items() for line in declared(name, each, ())[:-1]]
         members += [line for array in self._arrays for line in array.declaration()]
+        members.append(f"using Element = {headers.ELEMENTS[self.problem.math.dtype]};")
+        multiplier = f"direct/{tile.multiplier.lower()}"
         if self.is_wgrad:
             members.append(f"static constexpr int64_t kFilterItems = {tile.problem.count(FILTER)};")
-            return self.unit("direct/wgrad", "wgrad", declared("C", constants, members), "Wgrad<C>")
+            return self.unit(["direct/wgrad", multiplier], "wgrad", declared("C", constants, members), f"Wgrad<C, {tile.multiplier}<C>>")
         lines = [*declared("C", constants, members), *self.epilogue.declaration()]
-        return self.unit("direct/fprop", "fprop", lines, "Fprop<C, Epilogue>")
+        return self.unit(["direct/fprop", multiplier], "fprop", lines, f"Fprop<C, {tile.multiplier}<C>, Epilogue>")
 
-    def unit(self, header: str, kind: str, declarations: Iterable[str], template: str) -> Source:
-        name = f"{PREFIX}_{self.config.tile_m}x{self.config.tile_n}_{self.problem.math.dtype}_{kind}"
+    def unit(self, included: Sequence[str], kind: str, declarations: Iterable[str], template: str) -> Source:
+        name = f"{PREFIX}_{self.config.schedule}_{self.config.tile_m}x{self.config.tile_n}_{self.problem.math.dtype}_{kind}"
         kernel = entry(name, "{1}, {2}".format(*self.launch_shape), f"{template}::run", self.binding())
-        lines = [f'#include "variants/conv/{header}.cuh"', "namespace jc::direct {\n", *declarations, kernel, "}\n"]
+        includes = (f'#include "variants/conv/{header}.cuh"' for header in included)
+        lines = [*includes, "namespace jc::direct {\n", *declarations, kernel, "}\n"]
         flags = f"-arch=sm_{self.gpu.capability}", *ARITHMETIC_FLAGS, *["-fmad=false"] * self.problem.invariant
         return Source(name, "\n".join(lines), flags, headers.FOLDER, headers.SKIPPED)
 
     @property
     def _arrays(self) -> list[Array]:
         tile, dtype, other = self.grid.tile, self.problem.math.dtype, 1 - self.image
-        image = Array("image", self.image, dtype, self.operands[self.image], tile.groups * tile.channels)
+        image = Array("image", self.image, dtype, self.operands[self.image], tile.loaded)
         second = Array("result" if self.is_wgrad else "filter", other, dtype, self.operands[other], tile.features)
         sums = [Array("filter", 2, "float32", x.placement, 1, self.grid.parts) for x in self.outputs if self.is_wgrad]
         return [image, second, *sums]

@@ -117,13 +117,14 @@ class Ports:
         yield from (f"  {'void*' if x in reduced else x.type} {x.name};" for x in arrays)
         moved = (x.name if x in reduced else f"{x.name}.from(at)" for x in arrays)
         yield from method("Epilogue from(const Place& at)", [f"return {braced(['function', *moved])};"])
-        yield from method("void hold(Inputs& held)", [f"held.{x.name} = {x.name}.read();" for x in read if x not in fetched])
-        reads = [f"own.{x.name} = {x.name}.moved(rows, columns).read();" for x in fetched]
-        yield from method("void fetch(Inputs& own, int rows, int columns)", reads)
+        reads = [f"held.{x.name} = {x.name}.moved(0, 0, images).read();" for x in read if x not in fetched]
+        yield from method("void hold(Inputs& held, int images)", reads)
+        reads = [f"own.{x.name} = {x.name}.moved(by).read();" for x in fetched]
+        yield from method("void fetch(Inputs& own, Distance by)", reads)
         body = [f"{operations.VALUE_TYPES[x.dtype]} {x.name}_values[{self.features}];" for x in stored]
         body += self.for_features(_taken(index, x, kind) for index, (x, kind) in enumerate(written.items()))
-        body += [f"{x.name}.moved(rows, columns).write({x.name}_values);" for x in stored]
-        yield from method(f"void finish({self.parameters}, int rows, int columns, Totals& totals)", body)
+        body += [f"{x.name}.moved(by).write({x.name}_values);" for x in stored]
+        yield from method(f"void finish({self.parameters}, Distance by, Totals& totals)", body)
         writes = [f"totals.{x.name}.write(thread, {x.name});" for x in reduced]
         yield from method("void write(const Thread<C>& thread, const Totals& totals)", writes)
         yield from (*more, "};\n")

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from jax_cutlass.plan import Config, ceil_div
 from jax_cutlass.variants.conv.axes import period
@@ -31,6 +31,26 @@ class Tile:
     features: int
     channels: int  # These are of one group.
     wanted_stages: int
+
+    multiplier: ClassVar[str] = "Scalars"  # The struct that multiplies.
+    images: ClassVar[int] = 1  # A thread has so many,
+    image_slots: ClassVar[int] = 1  # and so many threads have the same pixels of other images.
+
+    @classmethod
+    def shapes(cls, problem: Problem, most: int) -> list[tuple[int, int]]:
+        """Returns the counts of features and of channels that a thread may have, the largest first."""
+        features = next(count for count in range(most, 0, -1) if _may_own(problem, count))
+        # The channels of several groups are neighbours only if a thread has them all.
+        counts = [problem.channels] if features > problem.features else [8, 4, 3, 2, 1]
+        return [(features, count) for count in counts if problem.channels % count == 0]
+
+    def block(self, resident_warps: int) -> "Block":
+        return block_of(self.lanes, self.lane_bytes, resident_warps, self.problem.is_wgrad or self.problem.reduces)
+
+    @property
+    def loaded(self) -> int:
+        """The channels that a thread loads of a pixel."""
+        return self.groups * self.channels
 
     @property
     def groups(self) -> int:
@@ -79,7 +99,7 @@ class Tile:
     @functools.cached_property
     def registers(self) -> int:
         """An estimate, a little above what the compiler takes."""
-        problem, loaded = self.problem, self.groups * self.channels
+        problem, loaded = self.problem, self.loaded
         stage = self.pixels * _words(loaded, problem.item_size)
         stage += self.positions * sum(_words(self.features, size) for size in problem.loads)
         live = self.rows.live * self.columns.positions * self.features
@@ -90,6 +110,51 @@ class Tile:
     @property
     def fits(self) -> bool:
         return self.registers <= MAX_REGISTERS and self.stages * self.multiplications <= _MAX_UNROLLED
+
+
+@dataclass(frozen=True)
+class MmaTile(Tile):
+    """One thread's part of a warp's work on the tensor cores. A quad's threads share its channels."""
+
+    multiplier = "Fragments"
+    images, image_slots = 2, 8
+
+    @classmethod
+    def shapes(cls, problem: Problem, most: int) -> list[tuple[int, int]]:
+        features = next(count for count in (8, 4, 2) if count <= max(most, 2) and problem.features % (4 * count) == 0)
+        return [(features, count) for count in (32, 24, 16, 8) if problem.channels % count == 0]
+
+    def block(self, resident_warps: int) -> "Block":
+        # The warps across a block cover a line of features. Those of a wgrad need only two sectors.
+        across = (64 if self.problem.is_wgrad else _LINE_BYTES) // (4 * self.lane_bytes)
+        across, warps = min(across, self.lanes // 4, 4), 4 if resident_warps % 8 or not self.problem.is_wgrad else 8
+        return Block(4 * across, 8 * (warps // across))
+
+    @property
+    def loaded(self) -> int:
+        return self.channels // 4
+
+    @property
+    def weights(self) -> int:
+        """The registers that the weights take, or the sums of their gradient."""
+        return super().weights // (8 if self.problem.is_wgrad else 16)
+
+    @property
+    def multiplications(self) -> float:
+        """The count of MMAs."""
+        return self.rows.terms * self.columns.terms * ceil_div(self.channels, 16) * self.features / 2
+
+    @functools.cached_property
+    def registers(self) -> int:
+        problem, line = self.problem, self.columns.indices * self.loaded
+        stage = self.rows.indices * line + 2 * self.positions * sum(_words(self.features, x) for x in problem.loads)
+        live = self.rows.live * self.columns.positions * self.features * (1 if problem.is_wgrad else 2)
+        epilogue = 2 * problem.held * self.features + min(problem.work, 16) + 4 * len(problem.loads + problem.stores)
+        return _BASE_REGISTERS + 8 + self.weights + live + self.stages * stage + line + epilogue
+
+
+def suits(problem: Problem, config: Config) -> bool:
+    return config.schedule != "mma" or (problem.item_size == 2 and problem.channels % 8 == problem.features % 8 == 0)
 
 
 def _words(count: int, item_size: int) -> int:
@@ -103,18 +168,15 @@ def tile_of(problem: Problem, config: Config) -> Tile:
 
 
 def _tiles(problem: Problem, config: Config) -> Iterator[Tile]:
-    features = next(count for count in range(config.tile_n, 0, -1) if _may_own(problem, count))
-    # The channels of several groups are neighbours only if a thread has them all.
-    counts = [x for x in (8, 4, 3, 2, 1) if problem.channels % x == 0]
-    counts = [problem.channels] if features > problem.features else counts
+    kind = MmaTile if config.schedule == "mma" else Tile
     axes = [window for window in problem.windows if window.extents[RESULT] > 1 and _is_near(window)][-2:]
     *_, before, last = UNIT, UNIT, *axes
     choices = [(before, last), (UNIT, last)] if len(axes) == 2 else [(last, UNIT), (UNIT, last)]
     for along, across in (*choices, (UNIT, UNIT)):
         rows, columns = Walk.along(along, config.tile_m if across is UNIT else 1), Walk.across(across, config.tile_m)
         outer = tuple(window for window in problem.windows if window is not along and window is not across)
-        for channels in counts:
-            yield Tile(problem, rows, columns, outer, features, channels, config.stages or 1)
+        for features, channels in kind.shapes(problem, config.tile_n):
+            yield kind(problem, rows, columns, outer, features, channels, config.stages or 1)
 
 
 def _may_own(problem: Problem, features: int) -> bool:

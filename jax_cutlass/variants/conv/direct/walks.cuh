@@ -14,6 +14,25 @@ JC_INLINE constexpr int tap_of(int index, int position) {
   return distance % Axis::kDilation == 0 && 0 <= tap && tap < Axis::kTaps ? tap : -1;
 }
 
+// The index that a tap joins to a position, or -1 if the tap falls between two.
+template <class Axis>
+JC_INLINE constexpr int index_of(int tap, int position) {
+  const int place = (position + Axis::kFirstPosition) * Axis::kStride + tap * Axis::kDilation - Axis::kPadding;
+  return place % Axis::kSpread ? -1 : place / Axis::kSpread - Axis::kFirstIndex;
+}
+
+// Calls `visit` in nested loops of these counts, the first outermost. Its indices are constants once they are unrolled.
+template <int Count, int... Others>
+JC_INLINE void unrolled(auto visit) {
+#pragma unroll
+  for (int index = 0; index < Count; ++index) {
+    if constexpr (sizeof...(Others) == 0)
+      visit(index);
+    else
+      unrolled<Others...>([&](auto... inner) { visit(index, inner...); });
+  }
+}
+
 JC_INLINE bool within(int index, int count) { return unsigned(index) < unsigned(count); }
 
 // Removes the lowest digit of a number in a mixed radix, and returns it.
@@ -37,7 +56,8 @@ struct Item {
   int first_step, last_step;  // No step from the second on reads the image.
 
   JC_INLINE Item(unsigned number, int lane) {
-    const int column_class = take<Columns::kSpacing>(number), strip = take<Columns::kSteps>(number);
+    const int image = take<C::kImageSlots>(number), column_class = take<Columns::kSpacing>(number);
+    const int strip = take<Columns::kSteps>(number);
     result.column = column_class + Columns::kSpacing * Columns::kPositions * strip;
     first_index = column_class + Columns::kOrigin + Columns::kSpacing * (Columns::kAdvance * strip + Columns::kFirstIndex);
     row_class = take<Rows::kSpacing>(number);
@@ -52,8 +72,17 @@ struct Item {
       last_step = least((run + 1) * C::kRunSteps + C::kClosingStep + (Rows::kFirstPosition % Rows::kPositions != 0), C::kLastStep);
     }
     result.outer[2] = take<C::Outer2::kResultExtent>(number), result.outer[1] = take<C::Outer1::kResultExtent>(number);
-    result.outer[0] = take<C::Outer0::kResultExtent>(number), result.image = number;
+    result.outer[0] = take<C::Outer0::kResultExtent>(number);
+    result.image = number * (C::kImageSlots * C::kImages) + image;
     result.channel = lane * C::kFeatures;
+  }
+
+  // Calls `visit` with the index of each of the thread's images, and with its distance from the first.
+  JC_INLINE void for_images(auto visit) const {
+    unrolled<C::kImages>([&](int half) {
+      const int distance = half * C::kImageSlots;
+      if (C::kBatch % (C::kImageSlots * C::kImages) == 0 || result.image + distance < C::kBatch) visit(half, distance);
+    });
   }
 
   JC_INLINE bool has_column(int position) const {
@@ -113,70 +142,51 @@ struct Turn {
 template <class C>
 struct Line {
   using Columns = typename C::Columns;
-  static constexpr int kItems = C::kGroups * C::kChannels;
 
-  typename C::Image::Own columns[Columns::kIndices] = {};
+  typename C::Image::Own columns[C::kImages][Columns::kIndices] = {};
 
   JC_INLINE void fetch(typename C::Image image, const Item<C>& item, int step, int index) {
     if (!item.reads_row(step, index)) {
       if (C::kClearsLines) *this = {};
       return;
     }
-    image = image.moved(item.image_row(step, index));
-#pragma unroll
-    for (int i = 0; i < Columns::kIndices; ++i)
-      if (item.reads_column(i)) columns[i] = image.moved(0, Columns::kSpacing * i).read();
-  }
-
-  JC_INLINE void decode(float (&values)[Columns::kIndices][kItems]) const {
-#pragma unroll
-    for (int i = 0; i < Columns::kIndices; ++i)
-#pragma unroll
-      for (int j = 0; j < kItems; ++j) values[i][j] = pinned(columns[i][j]);
+    item.for_images([&](int half, int images) {
+      const auto line = image.moved(item.image_row(step, index), 0, images);
+      unrolled<Columns::kIndices>([&](int i) {
+        if (item.reads_column(i)) columns[half][i] = line.moved(0, Columns::kSpacing * i).read();
+      });
+    });
   }
 };
 
-// Calls `term` with the column's tap, the channel, the feature and the image's value of each term that one row of the
-// image adds to one position.
+// A thread's sums of one position.
 template <class C>
-JC_INLINE void for_terms(int position, const float (&line)[C::Columns::kIndices][Line<C>::kItems], auto term) {
-#pragma unroll
-  for (int i = 0; i < C::Columns::kIndices; ++i) {
-    const int tap = tap_of<typename C::Columns>(i, position);
-    if (tap < 0) continue;
-#pragma unroll
-    for (int channel = 0; channel < C::kChannels; ++channel)
-#pragma unroll
-      for (int feature = 0; feature < C::kFeatures; ++feature)
-        term(tap, channel, feature, line[i][feature / (C::kFeatures / C::kGroups) * C::kChannels + channel]);
-  }
-}
+struct Sums {
+  float values[C::kImages][C::kFeatures];
+};
 
-// Moves the live rows of a strip on by one step. The rows that enter are zeros.
-template <class C>
-JC_INLINE void slide(float (&rows)[C::Rows::kLive][C::Columns::kPositions][C::kFeatures]) {
-#pragma unroll
-  for (int row = 0; row < C::Rows::kLive; ++row)
-#pragma unroll
-    for (int column = 0; column < C::Columns::kPositions; ++column)
-#pragma unroll
-      for (int feature = 0; feature < C::kFeatures; ++feature) {
-        const int source = row + C::Rows::kPositions;
-        rows[row][column][feature] = source < C::Rows::kLive ? rows[source][column][feature] : 0;
-      }
+// A value for each position of a strip's live rows.
+template <class C, class T>
+using Window = T[C::Rows::kLive][C::Columns::kPositions];
+
+// Moves the rows on by one step. Those that enter are zeros.
+template <class C, class T>
+JC_INLINE void slide(T (&rows)[C::Rows::kLive][C::Columns::kPositions]) {
+  unrolled<C::Rows::kLive, C::Columns::kPositions>([&](int row, int column) {
+    const int source = row + C::Rows::kPositions;
+    rows[row][column] = source < C::Rows::kLive ? rows[source % C::Rows::kLive][column] : T{};
+  });
 }
 
 // A block's threads are slots of lanes. A lane has some features, and a slot some items.
 template <class C>
 struct Thread {
-  int lane, slot, turn, part;
+  int lane_in_block, slot, lane, turn, part;
 
   // The blocks of a filter's gradient each have one of so many turns.
-  template <int Turns>
-  static JC_INLINE Thread among() {
+  JC_INLINE Thread(int lane_in_block, int slot, unsigned turns) : lane_in_block(lane_in_block), slot(slot) {
     unsigned block = blockIdx.x;
-    const int lane = take<C::kLaneBlocks>(block) * C::kLanes + threadIdx.x % C::kLanes, turn = take<Turns>(block);
-    return {lane, int(threadIdx.x / C::kLanes), turn, int(block)};
+    lane = take<C::kLaneBlocks>(block) * C::kLanes + lane_in_block, turn = block % turns, part = block / turns;
   }
   JC_INLINE bool has_features() const { return C::kLaneBlocks * C::kLanes == C::kAllLanes || lane < C::kAllLanes; }
 };

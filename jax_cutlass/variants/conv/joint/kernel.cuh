@@ -12,7 +12,7 @@ struct Joint {
   static constexpr int kTaps = C::kTaps, kFeatures = C::kFeatures;
   using Inputs = typename Epilogue::Inputs;
 
-  float filter_sums[kTaps][kFeatures] = {};
+  float filter_sums[kTaps][1][1][kFeatures] = {};
   typename Epilogue::Totals totals;
 
   struct Stage {
@@ -22,7 +22,7 @@ struct Joint {
 
   static JC_INLINE void run(typename C::Image image, typename C::Filter filter, const Epilogue& epilogue,
                             typename C::Adjoint adjoint, typename C::Gradient gradient, typename C::Parts parts) {
-    const auto thread = Thread<C>::template among<1>();
+    const Thread<C> thread(threadIdx.x % C::kLanes, threadIdx.x / C::kLanes, 1);
     const unsigned number = thread.part * C::kSlots + thread.slot;
     Joint own;
     await_predecessor<C::kOverlaps>();
@@ -33,10 +33,8 @@ struct Joint {
                   epilogue.from(at), adjoint.from(lane), gradient.from(at));
     }
     epilogue.write(thread, own.totals);
-    parts.start += thread.part * C::kFilterItems;
-    merge_slots<C, Sum, kTaps * kFeatures>(
-        thread, [&](int i) { return Sum{own.filter_sums[i / kFeatures][i % kFeatures]}; },
-        [&](int tap) { return reinterpret_cast<Sum*>(parts.moved(tap).start); });
+    parts.start += thread.part * C::kFilterItems + thread.lane * kFeatures;
+    merge_filters<C, C::kLanes, 1>(thread, own.filter_sums, [&](int tap, int, int) { return parts.moved(tap); });
   }
 
   // The steps before `start` only open the rows of the gradient that the run closes.
@@ -48,7 +46,7 @@ struct Joint {
     const auto has_position = [&](int step) { return step < stop && within(step + C::kPadding, C::kResultExtent); };
     const auto fetch = [&](Stage& stage, int step) {
       stage.row = row_at(step + kTaps - 1);
-      if (has_position(step)) epilogue.fetch(stage.inputs, step + C::kPadding, 0);
+      if (has_position(step)) epilogue.fetch(stage.inputs, {step + C::kPadding, 0, 0});
     };
     const int first = start - (kTaps - 1);
     float weights[kTaps][kFeatures], adjoints[kTaps][kFeatures], window[kTaps][kFeatures], open[kTaps][kFeatures] = {};
@@ -56,7 +54,7 @@ struct Joint {
     Inputs held = {};
 #pragma unroll
     for (int stage = 0; stage < C::kStages; ++stage) fetch(ring[stage], first + stage);
-    epilogue.hold(held);
+    epilogue.hold(held, 0);
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
       decode(filter.moved(tap).read(), weights[tap]), decode(row_at(first + tap), window[tap]);
@@ -75,8 +73,10 @@ struct Joint {
           epilogue.keep(sums, held, ring[stage].inputs, cotangents);
           for_taps([&](int tap, int i) { open[tap][i] = fmaf(cotangents[i], adjoints[tap][i], open[tap][i]); });
           if (owns) {
-            for_taps([&](int tap, int i) { filter_sums[tap][i] = fmaf(cotangents[i], window[tap][i], filter_sums[tap][i]); });
-            epilogue.finish(sums, held, ring[stage].inputs, step + C::kPadding, 0, totals);
+            for_taps([&](int tap, int i) {
+ float& sum = filter_sums[tap][0][0][i];
+ sum = fmaf(cotangents[i], window[tap][i], sum); });
+            epilogue.finish(sums, held, ring[stage].inputs, {step + C::kPadding, 0, 0}, totals);
           }
         }
         fetch(ring[stage], step + C::kStages);
@@ -89,16 +89,10 @@ struct Joint {
     }
   }
 
-  static JC_INLINE void for_taps(auto visit) {
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap)
-#pragma unroll
-      for (int i = 0; i < kFeatures; ++i) visit(tap, i);
-  }
+  static JC_INLINE void for_taps(auto visit) { unrolled<kTaps, kFeatures>(visit); }
 
   static JC_INLINE void decode(const auto& items, float (&values)[kFeatures]) {
-#pragma unroll
-    for (int i = 0; i < kFeatures; ++i) values[i] = pinned(items[i]);
+    unrolled<kFeatures>([&](int i) { values[i] = pinned(items[i]); });
   }
 };
 

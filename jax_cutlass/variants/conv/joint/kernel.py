@@ -129,7 +129,7 @@ class JointKernel(DirectKernel):
         body = epilogue.for_features([f"kept[i] = {element}::decode({element}::encode(v.{cotangent}));"])
         keep = ports.method(f"void keep({epilogue.parameters}, float (&kept)[{runs.features}])", body)
         lines = [*declared("C", constants, members), *epilogue.declaration(keep)]
-        return self.unit("joint/kernel", "joint", lines, "Joint<C, Epilogue>")
+        return self.unit(["joint/kernel"], "joint", lines, "Joint<C, Epilogue>")
 
     @property
     def _arrays(self) -> list[ports.Array]:
