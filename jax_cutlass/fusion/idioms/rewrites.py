@@ -25,6 +25,7 @@ from jax_cutlass.fusion.idioms.scalings import as_multiplications
 from jax_cutlass.fusion.idioms.short_filters import with_joint_gradients
 from jax_cutlass.fusion.idioms.slices import with_sliced_operands
 from jax_cutlass.fusion.idioms.states import with_states_if_unwritten
+from jax_cutlass.fusion.pixel_sums.rewrite import with_pixel_sums
 from jax_cutlass.fusion.regions import with_regions
 from jax_cutlass.fusion.segments.trials import Trials
 from jax_cutlass.ir.program import Program
@@ -46,4 +47,4 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     program = pooling.constrained(with_regions(program, Trials(target)), pooling.pooled_operands(program))
     program = constraints.restored(program, lifted)
     program = with_indices_in_regions(with_original_shapes(program, originals))
-    return constraints.anchored(with_sums_in_regions(program, target), dropped)
+    return constraints.anchored(with_pixel_sums(with_sums_in_regions(program, target), target), dropped)

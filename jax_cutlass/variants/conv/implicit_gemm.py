@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 from jax_cutlass.plan import Config, Labels, Layout, Math, Needs, Placement, Problem, ceil_div
-from jax_cutlass.plan.layout import CHANNEL, NEW_PAIR, OUTER, PAIR, TMA_ALIGNMENT, Array, Pad, runs_of
-from jax_cutlass.plan.maths import STAGE_LINE_BYTES
+from jax_cutlass.plan.layout import CHANNEL, NEW_PAIR, OUTER, PAIR, TMA_ALIGNMENT, Array, Pad, ending_in, runs_of
+from jax_cutlass.plan.maths import STAGE_LINE_BYTES, round_up
 from jax_cutlass.plan.problem import Im2col
 from jax_cutlass.variants.conv import images
 from jax_cutlass.variants.conv.axes import Axis, axis_of, period, phase_count
@@ -21,6 +21,8 @@ from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution
 
 MAX_AXES = 3  # This is kMaxAxes in cuda/implicit_gemm.cuh.
 IMAGES, LINE = "i", "c"  # These are the image's roles outside and inside those of its axes.
+# If each image has tiles of its own, of about so many rows, then those may have this many times its pixels.
+_TILE_ROWS, _MOST_PADDING = 128, 1.15
 
 
 class Digit(NamedTuple):
@@ -43,6 +45,14 @@ class ImplicitGemm(Layout):
     images: int  # The images of one batch entry.
     form: Form
     digits: tuple[Digit, ...]  # There are none unless rows are scattered.
+    batches_images: bool  # Whether each image is a batch entry, since the epilogue has an array for each.
+
+    def place(self, array: Array) -> Placement:
+        """Keeps each image's pixels outside its features, as they are where all images share the rows."""
+        roles = self.roles_of(array.labels)
+        if self.batches_images and {"m", "n"} <= {*roles}:
+            return self.arrange(array, ending_in(ending_in(roles, "m"), "n"))
+        return super().place(array)
 
     @property
     def image_pitch(self) -> int:
@@ -95,6 +105,9 @@ def lay_out(
     sizes = {**sizes, NEW_PAIR: 2, CHANNEL: 1}
     convolution = _oriented(given, sizes, arrays, math_)
     image, kinds = arrays[convolution.parts.index(IMAGE)], convolution.kinds(*arrays[:3])
+    batched = batched_images(sizes, convolution, *arrays[:3])
+    if batches := any(convolution.labels.isdisjoint(x) and not {*batched}.isdisjoint(x) for x in arrays[3:]):
+        kinds = kinds._replace(images=(), shared=batched)
     count, channels, features, _ = kinds.extents(sizes)
     order = {label: axis for axis, label in enumerate(image)}
     windows = sorted(convolution.windows, key=lambda window: order.get(window.labels[IMAGE], -1))
@@ -104,12 +117,26 @@ def lay_out(
     fills = list(map(images.filled, windows)) if images.needs_filling(convolution) else []
     windows, pads = [window for window, _ in fills] or windows, [pad for _, pad in fills]
 
-    layout = _layout(sizes, convolution, windows, form, arrays)
+    layout = _layout(sizes, convolution, kinds, windows, form, arrays)
     placement = _image(layout, Array(image, math_.item_size), windows, kinds, form, pads)
     axes = _axes(layout, placement, windows, form.merge)
     digits = _line_digits(windows, form, channels) if convolution.is_wgrad else _phase_digits(windows, count)
     layout = replace(layout, phases=math.prod(len(axis.phases) for axis in axes), scattered=bool(digits))
-    return ImplicitGemm(**vars(layout), image=placement, axes=axes, images=count, form=form, digits=digits)
+    return ImplicitGemm(
+        **vars(layout), image=placement, axes=axes, images=count, form=form, digits=digits, batches_images=batches
+    )
+
+
+def batched_images(sizes: Mapping[int, int], convolution: Convolution, lhs: Labels, rhs: Labels, out: Labels) -> Labels:
+    """Returns the labels of the images if each can be a batch entry at little cost, or else none.
+
+    No tile then spans two images, so an epilogue can read a vector for each image, and sum over the pixels of each.
+    """
+    kinds = convolution.kinds(lhs, rhs, out)
+    if convolution.is_wgrad or convolution.dilates_image or any(sizes[x] > 1 for x in kinds.shared):
+        return ()
+    pixels = math.prod(window.extents[RESULT] for window in convolution.windows)
+    return kinds.images if round_up(pixels, _TILE_ROWS) <= _MOST_PADDING * pixels else ()
 
 
 def _packing(convolution: Convolution, kinds: Kinds, math_: Math, wgmma: bool) -> Packing:
@@ -138,10 +165,15 @@ def _oriented(convolution: Convolution, sizes: Mapping[int, int], arrays: Sequen
 
 
 def _layout(
-    sizes: Mapping[int, int], convolution: Convolution, windows: Sequence[Window], form: Form, arrays: Sequence[Labels]
+    sizes: Mapping[int, int],
+    convolution: Convolution,
+    kinds: Kinds,
+    windows: Sequence[Window],
+    form: Form,
+    arrays: Sequence[Labels],
 ) -> Layout:
     """Returns the layout of every array but the image."""
-    summed, kinds = convolution.is_wgrad, convolution.kinds(*arrays[:3])
+    summed = convolution.is_wgrad
     taps, positions = (tuple(x.labels[part] for x in windows if x.extents[part] > 1) for part in (FILTER, RESULT))
     *other_columns, columns = runs_of(kinds.features, arrays) or [()]
     outer = other_columns + runs_of(kinds.shared, arrays)

@@ -41,9 +41,12 @@ def planned(program: Program, plan: Callable[[Program, Mapping[Step, Decision]],
 
 
 def _with_rounding(program: Program) -> Program:
-    """Lets XLA round each convolution's sums to 16 bits, unless a wider result depends on them."""
+    """Lets XLA round each convolution's sums to 16 bits, unless a wider result depends on them.
+
+    One that follows from a 16-bit result, as a norm's sums do, sees them rounded anyway.
+    """
     results = [x for x in program.outputs if hasattr(x.aval, "dtype") and x.aval.dtype.itemsize > 2]
-    exact = set(program.returning(results).steps)
+    exact = set(program.returning(results, given=[x for x in program.outputs if x not in results]).steps)
 
     def rewrite(step: Step, spec: Product, steps: list[Step]) -> Step:
         if not isinstance(spec.variant, Conv):

@@ -31,7 +31,7 @@ from jax_cutlass.primitives.variant import Variant
 from jax_cutlass.variants.conv import arguments, timing
 from jax_cutlass.variants.conv.direct import choice as direct
 from jax_cutlass.variants.conv.direct.backend import Direct
-from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES, ConvProblem, implicit_gemm_of, lay_out
+from jax_cutlass.variants.conv.implicit_gemm import MAX_AXES, ConvProblem, batched_images, implicit_gemm_of, lay_out
 from jax_cutlass.variants.conv.reference import reference
 from jax_cutlass.variants.conv.windows import CONVOLUTIONS, FILTER, IMAGE, RESULT, Convolution, Kinds
 
@@ -189,6 +189,9 @@ class Conv(Variant):
         if grouping and direct.is_narrow(*grouping.extents) and not pixels <= {*labels}:
             return "a convolution with narrow groups reduces only over all its pixels"
         is_whole = pixels.isdisjoint(labels) or pixels <= {*labels}
+        if not is_whole and not convolution.grouping:
+            images = batched_images(sizes, convolution, spec.lhs, spec.rhs, spec.out)
+            is_whole = bool(images) and pixels - {*images} <= {*labels}
         return None if is_whole else "it reduces only some of a convolution's pixels"
 
     def why_slower(self, spec: Product, kernel: Kernel, extents: tuple[int, ...]) -> str | None:
