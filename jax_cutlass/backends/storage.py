@@ -2,7 +2,9 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +37,27 @@ def stored(array: jax.Array, labels: Labels, placement: Placement, sizes: Mappin
     *leading, pitch = placement.shape
     array = array.reshape(*leading, pitch - placement.padding)
     return jnp.pad(array, [(0, 0)] * len(leading) + [(0, placement.padding)])
+
+
+def all_restored(
+    arrays: Sequence[jax.Array],
+    outputs: Sequence[Output],
+    placements: Sequence[Placement],
+    layout: Layout,
+    parts: Parts,
+) -> list[jax.Array]:
+    """Returns a kernel's results. Sums of columns whose parts lie alike are finished together, in one launch."""
+    arrays, placements, alike = list(arrays), list(placements), defaultdict[Placement, list[int]](list)
+    for index, (output, placement) in enumerate(zip(outputs, placements)):
+        is_of_columns = [x for x in placement.labels if x in PARTS.values()] == [PARTS["m"]]
+        if is_of_columns and output.reduction == "reduce_sum" and output.dtype == "float32":
+            alike[placement].append(index)
+    for placement, indices in ((x, each) for x, each in alike.items() if len(each) > 1):
+        zeros = [np.float32(0)] * len(indices)
+        sums = lax.reduce([arrays[x] for x in indices], zeros, lambda xs, ys: list(map(lax.add, xs, ys)), [0])
+        for index, each in zip(indices, sums):
+            arrays[index], placements[index] = each[None], replace(placement, shape=(1, *placement.shape[1:]))
+    return [restored(*each, layout, parts) for each in zip(arrays, outputs, placements)]
 
 
 def restored(array: jax.Array, output: Output, placement: Placement, layout: Layout, parts: Parts) -> jax.Array:

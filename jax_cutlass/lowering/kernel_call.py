@@ -148,10 +148,9 @@ class Call:
             return self.finish(self.traced, [summing.launch(x)[0] for x in self.products(operands)], operands)
         stored, backend = vary_alike(*self.stored(operands)), backend_of(kernel.config)
         written = backend.launch(kernel, kernels.emit(kernel), stored, dict(self.aliases), self.spec.steady)
-        return [
-            storage.restored(array, output, x.placement, kernel.layout, kernel.parts).reshape(self.shape(output.labels))
-            for array, output, x in zip(self.guarded(written), kernel.graph.outputs, kernel.outputs)
-        ]
+        outputs, placements = kernel.graph.outputs, [each.placement for each in kernel.outputs]
+        results = storage.all_restored(self.guarded(written), outputs, placements, kernel.layout, kernel.parts)
+        return [array.reshape(self.shape(output.labels)) for array, output in zip(results, outputs)]
 
     def guarded(self, written: Sequence[jax.Array]) -> list[jax.Array]:
         """Returns the kernel's own results, each behind a barrier if the program may update one in part.

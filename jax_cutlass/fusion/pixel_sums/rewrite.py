@@ -22,6 +22,7 @@ from jax_cutlass.fusion.pixel_sums.reading import Small, only_reshapes
 from jax_cutlass.fusion.surroundings import Surroundings
 from jax_cutlass.ir.program import Program, Step, Value, enclose, inline
 from jax_cutlass.lowering.target import Target
+from jax_cutlass.primitives.product import product_p, with_spec
 
 
 def with_pixel_sums(program: Program, target: Callable[[], Target]) -> Program:
@@ -46,6 +47,8 @@ class _Extension:
         self._builder, self._region, self._frame, self._choice = builder, region, frame, choice
         self._before, self._body = list[Step](), list[Step]()
         self._written = dict(zip(region.outputs, inline(region.params["program"], region.inputs, self._body)))
+        # Without the kernel, XLA would need a pass for the sums, and not only take the epilogue into a later one.
+        self._body = [with_spec(x, precedes_pass=False) if x.primitive is product_p else x for x in self._body]
         self._inner = {x: self._emit(self._body, _reshaped, [self._written[x]], frame.shape) for x in choice.held}
         self._shared: dict[Hashable, Value] = {}
         self._results: dict[Value, Value] = {}  # This maps each result inside the region to the one outside.
