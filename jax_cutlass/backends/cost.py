@@ -71,7 +71,9 @@ def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rat
     def launches(dense: Problem) -> float:
         split = plan_split(dense, config, resources.wave(gpu))
         busy = min(1, split.items * resources.shape.cluster / gpu.multiprocessors)
-        memory = moving(_traffic(dense, resources.shape, busy, rates), gpu)
+        memory = moving(
+            _traffic(dense, resources.shape, busy, rates) + _parts_bytes(dense, config, resources.shape), gpu
+        )
         start, path = bounds(dense, config, gpu, resources, split, getattr(rates, kind))
         path += _TABLE_LOAD * _table_loads(dense, config, resources.shape) / gpu.multiprocessors
         total = start + blend(rates.memory_blend, path, memory)
@@ -99,6 +101,19 @@ def _table_loads(problem: Problem, config: Config, shape: Geometry) -> float:
         return 0
     warps = problem.tiles(config) * math.prod(shape.cluster_tile) / (32 * shape.accumulators)
     return warps * sum(table.loads(shape) for table in problem.demands.segments.tables)
+
+
+def _parts_bytes(problem: Problem, config: Config, shape: Geometry) -> float:
+    """Returns the bytes in which the parts of a norm's column sums are written and read back.
+
+    Where a warp has only 16 rows of a tile, those of two sums are half as many as a 16-bit result's. The parts of a lone
+    sum, such as a bias's gradient, are left out.
+    """
+    demands = problem.demands
+    if demands.column_sums < 2:
+        return 0
+    parts = templates_of(config).parts(config, shape, demands.halves).count("m", problem.m)
+    return 2 * 4 * demands.column_sums * parts * problem.n / demands.halves * problem.batch
 
 
 def _traffic(problem: Problem, shape: Geometry, busy: float, rates: Rates) -> float:

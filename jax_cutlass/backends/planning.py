@@ -101,6 +101,7 @@ def _demands(graph: Graph, interleaved: bool, layout: Layout) -> Demands:
         row_vectors=count(Kind.ROW_VECTOR),
         column_vectors=count(Kind.COLUMN_VECTOR),
         reductions=sum(_STATE_WORDS.get(x.reduction or "", 1) for x in ports if x.kind in reducing),
+        column_sums=sum(x.reduced == ("m",) for x in ports),
         work=work(graph),
         halves=graph.accumulators,
         interleaved=interleaved,

@@ -89,6 +89,7 @@ class Demands:
     row_vectors: int = 0
     column_vectors: int = 0
     reductions: int = 0
+    column_sums: int = 0  # How many of the reductions run over the rows alone, and so have parts for each column.
     work: int = 0  # About how many instructions the epilogue takes for one element.
     halves: int = 1  # How many accumulators it takes for one element, which is 2 for a gate.
     interleaved: bool = False  # Whether lanes must exchange those accumulators first.

@@ -12,6 +12,7 @@ from jax_cutlass.fusion.idioms.halves import with_gate_halves
 from jax_cutlass.fusion.idioms.joined_masks import with_masks_joined_before_broadcasts
 from jax_cutlass.fusion.idioms.loops import with_products_before_loops
 from jax_cutlass.fusion.idioms.masks import with_masks_of_results
+from jax_cutlass.fusion.idioms.max_pools import with_indexed_pools
 from jax_cutlass.fusion.idioms.norms import with_sums_in_regions
 from jax_cutlass.fusion.idioms.padded_images import without_padding
 from jax_cutlass.fusion.idioms.reductions import (
@@ -47,4 +48,5 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     program = pooling.constrained(with_regions(program, Trials(target)), pooling.pooled_operands(program))
     program = constraints.restored(program, lifted)
     program = with_indices_in_regions(with_original_shapes(program, originals))
-    return constraints.anchored(with_pixel_sums(with_sums_in_regions(program, target), target), dropped)
+    program = with_pixel_sums(with_sums_in_regions(program, target), target)
+    return constraints.anchored(with_indexed_pools(program, target), dropped)
