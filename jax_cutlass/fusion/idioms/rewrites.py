@@ -26,6 +26,7 @@ from jax_cutlass.fusion.idioms.scalings import as_multiplications
 from jax_cutlass.fusion.idioms.short_filters import with_joint_gradients
 from jax_cutlass.fusion.idioms.slices import with_sliced_operands
 from jax_cutlass.fusion.idioms.states import with_states_if_unwritten
+from jax_cutlass.fusion.pixel_sums.merging import without_idle_sums
 from jax_cutlass.fusion.pixel_sums.rewrite import with_pixel_sums
 from jax_cutlass.fusion.regions import with_regions
 from jax_cutlass.fusion.segments.trials import Trials
@@ -37,7 +38,7 @@ def with_final_regions(program: Program, target: Callable[[], Target]) -> Progra
     """Returns the program with regions that see through its idioms. It can no longer be differentiated."""
     program, dropped = constraints.without_idle_ones(as_dots(program))
     program = with_products(program, lambda step: scope.choice_of(step.origin))
-    program = as_multiplications(constraints.without_auto_axes(program))
+    program = without_idle_sums(as_multiplications(constraints.without_auto_axes(program)))
     program = with_joint_gradients(without_padding(program), target)
     program = with_casts_before_broadcasts(with_masks_of_results(with_dequantizations(program)))
     program = with_masks_joined_before_broadcasts(program)

@@ -23,6 +23,7 @@ from jax_cutlass.fusion.pixel_sums.reading import (
     is_float_sum,
     is_in_memory,
     only_reshapes,
+    origin_of,
     small_of,
 )
 from jax_cutlass.fusion.stages import Stage
@@ -33,8 +34,8 @@ from jax_cutlass.lowering.dispatch import sizes_of
 
 _MAX_LOADS = 3  # The staging of more arrays would leave the main loop too few stages.
 # XLA's copy of one of these steps is at most a rounding away from the kernel's.
-_CONTINUOUS = ("add", "add_any", "sub", "mul", "neg", "square", "integer_pow")
-_AVERAGING = ("div", "mul", "convert_element_type", "reduce_sum", "reshape", "squeeze", "broadcast_in_dim", "transpose")
+_CONTINUOUS = ("add", "add_any", "sub", "mul", "div", "neg", "square", "integer_pow")
+_AVERAGING = ("div", "mul", "convert_element_type", "reduce_sum", "psum", "reshape", "squeeze", "broadcast_in_dim")
 
 
 class Sum(NamedTuple):
@@ -73,12 +74,10 @@ def chosen(around: Surroundings, region: Step, product: Step, frame: Frame) -> C
     if again is None or not chooser.has_one_definition(steps[:count], steps[count:], again):
         return None
     smalls = {(step, x): small for step in (*again, *steps) for x in step.inputs if (small := chooser.small(step, x))}
-    apart = {axis for (step, _), x in smalls.items() for axis in frame.touched(step.outputs[0].aval.shape, x.shape)}
-    for each in sums:
-        shape = each.step.inputs[0].aval.shape
-        apart |= frame.images - frame.covered(shape, each.step.params["axes"])
-        apart |= frame.touched(shape, each.centre.shape) if each.centre else set()
-    axes = tuple(sorted(frame.pixels | (frame.images if frame.images.isdisjoint(apart) else set())))
+    vectors = [*smalls.values(), *(each.centre for each in sums if each.centre)]
+    is_shared = all(frame.images.isdisjoint(frame.touched(x.within, x.shape)) for x in vectors)
+    totals = (frame.covered(x.step.inputs[0].aval.shape, x.step.params["axes"]) for x in sums)
+    axes = frame.summed(is_shared and all(frame.images <= covered for covered in totals))
     spec = product.params["spec"]
     if spec.variant.why_unreduced(spec, sizes_of(product), tuple(spec.out[axis] for axis in axes)):
         return None
@@ -128,17 +127,16 @@ class _Chooser:
                     steps.append(step)
                     held += step.outputs
         sums = [Sum(step, value) for value in held for step in around.consumers[value] if self._sums_pixels(step)]
-        sums += [
-            each for value in held for step in around.consumers[value] for each in self._centred(step, value, sums)
-        ]
-        return sorted(steps, key=around.positions.__getitem__), list({x.step: x for x in reversed(sums)}.values())[::-1]
+        centred = (x for value in held for step in around.consumers[value] for x in self._centred(step, value, sums))
+        taken = {each.step for each in sums}
+        sums += [each for each in centred if each.step not in taken]
+        return sorted(steps, key=around.positions.__getitem__), sums
 
     def are_all_taken(self, steps: Sequence[Step], results: Sequence[Value], sums: Sequence[Sum]) -> bool:
         """Returns whether XLA is left no reduction of these values, for which it would make its pass anyway."""
         held, taken = [*results, *(step.outputs[0] for step in steps)], {each.step for each in sums}
-        return all(
-            x in taken for value in held for x in self.around.consumers[value] if x.name in operations.REDUCTIONS
-        )
+        readers = (step for value in held for step in self.around.consumers[value])
+        return all(step in taken for step in readers if step.name in operations.REDUCTIONS)
 
     def repeated(self, steps: Sequence[Step], results: Sequence[Value]) -> list[Step] | None:
         """Returns the earlier steps that give these their operands from arrays in memory, or None if there are none."""
@@ -216,17 +214,16 @@ class _Chooser:
         before = upstream(
             [centre.source], around.makers, lambda x: x.name in _AVERAGING and x.outputs[0].aval.size < size
         )
-        if not any(each.step in before and self._origin(each.term) is self._origin(value) for each in plain):
+        if not any(x.step in before and origin_of(around, x.term) is origin_of(around, value) for x in plain):
             return
-        for reader in around.consumers[step.outputs[0]]:
+        for reader in self._readers(step.outputs[0]):
             if self._sums_pixels(reader):
                 yield Sum(reader, value, centre)
             elif is_square(reader) and self._can_run(reader):
-                totals = filter(self._sums_pixels, around.consumers[reader.outputs[0]])
+                totals = filter(self._sums_pixels, self._readers(reader.outputs[0]))
                 yield from (Sum(total, value, centre, squared=True) for total in totals)
 
-    def _origin(self, value: Value) -> Value:
-        """Returns the value of which this one is a reshaped or widened copy."""
-        while (step := self.around.makers.get(value)) and (only_reshapes(step) or operations.widens(step)):
-            value = step.inputs[0]
-        return value
+    def _readers(self, value: Value) -> Iterable[Step]:
+        """Yields the steps that read the value, in its own shape or another."""
+        for step in self.around.consumers[value]:
+            yield from self._readers(step.outputs[0]) if only_reshapes(step) and self._can_run(step) else [step]

@@ -39,11 +39,19 @@ class Frame(NamedTuple):
     images: frozenset[int]
     pixels: frozenset[int]
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def summed(self, all_images: bool) -> Shape:
+        """Returns the axes of a sum over the pixels of each image, or of all images."""
+        return tuple(sorted(self.pixels | self.images if all_images else self.pixels))
+
     def pieces(self, shape: Shape) -> Pieces | None:
         """Returns the factors that both shapes merge, or None if the extents of the two do not divide each other."""
         own, other = (list(itertools.accumulate(each, operator.mul)) for each in (self.shape, shape))
         ends = sorted({1, *own, *other})
-        if math.prod(shape) != own[-1] or any(end % start for start, end in itertools.pairwise(ends)):
+        if math.prod(shape) != self.size or any(end % start for start, end in itertools.pairwise(ends)):
             return None
         return tuple(
             Piece(end // start, sum(x < end for x in own), sum(x < end for x in other))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion.idioms.steps import is_typed_whole
 from jax_cutlass.fusion.pixel_sums.frames import Shape
 from jax_cutlass.fusion.surroundings import Surroundings
@@ -14,10 +15,11 @@ REACH = 64  # A search visits at most so many values, which keeps fusion linear 
 
 
 class Small(NamedTuple):
-    """An array that a step broadcasts, and the shape in which it does so. That has as many axes as the step's result."""
+    """An array that a step broadcasts."""
 
     source: Value
-    shape: Shape
+    shape: Shape  # This is the source's shape, with axes of extent 1 added.
+    within: Shape  # It is broadcast to this shape.
 
 
 def small_of(around: Surroundings, value: Value, shape: Shape) -> Small:
@@ -28,7 +30,7 @@ def small_of(around: Surroundings, value: Value, shape: Shape) -> Small:
             break
         value, axes = step.inputs[0], moved
     extents = dict(zip(axes, value.aval.shape))
-    return Small(value, tuple(extents.get(axis, 1) for axis in range(len(shape))))
+    return Small(value, tuple(extents.get(axis, 1) for axis in range(len(shape))), shape)
 
 
 def only_reshapes(step: Step) -> bool:
@@ -39,6 +41,13 @@ def only_reshapes(step: Step) -> bool:
     return step.name == "squeeze" or views.is_reshape(step)
 
 
+def origin_of(around: Surroundings, value: Value) -> Value:
+    """Returns the value of which this one is a reshaped or widened copy."""
+    while (step := around.makers.get(value)) and (only_reshapes(step) or operations.widens(step)):
+        value = step.inputs[0]
+    return value
+
+
 def is_float_sum(around: Surroundings, step: Step) -> bool:
     """Returns whether the step is a fused sum of floats that float32 holds."""
     if step.name != "reduce_sum" or step not in around.fusible or not is_typed_whole(step):
@@ -47,18 +56,18 @@ def is_float_sum(around: Surroundings, step: Step) -> bool:
 
 
 def feeds_back(around: Surroundings, total: Step) -> bool:
-    """Returns whether work on small arrays leads from a sum to an array of its operand's size.
+    """Returns whether work on small arrays leads from a sum to an array as large as its operand.
 
     That marks a norm's sums: the work on the elements must wait for them, so XLA cannot take them in the same pass.
     """
     size, found = total.inputs[0].aval.size, list(total.outputs)
     for value in found:
-        for step in (
-            x for x in around.consumers[value] if x in around.fused and is_typed_whole(x) and not _multiplies(x)
-        ):
-            if any(x.aval.size == size for x in step.outputs):
-                return True
-            found += [x for x in step.outputs if x.aval.size < size and x not in found][: REACH - len(found)]
+        steps = (x for x in around.consumers[value] if x in around.fused and is_typed_whole(x) and not _multiplies(x))
+        results = [x for step in steps for x in step.outputs]
+        if any(x.aval.size >= size for x in results):
+            return True
+        # A single number, such as the norm of all gradients, leads everywhere.
+        found += [x for x in results if x.aval.size > 1 and x not in found][: REACH - len(found)]
     return False
 
 

@@ -18,7 +18,9 @@ from jax_cutlass.fusion.pixel_sums import frames
 from jax_cutlass.fusion.pixel_sums.choosing import Choice, Sum, chosen
 from jax_cutlass.fusion.pixel_sums.factoring import with_factors_outside
 from jax_cutlass.fusion.pixel_sums.frames import Frame, Shape
+from jax_cutlass.fusion.pixel_sums.merging import with_merged_sums
 from jax_cutlass.fusion.pixel_sums.reading import Small, only_reshapes
+from jax_cutlass.fusion.pixel_sums.splitting import with_sums_of_parts
 from jax_cutlass.fusion.surroundings import Surroundings
 from jax_cutlass.ir.program import Program, Step, Value, enclose, inline
 from jax_cutlass.lowering.target import Target
@@ -31,7 +33,9 @@ def with_pixel_sums(program: Program, target: Callable[[], Target]) -> Program:
     # On a mesh, the norm may be sharded otherwise than the convolution, and its sums could then need more collectives.
     if not found or not target().allows_rewrites:
         return program
-    program = with_factors_outside(program, {frame for _, frame in found.values()})
+    program = with_sums_of_parts(program, {x: frame for region, (_, frame) in found.items() for x in region.outputs})
+    by_shape = {frame.shape: frame for _, frame in found.values()}
+    program = with_factors_outside(with_merged_sums(program, by_shape), by_shape)
     around, builder, replacements = Surroundings(program), Builder(), dict[Step, list[Step]]()
     for region, (product, frame) in found.items():
         if choice := chosen(around, region, product, frame):
@@ -86,16 +90,16 @@ class _Extension:
         if small := self._choice.smalls.get((step, value)):
             if not value.aval.ndim:
                 return value
-            if (key := (small, step.outputs[0].aval.shape)) not in self._shared:
-                vector = self._spread(self._before, *key) if small.source.aval.ndim else small.source
-                self._shared[key] = self._emit(self._body, _broadcast, [vector], self._frame.shape)
-            return self._shared[key]
+            if small not in self._shared:
+                vector = self._spread(self._before, small) if small.source.aval.ndim else small.source
+                self._shared[small] = self._emit(self._body, _broadcast, [vector], self._frame.shape)
+            return self._shared[small]
         if value not in self._inner:
             self._inner[value] = self._emit(self._before, _reshaped, [value], self._frame.shape)
         return self._inner[value]
 
-    def _spread(self, steps: list[Step], small: Small, shape: Shape) -> Value:
-        return self._emit(steps, frames.spread, [small.source], self._frame, shape, small.shape)
+    def _spread(self, steps: list[Step], small: Small) -> Value:
+        return self._emit(steps, frames.spread, [small.source], self._frame, small.within, small.shape)
 
     def _finishing(self, total: Sum) -> list[Step]:
         """Has the kernel take its part of a sum, and returns the steps by which XLA finishes that."""
@@ -104,7 +108,7 @@ class _Extension:
             self._shared[key] = self._emit(self._body, _moments if total.squared else _sums, [key[0]], done)
         sums, (result,) = self._result(self._shared[key]), total.step.outputs
         if total.centre:
-            centre = self._spread(steps, total.centre, shape)
+            centre = self._spread(steps, total.centre)
             sums = self._emit(steps, _about, [sums, centre], self._frame.shape, done, total.squared)
         sums = self._emit(steps, frames.finished, [sums], self._frame.pieces(shape), done, total.step.params["axes"])
         self._define(steps, result, _converted, [sums], result.aval.shape, result.aval.dtype)
