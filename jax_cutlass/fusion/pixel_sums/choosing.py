@@ -123,7 +123,7 @@ class _Chooser:
         for value in held:
             for step in around.consumers[value]:
                 is_new = step not in steps and len(held) < REACH and self._can_run(step)
-                if is_new and all(x in held or self._precedes(x) for x in step.inputs):
+                if is_new and all(x in held or self._precedes(self._unshaped(x)) for x in step.inputs):
                     steps.append(step)
                     held += step.outputs
         sums = [Sum(step, value) for value in held for step in around.consumers[value] if self._sums_pixels(step)]
@@ -147,7 +147,7 @@ class _Chooser:
                 if value.aval.shape != step.outputs[0].aval.shape and not only_reshapes(step):
                     return None
                 maker = around.makers.get(value)
-                if is_in_memory(around, value):
+                if is_in_memory(around, value) and self._precedes(value):
                     loads.add(value)
                 elif maker is None or not self._can_run(maker) or len(found) >= 2 * REACH:
                     return None
@@ -189,6 +189,11 @@ class _Chooser:
     def _precedes(self, value: Value) -> bool:
         maker = self.around.makers.get(value)
         return maker is None or self.around.positions[maker] < self.around.positions[self.region]
+
+    def _unshaped(self, value: Value) -> Value:
+        """Returns the full-size array of which the value is a reshape, or else the value."""
+        step = self.around.makers.get(value)
+        return step.inputs[0] if step and only_reshapes(step) and self._can_run(step) else value
 
     def _can_run(self, step: Step) -> bool:
         """Returns whether the step computes each element of the frame from those in the same place."""
