@@ -106,11 +106,10 @@ def _table_loads(problem: Problem, config: Config, shape: Geometry) -> float:
 def _parts_bytes(problem: Problem, config: Config, shape: Geometry) -> float:
     """Returns the bytes in which the parts of a norm's column sums are written and read back.
 
-    Where a warp has only 16 rows of a tile, those of two sums are half as many as a 16-bit result's. The parts of a lone
-    sum, such as a bias's gradient, are left out.
+    Where a warp has only 16 rows of a tile, those of two sums are half as many as a 16-bit result's.
     """
     demands = problem.demands
-    if demands.column_sums < 2:
+    if not demands.column_sums:
         return 0
     parts = templates_of(config).parts(config, shape, demands.halves).count("m", problem.m)
     return 2 * 4 * demands.column_sums * parts * problem.n / demands.halves * problem.batch

@@ -93,6 +93,7 @@ def _demands(graph: Graph, interleaved: bool, layout: Layout) -> Demands:
         return len(item_sizes(ports, *kinds))
 
     reducing = Kind.REDUCTION, Kind.SEGMENT_OUTPUT
+    column_sums = len({port.buffer for port in ports if port.reduced == ("m",)})
     demands = Demands(
         loads=item_sizes(ports, Kind.MAPPED_INPUT),
         stores=item_sizes(ports, *STORES),
@@ -101,7 +102,7 @@ def _demands(graph: Graph, interleaved: bool, layout: Layout) -> Demands:
         row_vectors=count(Kind.ROW_VECTOR),
         column_vectors=count(Kind.COLUMN_VECTOR),
         reductions=sum(_STATE_WORDS.get(x.reduction or "", 1) for x in ports if x.kind in reducing),
-        column_sums=sum(x.reduced == ("m",) for x in ports),
+        column_sums=column_sums if column_sums > 1 else 0,
         work=work(graph),
         halves=graph.accumulators,
         interleaved=interleaved,

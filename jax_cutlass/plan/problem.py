@@ -89,7 +89,9 @@ class Demands:
     row_vectors: int = 0
     column_vectors: int = 0
     reductions: int = 0
-    column_sums: int = 0  # How many of the reductions run over the rows alone, and so have parts for each column.
+    # How many results are reduced over the rows alone, if several are, as for a norm. A lone one, such as a bias's
+    # gradient, is too light to bear on the choice of a config.
+    column_sums: int = 0
     work: int = 0  # About how many instructions the epilogue takes for one element.
     halves: int = 1  # How many accumulators it takes for one element, which is 2 for a gate.
     interleaved: bool = False  # Whether lanes must exchange those accumulators first.
@@ -128,6 +130,7 @@ class Demands:
         vectors += self.column_vectors * 2 * shape.row_blocks
         moving = 2 * sum(self.loads) + 24 * self.direct_loads + 2 * max(sum(self.stores) - 2, 0)
         computing = 8 * self.reductions + min(self.work // 4, 32) + 16 * (not self.unrolled(shape))
+        computing += 8 * self.column_sums  # Each holds the parts of a whole box, which has two subtiles.
         is_listed = self.group_mode or (self.im2col and self.im2col.phased)
         listed = 32 if self.group_mode == "grouped" else 12 if is_listed else 0
         listed += 16 * bool(self.im2col and self.im2col.packed)  # A producer that gathers takes these.
