@@ -2,7 +2,6 @@
 
 import functools
 
-import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -114,11 +113,13 @@ def channels_first(x, w):
 
 
 def equinox_group(x, scale, bias):
+    equinox = pytest.importorskip("equinox")
     layer = equinox.tree_at(lambda x: (x.weight, x.bias), equinox.nn.GroupNorm(GROUPS, CHANNELS), (scale, bias))
     return jax.vmap(layer)(x).astype(x.dtype), ()
 
 
 def equinox_batch(x, scale, bias):
+    equinox = pytest.importorskip("equinox")
     layer, state = equinox.nn.make_with_state(equinox.nn.BatchNorm)(CHANNELS, "batch", mode="batch", dtype=scale.dtype)
     layer = equinox.tree_at(lambda x: (x.weight, x.bias), layer, (scale, bias))
     y, state = jax.vmap(layer, (0, None), (0, None), axis_name="batch")(widened(x), state)
