@@ -8,11 +8,13 @@ from jax_cutlass.variants.conv.direct import cost
 from jax_cutlass.variants.conv.direct.problem import DTYPES, Oriented, Problem
 from jax_cutlass.variants.conv.windows import RESULT, Convolution
 
-# A group's channels times its features. Up to the first, tensor cores would mostly multiply padding. Up to the second,
-# the tuner tries direct kernels.
-_NARROW, _WORTH_TIMING = 16, 256
+_NARROW = 16  # Where a group's channels times its features are no more, tensor cores would mostly multiply padding.
+# With so many groups, an implicit GEMM's short lines lie far apart. It then loses up to this product for each item size,
+_MANY_GROUPS, _WIDEST = 8, {2: 32 * 32, 4: 16 * 16}
+_WORTH_TIMING = 64 * 64  # and the tuner tries direct kernels up to this one.
 # At best, cuDNN takes so long to start, and has these shares of the memory's rate and of that of plain multiply-adds.
-_START, _BANDWIDTH, _RATE = 5000, 0.72, 0.4
+# It has the second for every so many channels of a group.
+_START, _BANDWIDTH, _RATE, _WIDTH = 8000, 0.72, 0.33, 4
 
 
 def is_narrow(channels: int, features: int) -> bool:
@@ -26,8 +28,9 @@ def configs(convolution: Convolution, draft: Draft) -> tuple[tuple[Config, ...],
     if GROUP not in draft.layout.sizes or posed.math.dtype not in DTYPES or posed.invariant or posed.demands.segments:
         return (), False
     problem = Problem.of(Oriented.of(convolution, draft), draft)
-    is_best = is_narrow(problem.channels, problem.features)
-    is_offered = is_best or problem.channels * problem.features <= _WORTH_TIMING
+    size, is_many = problem.channels * problem.features, problem.groups >= _MANY_GROUPS
+    is_best = is_narrow(problem.channels, problem.features) or (is_many and size <= _WIDEST[problem.item_size])
+    is_offered = is_best or size <= _WORTH_TIMING
     return cost.ranked(problem, draft.gpu) if is_offered else (), is_best
 
 
@@ -35,5 +38,6 @@ def cudnn_cycles(convolution: Convolution, kernel: Kernel) -> float:
     """Returns the least time that XLA is expected to take for the convolution alone, with its channels last."""
     problem, gpu = Problem.of(Oriented.of(convolution, kernel), kernel), kernel.gpu
     moving = passes.moving(problem.image_bytes + problem.count(RESULT) * problem.item_size, gpu) / _BANDWIDTH
-    multiplying = problem.multiplications / (_RATE * gpu.architecture.units["simt"] * gpu.multiprocessors)
+    rate = _RATE * max(1, min(problem.channels, problem.features) / _WIDTH)
+    multiplying = problem.multiplications / (rate * gpu.architecture.units["simt"] * gpu.multiprocessors)
     return _START * (1 + problem.is_wgrad) + max(moving, multiplying)

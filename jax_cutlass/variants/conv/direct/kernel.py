@@ -19,7 +19,7 @@ from jax_cutlass.variants.conv.direct.walks import UNIT, constants_of
 from jax_cutlass.variants.conv.windows import FILTER, RESULT
 
 PREFIX = "jax_cutlass_direct"
-XOUTER = lambda config: False
+XOUTER = lambda config: bool(__import__("os").environ.get("XO"))
 MERGING_BYTES = 64  # Each thread passes so many bytes at a time to those that merge a block's sums.
 
 
