@@ -19,6 +19,9 @@ from jax_cutlass.plan import Labels, Layout, Placement
 from jax_cutlass.plan.layout import PARTS, Pad
 
 _FINISHES = {"kSum": lax.reduce_sum, "kMax": lax.reduce_max, "kMin": lax.reduce_min}
+# XLA gives a few columns few blocks, however many parts they have. So from this many parts on, teams first add a share
+# each. Up to so many teams' sums are added inside their readers, with no launch of their own.
+_MANY_PARTS, _MAX_TEAMS = 256, 28
 
 
 def stored(array: jax.Array, labels: Labels, placement: Placement, sizes: Mapping[int, int]) -> jax.Array:
@@ -53,10 +56,11 @@ def all_restored(
         if is_of_columns and output.reduction == "reduce_sum" and output.dtype == "float32":
             alike[placement].append(index)
     for placement, indices in ((x, each) for x, each in alike.items() if len(each) > 1):
-        zeros = [np.float32(0)] * len(indices)
-        sums = lax.reduce([arrays[x] for x in indices], zeros, lambda xs, ys: list(map(lax.add, xs, ys)), [0])
-        for index, each in zip(indices, sums):
-            arrays[index], placements[index] = each[None], replace(placement, shape=(1, *placement.shape[1:]))
+        count, *others = placement.shape
+        teams = max(x for x in range(1, _MAX_TEAMS + 1) if count % x == 0) if count >= _MANY_PARTS else 1
+        zeros, own = [np.float32(0)] * len(indices), [arrays[x].reshape(teams, -1, *others) for x in indices]
+        for index, each in zip(indices, lax.reduce(own, zeros, lambda xs, ys: list(map(lax.add, xs, ys)), [1])):
+            arrays[index], placements[index] = each, replace(placement, shape=each.shape)
     return [restored(*each, layout, parts) for each in zip(arrays, outputs, placements)]
 
 

@@ -58,6 +58,7 @@ def is_joint(operation):
 def test_one_kernel_gives_all_gradients(shape, taps, padding, dtype, by_hand, side, any_size):
     (operation,) = check(loss_of(padding, by_hand=by_hand), side, shape, taps, padding, dtype)
     assert is_joint(operation) and not operation.copies and not operation.unfused
+    assert operation.description.count(str(list(shape)).replace(" ", "")) == 2  # The image and its gradient are unpadded.
 
 
 def test_a_comparison_of_the_sums_is_not_repeated(any_size):

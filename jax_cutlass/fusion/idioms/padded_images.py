@@ -6,6 +6,7 @@ a pass for the padding would double its time.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 
 from jax_cutlass.fusion.absorbing import is_zero
 from jax_cutlass.ir.program import Program, Step, Value
@@ -67,11 +68,11 @@ def _folded(step: Step, side: int, margins: Margins | None) -> Step | None:
     """Returns the step for an image without these margins, or None if they are not all padding of its windows."""
     spec: Product = step.params["spec"]
     assert isinstance(spec.variant, Conv)
-    if margins is None or not all(isinstance(x, int) and x >= 0 for pair in margins for x in pair):
+    if margins is None or not all(isinstance(x, Integral) and x >= 0 for pair in margins for x in pair):
         return None
     left, windows = dict(zip((spec.lhs, spec.rhs, spec.out)[side], margins)), []
     for window in spec.variant.convolution.windows:
-        (low, high), (extent, *others) = left.pop(window.labels[IMAGE]), window.extents
+        (low, high), (extent, *others) = map(int, left.pop(window.labels[IMAGE])), window.extents
         padding = window.padding + low * window.image_dilation
         windows.append(replace(window, extents=(extent - low - high, *others), padding=padding))  # type: ignore[arg-type]
     if any(map(any, left.values())) or any(window.extents[IMAGE] < 1 for window in windows):

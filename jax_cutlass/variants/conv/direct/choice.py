@@ -14,7 +14,7 @@ _MANY_GROUPS, _WIDEST = 8, {2: 32 * 32, 4: 16 * 16}
 _WORTH_TIMING = 64 * 64  # and the tuner tries direct kernels up to this one.
 # At best, cuDNN takes so long to start, and has these shares of the memory's rate and of that of plain multiply-adds.
 # It has the second for every so many channels of a group.
-_START, _BANDWIDTH, _RATE, _WIDTH = 8000, 0.72, 0.33, 4
+_START, _BANDWIDTH, _RATE, _WIDTH = 13500, 0.72, 0.33, 4
 
 
 def is_narrow(channels: int, features: int) -> bool:

@@ -10,17 +10,22 @@ from jax_cutlass.backends import cost
 from jax_cutlass.plan import Config, Gpu, ceil_div
 from jax_cutlass.plan.config import DirectSchedule
 from jax_cutlass.variants.conv.direct.problem import Problem
-from jax_cutlass.variants.conv.direct.tiling import MAX_REGISTERS, Block, MmaTile, Tile, suits, tile_of
+from jax_cutlass.variants.conv.direct.tiling import MAX_REGISTERS, SCHEDULERS, Block, MmaTile, Tile, suits, tile_of, warps_with
 from jax_cutlass.variants.conv.windows import FILTER, RESULT
 
 WIDTHS, FEATURES, STAGES = (1, 2, 3, 4, 5, 6, 7, 8, 14, 16), (1, 2, 4, 8), (1, 2, 3)
-_SCHEDULERS, _REGISTER_FILE, _MAX_WARPS = 4, 512, 8  # A scheduler has these registers for each lane, and these warps.
-_START, _LATENCY = 3500, 900
-_ISSUED = {2: 0.8, 3: 0.85}  # So many warps use this share of a scheduler's cycles, and more use the next.
-_MOST_ISSUED, _BANDWIDTH = 0.88, 0.92
-_STEP_WORK, _TURN_WORK, _ITEM_WORK = 24, 30, 90  # The instructions that find addresses and bounds.
-_MMA, _TRANSPOSING, _ACCESS = 8, 8, 24  # The cycles of an MMA, of a matrix's transpose, and of an access to 8 images.
-_REREAD = 0.15  # A pixel that another thread has loaded costs this share of one from memory.
+# These are fitted to timings on an H100.
+_START = 8500
+_LATENCY, _LATE = 560, 0.45  # A load takes so long, and is issued this share of a step after its turn.
+_ISSUED, _HIDING = 0.9, 0.7  # Many warps use this share of a scheduler's cycles. Few lack so many warps' worth.
+_BANDWIDTH, _WRITING = 0.93, 1.2  # The share of the memory's rate, and the cost of a written byte.
+_STRADDLING = 0.3  # A block that writes parts of lines adds this share to that.
+_REREAD = 0.06  # A pixel that another thread has loaded costs this share of one from memory.
+_MULTIPLYING = 1.1  # The cycles of a multiply-add, whose three registers come from two banks.
+_STEP_WORK, _TURN_WORK, _ITEM_WORK = 24, 16, 50  # The instructions that find addresses and bounds.
+_MMA, _TRANSPOSING, _ACCESS = 10, 5, 33  # The cycles of an MMA, of a matrix's transpose, and of an access to 8 images.
+_SHORT_STORE = 1.8  # A store of half a sector takes so many times as long.
+_BLEND = 2  # The bounds on the time are combined by this norm.
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Grid:
 
     @property
     def resident_warps(self) -> int:
-        return _SCHEDULERS * max(2, min(_MAX_WARPS, _REGISTER_FILE // (ceil_div(self.tile.registers, 8) * 8)))
+        return warps_with(self.tile.registers)
 
     @functools.cached_property
     def block(self) -> Block:
@@ -104,9 +109,9 @@ class Grid:
         closing = tile.positions * (tile.features * (problem.work + 0.75 * len(moved)) + len(moved))
         live = tile.rows.live * tile.columns.positions * tile.features
         if problem.is_wgrad:
-            step = _STEP_WORK + turn + closing + 2 * tile.rows.live + live / tile.stages + tile.multiplications
+            step = _STEP_WORK + turn + closing + 2 * tile.rows.live + live + _MULTIPLYING * tile.multiplications
             return self.rounds * (_ITEM_WORK + 2 * live + self.run_steps * step) + 5 * tile.weights
-        step = _STEP_WORK + tile.turns * (turn + tile.reloads * (_TURN_WORK + weights) + tile.multiplications)
+        step = _STEP_WORK + tile.turns * (turn + tile.reloads * (_TURN_WORK + weights) + _MULTIPLYING * tile.multiplications)
         trailing = (tile.rows.live // tile.rows.positions - 1) / 2 / self.runs * (_STEP_WORK + live)
         item = _ITEM_WORK + weights + self.reading_steps * step + self.run_steps * closing + trailing
         return item + 40 * problem.reduces * tile.features
@@ -119,17 +124,20 @@ class Grid:
     def cycles(self) -> float:
         tile, problem, gpu = self.tile, self.tile.problem, self.gpu
         busiest = ceil_div(self.blocks, gpu.multiprocessors)
-        warps = min(busiest, self.resident) * self.block.warps / _SCHEDULERS
-        rate = _ISSUED.get(max(2, int(warps)), _MOST_ISSUED) * min(1, gpu.architecture.units["simt"] / 128 * 1.25)
-        issuing = ceil_div(busiest * self.block.warps, _SCHEDULERS) * self.instructions / rate
-        # A thread waits for memory once for each round of its ring.
-        waits = self.rounds * (1 + self.reading_steps / tile.stages * (tile.turns / 2 if tile.reloads else 1))
-        waiting = max(1.0, self.blocks / (self.resident * gpu.multiprocessors) + 0.25) * waits * _LATENCY
+        warps = max(1, min(busiest, self.resident) * self.block.warps / SCHEDULERS)
+        rate = _ISSUED * warps / (warps + _HIDING) * min(1, 1.25 * gpu.architecture.units["simt"] / 128)
+        issuing = ceil_div(busiest * self.block.warps, SCHEDULERS) * self.instructions / rate
+        # A thread waits for memory once for each round of its ring, or else in each turn.
+        waits = self.rounds * (1 + self.reading_steps * (tile.turns / 2 if tile.reloads else 1 / (tile.stages - _LATE)))
+        waves = self.blocks / (self.resident * gpu.multiprocessors)
+        waiting = (waves + math.ceil(waves)) / 2 * waits * _LATENCY
         loads = self.items * self.reading_steps * tile.turns * tile.pixels * tile.lanes * tile.loaded * tile.images
         traffic = problem.image_bytes * (1 - _REREAD) + _REREAD * loads * problem.item_size + self.partial_bytes
-        moving = cost.moving(traffic + problem.count(RESULT) * sum(problem.loads + problem.stores), gpu) / _BANDWIDTH
+        writing = _WRITING + _STRADDLING * (not self.block.has_lines(tile.lanes, tile.lane_bytes))
+        traffic += problem.count(RESULT) * (sum(problem.loads) + writing * sum(problem.stores))
+        moving = cost.moving(traffic, gpu) / _BANDWIDTH
         adding = cost.copying(self.partial_bytes / 2, gpu) if problem.is_wgrad or problem.reduces else 0
-        return float(_START + (issuing**4 + waiting**4 + moving**4) ** 0.25 + adding)
+        return float(_START + sum(x**_BLEND for x in (issuing, waiting, moving)) ** (1 / _BLEND) + adding)
 
     @property
     def spare_registers(self) -> int:
@@ -142,11 +150,12 @@ class MmaGrid(Grid):
         """The cycles that a warp takes of its scheduler, or of its share of L1 if that is more."""
         tile, problem = self.tile, self.tile.problem
         turns, moved = 1 if problem.is_wgrad else tile.turns, len(problem.loads + problem.stores)
+        accesses = len(problem.loads) + len(problem.stores) * (_SHORT_STORE if tile.features == 2 else 1)
         transposing = problem.is_wgrad * (tile.pixels * tile.loaded + tile.positions * tile.features)
         weights = tile.weights * _TRANSPOSING
         turn = tile.multiplications * _MMA + tile.reloads * (_TURN_WORK + weights) + _TRANSPOSING * transposing
         closing = 2 * tile.positions * tile.features * (problem.work + moved)
-        step = max(2 * _STEP_WORK + turns * turn + closing, 2 * _ACCESS * (turns * tile.pixels + moved * tile.positions))
+        step = max(2 * _STEP_WORK + turns * turn + closing, 2 * _ACCESS * (turns * tile.pixels + accesses * tile.positions))
         return self.rounds * (_ITEM_WORK + self.reading_steps * step) + weights
 
 

@@ -19,7 +19,6 @@ from jax_cutlass.variants.conv.direct.walks import UNIT, constants_of
 from jax_cutlass.variants.conv.windows import FILTER, RESULT
 
 PREFIX = "jax_cutlass_direct"
-XOUTER = lambda config: bool(__import__("os").environ.get("XO"))
 MERGING_BYTES = 64  # Each thread passes so many bytes at a time to those that merge a block's sums.
 
 
@@ -53,7 +52,7 @@ class DirectKernel(Kernel):
             **dict(LeadingStep=rows.leading_step, ClosingStep=rows.closing_step, IsWgrad=self.is_wgrad),
             **dict(Lanes=grid.block.lanes, Slots=grid.block.slots, LaneBlocks=grid.lane_blocks, AllLanes=tile.lanes),
             **dict(Items=grid.items, Parts=grid.parts, SharedBytes=self.resources.shared_bytes),
-            **dict(Batch=tile.problem.images, Images=tile.images, ImageSlots=tile.image_slots, XOuter=XOUTER(self.config)),
+            **dict(Batch=tile.problem.images, Images=tile.images, ImageSlots=tile.image_slots),
             # Otherwise, a line that is added and lies outside the image still has the zeros that it starts as.
             **dict(ClearsLines=rows.advance > 1 or rows.spacing > 1, Overlaps=self.gpu.architecture.overlaps),
         }

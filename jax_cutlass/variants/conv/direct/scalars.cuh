@@ -47,21 +47,13 @@ struct Scalars {
 
   // Adds one of a step's rows of the image to all the sums that are open.
   static JC_INLINE void add(int index, const Pixels& pixels, const Weights& weights, Window<C, Sums<C>>& sums) {
-    const auto term = [&](int i, int tap, int channel, int feature, int row, int column) {
-      float& sum = sums[row][column].values[0][feature];
-      if (const int row_tap = tap_of<Rows>(index, row); row_tap >= 0 && tap >= 0 && i >= 0)
-        sum = fmaf(pixels.values[i][item_of(channel, feature)], weights[row_tap][tap][channel][feature], sum);
-    };
-    if constexpr (C::kXOuter)
-      unrolled<Columns::kIndices, C::kChannels, C::kFeatures, Rows::kLive, Columns::kPositions>(
-          [&](int i, int channel, int feature, int row, int column) {
-            term(i, tap_of<Columns>(i, column), channel, feature, row, column);
-          });
-    else
-      unrolled<Rows::kLive, Columns::kTaps, C::kChannels, C::kFeatures, Columns::kPositions>(
-          [&](int row, int tap, int channel, int feature, int column) {
-            term(index_of<Columns>(tap, column), tap, channel, feature, row, column);
-          });
+    unrolled<Rows::kLive, Columns::kTaps, C::kChannels, C::kFeatures, Columns::kPositions>(
+        [&](int row, int tap, int channel, int feature, int column) {
+          const int row_tap = tap_of<Rows>(index, row), i = index_of<Columns>(tap, column);
+          float& sum = sums[row][column].values[0][feature];
+          if (row_tap >= 0 && i >= 0)
+            sum = fmaf(pixels.values[i][item_of(channel, feature)], weights[row_tap][tap][channel][feature], sum);
+        });
   }
 
   // Adds the terms of one position to one row of the filter's gradient.

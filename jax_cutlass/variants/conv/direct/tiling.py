@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from jax_cutlass.plan import Config, ceil_div
+from jax_cutlass.plan.maths import round_up
 from jax_cutlass.variants.conv.axes import period
 from jax_cutlass.variants.conv.direct.problem import Problem
 from jax_cutlass.variants.conv.direct.walks import UNIT, Walk
@@ -17,7 +18,8 @@ _MAX_THREADS, _LINE_BYTES = 256, 128
 _MAX_LOADED = 16  # A thread loads at most so many channels of a pixel.
 _MAX_UNROLLED = 4096  # The loop over steps has at most so many multiplications.
 _MAX_REACH = 128  # An axis whose step would span more pixels is not worth describing.
-_BASE_REGISTERS = 30
+_BASE_REGISTERS = 28
+SCHEDULERS, _REGISTER_FILE, _MAX_WARPS = 4, 512, 8  # A scheduler has these registers for each lane, and these warps.
 
 
 @dataclass(frozen=True)
@@ -191,6 +193,11 @@ def _is_near(window: Window) -> bool:
     return max(period(window) * window.stride, (window.extents[FILTER] - 1) * dilation) <= _MAX_REACH
 
 
+def warps_with(registers: int) -> int:
+    """Returns how many warps share a multiprocessor, if each thread has so many registers."""
+    return SCHEDULERS * max(2, min(_MAX_WARPS, _REGISTER_FILE // round_up(registers, 8)))
+
+
 class Block(NamedTuple):
     """A block has so many slots, each of so many lanes."""
 
@@ -205,6 +212,10 @@ class Block(NamedTuple):
     def warps(self) -> int:
         return ceil_div(self.threads, 32)
 
+    def has_lines(self, lanes: int, lane_bytes: int) -> bool:
+        """Returns whether it moves whole pixels of so many lanes, or else whole lines of the cache."""
+        return self.lanes == lanes or math.gcd(self.lanes, lanes) * lane_bytes % _LINE_BYTES == 0
+
 
 @functools.lru_cache(maxsize=4096)
 def block_of(lanes: int, lane_bytes: int, resident_warps: int, merges: bool) -> Block:
@@ -213,8 +224,7 @@ def block_of(lanes: int, lane_bytes: int, resident_warps: int, merges: bool) -> 
     def merit(block: Block) -> tuple[float, int]:
         used = lanes / (ceil_div(lanes, block.lanes) * block.lanes) * block.threads / (32 * block.warps)
         used *= resident_warps // block.warps * block.warps / resident_warps
-        size = block.lanes * lane_bytes
-        used *= 1 if block.lanes == lanes or size % _LINE_BYTES == 0 else 0.95 if size % 64 == 0 else 0.7
+        used *= 1 if block.has_lines(lanes, lane_bytes) else 0.88 if block.lanes * lane_bytes % 64 == 0 else 0.7
         return round(used, 1 if merges else 2), block.slots if merges else -abs(block.threads - 128)
 
     widths = {x for x in range(1, _MAX_THREADS + 1) if lanes % x == 0 or (x % 16 == 0 and x < lanes)}

@@ -1,5 +1,6 @@
 """Plans the joint kernel from the three direct ones that it replaces, and generates its source."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -19,11 +20,11 @@ from jax_cutlass.variants.conv.direct import ports
 from jax_cutlass.variants.conv.direct.kernel import MERGING_BYTES, DirectKernel
 from jax_cutlass.variants.conv.direct.placing import Placer
 from jax_cutlass.variants.conv.direct.problem import Oriented, Problem
-from jax_cutlass.variants.conv.direct.tiling import Block, block_of
+from jax_cutlass.variants.conv.direct.tiling import Block, block_of, warps_with
 from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT
 
-_LANE_BYTES, _STAGES, _MAX_WEIGHTS = 8, 8, 16  # A thread moves so much of a row, loads so far ahead, and holds so many.
-_WARPS = 12  # So many share a multiprocessor, if the registers allow.
+_LANE_BYTES, _STAGES = 4, 8  # A thread moves so much of a row, and loads about so many rows ahead.
+_BASE_REGISTERS = 36
 _LEAST_RUN = 32
 
 
@@ -43,10 +44,10 @@ class Runs(NamedTuple):
     def of(cls, problem: Problem, gpu: Gpu) -> Self:
         (window,) = problem.windows
         taps, most = window.extents[FILTER], _LANE_BYTES // problem.item_size
-        features = next(x for x in (4, 2, 1) if x <= most and x * taps <= _MAX_WEIGHTS and problem.groups % x == 0)
+        features = math.gcd(most, problem.groups)
         stages = taps * max(1, _STAGES // taps // max(1, len(problem.loads)))
-        registers = 5 * taps * features + stages * (1 + len(problem.loads)) * 2 + problem.held * features + 50
-        warps, lanes = _WARPS if registers <= 168 else 8, problem.groups // features
+        registers = _BASE_REGISTERS + (5 * taps + problem.held) * features + stages * (1 + len(problem.loads))
+        warps, lanes = warps_with(registers), problem.groups // features
         block = block_of(lanes, features * problem.item_size, warps, True)
         steps = range(min(0, -window.padding), max(window.extents[IMAGE], window.extents[RESULT] - window.padding))
         resident = warps // block.warps
