@@ -28,6 +28,7 @@ SUITES = (
     "kinds",
     "ragged",
     "convolutions",
+    "depthwise",
     "quantized",
     "tuning",
     "compiling",

@@ -18,7 +18,7 @@ from soak import cases, sanitizers
 from soak.tally import Tally
 from soak.workers import NVCC_S, Site, Worker, side_by_side
 
-_TOOLS, _PROBLEMS, _REPLAYS = ("memcheck", "racecheck"), "0-2049", 1000
+_TOOLS, _PROBLEMS, _REPLAYS = ("memcheck", "racecheck"), "0-2249", 1000
 _PROGRAMS, _ATTENTION = "0-1999", "0-215"
 _PROBLEM_S, _PROGRAM_S, _PART_S = 60, 180, 150
 

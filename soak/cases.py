@@ -7,6 +7,7 @@ from typing import Any
 SHAPES = 5  # problems in a row that are of one kind, and so share most of their kernels
 PROGRAM_SHAPES = 5  # programs in a row that have one structure
 ATTENTION_SHAPES = 6  # attentions in a row that share their kernels
+_KINDS, _DIRECT_KINDS = 450, 40  # Of each so many kinds, the last so many are for the direct family.
 _SHARES = {
     "gemm": 14,
     "einsum": 3,
@@ -45,6 +46,8 @@ def numbered(seed: int, number: int) -> Case:
     kind, shape = divmod(number, SHAPES)
     if kind < len(COLLECTIVE):
         return Case("gemm", seed, kind, shape, {"config": COLLECTIVE[kind]})
+    if kind % _KINDS >= _KINDS - _DIRECT_KINDS:
+        return Case("joint" if kind % 5 == 0 else "narrow_groups", seed, kind, shape)
     return Case(_OPERATIONS[kind % len(_OPERATIONS)], seed, kind, shape)
 
 
@@ -101,6 +104,11 @@ TINY_PRODUCTS = {
     "multistage-conv": _tiny("conv", "warp_multistage_64x64_w32x32_s3_m8", 100, 40, 216),
     "multistage-segments": _tiny("gemm", "warp_multistage_32x128_w16x64_s3_m8", 40, 160, 136, epilogue="heads"),
     "multistage-states": _tiny("gemm", "warp_multistage_64x128_w32x32_s3_m8", 70, 264, 136, epilogue="states"),
+    "sliding": Case("narrow_groups", fixed={"epilogue": "reductions"}),
+    "sliding-wgrad": Case("narrow_groups", fixed={"direction": "conv_wgrad", "window": (5, 5), "stride": 2}),
+    "mma": Case("narrow_groups", fixed={"schedule": "mma", "direction": "conv_dgrad", "stride": 2, "epilogue": "residual"}),
+    "mma-wgrad": Case("narrow_groups", fixed={"schedule": "mma", "direction": "conv_wgrad"}),
+    "joint": Case("joint", fixed={"taps": 4}),
     "gemv": _tiny("gemm", "warp_gemv_4x64_m8", 3, 72, 1032, trans_b=True),
     "gemv-split_k": _tiny("gemm", "warp_gemv_2x32_split3_m8", 2, 67, 1031),
     "collective-sm90": _tiny("gemm", COLLECTIVE[0], 136, 264, 328),

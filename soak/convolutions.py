@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import jax_cutlass as jc
 from soak.draws import FLOATS, NUMBERS, Draw, Problem
 from soak.epilogues import FUNCTIONS, KEYWORDS, REDUCTIONS, Epilogue
 
+DIRECTIONS = ("conv", "conv_dgrad", "conv_wgrad")
 _WINDOWS = ((3, 3), (3, 3), (3, 3), (1, 1), (2, 3), (5, 5), (3,), (7,), (3, 3, 3), (1, 3, 2))
 
 
@@ -67,6 +68,14 @@ def _geometry(draw: Draw) -> Geometry:
     channels = channels or (k // math.prod(window) if draw.case.fixed else draw.aligned("k", min(k, 136)))
     images = draw.between(2, 3)
     pixels = min(m if draw.case.small or draw.case.fixed else 3 * m, 2 * 10**9 // (n * channels * math.prod(window)))
+    return geometry(draw, window, (images, pixels, channels, n), strides, dilation, groups)
+
+
+def geometry(
+    draw: Draw, window: Sequence[int], extents: tuple[int, int, int, int], strides: int, dilation: int, groups: int
+) -> Geometry:
+    """The extents are the images, about the pixels of the result, and a group's channels and features."""
+    images, pixels, channels, n = extents
     side = round((pixels / images) ** (1 / len(window)))
     space, padding, result = [], [], []
     for taps in window:
@@ -86,7 +95,10 @@ def convolution(draw: Draw) -> Problem:
     name = draw.case.operation
     draw.numbers(*(FLOATS if name == "conv_wgrad" else (*FLOATS, *NUMBERS)))
     draw.configure(name)
-    shapes = _geometry(draw)
+    return problem(draw, name, _geometry(draw))
+
+
+def problem(draw: Draw, name: str, shapes: Geometry) -> Problem:
     x, w, y = shapes.x, shapes.w, shapes.y
     operands, result, terms, keywords = {
         "conv": ((x, w), y, math.prod(w[:-1]), {}),
@@ -97,8 +109,8 @@ def convolution(draw: Draw) -> Problem:
     epilogue = Epilogue(
         draw, (None, None, *KEYWORDS, *FUNCTIONS, *REDUCTIONS * (name == "conv")), result, 2 * terms**0.5
     )
-    geometry = {field: getattr(shapes, field) for field in ("strides", "dilation", "padding", "groups")}
-    function = functools.partial(getattr(jc, name), **keywords, **geometry, **draw.options)
+    steps = {field: getattr(shapes, field) for field in ("strides", "dilation", "padding", "groups")}
+    function = functools.partial(getattr(jc, name), **keywords, **steps, **draw.options)
     return Problem(
         lambda a, b, *arrays, **kernel: function(a, b, **epilogue.keywords(arrays), **kernel),
         [a, b, *epilogue.arrays],

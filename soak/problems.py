@@ -14,7 +14,7 @@ from jax_cutlass.lowering.kernel_call import watching
 from jax_cutlass.runtime.recipe import Recipe
 from jax_cutlass.variants.conv.implicit_gemm import implicit_gemm_of
 from jax_cutlass.variants.summed.variant import Summed
-from soak import bounds, convolutions, dense, quantized, ragged
+from soak import bounds, convolutions, dense, narrow_groups, quantized, ragged
 from soak.cases import Case
 from soak.draws import Draw, Problem
 
@@ -30,7 +30,9 @@ _MAKERS: dict[str, Callable[[Draw], Problem]] = {
     "ragged_dot": ragged.ragged_dot,
     "ragged_sum": ragged.ragged_sum,
     "ragged_gradients": ragged.ragged_gradients,
-    **dict.fromkeys(("conv", "conv_dgrad", "conv_wgrad"), convolutions.convolution),
+    **dict.fromkeys(convolutions.DIRECTIONS, convolutions.convolution),
+    "narrow_groups": narrow_groups.convolution,
+    "joint": narrow_groups.joint,
 }
 
 
@@ -39,6 +41,8 @@ def _traits(kernel: Kernel) -> set[str]:
     config, demands, split = kernel.config, kernel.problem.demands, kernel.split
     if config.collective:
         return {f"collective {config.collective}" + " stream_k" * config.stream_k}
+    if config.family == "direct":
+        return {f"direct {config.schedule} {emit(kernel).name.rpartition('_')[2]}"}
     gathers = kernel.problem.demands.im2col and (implicit_gemm_of(kernel.layout).form.packed or config.family == "warp")
     parts = {
         config.schedule: True,

@@ -13,12 +13,12 @@ from soak.bounds import Bounded, Wrong, check
 from soak.problems import Trial, check_results
 from soak.workers import ANSWER, Outcome
 
-# The last of the first 300 problems of each operation.
-SAMPLE = {case.operation: replace(case, small=True) for case in (cases.numbered(0, x) for x in range(300))}
+# Each operation has its last among these problems.
+SAMPLE = {case.operation: replace(case, small=True) for case in (cases.numbered(0, x) for x in (*range(300), *range(2050, 2100)))}
 
 
 @pytest.mark.parametrize("operation", SAMPLE)
-def test_a_problem_passes_and_fails_with_a_misplaced_element_or_a_dropped_term(operation, emulated):
+def test_a_problem_passes_and_fails_with_a_misplaced_element_or_a_dropped_term(operation, emulated, sm90):
     trial = Trial(SAMPLE[operation])
     first, *others = trial.run()
     assert emulated and trial.facts["traits"]
@@ -59,7 +59,7 @@ def test_only_a_refused_config_is_drawn_again(emulated):
     assert trial.draw.chosen["config"].schedule == "pingpong"
 
 
-def test_the_sanitizers_get_every_family_and_can_tell_their_kernels_apart(emulated):
+def test_the_sanitizers_get_every_family_and_can_tell_their_kernels_apart(emulated, sm90):
     names, traits = set(), set()
     for case in cases.TINY_PRODUCTS.values():
         (trial := Trial(case)).run()
@@ -68,6 +68,7 @@ def test_the_sanitizers_get_every_family_and_can_tell_their_kernels_apart(emulat
     both += ["segments", "states"]
     hopper = ["cooperative", "pingpong", "swapped", "multicast", "cluster_k", "crews", "im2col", "summed"]
     families = {"hopper": both + hopper, "warp": [*both, "multistage", "gemv"], "collective": ["sm80", "sm90"]}
+    families["direct"] = ["sliding fprop", "sliding wgrad", "sliding joint", "mma fprop", "mma wgrad"]
     assert traits == {f"{family} {part}" for family, parts in families.items() for part in parts}
     assert len(names) == len(cases.TINY_PRODUCTS)
 

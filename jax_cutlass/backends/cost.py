@@ -58,6 +58,9 @@ RATES = loaded(FITTED)
 # A warp's load from a table touches eight lines, each for a cycle of the memory that the MMAs read. This is not fitted,
 # and benchmarks/row_epilogues.py shows whether the choices that follow from it gain.
 _TABLE_LOAD = 8
+# After a sum of so few steps, an epilogue with a norm's column sums takes most of the time. It then takes so many times
+# longer in threads that have more accumulators than these, and in blocks that wait for a cluster.
+_SHORT_SUM, _CROWDED, _FEW_ACCUMULATORS = 4, 1.15, 64
 
 
 def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates = RATES) -> float:
@@ -77,6 +80,8 @@ def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rat
         start, path = bounds(dense, config, gpu, resources, split, getattr(rates, kind))
         path += _TABLE_LOAD * _table_loads(dense, config, resources.shape) / gpu.multiprocessors
         total = start + blend(rates.memory_blend, path, memory)
+        if dense.demands.column_sums and dense.steps <= _SHORT_SUM:
+            total *= _CROWDED if resources.shape.accumulators > _FEW_ACCUMULATORS or resources.shape.cluster > 1 else 1
         if split.spans:
             partials = workspace_bytes(dense, config, split) / gpu.multiprocessors
             total += rates.finish + partials * rates.partial_byte + split.span_parts / split.span_tiles * rates.slot

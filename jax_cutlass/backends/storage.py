@@ -19,9 +19,8 @@ from jax_cutlass.plan import Labels, Layout, Placement
 from jax_cutlass.plan.layout import PARTS, Pad
 
 _FINISHES = {"kSum": lax.reduce_sum, "kMax": lax.reduce_max, "kMin": lax.reduce_min}
-# XLA gives a few columns few blocks, however many parts they have. So from this many parts on, teams first add a share
-# each. Up to so many teams' sums are added inside their readers, with no launch of their own.
-_MANY_PARTS, _MAX_TEAMS = 256, 28
+# XLA divides only more parts than these between blocks, and is slow at them. So up to so many teams add a share each.
+_SLOW_COUNTS, _MAX_TEAMS = range(1024, 4097), 64
 
 
 def stored(array: jax.Array, labels: Labels, placement: Placement, sizes: Mapping[int, int]) -> jax.Array:
@@ -57,11 +56,16 @@ def all_restored(
             alike[placement].append(index)
     for placement, indices in ((x, each) for x, each in alike.items() if len(each) > 1):
         count, *others = placement.shape
-        teams = max(x for x in range(1, _MAX_TEAMS + 1) if count % x == 0) if count >= _MANY_PARTS else 1
-        zeros, own = [np.float32(0)] * len(indices), [arrays[x].reshape(teams, -1, *others) for x in indices]
-        for index, each in zip(indices, lax.reduce(own, zeros, lambda xs, ys: list(map(lax.add, xs, ys)), [1])):
+        teams = max(x for x in range(1, _MAX_TEAMS + 1) if count % x == 0) if count in _SLOW_COUNTS else 1
+        sums = _summed([arrays[x].reshape(teams, -1, *others) for x in indices], 1)
+        for index, each in zip(indices, sums if teams == 1 else (x[None] for x in _summed(sums, 0))):
             arrays[index], placements[index] = each, replace(placement, shape=each.shape)
     return [restored(*each, layout, parts) for each in zip(arrays, outputs, placements)]
+
+
+def _summed(arrays: Sequence[jax.Array], axis: int) -> Sequence[jax.Array]:
+    zeros = [np.float32(0)] * len(arrays)
+    return lax.reduce(list(arrays), zeros, lambda xs, ys: list(map(lax.add, xs, ys)), [axis])
 
 
 def restored(array: jax.Array, output: Output, placement: Placement, layout: Layout, parts: Parts) -> jax.Array:

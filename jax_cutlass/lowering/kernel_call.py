@@ -104,8 +104,7 @@ class Call:
 
     def run(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """Runs the call on the kernel or in XLA. Each array has one axis for each of its labels."""
-        for seen in list(_watchers.values()):
-            seen.append(self)
+        self.announce()
         if self.tuned_to_xla or self.outmatched or self.spec.implementation == "xla":
             return self.in_xla(operands)
         if self.kernel.tuned and self.kernel.tuned.entry.failed:
@@ -115,6 +114,11 @@ class Call:
                 stacklevel=1,
             )
         return self.launch(operands)
+
+    def announce(self) -> None:
+        """Tells those who are `watching` that the call is being lowered."""
+        for seen in list(_watchers.values()):
+            seen.append(self)
 
     def in_xla(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """Computes the products and the epilogue in plain JAX."""

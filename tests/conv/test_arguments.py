@@ -53,8 +53,6 @@ def test_a_config_that_cannot_run_it_says_why():
 @pytest.mark.parametrize(
     "x, w, options, reason",
     [
-        ((8, 56, 56, 128), (3, 3, 1, 128), {"feature_group_count": 128}, "depthwise"),
-        ((8, 56, 56, 8), (3, 3, 8, 8), {"batch_group_count": 8}, "channels in a group"),
         ((96, 3, 3, 1024), (7, 7, 1024, 384), {}, "times as fast, since a kernel suits its shape"),
         ((2, 4, 4, 4, 4, 8), (3, 3, 3, 3, 8, 8), {}, "it has 4 spatial axes"),
         ((2**11, 2**10, 2**10, 8), (3, 3, 8, 8), {}, "over the limit"),

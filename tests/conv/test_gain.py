@@ -142,9 +142,17 @@ def test_a_demanded_kernel_keeps_the_plain_product_that_would_be_declined():
 
 
 @pytest.mark.parametrize("direction", ["fprop", "dgrad", "wgrad"])
-@pytest.mark.parametrize("x, taps", [((128, 56, 56, 96), 7), ((8, 4096, 4096), 4), ((1, 8, 8, 8), 3)])
-def test_depthwise_layers_stay_with_xla(direction, x, taps):
-    assert "depthwise" in planned(direction, x, x[-1], taps, groups=x[-1]).reason
+@pytest.mark.parametrize(
+    "x, taps, width, schedule",
+    [
+        ((128, 56, 56, 96), 7, 1, "sliding"),
+        ((8, 4096, 4096), 4, 1, "sliding"),
+        ((128, 56, 56, 128), 3, 4, "sliding"),
+        ((128, 14, 14, 512), 3, 16, "mma"),
+    ],
+)
+def test_narrow_groups_get_a_direct_kernel(direction, x, taps, width, schedule):
+    assert planned(direction, x, x[-1], taps, groups=x[-1] // width).config.schedule == schedule
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm100"])

@@ -18,9 +18,8 @@ SIDES = {"inside": lambda f: jax.grad(jc.fuse(f), (0, 1, 2)), "outside": lambda 
 
 
 @pytest.fixture
-def any_size(monkeypatch, on_kernels, any_gain):
+def any_size(monkeypatch, on_kernels, sm90):
     monkeypatch.setattr(short_filters, "MIN_ELEMENTS", 0)
-    monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm90") if not on_kernels else None
 
 
 def loss_of(padding, activation=jax.nn.silu, by_hand=False):

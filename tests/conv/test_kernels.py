@@ -14,6 +14,7 @@ from jax_cutlass.backends.backend import backend_of
 from jax_cutlass.plan.maths import MATHS
 from jax_cutlass.tuning import direct
 from jax_cutlass.variants.conv import to_gemm
+from jax_cutlass.variants.conv.variant import Conv
 
 
 def operands(rng, case, direction, dtype=BF16):
@@ -131,9 +132,11 @@ def test_int8_sums_into_int32(channels, implementation, on_kernels):
     np.testing.assert_array_equal(found, direct.conv(np.int32(x), np.int32(w), case.y, **geometry), strict=True)
 
 
-def test_xla_does_not_round_the_sums_of_a_wide_result(emulated):
+def test_xla_does_not_round_the_sums_of_a_wide_result(emulated, monkeypatch):
     x, w = np.array([[[256] * 2, [0] * 2, [1] * 2]], BF16), np.ones((3, 1, 2), BF16)
-    _, sums = jc.conv(x, w, groups=2, epilogue=lambda y: (y, y), preferred_element_type=(None, F32))
+    options = {"epilogue": lambda y: (y, y), "preferred_element_type": (None, F32)}
+    monkeypatch.setattr(Conv, "why_slower", lambda *_: "XLA is faster")
+    _, sums = jc.conv(x, w, groups=2, **options)
     assert sums[0, 1, 0] == 257 and jc.conv(x, w, groups=2, bias=-256, implementation="xla")[0, 1, 0] == 1
     assert not emulated
 

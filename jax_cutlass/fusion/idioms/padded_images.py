@@ -13,7 +13,7 @@ from jax_cutlass.ir.program import Program, Step, Value
 from jax_cutlass.primitives.product import Product, product_p
 from jax_cutlass.variants.conv.direct.choice import is_narrow
 from jax_cutlass.variants.conv.variant import Conv
-from jax_cutlass.variants.conv.windows import IMAGE
+from jax_cutlass.variants.conv.windows import FILTER, IMAGE
 
 Margins = Sequence[tuple[int, int]]  # Each axis has so many zeros before the image, and so many after it.
 
@@ -22,28 +22,31 @@ def without_padding(program: Program) -> Program:
     makers, consumers, readers = program.makers(), program.consumers(), program.readers()
     steps, folded = list[Step](), set[Step]()
     for step in program.steps:
-        if (side := _side_of_image(step)) == 2:
+        if not (parts := _parts(step)):
+            steps.append(step)
+            continue
+        if IMAGE in parts[:2] and (maker := makers.get(step.inputs[side := parts.index(IMAGE)])):
+            if found := _folded(step, side, _added(maker, makers)):
+                step = found.reading([maker.inputs[0] if axis == side else x for axis, x in enumerate(step.inputs)])
+        if parts[2] != FILTER:  # JAX writes a dgrad as an fprop, so either kind of result may be an image's gradient.
             while readers[image := step.outputs[0]] == 1 and consumers[image]:
                 (reader,) = consumers[image]
-                if not (found := _folded(step, side, _cut(reader, image))):
+                if not (found := _folded(step, 2, _cut(reader, image))):
                     break
                 step = replace(found, outputs=reader.outputs)
                 folded.add(reader)
-        elif side is not None and (maker := makers.get(step.inputs[side])):
-            if found := _folded(step, side, _added(maker, makers)):
-                step = found.reading([maker.inputs[0] if axis == side else x for axis, x in enumerate(step.inputs)])
         steps.append(step)
     is_same = all(new is old for new, old in zip(steps, program.steps))
     return program if is_same else replace(program, steps=[x for x in steps if x not in folded]).pruned()
 
 
-def _side_of_image(step: Step) -> int | None:
-    """Returns which of the operands and the result is the image, if the step is a convolution with narrow groups."""
+def _parts(step: Step) -> tuple[int, ...] | None:
+    """Returns the parts that its operands and its result play, if the step is a convolution with narrow groups."""
     variant = step.params["spec"].variant if step.primitive is product_p else None
     if not isinstance(variant, Conv) or not (grouping := variant.convolution.grouping) or step.params["spec"].sharding:
         return None
     is_static = all(isinstance(extent, int) for value in (*step.inputs, *step.outputs) for extent in value.aval.shape)
-    return variant.convolution.parts.index(IMAGE) if is_static and is_narrow(*grouping.extents) else None
+    return variant.convolution.parts if is_static and is_narrow(*grouping.extents) else None
 
 
 def _added(step: Step, makers: Mapping[Value, Step]) -> Margins | None:
@@ -71,11 +74,12 @@ def _folded(step: Step, side: int, margins: Margins | None) -> Step | None:
     if margins is None or not all(isinstance(x, Integral) and x >= 0 for pair in margins for x in pair):
         return None
     left, windows = dict(zip((spec.lhs, spec.rhs, spec.out)[side], margins)), []
-    for window in spec.variant.convolution.windows:
+    is_image = spec.variant.convolution.parts[side] == IMAGE
+    for window in (x if is_image else x.mirrored for x in spec.variant.convolution.windows):
         (low, high), (extent, *others) = map(int, left.pop(window.labels[IMAGE])), window.extents
         padding = window.padding + low * window.image_dilation
         windows.append(replace(window, extents=(extent - low - high, *others), padding=padding))  # type: ignore[arg-type]
     if any(map(any, left.values())) or any(window.extents[IMAGE] < 1 for window in windows):
         return None
-    variant = Conv(replace(spec.variant.convolution, windows=tuple(windows)))
+    variant = Conv(replace(spec.variant.convolution, windows=tuple(x if is_image else x.mirrored for x in windows)))
     return replace(step, params={"spec": replace(spec, variant=variant)})

@@ -3,15 +3,16 @@
 from jax_cutlass.backends import cost as passes
 from jax_cutlass.backends.kernel import Draft, Kernel
 from jax_cutlass.plan import Config
+from jax_cutlass.plan.arch import HOPPER
 from jax_cutlass.plan.layout import GROUP
 from jax_cutlass.variants.conv.direct import cost
 from jax_cutlass.variants.conv.direct.problem import DTYPES, Oriented, Problem
 from jax_cutlass.variants.conv.windows import RESULT, Convolution
 
 _NARROW = 16  # Where a group's channels times its features are no more, tensor cores would mostly multiply padding.
-# With so many groups, an implicit GEMM's short lines lie far apart. It then loses up to this product for each item size,
-_MANY_GROUPS, _WIDEST = 8, {2: 32 * 32, 4: 16 * 16}
-_WORTH_TIMING = 64 * 64  # and the tuner tries direct kernels up to this one.
+# With so many groups, an implicit GEMM's short lines lie far apart. On Hopper, it then loses up to these widths, by the
+# item size. The tuner tries direct kernels up to the last.
+_MANY_GROUPS, _WIDEST, _WORTH_TIMING = 8, {2: 32, 4: 16}, 64
 # At best, cuDNN takes so long to start, and has these shares of the memory's rate and of that of plain multiply-adds.
 # It has the second for every so many channels of a group.
 _START, _BANDWIDTH, _RATE, _WIDTH = 13500, 0.72, 0.33, 4
@@ -28,9 +29,11 @@ def configs(convolution: Convolution, draft: Draft) -> tuple[tuple[Config, ...],
     if GROUP not in draft.layout.sizes or posed.math.dtype not in DTYPES or posed.invariant or posed.demands.segments:
         return (), False
     problem = Problem.of(Oriented.of(convolution, draft), draft)
-    size, is_many = problem.channels * problem.features, problem.groups >= _MANY_GROUPS
-    is_best = is_narrow(problem.channels, problem.features) or (is_many and size <= _WIDEST[problem.item_size])
-    is_offered = is_best or size <= _WORTH_TIMING
+    widths = problem.channels, problem.features
+    is_regular = problem.channels == problem.features or all(width % 8 == 0 for width in widths)
+    is_many = problem.groups >= _MANY_GROUPS and draft.gpu.capability == HOPPER
+    is_best = is_narrow(*widths) or (is_many and is_regular and max(widths) <= _WIDEST[problem.item_size])
+    is_offered = is_best or max(widths) <= _WORTH_TIMING
     return cost.ranked(problem, draft.gpu) if is_offered else (), is_best
 
 

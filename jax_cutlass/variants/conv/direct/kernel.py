@@ -53,6 +53,7 @@ class DirectKernel(Kernel):
             **dict(Lanes=grid.block.lanes, Slots=grid.block.slots, LaneBlocks=grid.lane_blocks, AllLanes=tile.lanes),
             **dict(Items=grid.items, Parts=grid.parts, SharedBytes=self.resources.shared_bytes),
             **dict(Batch=tile.problem.images, Images=tile.images, ImageSlots=tile.image_slots),
+            "HasInside": rows.steps * rows.positions >= 2 * rows.live > 2 * rows.positions,
             # Otherwise, a line that is added and lies outside the image still has the zeros that it starts as.
             **dict(ClearsLines=rows.advance > 1 or rows.spacing > 1, Overlaps=self.gpu.architecture.overlaps),
         }

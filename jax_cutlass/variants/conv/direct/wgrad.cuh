@@ -47,8 +47,8 @@ struct Wgrad {
       unrolled<Rows::kAdvance>([&](int i) { ring[stage].lines[i].fetch(image, item, step + stage, i); });
     });
     unrolled<kEntering>([&](int row) { decode(opening[row], cotangents[row]); });
-#pragma unroll 1
-    while (step < item.last_step) {
+    // Most rounds lie inside the result, and a loop of their own spares those the tests of their rows.
+    const auto round = [&]<bool IsInside>() {
 #pragma unroll
       for (Stage& stage : ring) {
         unrolled<Rows::kPositions>([&](int row) { decode(stage.cotangents[row], cotangents[kEntering + row]); });
@@ -56,11 +56,21 @@ struct Wgrad {
         unrolled<Rows::kAdvance>([&](int i) {
           const auto pixels = Multiplier::for_wgrad(stage.lines[i]);
           stage.lines[i].fetch(image, item, step + C::kStages, i);
-          add(item, step, i, pixels, cotangents);
+          add<IsInside>(item, step, i, pixels, cotangents);
         });
         slide<C>(cotangents);
-        if (++step == item.last_step) break;
+        if (++step == item.last_step && !IsInside) break;
       }
+    };
+    const auto is_inside = [&] {
+      const int last = step + C::kStages - 1;
+      return C::kHasInside && last < item.last_step && item.has_row(step, 0) && item.has_row(last, Rows::kLive - 1);
+    };
+#pragma unroll 1
+    while (step < item.last_step) {
+#pragma unroll 1
+      while (is_inside()) round.template operator()<true>();
+      if (step < item.last_step) round.template operator()<false>();
     }
   }
 
@@ -84,10 +94,11 @@ struct Wgrad {
   }
 
   // A position that the item lacks is skipped, and not taken as zero, which would spread an infinity to other taps.
+  template <bool IsInside>
   JC_INLINE void add(const Item<C>& item, int step, int index, const auto& pixels, const Window<C, Cotangent>& open) {
     unrolled<Rows::kLive>([&](int row) {
       const int row_tap = tap_of<Rows>(index, row);
-      if (row_tap < 0 || !item.has_row(step, row)) return;
+      if (row_tap < 0 || !(IsInside || item.has_row(step, row))) return;
       unrolled<Columns::kPositions>([&](int column) {
         if (item.has_column(column)) Multiplier::add(row_tap, column, pixels, open[row][column], sums);
       });

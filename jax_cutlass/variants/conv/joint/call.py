@@ -30,6 +30,7 @@ class JointCall(Call):
         return (*super().operand_labels, self.adjoint)
 
     def run(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        self.announce()
         kernel = self.kernel
         sizes = [*[kernel.layout.sizes] * (len(operands) - 1), self.dgrad.kernel.layout.sizes]
         stored = list(map(storage.stored, operands, self.operand_labels, kernel.operand_placements, sizes))
