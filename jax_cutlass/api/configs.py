@@ -50,7 +50,8 @@ def configs(
     Args:
       arch: A name such as "sm90". An architecture without kernels has no configs.
       dtype, precision: The operands' dtype, and as for `gemm`.
-      family: Only those of this family. Those of "collective" need nvcc, and are listed only by their name.
+      family: Only those of this family. Those of "collective", which need nvcc, and of "direct", which are for narrow
+        groups, are listed only by their name.
       gated: Only those that a gated product can have.
       operation: Only those that run ragged rows, a ragged sum, `grouped_gemm`, or a convolution in that direction.
         A strided `conv_dgrad` takes none that divides K.

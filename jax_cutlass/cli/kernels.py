@@ -30,7 +30,7 @@ def list_(
 ) -> None:
     """List the kernels for an architecture, an operation and a dtype. Exits with 1 if none matches.
 
-    The collective family is listed for a pattern that starts with `cutlass`.
+    The collective family is listed for a pattern that starts with `cutlass`, and the direct one for `direct`.
     """
     arch = f"sm{options.gpu_of(arch).capability}"
     dtype = values.read("--dtype", dtype, values.dtype)

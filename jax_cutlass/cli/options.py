@@ -93,11 +93,11 @@ def selector(text: str, points: str = ".") -> str:
 
 
 def family_of(pattern: str) -> Family | None:
-    """Returns "collective" for a pattern that starts with "cutlass", and None for the package's own families.
+    """Returns the family that is listed only for a pattern that starts with its prefix, or None for the others.
 
-    Collective kernels are slow to compile, so no other pattern matches them.
+    Collective kernels are slow to compile, and direct ones suit only narrow groups.
     """
-    return "collective" if pattern.startswith("cutlass") else None
+    return "collective" if pattern.startswith("cutlass") else "direct" if pattern.startswith("direct") else None
 
 
 def selected(problem: Problem, selectors: Sequence[str], gpu: Gpu) -> list[AnyConfig | None]:
