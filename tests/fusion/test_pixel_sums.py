@@ -31,8 +31,8 @@ def widened(x):
     return x.astype(jnp.promote_types(x.dtype, F32))
 
 
-def conv(x, w, strides=(1, 1)):
-    return lax.conv_general_dilated(x, w, strides, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+def conv(x, w, strides=(1, 1), **options):
+    return lax.conv_general_dilated(x, w, strides, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"), **options)
 
 
 def flax_batch(x, scale, bias, **options):
@@ -106,6 +106,26 @@ def test_the_convolutions_around_a_norm_take_its_sums(name, inside, on_kernels):
 @pytest.mark.parametrize("name", [*map(thorough, list(NORMS)[:2]), list(NORMS)[2]])
 def test_hard_inputs_are_as_accurate_as_in_jax(name, options, on_kernels):
     assert checked(loss_of(*NORMS[name]), *drawn(**options)) == [2, 2]
+
+
+@pytest.mark.parametrize("size", [2.0**70, thorough(2.0**-80)])
+def test_an_array_is_scaled_before_it_is_squared(size, on_kernels):
+    def function(w, x, sizes):
+        y = widened(conv(x, w)) / widened(sizes)
+        return y * lax.rsqrt((y * y).mean((1, 2), keepdims=True))
+
+    (w, *_), x = drawn(taps=1)
+    calls_within_bound(function, jc.fuse(function), w, (x * size).astype(BF16), np.full(CHANNELS, size, BF16))
+
+
+def test_a_second_pass_corrects_a_float32_mean(on_kernels):
+    def function(w, x):
+        y = conv(x, w, preferred_element_type=widened(x).dtype) + 1000
+        mean = y.mean((0, 1, 2))
+        return y - (mean + (y - mean).mean((0, 1, 2)))
+
+    (w, *_), x = drawn()
+    assert pixel_sums(calls_within_bound(function, jc.fuse(function), w, x)) == [1]
 
 
 def channels_first(x, w):

@@ -223,7 +223,9 @@ class _Chooser:
             return
         for reader in self._readers(step.outputs[0]):
             if self._sums_pixels(reader):
-                yield Sum(reader, value, centre)
+                # This sum is the mean's own error, which a difference of sums loses. Rounding to 16 bits loses more.
+                if origin_of(around, value).aval.dtype.name in operations.NARROW_FLOATS:
+                    yield Sum(reader, value, centre)
             elif is_square(reader) and self._can_run(reader):
                 totals = filter(self._sums_pixels, self._readers(reader.outputs[0]))
                 yield from (Sum(total, value, centre, squared=True) for total in totals)

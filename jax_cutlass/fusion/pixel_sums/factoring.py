@@ -81,6 +81,8 @@ def _frame_of(around: Surroundings, total: Step, term: _Monomial, frames: Mappin
     smalls, shape = [*term.factors, *term.divisors], total.inputs[0].aval.shape
     if len(term.arrays) > _MAX_ARRAYS or not (smalls or term.is_negated):
         return None
+    if len({origin_of(around, x) for x in term.arrays}) < len(term.arrays):
+        return None  # An array may be scaled so that its squares neither overflow nor vanish.
     # A norm of groups may subtract its mean in their shape, so the frame's can lie one step further back.
     earlier = [around.makers[x].inputs[0] for x in term.arrays if x in around.makers and around.makers[x].name == "sub"]
     shapes = [origin_of(around, x).aval.shape for x in (*term.arrays, *earlier)]
