@@ -22,7 +22,7 @@ def nodes_by_round(graph: Graph) -> list[set[int]]:
     """Returns the nodes that each round computes."""
     found = totals(graph)
     rounds = ([index for index in found if found[index] == each] for each in sorted({*found.values()}))
-    return [{*own, *_needed(graph, (graph.nodes[index].args[0] for index in own))} for own in rounds]
+    return [{*own, *needed(graph, (graph.nodes[index].args[0] for index in own))} for own in rounds]
 
 
 def early_inputs(graph: Graph) -> set[int]:
@@ -41,11 +41,11 @@ def per_element(graph: Graph) -> list[int]:
         is_leaf = node.op in ("accumulator", "partner") or not {*labels}.isdisjoint(graph.segment.labels)
         if is_leaf or (node.op not in TOTALS and not varying.isdisjoint(node.args)):
             varying.add(index)
-    passes = [*nodes_by_round(graph), _needed(graph, (index for output in graph.outputs for index in output.nodes))]
+    passes = [*nodes_by_round(graph), needed(graph, (index for output in graph.outputs for index in output.nodes))]
     return [*totals(graph), *(index for own in passes for index in sorted(own & varying))]
 
 
-def _needed(graph: Graph, roots: Iterable[int]) -> set[int]:
+def needed(graph: Graph, roots: Iterable[int]) -> set[int]:
     """Returns the roots and the nodes that they are computed from, back to the totals."""
     found = set(roots)
     for index, node in reversed(list(enumerate(graph.nodes))):

@@ -12,9 +12,11 @@ from jax import lax, nn
 from support import BF16, F16, F32, normal
 
 import jax_cutlass as jc
+from jax_cutlass.backends import cost
 from jax_cutlass.fusion.idioms import max_pools
 from jax_cutlass.fusion.pixel_sums import frames
 from jax_cutlass.lowering import kernel_call
+from jax_cutlass.variants.conv import cudnn
 
 thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
 # Neither one image's pixels nor those of the batch fill their last tile.
@@ -106,6 +108,15 @@ def test_the_convolutions_around_a_norm_take_its_sums(name, inside, on_kernels):
 @pytest.mark.parametrize("name", [*map(thorough, list(NORMS)[:2]), list(NORMS)[2]])
 def test_hard_inputs_are_as_accurate_as_in_jax(name, options, on_kernels):
     assert checked(loss_of(*NORMS[name]), *drawn(**options)) == [2, 2]
+
+
+def test_xla_is_expected_only_to_read_for_the_sums_of_a_norms_input(emulated):
+    (w, shift, scale, bias, _), x = drawn()
+    with kernel_call.watching() as calls:
+        jax.jit(jc.fuse(lambda *args: flax_batch(conv(x, w) + shift, *args))).lower(widened(scale), widened(bias))
+    ((spec, kernel),) = ((call.spec, call.kernel) for call in calls)
+    expected = cudnn.epilogue_cycles(spec, kernel, spec.variant.convolution)
+    assert pixel_sums(calls) == [2] and expected == cost.copying((x.nbytes + shift.nbytes) / 2, kernel.gpu)
 
 
 @pytest.mark.parametrize("size", [2.0**70, thorough(2.0**-80)])

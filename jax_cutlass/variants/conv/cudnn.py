@@ -9,6 +9,8 @@ from collections.abc import Mapping
 
 from jax_cutlass.backends import cost
 from jax_cutlass.backends.kernel import Kernel
+from jax_cutlass.epilogue import rounds
+from jax_cutlass.epilogue.graph import Graph
 from jax_cutlass.plan import Gpu, Math
 from jax_cutlass.plan.layout import GROUP, TMA_ALIGNMENT
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES, round_up
@@ -97,4 +99,12 @@ def epilogue_cycles(spec: Product, kernel: Kernel, given: Convolution) -> float:
     is_simple = {node.op for node in graph.nodes if node.args} <= _FUSED_OPERATIONS and demands.work <= _FUSED_WORK
     if is_simple and not (demands.reductions or convolution.is_wgrad or convolution.dilates_image):
         return cost.moving(inputs, kernel.gpu)
+    if demands.column_sums and _has_simple_arrays(graph):  # The pass for a norm's sums only reads.
+        outputs = 0
     return cost.copying((sums + inputs + outputs) / 2, kernel.gpu)
+
+
+def _has_simple_arrays(graph: Graph) -> bool:
+    """Returns whether the results other than reductions need only operations that cuDNN can hold."""
+    indices = rounds.needed(graph, (x for output in graph.outputs if not output.reduction for x in output.nodes))
+    return {graph.nodes[x].op for x in indices if graph.nodes[x].args} <= _FUSED_OPERATIONS
