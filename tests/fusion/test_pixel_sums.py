@@ -110,6 +110,45 @@ def test_hard_inputs_are_as_accurate_as_in_jax(name, options, on_kernels):
     assert checked(loss_of(*NORMS[name]), *drawn(**options)) == [2, 2]
 
 
+@pytest.mark.parametrize("name", [*list(NORMS)[:1], *map(thorough, list(NORMS)[1:3])])
+def test_zeros_a_large_channel_and_squares_beyond_float16_are_as_in_jax(name, on_kernels):
+    (first, shift, *others), x = drawn(taps=1, dtype=F16)
+    group = CHANNELS // GROUPS
+    first[..., :group], shift[:group], shift[-1] = 0, 0, 1e4
+    assert checked(loss_of(*NORMS[name]), (first, shift, *others), x * F16(300)) == [2, 2]
+
+
+def twice(x):
+    return jnp.stack([x, -2 * x])
+
+
+TRANSFORMS = {
+    "jvp": lambda f, x: jax.jvp(jax.grad(f), (x,), (x,)),
+    "a second derivative": lambda f, x: jax.grad(lambda x: jnp.sum(widened(jax.grad(f)(x)) ** 2))(x),
+    "vmap": lambda f, x: jax.vmap(jax.grad(f))(twice(x)),
+    "scan": lambda f, x: jax.grad(lambda x: lax.map(f, twice(x)).sum())(x),
+}
+
+
+@pytest.mark.parametrize("name", [*map(thorough, TRANSFORMS)])
+def test_transformations_are_as_in_jax(name, on_kernels):
+    def function(wrap, params, x):
+        return TRANSFORMS[name](wrap(lambda x: loss_of(flax_batch, nn.silu)(params, x)[0]), x)
+
+    plain, fused = (functools.partial(function, wrap) for wrap in (lambda f: f, jc.fuse))
+    assert pixel_sums(calls_within_bound(plain, fused, *drawn(taps=1)))
+
+
+@pytest.mark.thorough
+def test_statistics_cross_a_named_axis(on_kernels):
+    def loss(params, x):
+        each = functools.partial(loss_of(functools.partial(flax_batch, axis_name="i")), params)
+        losses, averages = jax.vmap(each, axis_name="i")(twice(x))
+        return losses.sum(), averages
+
+    assert len(checked(loss, *drawn())) == 2
+
+
 def test_xla_is_expected_only_to_read_for_the_sums_of_a_norms_input(emulated):
     (w, shift, scale, bias, _), x = drawn()
     with kernel_call.watching() as calls:
