@@ -63,3 +63,21 @@ def test_one_kernel_gives_all_gradients(shape, taps, padding, dtype, by_hand, si
 def test_a_comparison_of_the_sums_is_not_repeated(any_size):
     operations = check(loss_of((3, 0), jax.nn.relu), "inside", (2, 40, 8), 4, (3, 0), F32)
     assert len(operations) == 3 and not any(map(is_joint, operations))
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_flax_s_causal_padding_costs_no_pass(side):
+    layer = nn.Conv(1024, (4,), padding="CAUSAL", feature_group_count=1024)
+    loss = lambda x, w, bias: jax.nn.silu(layer.apply({"params": dict(kernel=w, bias=bias)}, x)).sum()
+    report = jc.explain(SIDES[side](loss), spec(8, 2048, 1024), spec(4, 1, 1024), spec(1024), arch="sm90")
+    (operation,) = report.operations
+    assert is_joint(operation) and "2051" not in str(report)
+
+
+def test_padding_of_no_width_between_two_convolutions_is_folded_once():
+    def layers(x, w):
+        x = jc.conv_dgrad(x, w, input_shape=x.shape, groups=8)
+        return jc.conv(jnp.pad(x, 0), w, groups=8)
+
+    x, w = (normal(np.random.default_rng(0), *shape, dtype=F32) for shape in ((2, 9, 8), (3, 1, 8)))
+    assert_close(jax.jit(jc.fuse(layers))(x, w), layers(x, w), 1e-5)

@@ -22,14 +22,13 @@ def without_padding(program: Program) -> Program:
     makers, consumers, readers = program.makers(), program.consumers(), program.readers()
     steps, folded = list[Step](), set[Step]()
     for step in program.steps:
-        if not (parts := _parts(step)):
-            steps.append(step)
-            continue
-        if IMAGE in parts[:2] and (maker := makers.get(step.inputs[side := parts.index(IMAGE)])):
-            if found := _folded(step, side, _added(maker, makers)):
+        for side in _sides_of_pixels(step):
+            # A pad of no width may already have become part of the convolution before it.
+            while side < 2 and (maker := makers.get(step.inputs[side])) and maker not in folded:
+                if not (found := _folded(step, side, _added(maker, makers))):
+                    break
                 step = found.reading([maker.inputs[0] if axis == side else x for axis, x in enumerate(step.inputs)])
-        if parts[2] != FILTER:  # JAX writes a dgrad as an fprop, so either kind of result may be an image's gradient.
-            while readers[image := step.outputs[0]] == 1 and consumers[image]:
+            while side == 2 and readers[image := step.outputs[0]] == 1 and consumers[image]:
                 (reader,) = consumers[image]
                 if not (found := _folded(step, 2, _cut(reader, image))):
                     break
@@ -40,13 +39,17 @@ def without_padding(program: Program) -> Program:
     return program if is_same else replace(program, steps=[x for x in steps if x not in folded]).pruned()
 
 
-def _parts(step: Step) -> tuple[int, ...] | None:
-    """Returns the parts that its operands and its result play, if the step is a convolution with narrow groups."""
+def _sides_of_pixels(step: Step) -> list[int]:
+    """Returns which of the operands and the product are not the filter, if the step is a convolution with narrow groups.
+
+    The gradient of an image is the result of a convolution, if JAX has differentiated the program.
+    """
     variant = step.params["spec"].variant if step.primitive is product_p else None
     if not isinstance(variant, Conv) or not (grouping := variant.convolution.grouping) or step.params["spec"].sharding:
-        return None
+        return []
     is_static = all(isinstance(extent, int) for value in (*step.inputs, *step.outputs) for extent in value.aval.shape)
-    return variant.convolution.parts if is_static and is_narrow(*grouping.extents) else None
+    sides = [side for side, part in enumerate(variant.convolution.parts) if part != FILTER]
+    return sides if is_static and is_narrow(*grouping.extents) else []
 
 
 def _added(step: Step, makers: Mapping[Value, Step]) -> Margins | None:
@@ -73,13 +76,16 @@ def _folded(step: Step, side: int, margins: Margins | None) -> Step | None:
     assert isinstance(spec.variant, Conv)
     if margins is None or not all(isinstance(x, Integral) and x >= 0 for pair in margins for x in pair):
         return None
-    left, windows = dict(zip((spec.lhs, spec.rhs, spec.out)[side], margins)), []
-    is_image = spec.variant.convolution.parts[side] == IMAGE
-    for window in (x if is_image else x.mirrored for x in spec.variant.convolution.windows):
+    convolution, left = spec.variant.convolution, dict(zip((spec.lhs, spec.rhs, spec.out)[side], margins))
+    is_image, windows = convolution.parts[side] == IMAGE, []
+    for window in (x if is_image else x.mirrored for x in convolution.windows):
         (low, high), (extent, *others) = map(int, left.pop(window.labels[IMAGE])), window.extents
         padding = window.padding + low * window.image_dilation
         windows.append(replace(window, extents=(extent - low - high, *others), padding=padding))  # type: ignore[arg-type]
     if any(map(any, left.values())) or any(window.extents[IMAGE] < 1 for window in windows):
         return None
-    variant = Conv(replace(spec.variant.convolution, windows=tuple(x if is_image else x.mirrored for x in windows)))
+    windows = [x if is_image else x.mirrored for x in windows]
+    if any(min(new.forwards.paddings) < min(0, *old.forwards.paddings) for new, old in zip(windows, convolution.windows)):
+        return None  # XLA would slice the image instead, if it ran the convolution.
+    variant = Conv(replace(convolution, windows=tuple(windows)))
     return replace(step, params={"spec": replace(spec, variant=variant)})
