@@ -93,7 +93,7 @@ def selector(text: str, points: str = ".") -> str:
 
 
 def family_of(pattern: str) -> Family | None:
-    """Returns the family that is listed only for a pattern that starts with its prefix, or None for the others.
+    """Returns the family that a pattern starts by naming, if no other pattern matches its kernels.
 
     Collective kernels are slow to compile, and direct ones suit only narrow groups.
     """

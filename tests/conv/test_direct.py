@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import BF16, F16, F32, assert_close, assert_same, integers, normal, on_cpu, plan_of, spec
+from support import BF16, F16, F32, assert_close, assert_same, command, integers, normal, on_cpu, plan_of, spec
 from windows import DIRECTIONS, Case
 
 import jax_cutlass as jc
@@ -175,3 +175,8 @@ def test_a_direct_config_is_refused_for_a_product_and_for_integers():
         plan_of(CASES["7×7"].ours("conv", config=config), *(spec(*x, dtype=np.int8) for x in CASES["7×7"].shapes("conv")[:2]))
     with pytest.raises(ValueError, match="tile_m=128 is not allowed with schedule='sliding': use an int from 1 to 16"):
         jc.Config(schedule="sliding")
+
+
+def test_the_command_line_lists_direct_kernels_by_their_name():
+    assert "direct_mma_4x2_s1" in command("list direct --op conv --arch sm90 --csv").output
+    assert "direct" not in command("list --op conv --arch sm90 --csv").output
