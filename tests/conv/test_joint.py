@@ -81,3 +81,10 @@ def test_padding_of_no_width_between_two_convolutions_is_folded_once():
 
     x, w = (normal(np.random.default_rng(0), *shape, dtype=F32) for shape in ((2, 9, 8), (3, 1, 8)))
     assert_close(jax.jit(jc.fuse(layers))(x, w), layers(x, w), 1e-5)
+
+
+def test_padding_is_folded_inside_shard_map():
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    layer = lambda x, w: jc.conv(jnp.pad(x, [(0, 0), (3, 0), (0, 0)]), w, padding="VALID", groups=1024)
+    mapped = jax.shard_map(jc.fuse(layer), mesh=mesh, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data"))
+    assert "[4,2048,1024] conv" in str(jc.explain(mapped, spec(8, 2048, 1024), spec(4, 1, 1024), arch="sm90"))

@@ -56,7 +56,7 @@ def _added(step: Step, makers: Mapping[Value, Step]) -> Margins | None:
     if step.name != "pad" or any(between for *_, between in step.params["padding_config"]):
         return None
     value = step.inputs[1]
-    while (maker := makers.get(value)) and maker.name == "convert_element_type":
+    while (maker := makers.get(value)) and maker.name in ("convert_element_type", "pvary"):
         value = maker.inputs[0]
     return [(low, high) for low, high, _ in step.params["padding_config"]] if is_zero(value) else None
 
