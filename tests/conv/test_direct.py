@@ -1,16 +1,19 @@
 """The direct kernels, whose own source runs on the host too. Whole numbers make the results exact."""
 
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import BF16, F16, F32, assert_close, assert_same, command, integers, normal, on_cpu, plan_of, spec
+from support import BF16, F16, F32, assert_close, assert_same, command, integers, lower_for_cuda, normal, on_cpu, plan_of, spec
 from windows import DIRECTIONS, Case
 
 import jax_cutlass as jc
+from jax_cutlass.backends import kernels
+from jax_cutlass.lowering.kernel_call import Call, watching
 from jax_cutlass.variants.conv.direct import cost
 
 CASES = {
@@ -180,3 +183,14 @@ def test_a_direct_config_is_refused_for_a_product_and_for_integers():
 def test_the_command_line_lists_direct_kernels_by_their_name():
     assert "direct_mma_4x2_s1" in command("list direct --op conv --arch sm90 --csv").output
     assert "direct" not in command("list --op conv --arch sm90 --csv").output
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_shard_may_have_one_image_and_one_group(direction, monkeypatch):
+    monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm90")
+    case = Case((2, 5, 6, 4), (3, 3, 1, 4), groups=4)
+    with watching() as calls, mock.patch.object(Call, "launch", Call.in_xla):
+        lower_for_cuda(case.ours(direction, implementation="cutlass"), *(spec(*x) for x in case.shapes(direction)[:2]))
+    (call,) = calls
+    shard = call.resized({x: 1 for x in call.spec.lhs if call.shape((x,)) in ((2,), (4,))})
+    assert kernels.emit(shard.configured(call.kernel.config).kernel)

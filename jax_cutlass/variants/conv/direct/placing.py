@@ -31,7 +31,8 @@ class Placer:
         groups = {role: (window.labels[part],) for role, window in self.axes.items()}
         groups[_IMAGES] = kinds.channels if part == FILTER else kinds.images
         groups[_CHANNELS] = kinds.shared + (kinds.channels if part == IMAGE else kinds.features)
-        groups = {role: tuple(x for x in own if self.sizes[x] > 1) for role, own in groups.items()}
+        # Only a shard's arrays have labels of extent 1.
+        groups = {role: tuple(x for x in own if self.sizes[x] > 1 or x in labels) for role, own in groups.items()}
         layout = Layout(self.sizes, groups, swapped=False, sums_outer=False)
         roles = sorted(layout.roles_of(labels), key=lambda role: role == _CHANNELS)
         return layout.arrange(Array(labels, jnp.dtype(dtype).itemsize), tuple(roles))
