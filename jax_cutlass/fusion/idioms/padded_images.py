@@ -30,7 +30,7 @@ def without_padding(program: Program) -> Program:
                 step = found.reading([maker.inputs[0] if axis == side else x for axis, x in enumerate(step.inputs)])
             while side == 2 and readers[image := step.outputs[0]] == 1 and consumers[image]:
                 (reader,) = consumers[image]
-                if not (found := _folded(step, 2, _cut(reader, image))):
+                if not (found := _folded(step, side, _cut(reader, image))):
                     break
                 step = replace(found, outputs=reader.outputs)
                 folded.add(reader)
