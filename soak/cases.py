@@ -106,7 +106,9 @@ TINY_PRODUCTS = {
     "multistage-states": _tiny("gemm", "warp_multistage_64x128_w32x32_s3_m8", 70, 264, 136, epilogue="states"),
     "sliding": Case("narrow_groups", fixed={"epilogue": "reductions"}),
     "sliding-wgrad": Case("narrow_groups", fixed={"direction": "conv_wgrad", "window": (5, 5), "stride": 2}),
-    "mma": Case("narrow_groups", fixed={"schedule": "mma", "direction": "conv_dgrad", "stride": 2, "epilogue": "residual"}),
+    "mma": Case(
+        "narrow_groups", fixed={"schedule": "mma", "direction": "conv_dgrad", "stride": 2, "epilogue": "residual"}
+    ),
     "mma-wgrad": Case("narrow_groups", fixed={"schedule": "mma", "direction": "conv_wgrad"}),
     "joint": Case("joint", fixed={"taps": 4}),
     "gemv": _tiny("gemm", "warp_gemv_4x64_m8", 3, 72, 1032, trans_b=True),

@@ -79,6 +79,6 @@ class ChainTrial:
         with jax.default_device(jax.devices("cpu")[0]):
             weights = {name: w if isinstance(w, np.ndarray) else w.dequantize() for name, w in weights.items()}
             x, weights, cache = jax.tree.map(np.float32, (x, weights, cache))
-            exact = np.asarray(layer(x, weights, cache, place)[0])
+            exact = np.asarray(layer(x, weights, cache, jnp.asarray(place))[0])
         if not (error := np.linalg.norm(np.asarray(result, np.float32) - exact) / np.linalg.norm(exact)) < _TOLERANCE:
             raise Wrong(f"its result is {error:.3f} off")

@@ -1,4 +1,4 @@
-"""Runs the CUDA source of chains, of decoding and of direct convolutions on the host, thread by thread, with the stand-ins of simt/."""
+"""Runs the CUDA source of chains, decoding and direct convolutions on the host, with the stand-ins of simt/."""
 
 import atexit
 import ctypes

@@ -14,7 +14,10 @@ from soak.problems import Trial, check_results
 from soak.workers import ANSWER, Outcome
 
 # Each operation has its last among these problems.
-SAMPLE = {case.operation: replace(case, small=True) for case in (cases.numbered(0, x) for x in (*range(300), *range(2050, 2100)))}
+SAMPLE = {
+    case.operation: replace(case, small=True)
+    for case in (cases.numbered(0, x) for x in (*range(300), *range(2050, 2100)))
+}
 
 
 @pytest.mark.parametrize("operation", SAMPLE)

@@ -43,7 +43,7 @@ class Decoder(NamedTuple):
 
 
 def drawn(types: Any, unit: int = 1) -> Any:
-    """Returns bfloat16 weights of these shapes. Vectors, which scale norms, are near the value that means a scale of 1."""
+    """Returns bfloat16 weights of these shapes. Vectors, which scale norms, give scales near 1."""
     return jax.tree.map(lambda x: normal(*x.shape, scale=0.02) + (unit if len(x.shape) == 1 else 0), types)
 
 

@@ -111,7 +111,7 @@ class PlannedPass:
         return None
 
     def suits_chain(self) -> bool:
-        """Returns whether the pass is to be a stage of a chain, where it can be. Alone, it may have been timed slower."""
+        """Returns whether the pass is to be a stage of a chain. Alone, it may have been timed slower than XLA."""
         if not isinstance(self.config, DecodingConfig) or (self.tuned and self.tuned.entry.failed):
             return False
         tiles = Tiles.of(self.work.spec, self.work.arrays(self.inputs))

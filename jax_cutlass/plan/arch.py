@@ -93,7 +93,7 @@ class Gpu:
         return _architecture(self.capability, self.slowdown_of_doubles)
 
     def room_for(self, cluster: int) -> int:
-        """Returns how many multiprocessors clusters of so many blocks can count on. They lie in groups of uneven size."""
+        """Returns how many multiprocessors clusters of so many blocks can use. Those lie in uneven groups."""
         return self.multiprocessors if cluster <= 2 else max(cluster, self.multiprocessors * 4 // 5)
 
     def __str__(self) -> str:

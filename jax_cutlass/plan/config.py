@@ -35,9 +35,9 @@ class Config:
       schedule: Three are of the Hopper family. With "cooperative", up to three warpgroups share each tile. With
         "pingpong" two take tiles in turn, which hides the epilogue. "swapped" computes the transposed product, so
         that `tile_n` and `cluster_n` span the result's rows. Two are of the warp family, which runs on every
-        architecture: "multistage", and "gemv" for up to four rows at a time. Two are of the direct family, for convolutions
-        with narrow groups: "sliding", and "mma" for 16 images at a time on the tensor cores. One thread then has up to
-        `tile_m` pixels of `tile_n` features.
+        architecture: "multistage", and "gemv" for up to four rows at a time. Two are of the direct family, for
+        convolutions with narrow groups: "sliding", and "mma" for 16 images at a time on the tensor cores. One thread
+        then has up to `tile_m` pixels of `tile_n` features.
       warp_m, warp_n: One warp's part of a multistage tile. None takes up to 64.
       cluster_m, cluster_n: How many Hopper blocks, along each axis, share their loads.
       cluster_k: How many blocks of a Hopper cluster share the sum over K, through their shared memory.

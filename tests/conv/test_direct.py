@@ -8,7 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import BF16, F16, F32, assert_close, assert_same, command, integers, lower_for_cuda, normal, on_cpu, plan_of, spec
+from support import (
+    BF16,
+    F16,
+    F32,
+    assert_close,
+    assert_same,
+    command,
+    integers,
+    lower_for_cuda,
+    normal,
+    on_cpu,
+    plan_of,
+    spec,
+)
 from windows import DIRECTIONS, Case
 
 import jax_cutlass as jc
@@ -48,7 +61,9 @@ def random_case(rng, large, widths=None, images=(1, 2, 5)):
     while True:
         rank, groups = pick(1, 2, 2, 2, 3), pick(2, 3, 5) if widths else pick(2, 3, 8, 20, *(96, 130) * large)
         longest = {1: 900, 2: 50, 3: 14}[rank] if large else {1: 70, 2: 16, 3: 7}[rank]
-        channels, features = widths or pick((1, 1), (1, 1), (1, 1), (1, 2), (1, 3), (2, 1), (4, 4), (3, 2), (16, 1), (8, 8))
+        channels, features = widths or pick(
+            (1, 1), (1, 1), (1, 1), (1, 2), (1, 3), (2, 1), (4, 4), (3, 2), (16, 1), (8, 8)
+        )
         pairs = tuple((pick(0, 0, 1, 1, 2, 6, -1, -2), pick(0, 0, 1, 1, 5, -1)) for _ in range(rank))
         case = Case(
             x=(pick(*images), *(pick(*range(1, longest)) for _ in range(rank)), channels * groups),
@@ -59,7 +74,9 @@ def random_case(rng, large, widths=None, images=(1, 2, 5)):
             groups=groups,
         )
         is_cut = any(extent + low + high < 1 for extent, (low, high) in zip(case.x[1:], pairs))
-        if not is_cut and 0 < math.prod(case.y) * math.prod(case.w[:-1]) < (2e8 if large else 2e6) * (1 + 2 * bool(widths)):
+        if not is_cut and 0 < math.prod(case.y) * math.prod(case.w[:-1]) < (2e8 if large else 2e6) * (
+            1 + 2 * bool(widths)
+        ):
             return case
 
 
@@ -142,7 +159,10 @@ def test_reductions_over_all_pixels_are_fused(on_kernels):
 @pytest.mark.parametrize("work", [lambda y: y.sum(-1), lambda y: (y > 0).any((0, 1, 2))])
 def test_other_reductions_run_in_xla(work, on_kernels):
     case = CASES["stride 2"]
-    arrays, layer = operands(np.random.default_rng(0), case, "conv"), case.ours("conv", epilogue=work, implementation="cutlass")
+    arrays, layer = (
+        operands(np.random.default_rng(0), case, "conv"),
+        case.ours("conv", epilogue=work, implementation="cutlass"),
+    )
     assert plan_of(layer, *arrays)[0].unfused
     assert_same(jax.jit(layer)(*arrays), work(case.exact("conv", *arrays)))
 
@@ -175,7 +195,10 @@ def test_a_direct_config_is_refused_for_a_product_and_for_integers():
     with pytest.raises(ValueError, match="runs only convolutions"):
         plan_of(lambda x: jc.gemm(x, x, config=config), spec(64, 64))
     with pytest.raises(ValueError, match="does not multiply int8"):
-        plan_of(CASES["7×7"].ours("conv", config=config), *(spec(*x, dtype=np.int8) for x in CASES["7×7"].shapes("conv")[:2]))
+        plan_of(
+            CASES["7×7"].ours("conv", config=config),
+            *(spec(*x, dtype=np.int8) for x in CASES["7×7"].shapes("conv")[:2]),
+        )
     with pytest.raises(ValueError, match="tile_m=128 is not allowed with schedule='sliding': use an int from 1 to 16"):
         jc.Config(schedule="sliding")
 

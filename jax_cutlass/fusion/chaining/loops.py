@@ -125,7 +125,7 @@ def _pairs(scan: Any, body: core.Jaxpr, sources: Sequence[Any]) -> dict[int, int
     return found
 
 
-def _may_unroll(scan: Any, body: core.Jaxpr, chains: Sequence[core.JaxprEqn], pairs: dict[int, int]) -> bool:
+def _may_unroll(scan: Any, body: Any, chains: Sequence[core.JaxprEqn], pairs: dict[int, int]) -> bool:
     length, is_plain = scan.params["length"], not scan.effects and all(map(is_whole, (*scan.invars, *scan.outvars)))
     if not (is_plain and isinstance(length, int) and length > 0) or scan.params["jaxpr"].consts:
         return False

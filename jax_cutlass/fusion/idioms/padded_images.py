@@ -9,7 +9,8 @@ from dataclasses import replace
 from numbers import Integral
 
 from jax_cutlass.fusion.absorbing import is_zero
-from jax_cutlass.ir.program import Program, Step, Value
+from jax_cutlass.ir import views
+from jax_cutlass.ir.program import Program, Step, Value, reshaped
 from jax_cutlass.primitives.product import Product, product_p
 from jax_cutlass.variants.conv.direct.choice import is_narrow
 from jax_cutlass.variants.conv.variant import Conv
@@ -21,26 +22,73 @@ Margins = Sequence[tuple[int, int]]  # Each axis has so many zeros before the im
 def without_padding(program: Program) -> Program:
     makers, consumers, readers = program.makers(), program.consumers(), program.readers()
     steps, folded = list[Step](), set[Step]()
+
+    def reader_of(value: Value) -> Step | None:
+        return consumers[value][0] if readers[value] == 1 and consumers[value] else None
+
+    def on_unpadded(step: Step, side: int) -> Step | None:
+        image = step.inputs[side]
+        if _is_unit_reshape(maker := makers.get(image)) and maker:
+            maker = makers.get(maker.inputs[0])
+        # A pad of no width may already have become part of the convolution before it.
+        if maker is None or maker in folded or not (margins := _along(image, maker.outputs[0], _added(maker, makers))):
+            return None
+        if not (found := _folded(step, side, margins)):
+            return None
+        inner = reshaped(maker.inputs[0], _inner_shape(image, margins), step, steps)
+        return found.reading([inner if axis == side else x for axis, x in enumerate(step.inputs)])
+
+    def with_cut(step: Step, last: Value) -> tuple[Step, Value] | None:
+        """Returns the step with the cut that follows `last`, its result in some shape, and the result of that cut."""
+        passed = [reader] if _is_unit_reshape(reader := reader_of(last)) and reader else []
+        if not (reader := reader_of(source := passed[0].outputs[0] if passed else last)):
+            return None
+        if not (margins := _along(step.outputs[0], source, _cut(reader, source))) or not (
+            found := _folded(step, 2, margins)
+        ):
+            return None
+        folded.update((*passed, reader))
+        result = Value(step.outputs[0].aval.update(shape=_inner_shape(step.outputs[0], margins)))
+        return replace(found, outputs=[result]), reader.outputs[0]
+
     for step in program.steps:
-        for side in _sides_of_pixels(step):
-            # A pad of no width may already have become part of the convolution before it.
-            while side < 2 and (maker := makers.get(step.inputs[side])) and maker not in folded:
-                if not (found := _folded(step, side, _added(maker, makers))):
-                    break
-                step = found.reading([maker.inputs[0] if axis == side else x for axis, x in enumerate(step.inputs)])
-            while side == 2 and readers[image := step.outputs[0]] == 1 and consumers[image]:
-                (reader,) = consumers[image]
-                if not (found := _folded(step, side, _cut(reader, image))):
-                    break
-                step = replace(found, outputs=reader.outputs)
-                folded.add(reader)
+        sides, last = _sides_of_pixels(step), None
+        for side in (each for each in sides if each < 2):
+            while unpadded := on_unpadded(step, side):
+                step = unpadded
+        while 2 in sides and (cut := with_cut(step, last or step.outputs[0])):
+            step, last = cut
         steps.append(step)
+        if last:
+            reshaped(step.outputs[0], last.aval.shape, step, steps)
+            steps[-1] = replace(steps[-1], outputs=[last])
     is_same = all(new is old for new, old in zip(steps, program.steps))
     return program if is_same else replace(program, steps=[x for x in steps if x not in folded]).pruned()
 
 
+def _is_unit_reshape(step: Step | None) -> bool:
+    """Returns whether the step only adds or removes axes of extent 1, as `vmap` does around a convolution."""
+    if step is None or not views.is_reshape(step):
+        return False
+    before, after = ([x for x in value.aval.shape if x != 1] for value in (step.inputs[0], step.outputs[0]))
+    return before == after
+
+
+def _along(value: Value, other: Value, margins: Margins | None) -> Margins | None:
+    """Returns the margins along the value's axes, given those of the same array with other axes of extent 1."""
+    pairs = list(zip(margins or (), other.aval.shape))
+    if not pairs or any(extent == 1 and any(pair) for pair, extent in pairs):
+        return None
+    long = (pair for pair, extent in pairs if extent != 1)
+    return [(0, 0) if extent == 1 else next(long) for extent in value.aval.shape]
+
+
+def _inner_shape(value: Value, margins: Margins) -> tuple[int, ...]:
+    return tuple(int(extent - low - high) for extent, (low, high) in zip(value.aval.shape, margins))
+
+
 def _sides_of_pixels(step: Step) -> list[int]:
-    """Returns which of the operands and the product are not the filter, if the step is a convolution with narrow groups.
+    """Returns which of the operands and the product are not the filter, for a convolution with narrow groups.
 
     The gradient of an image is the result of a convolution, if JAX has differentiated the program.
     """
@@ -70,11 +118,11 @@ def _cut(step: Step, image: Value) -> Margins | None:
     return None
 
 
-def _folded(step: Step, side: int, margins: Margins | None) -> Step | None:
+def _folded(step: Step, side: int, margins: Margins) -> Step | None:
     """Returns the step for an image without these margins, or None if they are not all padding of its windows."""
     spec: Product = step.params["spec"]
     assert isinstance(spec.variant, Conv)
-    if margins is None or not all(isinstance(x, Integral) and x >= 0 for pair in margins for x in pair):
+    if not all(isinstance(x, Integral) and x >= 0 for pair in margins for x in pair):
         return None
     convolution, left = spec.variant.convolution, dict(zip((spec.lhs, spec.rhs, spec.out)[side], margins))
     is_image, windows = convolution.parts[side] == IMAGE, []
@@ -85,7 +133,9 @@ def _folded(step: Step, side: int, margins: Margins | None) -> Step | None:
     if any(map(any, left.values())) or any(window.extents[IMAGE] < 1 for window in windows):
         return None
     windows = [x if is_image else x.mirrored for x in windows]
-    if any(min(new.forwards.paddings) < min(0, *old.forwards.paddings) for new, old in zip(windows, convolution.windows)):
+    if any(
+        min(new.forwards.paddings) < min(0, *old.forwards.paddings) for new, old in zip(windows, convolution.windows)
+    ):
         return None  # XLA would slice the image instead, if it ran the convolution.
     variant = Conv(replace(convolution, windows=tuple(windows)))
     return replace(step, params={"spec": replace(spec, variant=variant)})

@@ -1,10 +1,10 @@
 """Has the backward pass of a short depthwise filter compute its sums again, in one region with both gradients.
 
-Partition then gives that region one kernel, which reads the image and the activation's cotangent, and writes the image's
-gradient. The sums are not kept, and their cotangent is not written.
+Partition then gives that region one kernel, which reads the image and the activation's cotangent, and writes the
+image's gradient. The sums are not kept, and their cotangent is not written.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from jax_cutlass.chains.steps import jumps
@@ -33,29 +33,28 @@ def _joined(program: Program, wgrad: Step) -> Program | None:
     makers, consumers = program.makers(), program.consumers()
     image, cotangent = (geometry.operand(wgrad, part) for part in (IMAGE, RESULT))
     assert image and cotangent
-    for fprop, dgrad in ((x, y) for x in consumers[image] for y in consumers[cotangent]):
-        if not geometry.belong_together(fprop, dgrad, wgrad):
-            continue
-        following = program.downstream(fprop.outputs)
-        between = upstream([cotangent], makers, lambda step: _may_repeat(step) and step.outputs[0] in following)  # noqa: B023
-        # The cotangent of the activation may follow from the sums too, by way of the layers after it.
-        between = _reached(program, fprop, between)
-        if makers.get(cotangent) in between and len(between) <= _MAX_STEPS:
-            sums = list(_sums_of(cotangent, program))
-            free = upstream((x for step in between for x in step.inputs), makers, lambda x: is_free(x) and x not in between)  # noqa: B023
-            return _with_region(program, {fprop, *between, *free}, [dgrad, wgrad, *sums], cotangent)
+    pairs = ((x, y) for x in consumers[image] for y in consumers[cotangent] if geometry.belong_together(x, y, wgrad))
+    for fprop, dgrad in pairs:
+        if repeated := _repeated(program, makers, fprop, cotangent):
+            return _with_region(program, repeated, [dgrad, wgrad, *_sums_of(cotangent, program)], cotangent)
     return None
+
+
+def _repeated(program: Program, makers: Mapping[Value, Step], fprop: Step, cotangent: Value) -> set[Step]:
+    """Returns the steps that compute the cotangent again from the image, or none if it needs no sums that way."""
+    # The activation's cotangent follows from the sums too, but by way of the later layers' products.
+    leading = upstream([cotangent], makers, _may_repeat)
+    reached = Program((), [step for step in program.steps if step in leading], ()).downstream(fprop.outputs)
+    between = {step for step in leading if step.outputs[0] in reached}
+    if cotangent not in reached or len(between) > _MAX_STEPS:
+        return set()
+    return {fprop, *between, *upstream((value for step in between for value in step.inputs), makers, is_free)}
 
 
 def _may_repeat(step: Step) -> bool:
     """Returns whether a second copy of the step may differ from the first by a rounding."""
-    return operations.is_elementwise(step) and len(step.outputs) == 1 and not operations.dtype_refusal(step) and not jumps(step)
-
-
-def _reached(program: Program, fprop: Step, steps: set[Step]) -> set[Step]:
-    """Returns those of the steps that follow from the product by way of no other step."""
-    reached = Program((), [step for step in program.steps if step in steps], ()).downstream(fprop.outputs)
-    return {step for step in steps if step.outputs[0] in reached}
+    is_plain = operations.is_elementwise(step) and len(step.outputs) == 1 and not operations.dtype_refusal(step)
+    return is_plain and not jumps(step)
 
 
 def _sums_of(value: Value, program: Program) -> Iterator[Step]:
@@ -75,11 +74,12 @@ def _with_region(program: Program, copied: set[Step], moved: list[Step], cotange
     own = enclose([step for step in program.steps if step in copied or step in moved], results)
     # The region stands after the last of its inputs, which must precede all readers of its results.
     makers, positions = program.makers(), {step: index for index, step in enumerate(others)}
-    start = 1 + max((positions[makers[x]] for x in (*own.inputs, cotangent) if x in makers and makers[x] in positions), default=-1)
+    start = 1 + max(positions[makers[x]] for x in (*own.inputs, cotangent) if makers.get(x) in positions)
     if any(value in results for step in others[:start] for value in step.inputs):
         return None
     steps, inputs = list[Step](), [Value(value.aval) for value in own.inputs]
     body, origin = Program(inputs, steps, inline(own, inputs, steps)), moved[0].origin
     assert origin
-    region = Step(region_p, {"program": body, "reuse": ()}, own.inputs, results, scope.renamed(origin, scope.names_of(origin)))
+    unmarked = scope.renamed(origin, scope.names_of(origin))  # So it is not provisional, and stays in one piece.
+    region = Step(region_p, {"program": body, "reuse": ()}, own.inputs, results, unmarked)
     return replace(program, steps=[*others[:start], region, *others[start:]]).pruned()

@@ -44,7 +44,7 @@ def times(spec: Product, kernel: Kernel, convolution: Convolution) -> Times:
 
 def times_of_direct(spec: Product, kernel: Kernel, convolution: Convolution) -> Times:
     """Estimates the same for a direct kernel."""
-    theirs = direct.cudnn_cycles(convolution, kernel)
+    theirs = direct.cudnn_cycles(kernel)
     return _compared(spec, kernel, estimate.cycles(kernel), theirs, spec, convolution)
 
 

@@ -68,7 +68,7 @@ class Conv(Variant):
         return ConvProblem.like(dense, **gemm.extents, demands=replace(dense.demands, im2col=gemm.im2col), image=image)
 
     def own_configs(self, draft: Draft) -> tuple[Sequence[Config], bool]:
-        return direct.configs(self.convolution, draft)
+        return direct.configs(draft)
 
     def place(self, draft: Draft, free: str, needs: Needs | None) -> tuple[Placement, bool, int]:
         if free == "m":

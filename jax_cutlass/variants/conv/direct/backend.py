@@ -68,9 +68,9 @@ class Direct(Backend):
 
     def plan(self, draft: Draft, config: Config) -> Kernel:
         fused, gpu, graph = draft.fused, draft.gpu, draft.graph
-        if isinstance(reason := allocate(config, fused.math, draft.posed.demands, gpu.architecture), str):
-            raise ValueError(f"config={config.name!r} {reason}")
-        oriented = Oriented.of(fused.variant.convolution, draft)  # type: ignore[attr-defined]
+        if isinstance(refusal := allocate(config, fused.math, draft.posed.demands, gpu.architecture), str):
+            raise ValueError(f"config={config.name!r} {refusal}")
+        oriented = Oriented.of(draft)
         if not (reason := oriented.why_unfused(graph)):
             return _planned(draft, config, oriented)
         sums = Output((0,), graph.accumulator, graph.labels, coarse=False)
@@ -142,7 +142,9 @@ def _planned(draft: Draft, config: Config, oriented: Oriented) -> DirectKernel:
         **vars(draft),
         config=config,
         problem=draft.posed,
-        resources=Resources(_geometry(config, threads), grid.tile.stages, shared_bytes, grid.spare_registers, grid.resident),
+        resources=Resources(
+            _geometry(config, threads), grid.tile.stages, shared_bytes, grid.spare_registers, grid.resident
+        ),
         split=Split(grid.blocks),
         operands=tuple(place(part, labels, fused.math.dtype) for part, labels in zip(parts, (fused.lhs, fused.rhs))),
         inputs=tuple(Buffer(x.dtype, place(parts[2], x.labels, x.dtype)) for x in graph.inputs),

@@ -7,7 +7,7 @@ from jax_cutlass.plan.arch import HOPPER
 from jax_cutlass.plan.layout import GROUP
 from jax_cutlass.variants.conv.direct import cost
 from jax_cutlass.variants.conv.direct.problem import DTYPES, Oriented, Problem
-from jax_cutlass.variants.conv.windows import RESULT, Convolution
+from jax_cutlass.variants.conv.windows import RESULT
 
 _NARROW = 16  # Where a group's channels times its features are no more, tensor cores would mostly multiply padding.
 # With so many groups, an implicit GEMM's short lines lie far apart. On Hopper, it then loses up to these widths, by the
@@ -23,12 +23,12 @@ def is_narrow(channels: int, features: int) -> bool:
     return min(channels, features) == 1 or channels * features <= _NARROW
 
 
-def configs(convolution: Convolution, draft: Draft) -> tuple[tuple[Config, ...], bool]:
+def configs(draft: Draft) -> tuple[tuple[Config, ...], bool]:
     """Returns the direct configs that are worth timing, the best first, and whether they beat an implicit GEMM."""
     posed = draft.posed
     if GROUP not in draft.layout.sizes or posed.math.dtype not in DTYPES or posed.invariant or posed.demands.segments:
         return (), False
-    problem = Problem.of(Oriented.of(convolution, draft), draft)
+    problem = Problem.of(Oriented.of(draft), draft)
     widths = problem.channels, problem.features
     is_regular = problem.channels == problem.features or all(width % 8 == 0 for width in widths)
     is_many = problem.groups >= _MANY_GROUPS and draft.gpu.capability == HOPPER
@@ -37,9 +37,9 @@ def configs(convolution: Convolution, draft: Draft) -> tuple[tuple[Config, ...],
     return cost.ranked(problem, draft.gpu) if is_offered else (), is_best
 
 
-def cudnn_cycles(convolution: Convolution, kernel: Kernel) -> float:
+def cudnn_cycles(kernel: Kernel) -> float:
     """Returns the least time that XLA is expected to take for the convolution alone, with its channels last."""
-    problem, gpu = Problem.of(Oriented.of(convolution, kernel), kernel), kernel.gpu
+    problem, gpu = Problem.of(Oriented.of(kernel), kernel), kernel.gpu
     moving = passes.moving(problem.image_bytes + problem.count(RESULT) * problem.item_size, gpu) / _BANDWIDTH
     rate = _RATE * max(1, min(problem.channels, problem.features) / _WIDTH)
     multiplying = problem.multiplications / (rate * gpu.architecture.units["simt"] * gpu.multiprocessors)

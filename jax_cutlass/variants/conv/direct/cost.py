@@ -10,7 +10,16 @@ from jax_cutlass.backends import cost
 from jax_cutlass.plan import Config, Gpu, ceil_div
 from jax_cutlass.plan.config import DirectSchedule
 from jax_cutlass.variants.conv.direct.problem import Problem
-from jax_cutlass.variants.conv.direct.tiling import MAX_REGISTERS, SCHEDULERS, Block, MmaTile, Tile, suits, tile_of, warps_with
+from jax_cutlass.variants.conv.direct.tiling import (
+    MAX_REGISTERS,
+    SCHEDULERS,
+    Block,
+    MmaTile,
+    Tile,
+    suits,
+    tile_of,
+    warps_with,
+)
 from jax_cutlass.variants.conv.windows import FILTER, RESULT
 
 WIDTHS, FEATURES, STAGES = (1, 2, 3, 4, 5, 6, 7, 8, 14, 16), (1, 2, 4, 8), (1, 2, 3)
@@ -89,7 +98,9 @@ class Grid:
     def first_step(self) -> int:
         """No run starts before this step."""
         rows = self.tile.rows
-        return min(rows.reading_steps.start, rows.reading_steps.start if self.tile.problem.is_wgrad else rows.closing_step)
+        return min(
+            rows.reading_steps.start, rows.reading_steps.start if self.tile.problem.is_wgrad else rows.closing_step
+        )
 
     @property
     def reading_steps(self) -> float:
@@ -111,7 +122,9 @@ class Grid:
         if problem.is_wgrad:
             step = _STEP_WORK + turn + closing + 2 * tile.rows.live + live + _MULTIPLYING * tile.multiplications
             return self.rounds * (_ITEM_WORK + 2 * live + self.run_steps * step) + 5 * tile.weights
-        step = _STEP_WORK + tile.turns * (turn + tile.reloads * (_TURN_WORK + weights) + _MULTIPLYING * tile.multiplications)
+        step = _STEP_WORK + tile.turns * (
+            turn + tile.reloads * (_TURN_WORK + weights) + _MULTIPLYING * tile.multiplications
+        )
         trailing = (tile.rows.live // tile.rows.positions - 1) / 2 / self.runs * (_STEP_WORK + live)
         item = _ITEM_WORK + weights + self.reading_steps * step + self.run_steps * closing + trailing
         return item + 40 * problem.reduces * tile.features
@@ -155,7 +168,9 @@ class MmaGrid(Grid):
         weights = tile.weights * _TRANSPOSING
         turn = tile.multiplications * _MMA + tile.reloads * (_TURN_WORK + weights) + _TRANSPOSING * transposing
         closing = 2 * tile.positions * tile.features * (problem.work + moved)
-        step = max(2 * _STEP_WORK + turns * turn + closing, 2 * _ACCESS * (turns * tile.pixels + accesses * tile.positions))
+        step = max(
+            2 * _STEP_WORK + turns * turn + closing, 2 * _ACCESS * (turns * tile.pixels + accesses * tile.positions)
+        )
         return self.rounds * (_ITEM_WORK + self.reading_steps * step) + weights
 
 
@@ -189,6 +204,8 @@ def ranked(problem: Problem, gpu: Gpu) -> tuple[Config, ...]:
     distinct: dict[object, Config] = {}
     for config in (each for each in catalog() if suits(problem, each)):
         tile = tile_of(problem, config)
-        distinct.setdefault((config.schedule, tile.rows, tile.columns, tile.features, tile.channels, tile.stages), config)
+        distinct.setdefault(
+            (config.schedule, tile.rows, tile.columns, tile.features, tile.channels, tile.stages), config
+        )
     grids = {config: grid_of(problem, config, gpu) for config in distinct.values()}
     return tuple(sorted(grids, key=lambda config: (not grids[config].tile.fits, grids[config].cycles)))

@@ -49,7 +49,8 @@ struct Fprop {
     Stage ring[C::kStages];
     image = image.from(turn.image);
     unrolled<C::kStages>([&](int stage) {
-      if (turn.exists) unrolled<Rows::kAdvance>([&](int i) { ring[stage].lines[i].fetch(image, item, step + stage, i); });
+      if (turn.exists)
+        unrolled<Rows::kAdvance>([&](int i) { ring[stage].lines[i].fetch(image, item, step + stage, i); });
       fetch_inputs(ring[stage], step + stage);
     });
     Multiplier::load(filter.from(turn.filter), weights);
@@ -82,7 +83,8 @@ struct Fprop {
         if (!turn.exists) continue;
         unrolled<Rows::kAdvance>([&](int i) { stage.lines[i].fetch(image.from(turn.image), item, step, i); });
         Multiplier::load(filter.from(turn.filter), weights);
-        unrolled<Rows::kAdvance>([&](int i) { Multiplier::add(i, Multiplier::for_fprop(stage.lines[i]), weights, sums); });
+        unrolled<Rows::kAdvance>(
+            [&](int i) { Multiplier::add(i, Multiplier::for_fprop(stage.lines[i]), weights, sums); });
       }
       finish(stage, step);
     }

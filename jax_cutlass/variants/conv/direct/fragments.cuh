@@ -86,9 +86,8 @@ struct Fragments {
 
   // Each quad has the sums of other channels, so only warps are merged.
   static JC_INLINE void write(const Thread<C>& thread, const FilterSums& sums, typename C::Filter filter) {
-    merge_filters<C, 32 * kWarpsAcross, kWords>(thread, sums, [&](int row, int tap, int word) {
-      return filter.moved(row, tap, channel_of_quad(word));
-    });
+    merge_filters<C, 32 * kWarpsAcross, kWords>(
+        thread, sums, [&](int row, int tap, int word) { return filter.moved(row, tap, channel_of_quad(word)); });
   }
 
  private:
@@ -99,9 +98,8 @@ struct Fragments {
 
   static JC_INLINE Pixels of(const Line<C>& line, auto convert) {
     Pixels pixels;
-    unrolled<2, Columns::kIndices, kWords>([&](int half, int i, int word) {
-      pixels.words[half][i][word] = convert(line.columns[half][i].units[word]);
-    });
+    unrolled<2, Columns::kIndices, kWords>(
+        [&](int half, int i, int word) { pixels.words[half][i][word] = convert(line.columns[half][i].units[word]); });
     return pixels;
   }
 };

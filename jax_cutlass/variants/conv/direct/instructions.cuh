@@ -33,7 +33,8 @@ JC_INLINE uint32_t transposed(uint32_t word) {
 // These add a product of 16 rows and 8 columns. The first has 16 terms, and the second 8.
 template <class Element>
 JC_INLINE void add_product(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-  using Atom = Either<Element::kMantissa == 7, cute::SM80_16x8x16_F32BF16BF16F32_TN, cute::SM80_16x8x16_F32F16F16F32_TN>;
+  using Atom =
+      Either<Element::kMantissa == 7, cute::SM80_16x8x16_F32BF16BF16F32_TN, cute::SM80_16x8x16_F32F16F16F32_TN>;
   Atom::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[0], b[1], d[0], d[1], d[2], d[3]);
 }
 

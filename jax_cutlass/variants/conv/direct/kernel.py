@@ -24,7 +24,7 @@ MERGING_BYTES = 64  # Each thread passes so many bytes at a time to those that m
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DirectKernel(Kernel):
-    """A planned fprop, dgrad or wgrad of the direct family. `image` is the index of the operand that it slides along."""
+    """A planned kernel of the direct family. `image` is the index of the operand that it slides along."""
 
     grid: Grid
     image: int
@@ -48,7 +48,9 @@ class DirectKernel(Kernel):
         constants = {
             **dict(Features=tile.features, Groups=tile.groups, Channels=tile.channels, Turns=tile.turns),
             **dict(GroupFeatures=tile.problem.features, GroupChannels=tile.problem.channels, Stages=tile.stages),
-            **dict(Runs=grid.runs, RunSteps=grid.run_steps, FirstStep=grid.first_step, LastStep=rows.reading_steps.stop),
+            **dict(
+                Runs=grid.runs, RunSteps=grid.run_steps, FirstStep=grid.first_step, LastStep=rows.reading_steps.stop
+            ),
             **dict(LeadingStep=rows.leading_step, ClosingStep=rows.closing_step, IsWgrad=self.is_wgrad),
             **dict(Lanes=grid.block.lanes, Slots=grid.block.slots, LaneBlocks=grid.lane_blocks, AllLanes=tile.lanes),
             **dict(Items=grid.items, Parts=grid.parts, SharedBytes=self.resources.shared_bytes),
@@ -65,12 +67,18 @@ class DirectKernel(Kernel):
         multiplier = f"direct/{tile.multiplier.lower()}"
         if self.is_wgrad:
             members.append(f"static constexpr int64_t kFilterItems = {tile.problem.count(FILTER)};")
-            return self.unit(["direct/wgrad", multiplier], "wgrad", declared("C", constants, members), f"Wgrad<C, {tile.multiplier}<C>>")
+            return self.unit(
+                ["direct/wgrad", multiplier],
+                "wgrad",
+                declared("C", constants, members),
+                f"Wgrad<C, {tile.multiplier}<C>>",
+            )
         lines = [*declared("C", constants, members), *self.epilogue.declaration()]
         return self.unit(["direct/fprop", multiplier], "fprop", lines, f"Fprop<C, {tile.multiplier}<C>, Epilogue>")
 
     def unit(self, included: Sequence[str], kind: str, declarations: Iterable[str], template: str) -> Source:
-        name = f"{PREFIX}_{self.config.schedule}_{self.config.tile_m}x{self.config.tile_n}_{self.problem.math.dtype}_{kind}"
+        config = self.config
+        name = f"{PREFIX}_{config.schedule}_{config.tile_m}x{config.tile_n}_{self.problem.math.dtype}_{kind}"
         kernel = entry(name, "{1}, {2}".format(*self.launch_shape), f"{template}::run", self.binding())
         includes = (f'#include "variants/conv/{header}.cuh"' for header in included)
         lines = [*includes, "namespace jc::direct {\n", *declarations, kernel, "}\n"]
@@ -86,12 +94,15 @@ class DirectKernel(Kernel):
         return [image, second, *sums]
 
     def binding(self) -> Binding:
-        return joined([*(array.binding() for array in self._arrays), *([] if self.is_wgrad else [self.epilogue.binding()])])
+        return joined(
+            [*(array.binding() for array in self._arrays), *([] if self.is_wgrad else [self.epilogue.binding()])]
+        )
 
     def recipe(self) -> Recipe:
         (blocks, threads, _), arguments = self.launch_shape, tuple(self.binding().parameters.values())
-        resources = dict(shared_bytes=self.resources.shared_bytes, overlaps=self.gpu.architecture.overlaps)
-        return Recipe((Launch(blocks=blocks, threads=threads, arguments=arguments, **resources),))  # type: ignore[arg-type]
+        size, overlaps = self.resources.shared_bytes, self.gpu.architecture.overlaps
+        launch = Launch(blocks=blocks, threads=threads, shared_bytes=size, overlaps=overlaps, arguments=arguments)
+        return Recipe((launch,))
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
         """Returns the types of the arrays that it writes. Each part of a wgrad has sums of its own."""

@@ -28,7 +28,7 @@ class Placer:
     def place(self, part: int, labels: Labels, dtype: str) -> Placement:
         """Places the image, the filter or the result, or an array of the epilogue that has some of its labels."""
         kinds = self.oriented.kinds
-        groups = {role: (window.labels[part],) for role, window in self.axes.items()}
+        groups: dict[str, Labels] = {role: (window.labels[part],) for role, window in self.axes.items()}
         groups[_IMAGES] = kinds.channels if part == FILTER else kinds.images
         groups[_CHANNELS] = kinds.shared + (kinds.channels if part == IMAGE else kinds.features)
         # Only a shard's arrays have labels of extent 1.

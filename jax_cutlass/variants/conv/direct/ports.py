@@ -106,7 +106,10 @@ class Ports:
     def declaration(self, more: Iterable[str] = ()) -> Iterator[str]:
         """Yields the lines of the structs `Function` and `Epilogue`. The second ends in the lines of `more`."""
         read, written = self._read, self._written
-        stored, reduced = [x for x, kind in written.items() if not kind], {x: kind for x, kind in written.items() if kind}
+        stored, reduced = (
+            [x for x, kind in written.items() if not kind],
+            {x: kind for x, kind in written.items() if kind},
+        )
         fetched, arrays = [x for x in read if varies_in_item(x.placement)], [*read, *written]
         yield from (generate(self.graph).text, "struct Epilogue {")
         yield from (f"  {line}" for array in (*read, *stored) for line in array.declaration())
@@ -162,6 +165,6 @@ def _merged(name: str, parts: jax.Array, shape: tuple[int, ...], elements: int) 
     if name not in operations.STATES:
         return getattr(lax, name)(first, [0]).reshape(shape)
     total, greatest = (lambda x: x.sum(0, keepdims=True)), (lambda x: x.max(0, keepdims=True))
-    first, second, counts = (first + others[0], *others[1:]) if name == operations.MOMENTS else (first, *others, None)
+    first, second, counts = (first + others[0], others[1], others[2]) if len(others) > 1 else (first, others[0], None)
     count = elements // math.prod(shape)
     return states.merged(name, lax.complex(first, second), counts, count, total, greatest, first[:1]).reshape(shape)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
 import jax.numpy as jnp
 
@@ -12,6 +12,9 @@ from jax_cutlass.epilogue.operations import EXPONENTIALS, MOMENTS, NARROW_FLOATS
 from jax_cutlass.epilogue.simplify import work
 from jax_cutlass.plan import Labels
 from jax_cutlass.variants.conv.windows import FILTER, IMAGE, RESULT, Convolution, Kinds, Window
+
+if TYPE_CHECKING:
+    from jax_cutlass.variants.conv.variant import Conv
 
 DTYPES = (*NARROW_FLOATS, "float32")
 
@@ -38,8 +41,9 @@ class Oriented(NamedTuple):
     kinds: Kinds
 
     @classmethod
-    def of(cls, given: Convolution, draft: Draft) -> Self:
-        convolution, arrays = given.oriented, draft.fused.arrays[:3]
+    def of(cls, draft: Draft) -> Self:
+        """The draft must be a convolution's."""
+        convolution, arrays = cast("Conv", draft.fused.variant).convolution.oriented, draft.fused.arrays[:3]
         order = {label: axis for axis, label in enumerate(arrays[convolution.parts.index(IMAGE)])}
         windows = sorted(convolution.windows, key=lambda window: order.get(window.labels[IMAGE], -1))
         return cls(convolution, tuple(windows), convolution.kinds(*arrays))
@@ -100,7 +104,9 @@ class Problem:
 
     @property
     def multiplications(self) -> float:
-        return self.count(RESULT) * self.channels * math.prod(x.extents[FILTER] / x.image_dilation for x in self.windows)
+        return (
+            self.count(RESULT) * self.channels * math.prod(x.extents[FILTER] / x.image_dilation for x in self.windows)
+        )
 
     @property
     def image_bytes(self) -> float:

@@ -68,9 +68,8 @@ struct Scalars {
 
   // The filter starts at the thread's features.
   static JC_INLINE void write(const Thread<C>& thread, const FilterSums& sums, typename C::Filter filter) {
-    merge_filters<C, C::kLanes, C::kChannels>(thread, sums, [&](int row, int tap, int channel) {
-      return filter.moved(row, tap, channel);
-    });
+    merge_filters<C, C::kLanes, C::kChannels>(
+        thread, sums, [&](int row, int tap, int channel) { return filter.moved(row, tap, channel); });
   }
 
  private:

@@ -16,7 +16,8 @@ from jax_cutlass.variants.conv.windows import FILTER, RESULT, Window
 MAX_REGISTERS = 255
 _MAX_THREADS, _LINE_BYTES = 256, 128
 _MAX_LOADED = 16  # A thread loads at most so many channels of a pixel.
-_MAX_UNROLLED = 4096  # The loop over steps has at most so many multiplications.
+# The loop over steps has at most so many multiplications, and pairs of rows. More take long to compile.
+_MAX_UNROLLED, _MAX_ROWS = 4096, 1024
 _MAX_REACH = 128  # An axis whose step would span more pixels is not worth describing.
 _BASE_REGISTERS = 28
 SCHEDULERS, _REGISTER_FILE, _MAX_WARPS = 4, 512, 8  # A scheduler has these registers for each lane, and these warps.
@@ -111,7 +112,12 @@ class Tile:
 
     @property
     def fits(self) -> bool:
-        return self.registers <= MAX_REGISTERS and self.stages * self.multiplications <= _MAX_UNROLLED
+        is_short = self.stages * self.multiplications <= _MAX_UNROLLED
+        return (
+            self.registers <= MAX_REGISTERS
+            and is_short
+            and self.stages * self.rows.live * self.rows.indices <= _MAX_ROWS
+        )
 
 
 @dataclass(frozen=True)

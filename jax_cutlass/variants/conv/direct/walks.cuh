@@ -8,8 +8,8 @@ namespace jc::direct {
 // The tap that joins one of a step's indices to one of its live positions, or -1 if none does.
 template <class Axis>
 JC_INLINE constexpr int tap_of(int index, int position) {
-  const int distance = (index + Axis::kFirstIndex) * Axis::kSpread + Axis::kPadding -
-                       (position + Axis::kFirstPosition) * Axis::kStride;
+  const int distance =
+      (index + Axis::kFirstIndex) * Axis::kSpread + Axis::kPadding - (position + Axis::kFirstPosition) * Axis::kStride;
   const int tap = distance / Axis::kDilation;
   return distance % Axis::kDilation == 0 && 0 <= tap && tap < Axis::kTaps ? tap : -1;
 }
@@ -49,17 +49,18 @@ struct Item {
   using Rows = typename C::Rows;
   using Columns = typename C::Columns;
 
-  Place result;           // This is at the strip's first column.
-  int first_index;        // The image's column that the strip reads first.
-  int row_class;          // The rows that the run has are this one and those a multiple of the spacing after it.
-  int start, stop;        // The run's positions, counted in that class.
+  Place result;               // This is at the strip's first column.
+  int first_index;            // The image's column that the strip reads first.
+  int row_class;              // The rows that the run has are this one and those a multiple of the spacing after it.
+  int start, stop;            // The run's positions, counted in that class.
   int first_step, last_step;  // No step from the second on reads the image.
 
   JC_INLINE Item(unsigned number, int lane) {
     const int image = take<C::kImageSlots>(number), column_class = take<Columns::kSpacing>(number);
     const int strip = take<Columns::kSteps>(number);
     result.column = column_class + Columns::kSpacing * Columns::kPositions * strip;
-    first_index = column_class + Columns::kOrigin + Columns::kSpacing * (Columns::kAdvance * strip + Columns::kFirstIndex);
+    first_index =
+        column_class + Columns::kOrigin + Columns::kSpacing * (Columns::kAdvance * strip + Columns::kFirstIndex);
     row_class = take<Rows::kSpacing>(number);
     const int run = take<C::kRuns>(number);
     const int positions = ceil_div(Rows::kResultExtent - row_class, Rows::kSpacing);
@@ -69,7 +70,8 @@ struct Item {
     } else {
       start = run * (C::kRunSteps * Rows::kPositions), stop = least(start + C::kRunSteps * Rows::kPositions, positions);
       first_step = most(run * C::kRunSteps + C::kLeadingStep, C::kFirstStep);
-      last_step = least((run + 1) * C::kRunSteps + C::kClosingStep + (Rows::kFirstPosition % Rows::kPositions != 0), C::kLastStep);
+      last_step = least((run + 1) * C::kRunSteps + C::kClosingStep + (Rows::kFirstPosition % Rows::kPositions != 0),
+                        C::kLastStep);
     }
     result.outer[2] = take<C::Outer2::kResultExtent>(number), result.outer[1] = take<C::Outer1::kResultExtent>(number);
     result.outer[0] = take<C::Outer0::kResultExtent>(number);

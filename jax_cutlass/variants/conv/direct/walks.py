@@ -38,12 +38,12 @@ class Walk:
 
     @classmethod
     @functools.cache
-    def along(cls, window: Window, wanted: int) -> Self:
+    def along(cls, window: Window, wanted: int) -> "Walk":
         """Returns one in which each index is read by one step. After it, the first of its live positions are closed."""
         walk = cls._of(window, wanted)
         own, taps = walk.within_class, range(window.extents[FILTER])
 
-        def starting(first: int) -> Self:
+        def starting(first: int) -> "Walk":
             indices = range(first, first + walk.advance)
             places = (i * own.image_dilation + own.padding - tap * own.dilation for i in indices for tap in taps)
             met = [place // own.stride for place in places if place % own.stride == 0] or [0]

@@ -32,8 +32,8 @@ class JointCall(Call):
     def run(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         self.announce()
         kernel = self.kernel
-        sizes = [*[kernel.layout.sizes] * (len(operands) - 1), self.dgrad.kernel.layout.sizes]
-        stored = list(map(storage.stored, operands, self.operand_labels, kernel.operand_placements, sizes))
+        placed = zip(operands, self.operand_labels, kernel.operand_placements)
+        stored = [storage.stored(*each, kernel.layout.sizes) for each in placed]
         written = backend_of(kernel.config).launch(kernel, kernels.emit(kernel), stored, {}, self.spec.steady)
         own = [(x, kernel) for x in kernel.graph.outputs[:-1]]
         own += [(each.kernel.graph.outputs[0], each.kernel) for each in (self.dgrad, self.wgrad)]
@@ -41,9 +41,6 @@ class JointCall(Call):
             storage.restored(array, output, buffer.placement, each.layout, each.parts).astype(output.dtype)
             for array, (output, each), buffer in zip(self.guarded(written), own, kernel.outputs)
         ]
-
-    def shape(self, labels: Labels) -> tuple[int, ...]:
-        return self.dgrad.shape(labels) if labels is self.adjoint else super().shape(labels)
 
 
 def joined(program: Program, decisions: list[Decision]) -> tuple[Program, list[Decision]]:
@@ -78,8 +75,10 @@ def _step(program: Program, first: Decision, second: Decision, third: Decision) 
     is_read = program.readers()[cotangent] > 2
     kept = [index for index in range(len(graph.outputs)) if index != place or is_read]
     graph = replace(graph, outputs=tuple(graph.outputs[index] for index in (*kept, place)))
-    kernel = JointKernel.of(replace(fprop.kernel, fused=replace(fprop.kernel.fused, graph=graph)), dgrad.kernel, wgrad.kernel)
-    adjoint = (*dgrad.operand_labels[list(second.products[0].inputs).index(filter)],)
+    kernel = JointKernel.of(
+        replace(fprop.kernel, fused=replace(fprop.kernel.fused, graph=graph)), dgrad.kernel, wgrad.kernel
+    )
+    adjoint = dgrad.operand_labels[list(second.products[0].inputs).index(filter)]
     spec = replace(fprop.spec, config=kernel.config)  # So the tuner leaves it alone.
     call = JointCall(kernel, spec, fprop.traced, dgrad=dgrad, wgrad=wgrad, adjoint=adjoint)
     results = [*(first.call.outputs[index] for index in kept), *second.call.outputs, *third.call.outputs]

@@ -74,8 +74,9 @@ struct Joint {
           for_taps([&](int tap, int i) { open[tap][i] = fmaf(cotangents[i], adjoints[tap][i], open[tap][i]); });
           if (owns) {
             for_taps([&](int tap, int i) {
- float& sum = filter_sums[tap][0][0][i];
- sum = fmaf(cotangents[i], window[tap][i], sum); });
+              float& sum = filter_sums[tap][0][0][i];
+              sum = fmaf(cotangents[i], window[tap][i], sum);
+            });
             epilogue.finish(sums, held, ring[stage].inputs, {step + C::kPadding, 0, 0}, totals);
           }
         }

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ class Runs(NamedTuple):
     block: Block
     resident: int
     steps: range
-    count: int
+    per_image: int
     images: int
 
     @classmethod
@@ -59,19 +59,23 @@ class Runs(NamedTuple):
         return cls(features, stages, lanes, block, resident, steps, count, problem.images)
 
     @property
+    def length(self) -> int:
+        return ceil_div(len(self.steps), self.per_image)
+
+    @property
     def lane_blocks(self) -> int:
         return ceil_div(self.lanes, self.block.lanes)
 
     @property
     def parts(self) -> int:
-        return ceil_div(self.images * self.count, self.block.slots)
+        return ceil_div(self.images * self.per_image, self.block.slots)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class JointKernel(DirectKernel):
-    """An fprop whose graph's last output is the cotangent. That is not among its own outputs, which both gradients end.
+    """An fprop whose graph's last output is the cotangent, and whose one other operand is the filter of the dgrad.
 
-    The filter of the dgrad is its one other operand.
+    Its own outputs are the graph's others, and then the gradients of the image and of the filter.
     """
 
     runs: Runs
@@ -80,7 +84,7 @@ class JointKernel(DirectKernel):
     @classmethod
     def of(cls, fprop: Kernel, dgrad: Kernel, wgrad: Kernel) -> Self:
         """The fprop's graph must end in the cotangent."""
-        own, adjoint, summed = (Oriented.of(x.fused.variant.convolution, x) for x in (fprop, dgrad, wgrad))  # type: ignore[attr-defined]
+        own, adjoint, summed = map(Oriented.of, (fprop, dgrad, wgrad))
         runs, dtype, graph = Runs.of(Problem.of(own, fprop), fprop.gpu), fprop.problem.math.dtype, fprop.graph
 
         def place(kernel: Kernel, oriented: Oriented, part: int) -> Placement:
@@ -93,7 +97,7 @@ class JointKernel(DirectKernel):
             for arrays in (graph.inputs, graph.outputs[:-1])
         )
         filter_sums = _placer(wgrad, summed).place(FILTER, wgrad.graph.labels, "float32")
-        changes = dict(
+        changes: dict[str, Any] = dict(
             config=Config(schedule="sliding", tile_m=1, tile_n=runs.features, stages=runs.stages),
             resources=replace(fprop.resources, stages=runs.stages, shared_bytes=threads * MERGING_BYTES),
             operands=tuple(place(fprop, own, part) for part in own.convolution.parts[:2]),
@@ -107,7 +111,9 @@ class JointKernel(DirectKernel):
     @property
     def epilogue(self) -> ports.Ports:
         runs, first_output = self.runs, len(self.operand_placements)
-        return ports.Ports(self.graph, self.inputs, self.outputs[:-2], runs.features, runs.lanes, runs.parts, first_output)
+        return ports.Ports(
+            self.graph, self.inputs, self.outputs[:-2], runs.features, runs.lanes, runs.parts, first_output
+        )
 
     @property
     def launch_shape(self) -> tuple[int, int, int]:
@@ -118,8 +124,8 @@ class JointKernel(DirectKernel):
         (window,) = problem.windows
         constants = {
             **dict(zip(("ImageExtent", "Taps", "ResultExtent"), window.extents), Padding=window.padding),
-            **dict(Features=runs.features, Stages=runs.stages, Reversed=self.is_reversed, Items=runs.images * runs.count),
-            **dict(Runs=runs.count, RunSteps=ceil_div(len(runs.steps), runs.count)),
+            **dict(Features=runs.features, Stages=runs.stages, Reversed=self.is_reversed),
+            **dict(Runs=runs.per_image, RunSteps=runs.length, Items=runs.images * runs.per_image),
             **dict(FirstStep=runs.steps.start, LastStep=runs.steps.stop, FilterItems=problem.count(FILTER)),
             **dict(Lanes=runs.block.lanes, Slots=runs.block.slots, LaneBlocks=runs.lane_blocks, AllLanes=runs.lanes),
             **dict(SharedBytes=self.resources.shared_bytes, Overlaps=self.gpu.architecture.overlaps),
@@ -158,8 +164,8 @@ class JointKernel(DirectKernel):
         return [*own, written[-2], lax.reduce_sum(written[-1], [0])]
 
     def describe(self) -> str:
-        steps = ceil_div(len(self.runs.steps), self.runs.count)
-        return f"a thread has {self.runs.features} features of {steps} rows, computes their sums again, and takes both gradients"
+        work = f"a thread has {self.runs.features} features of {self.runs.length} rows"
+        return f"{work}, computes their sums again, and takes both gradients"
 
 
 def _placer(kernel: Kernel, oriented: Oriented) -> Placer:
