@@ -59,8 +59,6 @@ CASES = (
     Case("MobileNet", (128, 56, 56, 144), 3),
     Case("MobileNet", (128, 112, 112, 96), 3, stride=2),
     Case("EfficientNet", (128, 14, 14, 672), 5),
-    Case("X3D", (8, 16, 28, 28, 216), 3),
-    Case("Conformer", (32, 1024, 512), 31),
     Case("Mamba, with SiLU", (8, 4096, 4096), 4, is_causal=True),
     *(Case("ResNeXt", (128, 56 // x, 56 // x, 128 * x), 3, width=4 * x) for x in (1, 2, 4, 8)),
 )

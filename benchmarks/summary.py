@@ -49,7 +49,7 @@ SELECTIONS = (
     Selection("512 rows over 128 experts", "PyTorch", "ragged", "Speed", table=1),
     Selection("convolutions and their gradients", "XLA", "convolutions", f"{_DIRECTIONS}|SiLU", "^(?!.*(ViT|stem))"),
     Selection(
-        "depthwise and narrow groups, with both gradients", "XLA", "depthwise", "Speed", "^(?!.*(Mamba|X3D|Conformer))"
+        "depthwise and narrow groups, with both gradients", "XLA", "depthwise", "Speed", "^(?!.*Mamba)"
     ),
     Selection("4-bit weights, 1 and 16 rows", "XLA", "quantized", "4"),
     Selection("4-bit weights, 1 and 16 rows", "XLA in bfloat16", "quantized", "4", place=1),

@@ -13,12 +13,12 @@ FOLDER = Path(__file__).parent.parent / "examples"
 def run(request, tmp_path):
     """On the CPU in the small mode, and on the GPU at full size with no network."""
 
-    def example(name):
+    def example(name, kernel="hopper_"):
         args = ["--small"] * (request.param == "cpu")
         settings = {"JAX_PLATFORMS": request.param, "HF_HUB_OFFLINE": 1, "JAX_CUTLASS_CACHE_DIR": tmp_path / "kernels"}
         output = run_python((FOLDER / name).read_text(), *args, **settings)
         assert any((tmp_path / "kernels").rglob("*")) == (request.param != "cpu")  # only lowering compiles them
-        assert "cutlass: hopper_" in output
+        assert f"cutlass: {kernel}" in output
         return output
 
     return example
@@ -79,7 +79,7 @@ def test_a_published_model_writes_english(name, prompt, tokens, wanted):
 @pytest.mark.thorough
 def test_generating_with_random_weights(run, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path))
-    output = run("generate.py")
+    output = run("generate.py", "in a chain")
     assert "seeded random weights" in output and "tokens a second" in output
 
 
