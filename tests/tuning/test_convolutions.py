@@ -8,6 +8,7 @@ from support import command, plan_of, spec
 
 import jax_cutlass as jc
 from jax_cutlass.lowering.kernel_call import Call
+from jax_cutlass.tuning import task
 
 ARGS = spec(2, 9, 8, 16), spec(3, 3, 16, 24), spec(24)
 SMALL = "--batch 2 --input 9x8 --channels 8 --features 24 --filter 3x2"
@@ -24,6 +25,16 @@ def test_autotune_finds_checks_and_stores_each_direction(anywhere):
     assert sorted(each.problem.split(" ")[0] for each in outcomes) == ["conv", "conv_dgrad", "conv_wgrad"]
     assert all(geometry in each.problem and each.status == "tuned" and not each.rejected for each in outcomes)
     assert all("tuned" in str(each) for each in plan_of(step, *ARGS))
+
+
+def test_depthwise_convolutions_are_tuned_and_profiled_on_direct_kernels(bench, emulated, monkeypatch):
+    monkeypatch.setattr(task, "_OWN_CONFIGS", 2)
+    layer, args = lambda x, w: jc.conv(x, w, groups=16, activation="relu"), (ARGS[0], spec(3, 3, 1, 16))
+    (outcome,) = jc.autotune(layer, *args, progress=False).operations
+    assert outcome.status == "tuned" and not outcome.rejected
+    assert len({each.config for each in emulated if each.config.family == "direct"}) == 2
+    (row,) = json.loads(command(f"profile --op conv_wgrad {SMALL} --groups 8 --json").stdout)
+    assert row["verdict"] == "passed" and emulated[-1].config.family == "direct"
 
 
 def test_a_kernel_that_reverses_the_filter_is_rejected(bench, emulated, monkeypatch):
