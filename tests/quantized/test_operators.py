@@ -94,6 +94,13 @@ def test_reshaped_blocks_hold_the_same_entries():
     assert kept > 500
 
 
+def test_a_layer_of_only_some_leaves_is_refused():
+    stacked = jc.quantize(jnp.ones((3, 32, 8), BF16), jnp.int4, block=(1, 16, 1), scale_dtype=jnp.float8_e4m3fn)
+    layer = jax.tree.map(lambda x: x[1] if x.ndim == 3 else x, stacked)
+    with pytest.raises(ValueError, match=r"tensor_scale has shape \(3,\), and values of shape \(32, 8\) need a scalar"):
+        jnp.ones((2, 32), BF16) @ layer
+
+
 def test_leaves_that_were_cast_are_refused():
     q = exact_array(rng, (32, 4), jnp.int4, (16, 1))
     cast, prepared = jax.tree.map(lambda x: x.astype(BF16), [q, jc.prepare(q)])

@@ -153,6 +153,11 @@ class Quantized(Operators):
         self._check_blocks()
         arrays = [_table(name, x, block, self.shape) for name, x in zip(ARRAYS[1:], tables) if x is not None]
         if factor is not None:
+            if any(own not in (1, extent) for own, extent in zip(np.shape(factor), self.shape)):
+                raise ValueError(
+                    f"tensor_scale has shape {np.shape(factor)}, and values of shape {self.shape} need a scalar or one "
+                    "entry for each of their leading ones: take a layer of all the leaves, as array[index] does"
+                )
             arrays.append(jnp.expand_dims(factor, range(np.ndim(factor), self.ndim)))
         extents, shifted = extents_of(block, self.shape), tables[1] is not None
         encoding = Encoding(extents, self.dtype, shifted, *self._ranges(), self._form.transposed, self._form.widened)
