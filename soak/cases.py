@@ -52,7 +52,7 @@ def numbered(seed: int, number: int) -> Case:
 
 
 def attention(seed: int, number: int) -> Case:
-    """Of each 36 kinds, the last 12 are steps of decoding."""
+    """Returns the seed's attention case of this number. A third of the cases attend over a cache, as decoding does."""
     kind, shape = divmod(number, ATTENTION_SHAPES)
     return Case("decoding" if kind % 36 >= 24 else "attention", seed, kind, shape)
 

@@ -35,7 +35,10 @@ def _normed(x: jax.Array) -> jax.Array:
 
 
 def layer(x: jax.Array, weights: dict[str, Any], cache: Any, place: jax.Array) -> tuple[jax.Array, Any]:
-    """Its keys are normed across their heads, which takes a launch with no product."""
+    """Runs a decoder's layer on one token of each sequence, and returns its result and the cache written at `place`.
+
+    The keys are normed across all their heads, so that the chain also has a launch that multiplies nothing.
+    """
     q, k, v = (_normed(x) @ weights[name] for name in "qkv")
     q, k, v = (each.reshape(len(x), 1, -1, _HEAD) for each in (q, _normed(k), v))
     keys, values = (lax.dynamic_update_slice_in_dim(*each, place, 1) for each in zip(cache, (k, v)))

@@ -59,7 +59,10 @@ def _compiled(source):
 
 
 def _tensor_map(map, buffer):
-    """As the struct of simt/chains/kernels/instructions.cuh, having checked what the driver and the launcher would."""
+    """Returns the fields of the emulator's TMA descriptor, which simt/chains/kernels/instructions.cuh declares.
+
+    It first asserts the alignments and bounds that the driver and the launcher demand of a real descriptor.
+    """
     assert map.offset % 16 == 0 and all(stride % 16 == 0 for stride in map.strides[1:])
     assert 0 < min(map.box) <= max(map.box) <= 256 and min(map.extents) > 0
     width = map.box[0] * map.strides[0]

@@ -93,6 +93,11 @@ class Graph:
         outputs = tuple(replace(array, labels=change(array.labels)) for array in self.outputs)
         return replace(self, inputs=inputs, outputs=outputs, labels=change(self.labels))
 
+    def bare(self) -> "Graph":
+        """Returns the epilogue that only writes the product's sums, for a kernel that cannot fuse this one."""
+        sums = Output((0,), self.accumulator, self.labels, coarse=False)
+        return Graph((Node("accumulator", self.accumulator, attribute=0),), (), (sums,), self.labels)
+
     def is_per_segment(self, output: Output) -> bool:
         """Returns whether the output has one value for each segment, which a kernel finishes itself."""
         return self.segment is not None and not output.reduction and self.segment.labels[0] not in output.labels

@@ -11,7 +11,7 @@ from jax_cutlass.backends.collective import resources
 from jax_cutlass.backends.collective.resources import Operands
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.ports import Buffer
-from jax_cutlass.epilogue.graph import Graph, Input, Node, Output
+from jax_cutlass.epilogue.graph import Graph, Input, Output
 from jax_cutlass.plan import Config, Labels, Layout, Placement, Problem
 from jax_cutlass.plan.layout import OUTER, TMA_ALIGNMENT, Array, ending_in, fold
 from jax_cutlass.plan.maths import round_up
@@ -30,9 +30,7 @@ def plan(draft: Draft, config: Config) -> Kernel:
         raise ValueError(f"config={config.name!r} {reason}")
     graph, layout = fused.graph, _folded(draft.layout.sizes, fused)
     if reason := _why_unfused(graph, layout, config):
-        sums = Output((0,), graph.accumulator, graph.labels, coarse=False)
-        bare = Graph((Node("accumulator", graph.accumulator, attribute=0),), (), (sums,), graph.labels)
-        kernel = plan(replace(draft, fused=replace(fused, graph=bare)), config)
+        kernel = plan(replace(draft, fused=replace(fused, graph=graph.bare())), config)
         operands = kernel.operands + kernel.operands[1:] * fused.two_weights
         return replace(kernel, fused=fused, operands=operands, outputs=(), summing=kernel, unfused=reason)
 

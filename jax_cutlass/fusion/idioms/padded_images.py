@@ -68,10 +68,7 @@ def without_padding(program: Program) -> Program:
 
 def _is_unit_reshape(step: Step | None) -> bool:
     """Returns whether the step only adds or removes axes of extent 1, as `vmap` does around a convolution."""
-    if step is None or not views.is_reshape(step):
-        return False
-    before, after = ([x for x in value.aval.shape if x != 1] for value in (step.inputs[0], step.outputs[0]))
-    return before == after
+    return step is not None and views.is_reshape(step) and views.is_view(step)
 
 
 def _along(value: Value, other: Value, margins: Margins | None) -> Margins | None:

@@ -11,8 +11,7 @@ from jax_cutlass.backends import cost as passes
 from jax_cutlass.backends.backend import Backend
 from jax_cutlass.backends.kernel import Draft, Kernel
 from jax_cutlass.backends.ports import Buffer
-from jax_cutlass.epilogue.graph import Graph, Node, Output
-from jax_cutlass.plan import Architecture, Config, Demands, Geometry, Math, Resources, Split
+from jax_cutlass.plan import Architecture, Config, Demands, Geometry, Math, Resources, Split, ceil_div
 from jax_cutlass.plan import Problem as Posed
 from jax_cutlass.plan.limits import MAX_BLOCKS, require_all
 from jax_cutlass.plan.resources import allocate
@@ -31,7 +30,7 @@ _FIELDS = {"tile_m": range(1, 17), "tile_n": (1, 2, 4, 8), "stages": range(1, 17
 
 
 class Direct(Backend):
-    """The back end for convolutions whose groups are too narrow for the tensor cores."""
+    """The back end for convolutions whose groups have too few channels to fill a tile of an implicit GEMM."""
 
     name = "direct"
 
@@ -73,9 +72,7 @@ class Direct(Backend):
         oriented = Oriented.of(draft)
         if not (reason := oriented.why_unfused(graph)):
             return _planned(draft, config, oriented)
-        sums = Output((0,), graph.accumulator, graph.labels, coarse=False)
-        bare = Graph((Node("accumulator", graph.accumulator, attribute=0),), (), (sums,), graph.labels)
-        kernel = _planned(replace(draft, fused=replace(fused, graph=bare)), config, oriented)
+        kernel = _planned(replace(draft, fused=replace(fused, graph=graph.bare())), config, oriented)
         has_work = any(x.reduction for x in graph.outputs) or draft.posed.demands.work
         return replace(kernel, fused=fused, outputs=(), summing=kernel, unfused=reason if has_work else None)
 
@@ -124,7 +121,7 @@ def _own(kernel: Kernel) -> DirectKernel:
 
 
 def _geometry(config: Config, threads: int) -> Geometry:
-    return Geometry(config.tile_m, config.tile_n, -(-threads // 32), 1, 1, config.tile_n, threads)
+    return Geometry(config.tile_m, config.tile_n, ceil_div(threads, 32), 1, 1, config.tile_n, threads)
 
 
 def _planned(draft: Draft, config: Config, oriented: Oriented) -> DirectKernel:

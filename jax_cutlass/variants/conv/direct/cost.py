@@ -97,10 +97,8 @@ class Grid:
     @property
     def first_step(self) -> int:
         """No run starts before this step."""
-        rows = self.tile.rows
-        return min(
-            rows.reading_steps.start, rows.reading_steps.start if self.tile.problem.is_wgrad else rows.closing_step
-        )
+        first_read = self.tile.rows.reading_steps.start
+        return first_read if self.tile.problem.is_wgrad else min(first_read, self.tile.rows.closing_step)
 
     @property
     def reading_steps(self) -> float:
@@ -111,7 +109,7 @@ class Grid:
 
     @property
     def instructions(self) -> float:
-        """Those of one thread."""
+        """An estimate of how many instructions one thread issues over the whole kernel."""
         tile, problem = self.tile, self.tile.problem
         decoding = problem.item_size < 4
         loaded, moved = tile.loaded, problem.loads + problem.stores

@@ -40,7 +40,7 @@ class DirectKernel(Kernel):
 
     @property
     def launch_shape(self) -> tuple[int, int, int]:
-        """Its blocks, their threads, and how many blocks share a multiprocessor."""
+        """The count of blocks in the grid, of threads in a block, and of blocks that share a multiprocessor."""
         return self.grid.blocks, self.grid.block.threads, self.grid.resident
 
     def source(self) -> Source:

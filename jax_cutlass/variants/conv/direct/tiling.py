@@ -101,7 +101,7 @@ class Tile:
 
     @functools.cached_property
     def registers(self) -> int:
-        """An estimate, a little above what the compiler takes."""
+        """An estimate of how many registers a thread needs."""
         problem, loaded = self.problem, self.loaded
         stage = self.pixels * _words(loaded, problem.item_size)
         stage += self.positions * sum(_words(self.features, size) for size in problem.loads)
