@@ -18,6 +18,7 @@ from jax_cutlass.fusion.pixel_sums import frames
 from jax_cutlass.fusion.pixel_sums.choosing import Choice, Sum, chosen
 from jax_cutlass.fusion.pixel_sums.factoring import with_factors_outside
 from jax_cutlass.fusion.pixel_sums.frames import Frame, Shape
+from jax_cutlass.fusion.pixel_sums.joins import with_single_joins
 from jax_cutlass.fusion.pixel_sums.merging import with_merged_sums
 from jax_cutlass.fusion.pixel_sums.reading import Small, only_reshapes
 from jax_cutlass.fusion.pixel_sums.splitting import with_sums_of_parts
@@ -37,11 +38,14 @@ def with_pixel_sums(program: Program, target: Callable[[], Target]) -> Program:
     by_shape = {frame.shape: frame for _, frame in found.values()}
     program = with_factors_outside(with_merged_sums(program, by_shape), by_shape)
     around, builder, replacements = Surroundings(program), Builder(), dict[Step, list[Step]]()
+    read = set[Value]()
     for region, (product, frame) in found.items():
         if choice := chosen(around, region, product, frame):
             replacements |= _Extension(builder, region, frame, choice).replacements()
             around.written.update(choice.waist)
-    return replace(program, steps=[x for step in program.steps for x in replacements.get(step, [step])]).pruned()
+            read.update(value for step in choice.steps for value in step.inputs)
+    program = replace(program, steps=[x for step in program.steps for x in replacements.get(step, [step])])
+    return with_single_joins(program.pruned(), read)
 
 
 class _Extension:

@@ -228,6 +228,16 @@ class Conv(Variant):
         spec = replace(spec, lhs=grouping.split(spec.lhs), rhs=grouping.split(spec.rhs), variant=variant)
         return spec, graph.relabelled(grouping.split), grouping.split_sizes(sizes)
 
+    def stored(self, kernel: Kernel, arrays: Sequence[jax.Array], labels: Sequence[Labels]) -> list[jax.Array]:
+        """Has a wgrad's padded image wait for its cotangent, if that copy is at least twice as large as the image.
+
+        XLA would write it together with the forward pass's copy, and keep it until then.
+        """
+        doubles = any(x.size_bytes >= 2 * array.nbytes for x, array in zip(kernel.operands, arrays))
+        if self.convolution.is_wgrad and doubles:
+            arrays = [*lax.optimization_barrier(arrays[:2]), *arrays[2:]]
+        return super().stored(kernel, arrays, labels)
+
     def whole_labels(self) -> Collection[int]:
         return self.convolution.labels
 
