@@ -6,7 +6,7 @@ from typing import Any
 from unittest import mock
 
 from jax_cutlass.backends.kernel import Kernel
-from jax_cutlass.fusion import launches, sums
+from jax_cutlass.fusion import launches, prologues, sums
 from jax_cutlass.fusion.chaining import rewrite
 from jax_cutlass.fusion.idioms import norms
 from jax_cutlass.primitives import gain, versus_xla
@@ -32,6 +32,11 @@ def any_merge() -> Iterator[None]:
         mock.patch.multiple(norms, _MIN_ELEMENTS=0, _MIN_TERMS=0),
     ):
         yield
+
+
+def any_prologue() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which pointwise convolutions compute their image, whatever that gains."""
+    return mock.patch.multiple(prologues, MIN_BYTES=0, _gains=lambda longer, passing: True)
 
 
 def any_chain() -> contextlib.AbstractContextManager[Any]:

@@ -8,6 +8,7 @@ SHAPES = 5  # problems in a row that are of one kind, and so share most of their
 PROGRAM_SHAPES = 5  # programs in a row that have one structure
 ATTENTION_SHAPES = 6  # attentions in a row that share their kernels
 _KINDS, _DIRECT_KINDS = 450, 40  # Of each so many kinds, the last so many are for the direct family.
+_PROLOGUE_KINDS = 15  # So many before those have a prologue.
 _SHARES = {
     "gemm": 14,
     "einsum": 3,
@@ -48,6 +49,8 @@ def numbered(seed: int, number: int) -> Case:
         return Case("gemm", seed, kind, shape, {"config": COLLECTIVE[kind]})
     if kind % _KINDS >= _KINDS - _DIRECT_KINDS:
         return Case("joint" if kind % 5 == 0 else "narrow_groups", seed, kind, shape)
+    if kind % _KINDS >= _KINDS - _DIRECT_KINDS - _PROLOGUE_KINDS:
+        return Case("prologue", seed, kind, shape)
     return Case(_OPERATIONS[kind % len(_OPERATIONS)], seed, kind, shape)
 
 
@@ -88,6 +91,8 @@ TINY_PRODUCTS = {
     "im2col": _tiny("conv", "hopper_cooperative_64x64_c1x1_s3_m8", 200, 72, 648),
     "im2col-dgrad": _tiny("conv_dgrad", "hopper_pingpong_64x64_c1x1_s2_m8", 100, 72, 576, stride=2),
     "im2col-wgrad": _tiny("conv_wgrad", "hopper_cooperative_128x64_c1x1_s2_m8", 200, 40, 576),
+    "prologue": _tiny("prologue", "hopper_pingpong_128x64_c1x1_s2_m8", 260, 72, 200),
+    "prologue-wgrad": _tiny("prologue", "hopper_cooperative_64x64_c1x1_s2_m8", 72, 72, 331, direction="conv_wgrad"),
     "gather": _tiny("conv", "hopper_cooperative_128x32_c1x1_s2_m8", 400, 40, 144),
     "multistage": _tiny("gemm", "warp_multistage_64x64_w32x32_s3_m8", 70, 72, 264, epilogue="residual"),
     "multistage-unaligned": _tiny("gemm", "warp_multistage_32x64_w16x32_s3_m8", 33, 67, 199, trans_a=True),

@@ -14,7 +14,7 @@ from jax_cutlass.lowering.kernel_call import watching
 from jax_cutlass.runtime.recipe import Recipe
 from jax_cutlass.variants.conv.implicit_gemm import implicit_gemm_of
 from jax_cutlass.variants.summed.variant import Summed
-from soak import bounds, convolutions, dense, narrow_groups, quantized, ragged
+from soak import bounds, convolutions, dense, narrow_groups, prologues, quantized, ragged
 from soak.cases import Case
 from soak.draws import Draw, Problem
 
@@ -33,6 +33,7 @@ _MAKERS: dict[str, Callable[[Draw], Problem]] = {
     **dict.fromkeys(convolutions.DIRECTIONS, convolutions.convolution),
     "narrow_groups": narrow_groups.convolution,
     "joint": narrow_groups.joint,
+    "prologue": prologues.pointwise,
 }
 
 
@@ -61,6 +62,7 @@ def _traits(kernel: Kernel) -> set[str]:
         "segments": kernel.graph.segment,
         "states": "StateField" in emit(kernel).text,
         "summed": isinstance(kernel.fused.variant, Summed),
+        "prologue": demands.prologue,
         "waves": split.items > kernel.resources.wave(kernel.gpu),
     }
     return {f"{config.family} {name}" for name, present in parts.items() if present}

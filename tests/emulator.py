@@ -20,11 +20,13 @@ from structs import unpack, unpack_all
 import jax_cutlass.backends.kernels as families
 from jax_cutlass.backends.ports import SCATTERED, Kind
 from jax_cutlass.backends.structs import EXTENTS, FACTOR_PITCHES, ITEM, PITCHES, STRIDES
+from jax_cutlass.epilogue.codegen import generate
 from jax_cutlass.epilogue.operations import REDUCTIONS, STATES
 from jax_cutlass.fusion import lower
 from jax_cutlass.lowering.target import find_gpu
 from jax_cutlass.runtime import environment, ffi
 from jax_cutlass.runtime.recipe import Several, TensorMap
+from jax_cutlass.variants.prologue.variant import Prologue
 from jax_cutlass.variants.quantized.variant import Quantized
 from jax_cutlass.variants.ragged.variant import GROUPS
 from jax_cutlass.variants.summed.variant import Summed
@@ -239,6 +241,18 @@ def _summed_operands(kernel, buffers, arguments, steps):
     return a, b.mT
 
 
+def _after_prologue(kernel, buffers, arguments, a):
+    """Returns A as the main loop multiplies it."""
+    variant, given = kernel.fused.variant, {"acc0": a}
+    assert next(arguments) == generate(variant.graph).constants
+    for index in range(len(variant.operands)):
+        vector = buffers[next(arguments).buffer]
+        along_k = variant.additions(kernel).constants["SumsChannels"]
+        assert vector.dtype == np.float32 and vector.shape == (a.shape[-1 if along_k else -2],)
+        given[f"in{index}_0"] = vector if along_k else vector[:, None]
+    return run_function(variant.graph, given)["out0_0"].astype(kernel.problem.math.dtype).astype(np.float32)
+
+
 def _by_half(kernel, sums):
     return [sums[0][..., 0::2], sums[0][..., 1::2]] if kernel.problem.demands.interleaved else sums
 
@@ -335,6 +349,8 @@ def _run_dense(kernel, recipe, buffers):
         a, *bs = _summed_operands(kernel, buffers, arguments, extents.steps)
     else:
         a, *bs = _operands(kernel, buffers, arguments, (z2, z1, kernel.layout.extent("z0")))
+    if isinstance(kernel.fused.variant, Prologue):
+        a = _after_prologue(kernel, buffers, arguments, a)
     if kernel.problem.demands.im2col:
         sums = [a.times(*bs, (z2, z1, z0))]
     else:

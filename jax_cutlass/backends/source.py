@@ -67,11 +67,12 @@ def emit(kernel: Kernel) -> Source:
     includes, arguments = [f"backends/{backend.name}/{instance.template.lower()}.cuh"], "C"
     if own := problem.demands.policies:
         includes, arguments = [*includes, f"{own.folder}/{backend.name}.cuh"], "C, OwnPolicies<C>"
+    aliases = [total, *formats, *instance.aliases, *additions.aliases]
     lines = [
         *(f'#include "{header}"' for header in includes),
         "using namespace jc;",
         f"using namespace jc::{backend.name};\n",
-        *declared("C", main | quantized | dict(instance.constants), [total, *formats, *instance.aliases]),
+        *declared("C", main | quantized | dict(instance.constants), aliases),
         generate(kernel.graph).text + "\n",
         entry(name, f"{shape.threads}, {resident}", f"{instance.template}<{arguments}>::run", launch.of_main(kernel)),
     ]

@@ -31,6 +31,8 @@ class Additions:
     entries: Sequence[str] = ()  # The lines of any further kernels. `{name}` stands for the main kernel's name.
     launches: Sequence[Launch] = ()  # The launches of those, which precede the main one.
     tma_a: Argument | None = None  # A kernel that uses TMA reads A by this, in place of a tiled tensor map.
+    aliases: Sequence[str] = ()  # The declarations of further types in the template's argument `C`.
+    scales: Binding | None = None  # A Hopper kernel's main loop takes this in place of scale factors.
     scatter: bytes = b""  # The ports take this Scatter if the layout is `scattered`.
 
 

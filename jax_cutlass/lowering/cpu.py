@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jax_cutlass.ir import scopes
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.references import reference
 from jax_cutlass.primitives.variant import DENSE
@@ -13,6 +14,8 @@ def reference_on_cpu(lhs: jax.Array, rhs: jax.Array, *others: jax.Array, spec: P
 
     XLA compiles such a dot for the CPU, but cannot run it for some orders of its axes.
     """
+    with scopes.as_traced([lhs, rhs, *others, spec]):
+        (lhs, rhs, *rest), spec = spec.variant.dequantized((lhs, rhs, *others), spec)
     if spec.variant == DENSE and lhs.dtype == rhs.dtype == jnp.bfloat16 and spec.dtype == jnp.float32:
         lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
-    return reference(lhs, rhs, *others, spec=spec)
+    return reference(lhs, rhs, *rest, spec=spec)

@@ -99,6 +99,7 @@ class Demands:
     group_mode: GroupMode | None = None  # The tile scheduler reads its work tiles from a list.
     policies: OwnPolicies | None = None
     im2col: Im2col | None = None  # The loader of A reads an image in im2col order.
+    prologue: int = 0  # The main loop computes each element of A in registers, by about so many instructions.
     dequant: Dequant | None = None  # The main loop dequantizes B in registers.
     block_scales: BlockScales | None = None  # The main loop applies scale factors as it promotes its sums.
     left_values: str | None = None  # The dtype of A, if it is microscaled as B is.

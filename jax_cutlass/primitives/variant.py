@@ -1,4 +1,4 @@
-"""The protocol of a variant of the product: dense, ragged, grouped, a convolution, quantized or summed.
+"""The protocol of a variant of the product: dense, ragged, a convolution, or another folder of variants/.
 
 Every method has the dense product's behaviour, so a variant overrides only what differs, and `DENSE` overrides nothing.
 """
@@ -65,6 +65,10 @@ class Variant(KernelVariant):
     def for_tuning(self, arrays: list[jax.Array], sizes: Mapping[int, int], draw: DrawSizes) -> list[jax.Array]:
         """Returns the tuner's random arrays, with values that suit the named operands. `draw` gives group sizes."""
         return arrays
+
+    def operand_error(self) -> float:
+        """Returns the relative error that an operand may have because the kernel computes it, or 0 if it has none."""
+        return 0.0
 
     def as_lax(self, spec: Product) -> tuple[core.Primitive, dict[str, Any]]:
         """Returns the primitive of JAX, and its parameters, as which a checkpoint policy sees the product."""

@@ -46,7 +46,7 @@ class Task:
         self.arguments = [jax.ShapeDtypeStruct(call.shape(labels), jnp.dtype(dtype)) for labels, dtype in operands]
         self.results = [jax.ShapeDtypeStruct(call.shape(x.labels), jnp.dtype(x.dtype)) for x in call.traced.outputs]
         # The relative error that each result may have on a probe.
-        self.roundings = list(map(self._rounding, call.traced.outputs))
+        self.roundings = [max(self._rounding(x), call.spec.variant.operand_error()) for x in call.traced.outputs]
 
     def settings(self) -> AbstractContextManager[Any]:
         """Returns a context with the JAX settings under which the problem was found, such as 64-bit types."""

@@ -9,6 +9,7 @@ from support import command, plan_of, spec
 import jax_cutlass as jc
 from jax_cutlass.lowering.kernel_call import Call
 from jax_cutlass.tuning import task
+from soak.any_gain import any_prologue
 
 ARGS = spec(2, 9, 8, 16), spec(3, 3, 16, 24), spec(24)
 SMALL = "--batch 2 --input 9x8 --channels 8 --features 24 --filter 3x2"
@@ -27,14 +28,31 @@ def test_autotune_finds_checks_and_stores_each_direction(anywhere):
     assert all("tuned" in str(each) for each in plan_of(step, *ARGS))
 
 
-def test_depthwise_convolutions_are_tuned_and_profiled_on_direct_kernels(bench, emulated, monkeypatch):
+def test_depthwise_convolutions_are_tuned_and_profiled_on_direct_kernels(anywhere, monkeypatch):
     monkeypatch.setattr(task, "_OWN_CONFIGS", 2)
+    configs, launch = [], Call.launch
+    monkeypatch.setattr(Call, "launch", lambda call, arrays: configs.append(call.kernel.config) or launch(call, arrays))
     layer, args = lambda x, w: jc.conv(x, w, groups=16, activation="relu"), (ARGS[0], spec(3, 3, 1, 16))
     (outcome,) = jc.autotune(layer, *args, progress=False).operations
     assert outcome.status == "tuned" and not outcome.rejected
-    assert len({each.config for each in emulated if each.config.family == "direct"}) == 2
+    assert len({each for each in configs if each.family == "direct"}) == 2
     (row,) = json.loads(command(f"profile --op conv_wgrad {SMALL} --groups 8 --json").stdout)
-    assert row["verdict"] == "passed" and emulated[-1].config.family == "direct"
+    assert row["verdict"] == "passed" and configs[-1].family == "direct"
+
+
+def test_products_with_a_prologue_are_tuned_and_then_kept(anywhere, monkeypatch):
+    def loss(w, x, scale):
+        image = jax.nn.silu(x * scale + 1)
+        y = jax.lax.conv_general_dilated(image, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        return jax.numpy.sin(y).sum()
+
+    gradient = jax.grad(jc.fuse(loss, implementation="cutlass"))
+    args = spec(1, 1, 16, 24), spec(1, 1, 150, 16), spec(16)
+    with any_prologue():
+        outcomes = jc.autotune(gradient, *args, progress=False).operations
+        assert len(outcomes) == 2 and all("prologue=add,logistic,mul*2" in x.problem for x in outcomes)
+        assert all(x.status == "tuned" and not x.rejected for x in outcomes)
+        assert all("tuned" in str(x) and "as it is loaded" in str(x) for x in plan_of(gradient, *args))
 
 
 def test_a_kernel_that_reverses_the_filter_is_rejected(bench, emulated, monkeypatch):

@@ -2,6 +2,7 @@
 
 import functools
 
+import bottlenecks
 import deviceless
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from flax import linen
 from support import BF16, F32, spec
 
 import jax_cutlass as jc
+from jax_cutlass.fusion import prologues
 
 pytestmark = pytest.mark.thorough
 IMAGES, FILTER = spec(16, 64, 64, 128), spec(3, 3, 128, 128)
@@ -50,3 +52,34 @@ def test_a_sharded_batch_has_the_collectives_of_plain_jax():
     shapes = jax.tree.map(placed, SHAPES[0]), placed(IMAGES, "data")
     fused, plain = (deviceless.collectives(gradient("batch", wrap, shapes)) for wrap in (jc.fuse, lambda x: x))
     assert fused and fused == plain
+
+
+def test_an_image_that_pointwise_convolutions_compute_takes_no_memory(monkeypatch):
+    shapes = bottlenecks.shapes(bottlenecks.LARGE, 64, 256)
+    needed = lambda: deviceless.temporary_bytes(deviceless.compiled(jax.grad(jc.fuse(bottlenecks.loss_of())), *shapes))
+    with_prologues = needed()
+    monkeypatch.setattr(prologues, "MIN_BYTES", 2**40)
+    assert needed() - with_prologues >= 0.9 * 2 * shapes[1].size
+
+
+def test_the_parts_of_a_skip_connection_are_joined_once():
+    def joined(params, x):
+        stem, first, scale, bias, second = params
+        low = bottlenecks.conv(x, stem, (2, 2))
+        both = jnp.concatenate([low.repeat(2, 1).repeat(2, 2), bottlenecks.conv(x, stem)], -1)
+        y = bottlenecks.conv(jax.nn.silu(bottlenecks.group_norm(both, scale, bias)), first)
+        return jnp.sum(jnp.square((y + bottlenecks.conv(both, second)).astype(F32)))
+
+    params = FILTER, spec(3, 3, 256, 128), spec(256), spec(256), spec(1, 1, 256, 128)
+    program = deviceless.compiled(jax.grad(jc.fuse(joined)), params, IMAGES)
+    assert [x.elements for x in deviceless.instructions(program, "concatenate")].count(2 * IMAGES.size) == 1
+
+
+def test_a_stems_padded_image_is_not_kept_for_its_filters_gradient():
+    def stem(w, x):
+        return jnp.sum(jnp.sin(bottlenecks.conv(x, w).astype(F32)))
+
+    program = deviceless.compiled(jax.grad(jc.fuse(stem)), spec(3, 3, 3, 128), spec(16, 128, 128, 3))
+    main = [x for x in deviceless.instructions(program) if "main" in x.computation]
+    padded = [i for i, x in enumerate(main) if x.opcode == "fusion" and x.elements == 16 * 128 * 128 * 8]
+    assert len(padded) == 2 and any(x.is_kernel for x in main[padded[0] : padded[1]])

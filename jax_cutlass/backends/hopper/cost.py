@@ -10,6 +10,9 @@ from jax_cutlass.plan import Config, Gpu, Problem, Resources, Split, ceil_div
 from jax_cutlass.plan.maths import STAGE_LINE_BYTES
 from jax_cutlass.plan.order import distinct_lines
 
+# Each instruction of a prologue takes so many cycles for one row of a stage, and so many where one warpgroup runs it.
+_PROLOGUE, _LONE_PROLOGUE = 0.55, 0.8
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -126,6 +129,7 @@ def bounds(
         mma += rates.swapped_step if shape.groups == 1 else rates.swapped_pair
     elif shape.groups == 1 or pingpong:
         mma += rates.lone_step
+    mma += demands.prologue * shape.rows * (_LONE_PROLOGUE if shape.groups == 1 or pingpong else _PROLOGUE)
     step = blend(rates.path_blend, mma, reading, requests * rates.request, issued, l2, refill)
     # The slowest block has its share of the tiles at each edge, and at least one.
     for edge, across in zip((edge_a + from_b, from_a + edge_b), problem.tile_grid(config)):

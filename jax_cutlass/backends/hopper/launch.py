@@ -15,8 +15,8 @@ from jax_cutlass.runtime.recipe import Pointer, TensorMap
 
 def operands(kernel: Kernel) -> Binding:
     problem, shape = kernel.problem, kernel.resources.shape
-    a, *bs = kernel.operand_parts
-    if not (of_a := kernel.fused.variant.additions(kernel).tma_a):
+    (a, *bs), additions = kernel.operand_parts, kernel.fused.variant.additions(kernel)
+    if not (of_a := additions.tma_a):
         # This is kTrimsRows: the box leaves out rows that the problem lacks.
         trims = shape.warpwise and not problem.demands.group_mode and shape.cluster == kernel.config.cluster_k
         rows = min(shape.rows, problem.m) if trims else shape.rows
@@ -27,7 +27,7 @@ def operands(kernel: Kernel) -> Binding:
         factors = _named("factors", [_factor_map(kernel, dequant, x, columns) for x in kernel.factor_parts], entry)
     else:
         of_b = _named("b", [_operand_map(kernel, b, "n", columns, sharers=shape.cluster_rows) for b in bs], entry)
-        factors = scale_factors.addressed(kernel.factor_parts, alignment=4)
+        factors = additions.scales or scale_factors.addressed(kernel.factor_parts, alignment=4)
     declaration = "const char* a" if isinstance(of_a, Pointer) else "TensorMap a"
     parameters = {declaration: of_a, **of_b.parameters, **factors.parameters}
     return Binding(f"a{entry}, {of_b.arguments}, {factors.arguments}", parameters)

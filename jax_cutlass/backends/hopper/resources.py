@@ -40,9 +40,9 @@ def promoted_piece(shape: Geometry) -> int | None:
 
 
 def _loop_registers(shape: Geometry, demands: Demands, promotes: bool) -> int:
-    """Returns the registers that a promoting main loop needs beyond the accumulators."""
+    """Returns the registers that a main loop which promotes, or has a prologue, needs beyond the accumulators."""
     if not promotes:
-        return 0
+        return 16 * shape.row_blocks + 32 if demands.prologue else 0
     scales = demands.block_scales
     return (promoted_piece(shape) or 0) // 2 + (20 + 24 * (scales.right > 0 and scales.columns == 1) if scales else 0)
 
@@ -197,6 +197,8 @@ def _refusals(config: Config, math: Math, demands: Demands, architecture: Archit
         yield "is only for quantized weights beside 16-bit activations: use crews=1, and tile_m=128 or 256"
     if demands.dequant and config.cluster_n > 1:
         yield "has cluster_n=2, and blocks do not share quantized weights: use cluster_n=1"
+    if demands.prologue and swapped:
+        yield "cannot apply a function to its left operand: use one with schedule='cooperative' or 'pingpong'"
     if math.promotes and config.schedule != "cooperative":
         yield refusals.CANNOT_PROMOTE.format(math.dtype)
     if math.promotes and not promoted_piece(geometry(config)):

@@ -1,0 +1,1 @@
+"""Products whose kernel computes its left operand, element by element, from a matrix and some vectors."""
