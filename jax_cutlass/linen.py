@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax_cutlass.nn import layers as nn_layers
-from jax_cutlass.nn import moe
+from jax_cutlass.nn import moe, routing
 
 # isort: split
 import jax
@@ -159,11 +159,20 @@ class MoE(_TakesQuantized, linen.Module):
     Attributes:
       hidden_features: The width within each expert.
       num_experts, top_k: How many experts there are, and how many each token uses.
-      normalize: Whether a token's shares are scaled to sum to 1. If not, they are the router's softmax. With
+      normalize: Whether a token's shares are scaled to sum to 1. If not, they are the router's scores. With
         `top_k=1` pass False, since a share of 1 gives the router no gradient.
-      activation, implementation, config: As for `gemm`. The router's product takes no `config`.
+      scoring: "softmax" or "sigmoid", which gives the router's scores from its logits.
+      routed_scale: This multiplies the shares.
+      num_groups, top_groups: The experts form so many equal groups, and a token chooses only within its best
+        `top_groups`. A group's score is its best one under a softmax, and the sum of its best two under a sigmoid.
+      use_bias: Whether there are `router_bias`, `gate_bias`, `up_bias` and `down_bias`.
+      shared_features: The width of an expert that every token uses, or 0 for none. Its parameters are `shared_gate`,
+        `shared_up` and `shared_down`.
+      activation: As for `mlp`, so it may be a function of the gate and the up projection.
+      implementation, config: As for `gemm`. Only the routed experts' products take the `config`.
       dtype, param_dtype, precision: As for Flax's layers. The router's product has float32 operands.
-      kernel_init, router_init: For the experts' arrays, and for the router's matrix.
+      kernel_init, router_init, bias_init, shared_init: For the experts' arrays, the router's matrix, the biases and
+        the shared expert's matrices.
     """
 
     hidden_features: int
@@ -175,15 +184,38 @@ class MoE(_TakesQuantized, linen.Module):
     param_dtype: Any = jnp.float32
     precision: Any = None
     kernel_init: Callable[..., Any] = moe.KERNEL_INIT
-    router_init: Callable[..., Any] = moe.ROUTER_INIT
+    router_init: Callable[..., Any] = moe.MATRIX_INIT
     implementation: Implementation = "auto"
     config: Config | str | None = None
+    scoring: routing.Scoring = "softmax"
+    routed_scale: float = 1.0
+    num_groups: int = 1
+    top_groups: int | None = None
+    use_bias: bool = False
+    shared_features: int = 0
+    bias_init: Callable[..., Any] = moe.BIAS_INIT
+    shared_init: Callable[..., Any] = moe.MATRIX_INIT
 
     @linen.compact
-    def __call__(self, x: jax.Array, *, return_balance_loss: bool = False) -> Any:
-        """With `return_balance_loss`, also a scalar to add to the loss, which is 1 if experts are used evenly."""
+    def __call__(
+        self,
+        x: jax.Array,
+        *,
+        selection_bias: Any = None,
+        return_balance_loss: bool = False,
+        return_counts: bool = False,
+    ) -> Any:
+        """Returns the layer's output, or a tuple of that and whatever else is asked for, in this order.
+
+        Args:
+          x: The tokens, with their features on the last axis.
+          selection_bias: A number for each expert, which is added to the scores for choosing, and not for the shares.
+          return_balance_loss: Also return a scalar to add to the loss, which is 1 if experts are used evenly.
+          return_counts: Also return how many tokens chose each expert.
+        """
         moe.check(self)
-        router = self.param("router", self.router_init, (x.shape[-1], self.num_experts), self.param_dtype)
-        shapes = moe.shapes(self.num_experts, x.shape[-1], self.hidden_features)
-        weights = [self.param(name, self.kernel_init, shape, self.param_dtype) for name, shape in shapes.items()]
-        return moe.mixture(self, x, router, weights, return_balance_loss)
+        wanted = moe.parameters(self, x.shape[-1], self.hidden_features).items()
+        params = {
+            name: self.param(name, getattr(self, init), shape, self.param_dtype) for name, (init, shape) in wanted
+        }
+        return moe.mixture(self, x, params, selection_bias, return_balance_loss, return_counts)

@@ -59,7 +59,7 @@ def mlp(
     hidden = _check_shapes(x, weights[0], w_out, split)
     gating.biases("bias_in", bias_in, len(weights), hidden)
     gating.biases("bias_out", bias_out, 1, (*hidden[:-1], w_out.shape[-1]))
-    function = _hidden_function(arguments.activation(activation), gated=len(weights) == 2 or split is not None)
+    function = hidden_function(arguments.activation(activation), gated=len(weights) == 2 or split is not None)
     options: dict[str, Any] = {"precision": precision, "config": config, "implementation": implementation}
 
     def layer() -> Any:
@@ -74,7 +74,7 @@ def mlp(
     return region(layer, [])
 
 
-def _hidden_function(activation: Callable[..., Any], gated: bool) -> Callable[..., Any]:
+def hidden_function(activation: Callable[..., Any], gated: bool) -> Callable[..., Any]:
     """Returns the first product's epilogue. If gated, a one-argument activation gives `activation(gate) * up`."""
     if gated and not arguments.takes(activation, 1):
         return arguments.function("activation", activation, "gate", "up")

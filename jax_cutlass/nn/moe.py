@@ -1,66 +1,122 @@
 """Implements the mixture-of-experts layer that NNX and Linen share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass.api import arguments
-from jax_cutlass.api.gemm import gemm
+from jax_cutlass.api.mlp import hidden_function, mlp
 from jax_cutlass.api.ragged import ragged_dot
+from jax_cutlass.nn import routing
 from jax_cutlass.primitives.region import region
 from jax_cutlass.variants.ragged import groups
 from jax_cutlass.variants.ragged.permute import permute
 
-NAMES = ("gate", "up", "down")
 KERNEL_INIT = jax.nn.initializers.lecun_normal(batch_axis=0)
-ROUTER_INIT = jax.nn.initializers.lecun_normal()
+MATRIX_INIT = jax.nn.initializers.lecun_normal()
+BIAS_INIT = jax.nn.initializers.zeros
+
+_EXPERTS, _SHARED = ("gate", "up", "down"), ("shared_gate", "shared_up", "shared_down")
+_HIDDEN_BIASES = "gate_bias", "up_bias"
 
 
 def check(layer: Any) -> None:
     """Validates the layer's options, and raises an error that names the first bad one."""
     arguments.kernel_choice(layer.implementation, layer.config)
-    arguments.function("activation", arguments.activation(layer.activation), "x")
-    if not isinstance(layer.num_experts, int | np.integer) or layer.num_experts < 1:
-        raise ValueError(f"num_experts={layer.num_experts!r} is not allowed: use an int of 1 or more")
-    if not isinstance(layer.top_k, int | np.integer) or not 1 <= layer.top_k <= layer.num_experts:
-        raise ValueError(f"top_k={layer.top_k!r} is not allowed: use an int from 1 to num_experts={layer.num_experts}")
+    _gated(layer)
+    routing.check(layer)
+    routing.check_count("shared_features", layer.shared_features, 0)
+    arguments.choice("use_bias", layer.use_bias, (False, True))
 
 
-def shapes(experts: int, width: int, hidden: int) -> dict[str, tuple[int, int, int]]:
-    """Returns the shapes of the experts' stacked gate, up and down weights, by name."""
-    return dict(zip(NAMES, [(experts, width, hidden), (experts, width, hidden), (experts, hidden, width)]))
+def parameters(layer: Any, width: int, hidden: int) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """Returns each parameter by name, with the layer's argument that initialises it, and its shape."""
+    count, shared = layer.num_experts, layer.shared_features
+    kinds: dict[str, Mapping[str, tuple[int, ...]]] = {
+        "router_init": {"router": (width, count)},
+        "kernel_init": dict(zip(_EXPERTS, [(count, width, hidden)] * 2 + [(count, hidden, width)])),
+    }
+    if layer.use_bias:
+        of_hidden = dict.fromkeys(_HIDDEN_BIASES, (count, hidden))
+        kinds["bias_init"] = {"router_bias": (count,), **of_hidden, "down_bias": (count, width)}
+    if shared:
+        kinds["shared_init"] = dict(zip(_SHARED, [(width, shared)] * 2 + [(shared, width)]))
+    return {name: (init, shape) for init, shapes in kinds.items() for name, shape in shapes.items()}
 
 
-def mixture(layer: Any, x: Any, router: jax.Array, weights: Sequence[jax.Array], return_balance_loss: bool) -> Any:
+def mixture(
+    layer: Any, x: Any, params: Mapping[str, jax.Array], selection_bias: Any, with_loss: bool, with_counts: bool
+) -> Any:
     """Routes each token to its `top_k` experts, and returns the weighted sum of their outputs.
 
-    `weights` are the experts' gate, up and down matrices. If `return_balance_loss` is true, the result is a pair that
-    also holds the auxiliary load-balancing loss.
+    `with_loss` and `with_counts` make the result a tuple, which also holds the auxiliary load-balancing loss, and how
+    many tokens chose each expert.
     """
-    x = arguments.array("x", x)
+    x, router = arguments.array("x", x), params["router"]
     if x.shape[-1:] != router.shape[:1]:
         raise ValueError(f"x has shape {x.shape}, and must have the layer's {len(router)} features on its last axis")
-    dtype = jnp.result_type(x, *(each.dtype for each in weights)) if layer.dtype is None else layer.dtype
-    odds = jax.nn.softmax(_logits(layer, x, router))
-    shares, experts = lax.top_k(odds, layer.top_k)
-    if layer.normalize:
-        shares /= shares.sum(-1, keepdims=True)
-    arrays = x.astype(dtype), shares, experts, *(each.astype(dtype) for each in weights)
-    if any(any(jax.typeof(each).sharding.spec) for each in jax.tree.leaves(arrays)):
-        # Quantized experts are dequantized first, since a shard need not hold whole blocks.
-        y = _on_shards(layer, *map(jnp.asarray, arrays))
-    else:
-        y = _routed(layer, *arrays)
-    if not return_balance_loss:
-        return y
-    chosen = groups.one_hot(experts, layer.num_experts).astype(odds.dtype)
-    chosen, odds = (each.mean(tuple(range(each.ndim - 1))) for each in (chosen, odds))
-    return y, layer.num_experts * jnp.sum(chosen * odds)
+    dtype = jnp.result_type(x, *(params[name].dtype for name in _EXPERTS)) if layer.dtype is None else layer.dtype
+
+    def converted(*names: str) -> list[jax.Array]:
+        return [params[name].astype(dtype) for name in names if name in params]
+
+    routes = routing.route(layer, x, router, params.get("router_bias"), selection_bias)
+    arrays = x.astype(dtype), routes.shares, routes.experts, *converted(*_EXPERTS, *_HIDDEN_BIASES)
+    y = _on_shards(layer, *arrays) if _is_sharded(arrays) else _routed(layer, *arrays)
+    terms = [routes.mixed(params["down_bias"])] if layer.use_bias else []
+    if layer.shared_features:
+        terms.append(_shared(layer, arrays[0], *converted(*_SHARED)))
+    if terms:
+        y = sum((each.astype(routes.shares.dtype) for each in terms), y.astype(routes.shares.dtype)).astype(y.dtype)
+    others = [*([routes.balance_loss()] if with_loss else ()), *([routes.counts()] if with_counts else ())]
+    return (y, *others) if others else y
+
+
+def _gated(layer: Any) -> Callable[..., Any]:
+    """Returns the function that gives an expert's hidden values from its gate's and its up projection's."""
+    return hidden_function(arguments.activation(layer.activation), gated=True)
+
+
+def _is_sharded(arrays: Sequence[jax.Array]) -> bool:
+    return any(any(jax.typeof(each).sharding.spec) for each in jax.tree.leaves(arrays))
+
+
+def _mesh_axes(weight: jax.Array, axis: int, x: jax.Array) -> tuple[Any, ...]:
+    """Returns the mesh axes that divide an axis of a weight, and not the tokens."""
+    of_tokens = jax.tree.leaves(tuple(jax.typeof(x).sharding.spec[:-1]))
+    return tuple(name for name in jax.tree.leaves(jax.typeof(weight).sharding.spec[axis]) if name not in of_tokens)
+
+
+def _token_spec(x: jax.Array) -> PartitionSpec:
+    return PartitionSpec(*jax.typeof(x).sharding.spec[:-1], None)
+
+
+def _mapped(
+    function: Callable[..., jax.Array], arrays: Sequence[jax.Array], specs: Sequence[PartitionSpec]
+) -> jax.Array:
+    """Runs the function on the shards that the specs give. Its result is divided as the first array is."""
+    mesh = next(jax.typeof(each).sharding.mesh for each in arrays if _is_sharded([each]))
+    placed = (jax.sharding.reshard(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, specs))
+    return jax.shard_map(function, mesh=mesh, in_specs=tuple(specs[: len(arrays)]), out_specs=specs[0])(*placed)
+
+
+def _shared(layer: Any, *arrays: jax.Array) -> jax.Array:
+    """Applies the expert that every token uses, given the tokens and its three matrices."""
+
+    def apply(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
+        options = {"precision": layer.precision, "implementation": layer.implementation}
+        return mlp(x, (gate, up), down, activation=_gated(layer), **options)
+
+    if not _is_sharded(arrays):
+        return apply(*arrays)
+    x, gate, *_ = arrays = tuple(map(jnp.asarray, arrays))
+    hidden = _mesh_axes(gate, 1, x)
+    specs = _token_spec(x), *[PartitionSpec(None, hidden)] * 2, PartitionSpec(hidden, None)
+    return _mapped(lambda *own: lax.psum(apply(*own), hidden), arrays, specs)
 
 
 def _on_shards(layer: Any, *arrays: jax.Array) -> jax.Array:
@@ -69,21 +125,16 @@ def _on_shards(layer: Any, *arrays: jax.Array) -> jax.Array:
     Each device routes its own tokens through its share of the experts and of their hidden width, and an all-reduce adds
     the partial results.
     """
-    shardings = [jax.typeof(each).sharding for each in arrays]
-    mesh, tokens = next(each.mesh for each in shardings if any(each.spec)), PartitionSpec(*shardings[0].spec[:-1], None)
+    # Quantized experts are dequantized first, since a shard need not hold whole blocks.
+    x, _, _, gate, *_ = arrays = tuple(map(jnp.asarray, arrays))
+    held, hidden = _mesh_axes(gate, 0, x), _mesh_axes(gate, 2, x)
+    weights = *[PartitionSpec(held, None, hidden)] * 2, PartitionSpec(held, hidden, None)
 
-    def names(*parts: Any) -> tuple[Any, ...]:
-        return tuple(jax.tree.leaves(parts))
-
-    held, hidden = (tuple(x for x in names(shardings[3].spec[axis]) if x not in names(*tokens)) for axis in (0, 2))
-    specs = *[tokens] * 3, *[PartitionSpec(held, None, hidden)] * 2, PartitionSpec(held, hidden, None)
-
-    @jax.shard_map(mesh=mesh, in_specs=specs, out_specs=tokens)
     def run(*own: jax.Array) -> jax.Array:
         first = lax.axis_index(held) * len(own[-1]) if held else None
         return lax.psum(_routed(layer, *own, first=first), held + hidden)
 
-    return run(*(jax.sharding.reshard(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, specs)))
+    return _mapped(run, arrays, (*[_token_spec(x)] * 3, *weights, *[PartitionSpec(held, hidden)] * 2))
 
 
 def _routed(
@@ -103,29 +154,21 @@ def _routed(
     return permute(rows, inverse, order).reshape(*experts.shape, rows.shape[-1]).sum(-2)
 
 
-def _logits(layer: Any, tokens: jax.Array, router: jax.Array) -> jax.Array:
-    """Returns the router's logits in float32 or wider, since near ties decide the routing."""
-    with jax.numpy_dtype_promotion("standard"):
-        wide = jnp.result_type(tokens, router, jnp.float32)
-    tokens, router = groups.unsharded(tokens, -1), groups.unsharded(groups.unsharded(router, 0), 1)
-    options = {"precision": layer.precision, "implementation": layer.implementation}
-    return gemm(tokens.astype(wide), router.astype(wide), **options)
-
-
 def _through_experts(
     layer: Any, rows: jax.Array, shares: jax.Array, sizes: jax.Array, weights: Sequence[jax.Array], first: Any
 ) -> jax.Array:
     """Applies each expert's gated MLP to its group of the sorted rows, as two ragged GEMMs.
 
+    `weights` are the three matrices and any biases of the first two.
     The routing weights in `shares` scale the hidden values, so that no derivative needs the second GEMM's result.
     """
-    gate, up, down = weights
-    activation = arguments.activation(layer.activation)
+    (gate, up, down, *biases), gated = weights, _gated(layer)
     options = {"precision": layer.precision, "config": layer.config, "implementation": layer.implementation}
     options["group_offset"] = first
 
     def both() -> jax.Array:
-        hidden = ragged_dot(rows, (gate, up), sizes, epilogue=lambda g, u: activation(g) * u * shares, **options)
+        own: dict[str, Any] = {"bias": tuple(biases) or None, "epilogue": lambda g, u: gated(g, u) * shares}
+        hidden = ragged_dot(rows, (gate, up), sizes, **own, **options)
         return ragged_dot(hidden, down, sizes, **options)
 
     return region(both, [])

@@ -88,6 +88,12 @@ def test_a_training_step_fuses_and_copies_nothing():
     [
         ({"num_experts": 0}, "num_experts=0 is not allowed"),
         ({"top_k": 5}, "top_k=5 is not allowed: use an int from 1 to num_experts=4"),
+        ({"scoring": "tanh"}, "scoring='tanh'"),
+        ({"routed_scale": 0}, "routed_scale=0 is not allowed: use a positive number"),
+        ({"num_groups": 3}, "num_groups=3 is not allowed: use an int that divides num_experts=4"),
+        ({"num_groups": 4, "top_groups": 1}, "top_groups=1 is not allowed: use an int from 2, which hold top_k=2"),
+        ({"shared_features": -1}, "shared_features=-1 is not allowed: use an int of 0 or more"),
+        ({"use_bias": "no"}, "use_bias='no'"),
         ({"activation": "swiglu"}, "activation='swiglu'"),
     ],
 )

@@ -91,6 +91,8 @@ class Model:
             if _may_be_stack(rank - 2, shape, (), "", experts):
                 return _UNKNOWN
             return self._checked(_guarded(Axes.of(rank, -2), shape), path)
+        if name.startswith("shared_") and name.removeprefix("shared_") in _EXPERTS:
+            return Axes.of(rank, 0) if rank == 2 else self._checked(_guarded(Axes.of(rank, -2), shape), path)
         if name != "kernel":
             return "it is not the weight of a known kind of layer"
         if _in_collection(path.split("/")) in self._normed:
