@@ -25,6 +25,7 @@ from jax_cutlass.ir.program import Program, Step, Value, enclose, inline
 from jax_cutlass.lowering import dispatch
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan.layout import TMA_ALIGNMENT
+from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.primitives.product import Product, product_p
 from jax_cutlass.primitives.region import region_p
 from jax_cutlass.primitives.variant import DENSE
@@ -91,8 +92,9 @@ def _function_of(around: Surroundings, image: Value) -> Function | None:
     if not 0 < len(steps) <= _MAX_STEPS:
         return None
     function = function_of(enclose(steps, [image]), small)
-    # Each kernel has a copy of the function, and the two may differ by a rounding.
-    if function is None or any(node.step and jumps(node.step) for node in function.traced.nodes):
+    # XLA's backward pass has its own copy of the function's values, which may differ from a kernel's by a rounding.
+    nodes = function.traced.nodes if function else ()
+    if not function or any(x.dtype in FLOAT8 or (x.step and jumps(x.step)) for x in nodes):
         return None
     return function if is_in_memory(around, function.source) else None
 
@@ -129,6 +131,7 @@ def _spec_with(product: Step, operand: Value, function: Function) -> Product | N
     side = product.inputs.index(operand)
     spec, sources = spec.commute() if side else spec, (None, spec.sources[1 - side])
     labels, channel = views.labels_of(views.label(operand, spec.lhs)), spec.lhs[-1]
+    # The channels must be the only summed axis or the only one of the rows, and no axis may be a batch.
     is_alone = [x for x in labels if (x in spec.rhs) == (channel in spec.rhs)] == [channel]
     if not is_alone or {*labels} & {*spec.rhs} & {*spec.out}:
         return None
@@ -149,7 +152,7 @@ class _Trials:
         """Returns whether the changed regions take less time than the others with the pass that writes their image."""
         longer = 0.0
         for old, new in zip(map(self._kernel, regions), map(self._kernel, changed)):
-            if not (old and new) or old.tuned or old.fused.steps != new.fused.steps:
+            if not (old and new) or (old.tuned and not new.tuned) or old.fused.steps != new.fused.steps:
                 return False
             # A tuning entry keeps the form that it was timed in.
             longer += 0 if new.tuned else estimate.cycles(new) - estimate.cycles(old)

@@ -37,7 +37,7 @@ def planned(function, *arguments):
 
 @pytest.mark.parametrize("inside", [True, thorough(False)])
 @pytest.mark.parametrize("activation", [nn.relu, *map(thorough, (nn.silu, nn.relu6, lambda y: y))])
-def test_both_products_of_the_image_compute_it(activation, inside, at_any_size, monkeypatch, sm90, on_kernels):
+def test_both_products_of_the_image_compute_it(activation, inside, at_any_size, monkeypatch, on_kernels):
     monkeypatch.setattr(frames, "_MIN_ELEMENTS", 0)
     loss, fuse = loss_of(activation), functools.partial(jc.fuse, implementation="cutlass")
     fused = jax.grad(fuse(loss)) if inside else fuse(jax.grad(loss))
@@ -49,6 +49,7 @@ LEFT_TO_XLA = {
     "a stride": (loss_of(last=functools.partial(conv, strides=(2, 2))), shapes(LARGE, 64, 256)),
     "statistics of each image": (loss_of(norm=group_norm), shapes(LARGE, 64, 256)),
     "a jump": (loss_of(lambda y: y + lax.stop_gradient(jnp.round(y) - y)), shapes(LARGE, 64, 256)),
+    "a rounding to 8 bits": (loss_of(lambda y: y.astype("float8_e4m3fn").astype(y.dtype)), shapes(LARGE, 64, 256)),
     "another reader": (loss_of(last=lambda y, w: conv(y, w) + y), shapes(LARGE, 64, 64)),
     "many features": (loss_of(), shapes((128, 28, 28), 512, 4096)),
     "a small image": (loss_of(), shapes((8, 28, 28), 64, 256)),

@@ -104,4 +104,4 @@ def test_its_main_loop_needs_no_local_memory_and_overlaps_its_multiplications(ca
     function = jc.fuse(layer(case), implementation="cutlass")
     (kernel,) = discovery.kernels_of(function, shapes(case, 2000), Gpu.typical(90))
     binary = compiler.build(kernels.emit(kernel))
-    assert not binary.spilled_bytes and " STL" not in compiler.sass(binary) and "serialized" not in binary.log
+    assert not binary.spilled_bytes and " STL" not in compiler.sass(binary) and "serialized" not in binary.report

@@ -2,6 +2,7 @@
 
 import json
 
+import bottlenecks
 import jax
 import pytest
 from support import command, plan_of, spec
@@ -40,19 +41,17 @@ def test_depthwise_convolutions_are_tuned_and_profiled_on_direct_kernels(anywher
     assert row["verdict"] == "passed" and configs[-1].family == "direct"
 
 
-def test_products_with_a_prologue_are_tuned_and_then_kept(anywhere, monkeypatch):
-    def loss(w, x, scale):
-        image = jax.nn.silu(x * scale + 1)
-        y = jax.lax.conv_general_dilated(image, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-        return jax.numpy.sin(y).sum()
+def test_products_with_a_prologue_are_tuned_and_then_kept_beside_a_shortcut_of_their_shape(anywhere):
+    def loss(weights, x, mean, scale):
+        images = jax.nn.hard_swish((x - mean) * scale), x
+        return sum(jax.numpy.sin(bottlenecks.conv(image, w)).sum() for image, w in zip(images, weights))
 
     gradient = jax.grad(jc.fuse(loss, implementation="cutlass"))
-    args = spec(1, 1, 16, 24), spec(1, 1, 150, 16), spec(16)
+    args = [spec(1, 1, 16, 24)] * 2, spec(1, 1, 150, 16), spec(16), spec(16)
     with any_prologue():
         outcomes = jc.autotune(gradient, *args, progress=False).operations
-        assert len(outcomes) == 2 and all("prologue=add,logistic,mul*2" in x.problem for x in outcomes)
-        assert all(x.status == "tuned" and not x.rejected for x in outcomes)
-        assert all("tuned" in str(x) and "as it is loaded" in str(x) for x in plan_of(gradient, *args))
+        assert len(outcomes) == 4 and all(x.status == "tuned" and not x.rejected for x in outcomes)
+        assert sum("tuned" in str(x) and "as it is loaded" in str(x) for x in plan_of(gradient, *args)) == 2
 
 
 def test_a_kernel_that_reverses_the_filter_is_rejected(bench, emulated, monkeypatch):

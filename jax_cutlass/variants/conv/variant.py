@@ -233,8 +233,8 @@ class Conv(Variant):
 
         XLA would write it together with the forward pass's copy, and keep it until then.
         """
-        doubles = any(x.size_bytes >= 2 * array.nbytes for x, array in zip(kernel.operands, arrays))
-        if self.convolution.is_wgrad and doubles:
+        image = self.convolution.parts.index(IMAGE)
+        if self.convolution.is_wgrad and kernel.operands[image].size_bytes >= 2 * arrays[image].nbytes:
             arrays = [*lax.optimization_barrier(arrays[:2]), *arrays[2:]]
         return super().stored(kernel, arrays, labels)
 

@@ -16,13 +16,13 @@ from jax_cutlass.backends.variant import Additions
 from jax_cutlass.epilogue import codegen
 from jax_cutlass.epilogue.evaluate import evaluate
 from jax_cutlass.epilogue.graph import Graph
-from jax_cutlass.epilogue.simplify import simplify, work
+from jax_cutlass.epilogue.simplify import simplify, widened, work
 from jax_cutlass.plan import Config, Gpu, Layout, Problem
 from jax_cutlass.plan.layout import Array, fold
 from jax_cutlass.plan.operand import LEFT, Operand
 from jax_cutlass.plan.problem import OwnPolicies
 from jax_cutlass.primitives.product import Product
-from jax_cutlass.primitives.variant import DENSE, Variant
+from jax_cutlass.primitives.variant import DENSE, DrawSizes, Variant
 from jax_cutlass.runtime.recipe import Argument, Pointer
 
 _MOVING_WORK = 4  # Each element takes so many instructions to be loaded, unpacked, rounded and packed again.
@@ -69,6 +69,7 @@ class Prologue(Variant):
         return replace(dense, demands=replace(dense.demands, prologue=work(self.graph) + _MOVING_WORK))
 
     def complete(self, kernel: Kernel) -> Kernel:
+        assert kernel.layout.sizes[self.channel] % 2 == 0
         return replace(kernel, others=tuple(kernel.layout.place(Array(x.labels, 4)) for x in self.operands))
 
     def additions(self, kernel: Kernel) -> Additions:
@@ -109,9 +110,15 @@ class Prologue(Variant):
         """Returns the operands once XLA has applied the function, and the spec of their dense product."""
         (lhs, rhs, *vectors), traced = operands, self.traced
         inputs = tuple(replace(each, labels=(self.channel,)) for each in traced.inputs)
-        graph = replace(traced.relabelled(lambda _: spec.lhs), inputs=inputs)
+        graph = replace(widened(traced).relabelled(lambda _: spec.lhs), inputs=inputs)
         (applied,) = evaluate(graph, [lhs], [x.astype(each.dtype) for x, each in zip(vectors, inputs, strict=True)])
         return [applied, rhs], replace(spec, variant=DENSE)
+
+    def for_tuning(self, arrays: list[jax.Array], sizes: Mapping[int, int], draw: DrawSizes) -> list[jax.Array]:
+        """Rounds the tuner's vectors to the dtypes that they were widened from."""
+        count = len(self.operands)
+        rounded = (x.astype(each.dtype).astype(x.dtype) for x, each in zip(arrays[-count:], self.traced.inputs))
+        return [*arrays[:-count], *rounded]
 
     def operand_error(self) -> float:
         return float(jnp.finfo(self.traced.outputs[0].dtype).eps)
