@@ -15,6 +15,7 @@ from jax_cutlass.fusion.idioms.masks import with_masks_of_results
 from jax_cutlass.fusion.idioms.max_pools import with_indexed_pools
 from jax_cutlass.fusion.idioms.norms import with_sums_in_regions
 from jax_cutlass.fusion.idioms.padded_images import without_padding
+from jax_cutlass.fusion.idioms.permutations import with_gathers
 from jax_cutlass.fusion.idioms.reductions import (
     with_indices_in_regions,
     with_plain_reductions,
@@ -37,7 +38,7 @@ from jax_cutlass.lowering.target import Target
 def with_final_regions(program: Program, target: Callable[[], Target]) -> Program:
     """Returns the program with regions that see through its idioms. It can no longer be differentiated."""
     program, dropped = constraints.without_idle_ones(as_dots(program))
-    program = with_products(program, lambda step: scope.choice_of(step.origin))
+    program = with_products(with_gathers(program, target), lambda step: scope.choice_of(step.origin))
     program = without_idle_sums(as_multiplications(constraints.without_auto_axes(program)))
     program = with_joint_gradients(without_padding(program), target)
     program = with_casts_before_broadcasts(with_masks_of_results(with_dequantizations(program)))

@@ -1,0 +1,82 @@
+"""Turns the derivative of a gather by a permutation into a gather, as where tokens are sorted by expert.
+
+JAX's derivative adds each row to its place with atomics. But the order of a sort has each index once. So if the indices
+are a fixed function of that order, which reaches each row of the result equally often, each row can fetch its terms.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_cutlass.fusion.idioms.orders import from_order
+from jax_cutlass.fusion.idioms.steps import emitted, is_local
+from jax_cutlass.ir.program import Program, Step, Value
+from jax_cutlass.lowering.target import Target
+
+MIN_ROW_BYTES, MIN_BYTES = 64, 2**20  # With less, inverting the order takes about as long as the scatter.
+
+
+class _Spread(NamedTuple):
+    """Indices that are `order // copies` if the copies are `adjacent`, and otherwise `order % rows`."""
+
+    order: Value
+    copies: int
+    adjacent: bool
+
+
+def with_gathers(program: Program, target: Callable[[], Target]) -> Program:
+    """Returns the program with a gather and a sum in place of each such scatter of rows."""
+    scatters = list(filter(_adds_rows, program.steps))
+    # XLA divides a scatter between devices otherwise than a gather.
+    if not scatters or target().partitioned:
+        return program
+    makers, positions = program.makers(), {step: index for index, step in enumerate(program.steps)}
+    spreads = {step.outputs[0]: _spread_of(step, makers, positions) for step in scatters}
+
+    def gathered(step: Step, steps: list[Step]) -> list[Value] | None:
+        if not (step.outputs and (spread := spreads.get(step.outputs[0]))):
+            return None
+        function = functools.partial(_gathered, spread.copies, spread.adjacent)
+        return emitted(function, [step.inputs[0], spread.order, step.inputs[2]], step, steps)
+
+    return program.substituted(gathered).pruned() if any(spreads.values()) else program
+
+
+def _gathered(copies: int, adjacent: bool, start: jax.Array, order: jax.Array, rows: jax.Array) -> jax.Array:
+    inverse = jnp.zeros_like(order).at[order].set(lax.iota(order.dtype, len(order)), unique_indices=True)
+    inverse = inverse.reshape(-1, copies) if adjacent else inverse.reshape(copies, -1).T
+    terms = rows.at[inverse].get(mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False)
+    return start + terms.sum(1)
+
+
+def _adds_rows(step: Step) -> bool:
+    """Returns whether the step adds many whole rows of floats to the rows that a vector of indices names."""
+    if step.name != "scatter-add" or not is_local(step):
+        return False
+    start, indices, rows = (value.aval for value in step.inputs)
+    if rows.ndim < 2 or start.shape[1:] != rows.shape[1:] or indices.shape != (rows.shape[0], 1):
+        return False
+    by_rows = lax.ScatterDimensionNumbers(tuple(range(1, rows.ndim)), (0,), (0,))
+    row_bytes = math.prod(rows.shape[1:]) * rows.dtype.itemsize
+    is_large = row_bytes >= MIN_ROW_BYTES and row_bytes * rows.shape[0] >= MIN_BYTES
+    is_float = jnp.issubdtype(rows.dtype, jnp.floating) and rows.dtype.itemsize > 1
+    return bool(step.params["dimension_numbers"] == by_rows and is_float and is_large)
+
+
+def _spread_of(scatter: Step, makers: Mapping[Value, Step], positions: Mapping[Step, int]) -> _Spread | None:
+    """Returns how the scatter's indices follow from a permutation, or None if they are not known to."""
+    indices, rows = scatter.inputs[1], scatter.inputs[0].aval.shape[0]
+    found = from_order(indices, makers, positions)
+    if found is None or (count := indices.aval.size) % rows:
+        return None
+    order, table = found
+    for adjacent, wanted in ((True, np.arange(count) // (count // rows)), (False, np.arange(count) % rows)):
+        if np.array_equal(table, wanted):
+            return _Spread(order, count // rows, adjacent)
+    return None
