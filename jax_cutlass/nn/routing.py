@@ -1,6 +1,7 @@
 """Chooses each token's experts and their shares, for the mixture-of-experts layer."""
 
 import math
+import numbers
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -34,7 +35,8 @@ class Routes(NamedTuple):
     def mixed(self, rows: jax.Array) -> jax.Array:
         """Returns each token's weighted sum of the rows of its experts, given one row for each expert."""
         weights = jnp.where(self._chosen, self.shares[..., None], 0).sum(-2)
-        rows = groups.unsharded(groups.unsharded(rows, 0), 1)
+        # A NaN of an expert that no token chose must reach no result.
+        rows = jnp.where(self.counts()[:, None] > 0, groups.unsharded(groups.unsharded(rows, 0), 1), 0)
         return jnp.tensordot(weights, rows.astype(weights.dtype), 1, precision="highest")
 
     @property
@@ -49,12 +51,13 @@ def check(layer: Any) -> None:
     if not _is_count(layer.top_k, 1, experts):
         raise ValueError(f"top_k={layer.top_k!r} is not allowed: use an int from 1 to num_experts={experts}")
     arguments.choice("scoring", layer.scoring, ("softmax", "sigmoid"))
-    if not isinstance(layer.routed_scale, int | float | np.floating) or not 0 < layer.routed_scale < math.inf:
+    is_number = isinstance(layer.routed_scale, numbers.Real) and not isinstance(layer.routed_scale, bool)
+    if not (is_number and 0 < float(layer.routed_scale) < math.inf):
         raise ValueError(f"routed_scale={layer.routed_scale!r} is not allowed: use a positive number")
     if not _is_count(count, 1, experts) or experts % count:
         raise ValueError(f"num_groups={count!r} is not allowed: use an int that divides num_experts={experts}")
     fewest = -(-layer.top_k * count // experts)
-    if kept is not None and not _is_count(kept, fewest, count):
+    if (kept is not None or count > 1) and not _is_count(kept, fewest, count):
         raise ValueError(
             f"top_groups={kept!r} is not allowed: use an int from {fewest}, which hold top_k={layer.top_k} experts, "
             f"to num_groups={count}"
@@ -67,23 +70,23 @@ def check_count(name: str, value: Any, least: int) -> None:
 
 
 def _is_count(value: Any, least: int, most: float) -> bool:
-    return isinstance(value, int | np.integer) and bool(least <= value <= most)
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(least <= value <= most)
 
 
 def route(layer: Any, x: jax.Array, router: jax.Array, bias: jax.Array | None, selection_bias: Any) -> Routes:
     """Returns the routes of the tokens. `bias` is added to the logits, and `selection_bias` only to the ranking."""
-    logits = _logits(layer, x, router, bias)
-    if layer.scoring == "softmax":
+    logits, is_softmax = _logits(layer, x, router, bias), layer.scoring == "softmax"
+    if is_softmax:
         scores = odds = jax.nn.softmax(logits)
-    else:  # Scores may underflow, where their logarithms do not.
+    else:  # Scores may underflow, so they are normalized by way of their logarithms.
         scores, odds = jax.nn.sigmoid(logits), jax.nn.softmax(jax.nn.log_sigmoid(logits))
-    if selection_bias is None and layer.top_groups is None and layer.scoring == "softmax":
+    if selection_bias is None and layer.top_groups is None and is_softmax:
         shares, experts = lax.top_k(scores, layer.top_k)
         shares = shares / shares.sum(-1, keepdims=True) if layer.normalize else shares
     else:
         _, experts = lax.top_k(_ranks(layer, lax.stop_gradient(scores), selection_bias), layer.top_k)
         own = jnp.where(groups.one_hot(experts, layer.num_experts), logits[..., None, :], 0).sum(-1)
-        logs = own - jax.nn.logsumexp(logits, -1, keepdims=True) if scores is odds else jax.nn.log_sigmoid(own)
+        logs = own - jax.nn.logsumexp(logits, -1, keepdims=True) if is_softmax else jax.nn.log_sigmoid(own)
         shares = jax.nn.softmax(logs) if layer.normalize else jnp.exp(logs)
     return Routes(experts, shares if layer.routed_scale == 1 else shares * float(layer.routed_scale), odds)
 

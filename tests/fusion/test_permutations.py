@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import BF16, F32, assert_same, integers
+from support import BF16, F16, F32, assert_same, integers
 
 import jax_cutlass as jc
 from jax_cutlass.fusion.idioms import permutations
@@ -84,3 +84,38 @@ def test_that_holds_outside_grad_and_in_16_bits():
 @pytest.mark.parametrize("name", SCATTERS)
 def test_other_indices_keep_their_scatter(name):
     assert scatters_of_rows(SCATTERS[name]) == 1
+
+
+def added(start, rows, order_of=jnp.argsort):
+    """Returns the start with two rows added to each of its own, with and without `fuse`."""
+
+    def function(start, rows, experts):
+        return start.at[order_of(experts) // 2].add(rows), jnp.ones((8, 8)) @ jnp.ones((8, 8))
+
+    experts = np.random.default_rng(0).integers(0, 5, 2 * len(start))
+    return (jax.jit(each)(start, rows, experts)[0] for each in (jc.fuse(function), function))
+
+
+def test_an_order_whose_dtype_cannot_hold_its_count():
+    rows = integers(np.random.default_rng(0), 128, 32, dtype=F32)
+    assert_same(*added(jnp.zeros((64, 32)), rows, lambda x: jnp.argsort(x, dtype="int8")))
+
+
+def test_terms_beyond_float16_may_cancel_the_start():
+    fused, _ = added(jnp.full((4, 32), -60000, F16), jnp.full((8, 32), 40000, F16))
+    assert (fused == 20000).all()
+
+
+def test_a_weak_result_stays_weak():
+    fused, plain = added(jnp.full((4, 32), 1.0), jnp.full((8, 32), 2.0))
+    assert fused.weak_type and plain.weak_type and (fused == 5).all()
+
+
+def test_a_table_of_symbolic_length_is_left_alone():
+    def function(x, experts, table):
+        return jnp.sum(x[jnp.take(jnp.arange(table.shape[0]) // COPIES, experts.argsort(), mode="clip")] @ x.T)
+
+    table = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), F32)
+    arrays = np.ones((TOKENS, 32), F32), np.arange(COUNT)
+    exported = jax.export.export(jax.jit(jax.grad(jc.fuse(function))))(*arrays, table)
+    assert_same(exported.call(*arrays, np.ones(40, F32)), jax.grad(function)(*arrays, np.ones(40, F32)))

@@ -104,6 +104,14 @@ def test_scores_that_underflow_still_give_shares_that_sum_to_one():
     assert_close(layer.apply({"params": params}, X), np.ones_like(X), 1e-6)
 
 
+def test_the_nans_in_an_unused_experts_biases_reach_no_token():
+    layer = jc.linen.MoE(96, 8, 3, use_bias=True)
+    params = layer.init(jax.random.key(0), X)["params"]
+    params |= {name: params[name].at[0].set(np.nan) for name in ("gate_bias", "up_bias", "down_bias")}
+    apply = jax.jit(lambda params: layer.apply({"params": params}, X, selection_bias=-9.0 * jnp.eye(8)[0]))
+    assert np.isfinite(apply(params)).all()
+
+
 def test_a_selection_bias_of_another_shape_is_refused():
     layer, params = built("DeepSeek-V3")
     with pytest.raises(ValueError, match=r"selection_bias has shape \(4,\), and must have num_experts=8 items"):

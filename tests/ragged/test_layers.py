@@ -92,6 +92,8 @@ def test_a_training_step_fuses_and_copies_nothing():
         ({"routed_scale": 0}, "routed_scale=0 is not allowed: use a positive number"),
         ({"num_groups": 3}, "num_groups=3 is not allowed: use an int that divides num_experts=4"),
         ({"num_groups": 4, "top_groups": 1}, "top_groups=1 is not allowed: use an int from 2, which hold top_k=2"),
+        ({"num_groups": 2}, "top_groups=None is not allowed: use an int from 1"),
+        ({"shared_features": True}, "shared_features=True is not allowed"),
         ({"shared_features": -1}, "shared_features=-1 is not allowed: use an int of 0 or more"),
         ({"use_bias": "no"}, "use_bias='no'"),
         ({"activation": "swiglu"}, "activation='swiglu'"),

@@ -14,7 +14,7 @@ from jax_cutlass.fusion.absorbing import upstream
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import IDENTITIES, Step, Value, enclose
 
-_MAX_STEPS = 48
+_MAX_STEPS, _MAX_ITEMS = 48, 2**21  # These bound the host's time and memory.
 _POINTWISE: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "rem": np.fmod, "sign": np.sign, "and": np.bitwise_and},
     **{"lt": np.less, "ne": np.not_equal, "eq": np.equal, "max": np.maximum, "min": np.minimum},
@@ -23,13 +23,16 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, *cases: np.choose(which, cases, mode="clip"),
 }
 _MOVES = ("iota", "broadcast_in_dim", "reshape", "squeeze", "gather")
-_LOOKUP = lax.GatherDimensionNumbers((), (0,), (0,))
+_LOOKUP, _PLACING = lax.GatherDimensionNumbers((), (0,), (0,)), lax.ScatterDimensionNumbers((), (0,), (0,))
 
 
 def from_order(
     indices: Value, makers: Mapping[Value, Step], positions: Mapping[Step, int], inversions: int = 1
 ) -> tuple[Value, np.ndarray] | None:
-    """Returns a permutation and a table such that the indices are `table[permutation]`, if there are such."""
+    """Returns a permutation and a table such that the indices are `table[permutation]`, if there are such.
+
+    The permutation is the order of a sort, or that order inverted up to `inversions` times.
+    """
     count = indices.aval.size
     steps = sorted(upstream([indices], makers, _is_known), key=positions.__getitem__)
     inputs = enclose(steps, ()).inputs if len(steps) <= _MAX_STEPS else ()
@@ -39,7 +42,7 @@ def from_order(
     if maker.name == "sort":
         is_order = _counts_up(maker.inputs[maker.outputs.index(order)], makers, positions)
     else:  # This is `zeros.at[order].set(arange(count))`, which inverts another permutation.
-        sets_all = maker.name == "scatter" and maker.params["dimension_numbers"] == ((), (0,), (0,), (), ())
+        sets_all = maker.name == "scatter" and maker.params["dimension_numbers"] == _PLACING
         inner = from_order(maker.inputs[1], makers, positions, inversions - 1) if sets_all and inversions else None
         is_order = (
             inner is not None
@@ -59,8 +62,11 @@ def _counts_up(value: Value, makers: Mapping[Value, Step], positions: Mapping[St
 
 def _is_known(step: Step) -> bool:
     """Returns whether `_evaluated` has a rule for the step."""
-    has_rule = step.name in _POINTWISE or step.name in _MOVES
-    return has_rule and all(getattr(x.aval.dtype, "kind", "") in ("i", "u", "b") for x in (*step.inputs, *step.outputs))
+    if step.name not in _POINTWISE and step.name not in _MOVES:
+        return False
+    avals = [value.aval for value in (*step.inputs, *step.outputs)]
+    are_integers = all(getattr(x.dtype, "kind", "") in ("i", "u", "b") for x in avals)
+    return are_integers and all(isinstance(x.size, int) and x.size <= _MAX_ITEMS for x in avals)
 
 
 @np.errstate(all="ignore")

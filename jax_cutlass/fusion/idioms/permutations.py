@@ -1,13 +1,13 @@
 """Turns the derivative of a gather by a permutation into a gather, as where tokens are sorted by expert.
 
-JAX's derivative adds each row to its place with atomics. But the order of a sort has each index once. So if the indices
-are a fixed function of that order, which reaches each row of the result equally often, each row can fetch its terms.
+JAX's derivative adds each row to its place with atomics, as `segment_sum` does. But the order of a sort has each index
+once. So if the indices equal `order // copies` or `order % rows`, each row of the result can fetch its own terms.
 """
 
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,18 +49,20 @@ def with_gathers(program: Program, target: Callable[[], Target]) -> Program:
 
 
 def _gathered(copies: int, adjacent: bool, start: jax.Array, order: jax.Array, rows: jax.Array) -> jax.Array:
-    inverse = jnp.zeros_like(order).at[order].set(lax.iota(order.dtype, len(order)), unique_indices=True)
+    exact: dict[str, Any] = {"mode": "promise_in_bounds", "unique_indices": True, "wrap_negative_indices": False}
+    places, wide = lax.iota(jnp.int32, len(order)), max(rows.dtype, np.dtype("float32"), key=lambda x: x.itemsize)
+    inverse = jnp.zeros_like(places).at[order.astype(jnp.int32)].set(places, **exact)
     inverse = inverse.reshape(-1, copies) if adjacent else inverse.reshape(copies, -1).T
-    terms = rows.at[inverse].get(mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False)
-    return start + terms.sum(1)
+    terms = rows.at[inverse].get(**exact)
+    return (start.astype(wide) + terms.sum(1, wide)).astype(rows.dtype)
 
 
 def _adds_rows(step: Step) -> bool:
     """Returns whether the step adds many whole rows of floats to the rows that a vector of indices names."""
-    if step.name != "scatter-add" or not is_local(step):
+    if step.name != "scatter-add" or not is_local(step) or step.outputs[0].aval.weak_type:
         return False
     start, indices, rows = (value.aval for value in step.inputs)
-    if rows.ndim < 2 or start.shape[1:] != rows.shape[1:] or indices.shape != (rows.shape[0], 1):
+    if rows.ndim < 2 or rows.shape[0] < 2 or start.shape[1:] != rows.shape[1:] or indices.shape != (rows.shape[0], 1):
         return False
     by_rows = lax.ScatterDimensionNumbers(tuple(range(1, rows.ndim)), (0,), (0,))
     row_bytes = math.prod(rows.shape[1:]) * rows.dtype.itemsize
