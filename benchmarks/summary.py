@@ -48,7 +48,7 @@ SELECTIONS = (
     Selection("ragged products", "Pallas", "ragged", "Pallas"),
     Selection("512 rows over 128 experts", "PyTorch", "ragged", "Speed", table=1),
     Selection("convolutions and their gradients", "XLA", "convolutions", f"{_DIRECTIONS}|SiLU", "^(?!.*(ViT|stem))"),
-    Selection("depthwise and narrow groups, with both gradients", "XLA", "depthwise", "Speed", "^(?!.*Mamba)"),
+    Selection("depthwise and narrow groups, with both gradients", "XLA", "depthwise", "Speed", "^(?!.*(Mamba|stride))"),
     Selection("4-bit weights, 1 and 16 rows", "XLA", "quantized", "4"),
     Selection("4-bit weights, 1 and 16 rows", "XLA in bfloat16", "quantized", "4", place=1),
     Selection("int4 weights, 1 and 16 rows", "PyTorch", "quantized", "int4", place=2),
