@@ -24,6 +24,7 @@ SIDES: dict[str, Callable[..., Any]] = {
     "outside": lambda loss: jc.fuse(jax.value_and_grad(loss)),
 }
 _BURST, _BURSTS = 200, 100
+_ROUND_LAYERS = 36  # A model of fewer layers is lowered several times for each round that is asked for.
 
 
 def call_seconds(call: Callable[[], jax.Array]) -> float:
@@ -59,26 +60,41 @@ def lowering_seconds(model: Any, side: str) -> float:
     return time.process_time() - start
 
 
+def raced(pool: ProcessPoolExecutor, model: Any, side: str) -> tuple[float, float]:
+    """Returns the seconds of a fused side, and the mean of plain JAX's, which is lowered again and again meanwhile."""
+    fused, plain = pool.submit(lowering_seconds, model, side), list[float]()
+    while not (plain and fused.done()):
+        plain.append(pool.submit(lowering_seconds, model, "xla").result())
+    return fused.result(), statistics.mean(plain)
+
+
 def report_lowering(layers: list[int], rounds: int) -> None:
-    """Prints the table of steps, with the least time of the rounds. Every measurement has a process of its own."""
+    """Prints the table of steps. Every measurement has a process of its own.
+
+    A shared machine's speed changes within seconds. So both sides take turns on one core, and see the same speeds.
+    """
     os.environ.update(JAX_PLATFORMS="cpu", JAX_CUTLASS_ARCH="sm90")
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     print("| Model | Layers | Plain JAX | `fuse` inside `grad` | `fuse` outside `grad` |\n|---|--:|--:|--:|--:|")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name, model in MODELS.items():
-            deep = functools.partial(dataclasses.replace, model)
-            for side in ("inside", "outside"):  # These fill the cache.
-                pool.submit(lowering_seconds, deep(layers=2), side).result()
+            deep, sides = functools.partial(dataclasses.replace, model), ("inside", "outside")
+            list(pool.map(lowering_seconds, [deep(layers=2)] * 2, sides))  # These fill the cache.
             for count in layers:
-                times = [list(pool.map(lowering_seconds, [deep(layers=count)] * 3, SIDES)) for _ in range(rounds)]
-                plain, *fused = map(min, zip(*times))
-                cells = " | ".join(f"{seconds:.2f} s, {seconds / plain:.1f}×" for seconds in fused)
+                turns = range(rounds * max(1, _ROUND_LAYERS // count))
+                races = [[raced(pool, deep(layers=count), side) for _ in turns] for side in sides]
+                plain = statistics.median(seconds for each in races for _, seconds in each)
+                cells = " | ".join(
+                    f"{statistics.median(x for x, _ in each):.2f} s, {statistics.median(x / y for x, y in each):.1f}×"
+                    for each in races
+                )
                 print(f"| {name} | {count} | {plain:.2f} s | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, nargs="+", default=[12, 120])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     print(f"Eager calls on {jax.devices()[0].device_kind}, jax {jax.__version__}.\n")
     report_calls()

@@ -78,10 +78,11 @@ def _multistage(
 
 def has_skewed_weight(problem: Problem, config: Config) -> bool:
     """Returns whether the kernel would get a 16-bit B whose lines run along N, and start between two words."""
+    if not problem.alignment_b == problem.math.item_size == 2:
+        return False
     needs = problem.needs(config)[1]
-    misaligned = problem.alignment_b == problem.math.item_size == 2
     simple = problem.k_repeats == 1 and not problem.demands.im2col and problem.demands.group_mode != "grouped"
-    return misaligned and simple and not (problem.k_major_b or needs.k_major or needs.aligned)
+    return simple and not (problem.k_major_b or needs.k_major or needs.aligned)
 
 
 def is_skewed(problem: Problem, config: Config) -> bool:
