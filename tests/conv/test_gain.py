@@ -50,6 +50,7 @@ def planned(*problem, arch="sm90", **options):
         (("wgrad", (32, 16, 16, 16, 256), 64, 7, 2, 16), {}),  # 0.74
         (("fprop", (96, 128, 128, 64), 32, 1, 2), {}),  # 0.78
         (("fprop", (64, 32, 32, 32), 512, 3), {"epilogue": "relu"}),  # 0.89
+        (("dgrad", (143, 24, 24, 128), 128, 1, 1, 8), {"dtype": F32}),  # 0.86, with a bias
     ],
 )
 def test_a_kernel_that_loses_is_declined(problem, options):

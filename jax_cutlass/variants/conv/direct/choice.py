@@ -16,6 +16,7 @@ _MANY_GROUPS, _WIDEST, _WORTH_TIMING = 8, {2: 32, 4: 16}, 64
 # At best, cuDNN takes so long to start, and has these shares of the memory's rate and of that of plain multiply-adds.
 # It has the second for every so many channels of a group.
 _START, _BANDWIDTH, _RATE, _WIDTH = 13500, 0.72, 0.33, 4
+_POINTWISE_BANDWIDTH = 0.85  # It has this share where wide groups and a single tap make a batch of plain products.
 
 
 def is_narrow(channels: int, features: int) -> bool:
@@ -40,7 +41,10 @@ def configs(draft: Draft) -> tuple[tuple[Config, ...], bool]:
 def cudnn_cycles(kernel: Kernel) -> float:
     """Returns the least time that XLA is expected to take for the convolution alone, with its channels last."""
     problem, gpu = Problem.of(Oriented.of(kernel), kernel), kernel.gpu
-    moving = passes.moving(problem.image_bytes + problem.count(RESULT) * problem.item_size, gpu) / _BANDWIDTH
+    terms = problem.multiplications / problem.count(RESULT)
+    is_pointwise = terms <= problem.channels and not is_narrow(problem.channels, problem.features)
+    moving = passes.moving(problem.image_bytes + problem.count(RESULT) * problem.item_size, gpu)
+    moving /= _POINTWISE_BANDWIDTH if is_pointwise else _BANDWIDTH
     rate = _RATE * max(1, min(problem.channels, problem.features) / _WIDTH)
     multiplying = problem.multiplications / (rate * gpu.architecture.units["simt"] * gpu.multiprocessors)
     return _START * (1 + problem.is_wgrad) + max(moving, multiplying)
