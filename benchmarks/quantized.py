@@ -18,12 +18,12 @@ import jax
 import jax.numpy as jnp
 import races
 import torch
+from weights import BF16, E4M3, F32, FORMATS, LLAMA, Shape, calls, copies, in_turn, jax_run, widened
 
 import jax_cutlass as jc
 from jax_cutlass.runtime import compiler
 from jax_cutlass.tuning import bench, discovery, inputs, timing
 
-LLAMA = ((4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096))  # K and N
 TRAINING = ((8192, 4096, 6144), (8192, 14336, 4096), (8192, 2048, 7168))
 TABLES = {
     "few": "Each cell has the time, the speed over XLA on the same quantized weights, and that over XLA in bfloat16.\n"
@@ -32,33 +32,8 @@ TABLES = {
     "training": "With two 8-bit operands, each cell has the time, the speed over XLA's, and for fp8 that over\n"
     "`torch._scaled_mm`. Sums are promoted.",
 }
-BF16, F32, E4M3 = jnp.bfloat16, jnp.float32, jnp.float8_e4m3fn
 ERROR = 4e-3  # allowed. Rounding the weights and the result to bfloat16 gives 2.4e-3.
-Shape = tuple[int, int, int]
 Run = Callable[[int], None]
-
-
-class Format(NamedTuple):
-    dtype: Any
-    block: tuple[int, int]
-    left: tuple[int, int] | None = None  # the block of the activations, if they are quantized too
-
-
-FORMATS = {
-    "int4": Format(jnp.int4, (128, 1)),
-    "MXFP4": Format(jnp.float4_e2m1fn, (32, 1)),
-    "NVFP4": Format(jnp.float4_e2m1fn, (16, 1)),
-    "int8": Format(jnp.int8, (-1, 1)),
-    "fp8 rows": Format(E4M3, (-1, 1), (1, -1)),
-    "fp8 blocks": Format(E4M3, (128, 128), (1, 128)),
-    "int8 rows": Format(jnp.int8, (-1, 1), (1, -1)),
-}
-
-
-def widened(q: jc.QuantizedArray, dtype: Any) -> jax.Array:
-    (rows, columns), scales = q.scales.shape, q.scales.astype(dtype)
-    blocks = q.values.astype(dtype).reshape(rows, q.shape[0] // rows, columns, -1)
-    return (blocks * scales[:, None, :, None]).reshape(q.shape)
 
 
 def xla(x: Any, w: jc.QuantizedArray) -> jax.Array:
@@ -87,33 +62,6 @@ def operands(name: str, x: Any, w: jax.Array) -> tuple[dict[str, Any], jax.Array
     x = jc.quantize(x, form.dtype, block=form.left) if form.left else x
     exact = jnp.matmul(jnp.asarray(x.astype(F32)), q.astype(F32).dequantize(), precision="highest")
     return {"ours": (x, jc.prepare(q)), "xla": (x, q.mT if form.left else q)}, exact
-
-
-def copies(shape: Shape) -> int:
-    """Of the weight, which take turns. Together they overflow L2."""
-    return 16 if shape[0] < 1024 else 2
-
-
-def calls(shape: Shape) -> int:
-    """In a program: so many that the gap between two programs does not show."""
-    return 64 if shape[0] < 1024 else 2
-
-
-def in_turn(function: Callable[..., jax.Array], count: int, x: Any, weights: Sequence[Any]) -> tuple[jax.Array, ...]:
-    """One result, and a corner of each. The host takes longer for each array than these kernels can hide."""
-    once, results = jax.jit(function), []
-    for _ in range(count):
-        # The weight passes the barrier too, or XLA would dequantize it once for all of its turns.
-        x, w, y = jax.lax.optimization_barrier((x, weights[0], once(x, weights[0])))
-        weights = [*weights[1:], w]
-        results.append(y)
-    return results[0], jnp.stack([y[0, :8] for y in results])
-
-
-def jax_run(program: Any, x: Any, weights: Sequence[Any], repeats: int) -> None:
-    for _ in range(repeats):
-        results = program(x, weights)
-    jax.block_until_ready(results)
 
 
 def torch_call(name: str, shape: Shape) -> Callable[[], Any]:

@@ -9,8 +9,11 @@ from jax_cutlass.backends.kernel import Kernel
 from jax_cutlass.fusion import launches, prologues, sums
 from jax_cutlass.fusion.chaining import rewrite
 from jax_cutlass.fusion.idioms import norms
+from jax_cutlass.fusion.symmetry import rewrite as symmetry
 from jax_cutlass.primitives import gain, versus_xla
 from jax_cutlass.primitives.product import Product
+from jax_cutlass.variants.ragged import kinds
+from jax_cutlass.variants.symmetric.variant import Symmetric
 
 
 def any_gain() -> contextlib.AbstractContextManager[Any]:
@@ -37,6 +40,21 @@ def any_merge() -> Iterator[None]:
 def any_prologue() -> contextlib.AbstractContextManager[Any]:
     """Returns a context in which pointwise convolutions compute their image, whatever that gains."""
     return mock.patch.multiple(prologues, MIN_BYTES=0, _gains=lambda longer, passing: True)
+
+
+@contextlib.contextmanager
+def any_triangle() -> Iterator[None]:
+    """Within this, each symmetric product computes one triangle, whatever that gains."""
+    with (
+        mock.patch.multiple(symmetry, MIN_SIDE=2, _gains=lambda symmetric, dense: True),
+        mock.patch.object(Symmetric, "why_slower", lambda *_: None),
+    ):
+        yield
+
+
+def any_group() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which ragged products gather their rows and are summed, however few rows a group has."""
+    return mock.patch.object(kinds, "MIN_GROUP_ROWS", 0)
 
 
 def any_chain() -> contextlib.AbstractContextManager[Any]:

@@ -26,10 +26,13 @@ from jax_cutlass.fusion import lower
 from jax_cutlass.lowering.target import find_gpu
 from jax_cutlass.runtime import environment, ffi
 from jax_cutlass.runtime.recipe import Several, TensorMap
+from jax_cutlass.variants.gathered.variant import Gathered
 from jax_cutlass.variants.prologue.variant import Prologue
 from jax_cutlass.variants.quantized.variant import Quantized
 from jax_cutlass.variants.ragged.variant import GROUPS
+from jax_cutlass.variants.summed.ragged import SummedRagged
 from jax_cutlass.variants.summed.variant import Summed
+from jax_cutlass.variants.symmetric.variant import Symmetric
 
 
 def install(monkeypatch):
@@ -224,9 +227,9 @@ def _quantized_operands(kernel, buffers, arguments, outer, parts):
     return [a.mT, *map(decoded, bs)]
 
 
-def _summed_operands(kernel, buffers, arguments, steps):
+def _summed_operands(kernel, buffers, arguments, variant, steps):
     """Returns A and B of a sum of products, joined along K from the tensor maps that each step would read."""
-    later = [([next(arguments), next(arguments)], next(arguments)) for _ in kernel.fused.variant.later]
+    later = [([next(arguments), next(arguments)], next(arguments)) for _ in variant.later]
     first, tile_k = (next(arguments), next(arguments)), kernel.problem.math.tile_k
     assert all([(x.box, x.swizzle) for x in first] == [(x.box, x.swizzle) for x in maps] for maps, _ in later)
     starts = [(first, 0), *((maps, np.frombuffer(start, np.int32).item()) for maps, start in later)]
@@ -239,6 +242,33 @@ def _summed_operands(kernel, buffers, arguments, steps):
 
     a, b = (np.concatenate(boxes, -1) for boxes in zip(*(fetched(step * tile_k) for step in range(steps))))
     return a, b.mT
+
+
+def _gathered_operands(kernel, buffers, arguments):
+    """As `_operands`, where threads copy the rows of one operand in whole chunks of 16 bytes."""
+    problem, summed = kernel.problem, kernel.layout.group_mode == "k_grouped"
+    indices = buffers[next(arguments).buffer]
+    pitch, count = (np.frombuffer(next(arguments), np.int32).item() for _ in range(2))
+
+    def read(free, k_major):
+        if free != problem.demands.gathered:
+            view = _mapped(buffers, next(arguments))
+            view = _unwindowed(view) if summed else view
+        else:
+            pointer, width = next(arguments), getattr(problem, free if summed else "k")
+            assert pitch % 16 == 0 and pointer.size == count * pitch and k_major != summed
+            tokens = _strided(buffers[pointer.buffer], 0, (count, width), (pitch, 2))
+            view = tokens[indices.clip(0, count - 1)][None, None, None]
+        return (view if k_major == (free == "m") else view.mT).astype(np.float32)
+
+    parts = 1 if problem.demands.interleaved else kernel.graph.accumulators
+    return [read("m", problem.k_major_a), *(read("n", problem.k_major_b) for _ in range(parts))]
+
+
+def _mirrored(kernel, sums):
+    """The sums as a symmetric kernel has them: each square above the diagonal is the transpose of one below it."""
+    squares = np.arange(sums.shape[-1]) // kernel.config.tile_n
+    return np.where(squares[:, None] >= squares, sums, sums.mT)
 
 
 def _after_prologue(kernel, buffers, arguments, a):
@@ -307,7 +337,12 @@ def _run_ragged(kernel, recipe, buffers):
     m, k, (z0, z1, z2) = extents.m, extents.k, extents.batch
     assert next(arguments) == lister.arguments[-1]
     member = _groups_of(lister, buffers, k if summed else m, (z2, z1, z0)) == np.arange(z0 + (not summed))[:, None]
-    a, *bs = _operands(kernel, buffers, arguments, (z2, z1, z0))
+    if isinstance(kernel.fused.variant, SummedRagged):
+        a, *bs = _summed_operands(kernel, buffers, arguments, kernel.fused.variant.second, extents.steps)
+    elif isinstance(kernel.fused.variant, Gathered):
+        a, *bs = _gathered_operands(kernel, buffers, arguments)
+    else:
+        a, *bs = _operands(kernel, buffers, arguments, (z2, z1, z0))
     if summed:
         sums = [np.where(member[..., None, :], a, 0) @ np.where(member[..., None], b, 0) for b in bs]
     else:
@@ -346,7 +381,7 @@ def _run_dense(kernel, recipe, buffers):
     extents = unpack(EXTENTS, next(arguments))
     m, n, k_repeats, (z0, z1, z2) = extents.m, extents.n, extents.k_repeats, extents.batch
     if isinstance(kernel.fused.variant, Summed):
-        a, *bs = _summed_operands(kernel, buffers, arguments, extents.steps)
+        a, *bs = _summed_operands(kernel, buffers, arguments, kernel.fused.variant, extents.steps)
     else:
         a, *bs = _operands(kernel, buffers, arguments, (z2, z1, kernel.layout.extent("z0")))
     if isinstance(kernel.fused.variant, Prologue):
@@ -356,6 +391,8 @@ def _run_dense(kernel, recipe, buffers):
     else:
         sums = _by_half(kernel, [(a @ b).sum(2, keepdims=True) if k_repeats > 1 else a @ b for b in bs])
     assert sums[0].shape == (z2, z1, z0, m, n)
+    if isinstance(kernel.fused.variant, Symmetric):
+        sums = [_mirrored(kernel, *sums)]
     ports = kernel.ports
     if len(recipe.launches) > 1:
         ports, arguments = kernel.finish_ports, iter(recipe.launches[1].arguments[1:])

@@ -15,6 +15,17 @@ SUM_CONFIGS = [
     "warp_multistage_64x64_w32x64_m2",
 ]
 CONFIGS = [*SUM_CONFIGS, "hopper_swapped_128x16_c1x1_m8"]
+# These are group sizes for 700 rows.
+HAZARDS = [
+    [0, 5, 0, 11, 0, 0],
+    [0] * 6,
+    [300, 0, 1, 127, 129, 64],
+    [400, 1, 400, 7, 400, 9],  # more than there are
+    [2**31 - 1] * 6,
+    [-5, 70, -(2**31), 2**31 - 1, -1, 3],
+    [0, 0, 0, 0, 0, 700],
+    [699, 0, 0, 0, 0, 1],
+]
 
 
 def bounds(sizes, rows):

@@ -17,7 +17,7 @@ from jax_cutlass.plan import Config, Gpu, Layout, Needs, Placement, Problem
 from jax_cutlass.plan.layout import OUTER, Array, fold
 from jax_cutlass.plan.operand import Operand
 from jax_cutlass.plan.problem import OwnPolicies
-from jax_cutlass.runtime.recipe import Argument, Launch
+from jax_cutlass.runtime.recipe import Argument, Launch, Pointer
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Additions:
     entries: Sequence[str] = ()  # The lines of any further kernels. `{name}` stands for the main kernel's name.
     launches: Sequence[Launch] = ()  # The launches of those, which precede the main one.
     tma_a: Argument | None = None  # A kernel that uses TMA reads A by this, in place of a tiled tensor map.
+    tma_b: Pointer | None = None  # Such a kernel gets this address in place of a tensor map of B.
     aliases: Sequence[str] = ()  # The declarations of further types in the template's argument `C`.
     scales: Binding | None = None  # A Hopper kernel's main loop takes this in place of scale factors.
     scatter: bytes = b""  # The ports take this Scatter if the layout is `scattered`.

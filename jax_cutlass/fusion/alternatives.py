@@ -128,6 +128,18 @@ def inlined(region: Step) -> Program:
     return Program(region.inputs, steps, region.outputs)
 
 
+def with_steps(region: Step, steps: Sequence[Step]) -> Step:
+    """Returns a region that first runs these steps of the program around it, and so needs none of their results."""
+    offered = {region.inputs[index] for index in region.params["reuse"]}
+    return region_of(enclose([*steps, *inlined(region).steps], region.outputs), offered, region)
+
+
+def region_of(program: Program, offered: Collection[Value], like: Step) -> Step:
+    """Returns a region that runs the program, and may overwrite those of its inputs that are `offered`."""
+    reuse = tuple(index for index, value in enumerate(program.inputs) if value in offered)
+    return Step(region_p, {"program": program, "reuse": reuse}, program.inputs, program.outputs, like.origin)
+
+
 def _around(group: Collection[Step], steps: Sequence[Step]) -> tuple[list[Step], list[Step], list[Step]] | None:
     """Divides steps into those before a group of regions, the group with the steps between its regions, and the rest.
 

@@ -35,8 +35,11 @@ from jax_cutlass.primitives.product import Product, product_p
 from jax_cutlass.runtime import environment
 from jax_cutlass.variants.conv import rewriting as conv_rewriting
 from jax_cutlass.variants.conv.joint import call as joint_call
+from jax_cutlass.variants.gathered.primitives import combine_p
+from jax_cutlass.variants.gathered.rewrite import with_gathered_operands
 from jax_cutlass.variants.grouped import call as grouped_call
 from jax_cutlass.variants.quantized import rewrite as quantized_rewrite
+from jax_cutlass.variants.summed.ragged import with_summed_products
 
 _NARROW_DTYPES = frozenset(map(jnp.dtype, operations.NARROW_FLOATS))
 
@@ -64,6 +67,7 @@ def partition(program: Program, target: Target, reuse: Collection[int] = ()) -> 
     program, grouped = grouped_call.planned(program.undifferentiable(), target)
     program = with_kernel_operands(program, target).merged(operations.is_elementwise)
     program = quantized_rewrite.on_values(quantized_rewrite.with_quantizers(program), target)
+    program = with_gathered_operands(with_summed_products(program, target), target)
     program = with_states(program) if target.gpu and not environment.disabled() else program
     plan = functools.partial(_with_kernels, target, reuse)
     fused, decisions = conv_rewriting.planned(program, plan) if target.gpu else plan(program, {})
@@ -168,11 +172,9 @@ class _Planner:
         """Returns the steps that XLA runs for the kernel's inputs or on its results, each with the reason."""
         ahead = self._in_order(filter(_needs_xla, upstream(sources, self.makers, self.unclaimed.__contains__)))
         unfused = [(step, operations.refusal(step) or "") for step in ahead]
-        # Reshaping a result is free.
-        unfused += [
-            (x, why) for x, why in epilogue.refused.items() if x.name != "reshape" or self.consumers[x.outputs[0]]
-        ]
-        return unfused
+        # Reshaping a result is free, and the pass that combines the rows of experts is no part of an epilogue.
+        refused = ((step, why) for step, why in epilogue.refused.items() if step.primitive is not combine_p)
+        return unfused + [(x, why) for x, why in refused if x.name != "reshape" or self.consumers[x.outputs[0]]]
 
     def _call(
         self, products: Sequence[Step], epilogue: Epilogue, absorbed: Sequence[Step], results: list[Value]

@@ -5,7 +5,7 @@ Other filters would compute each element once for each tap, which takes longer t
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
@@ -18,11 +18,11 @@ from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion.absorbing import upstream
 from jax_cutlass.fusion.alternatives import Partition
 from jax_cutlass.fusion.idioms.steps import emitted, is_local
+from jax_cutlass.fusion.kernel_trials import KernelTrials
 from jax_cutlass.fusion.pixel_sums.reading import is_in_memory, small_of
 from jax_cutlass.fusion.surroundings import Surroundings
-from jax_cutlass.ir import scopes, views
+from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value, enclose, inline
-from jax_cutlass.lowering import dispatch
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan.layout import TMA_ALIGNMENT
 from jax_cutlass.plan.maths import FLOAT8
@@ -44,14 +44,14 @@ def with_prologues(program: Program, target: Callable[[], Target], partition: Pa
     images = dict.fromkeys(x for step in program.steps if _convolution_of(step) for x in step.inputs if _is_image(x))
     if not images or not target().allows_rewrites:
         return program
-    around, trials, replacements = Surroundings(program), _Trials(target(), partition), dict[Step, list[Step]]()
+    around, trials, replacements = Surroundings(program), KernelTrials(partition), dict[Step, list[Step]]()
     for image in images:
         regions = around.consumers[image]
         if image in around.returned or any(x in replacements or not _convolution_of(x) for x in regions):
             continue
         if function := _function_of(around, image):
             changed = [_with_prologue(region, image, function) for region in regions]
-            if all(changed) and trials.gain(image, regions, [steps[-1] for steps in changed]):
+            if all(changed) and _gain(trials, target(), image, regions, [steps[-1] for steps in changed]):
                 replacements.update(zip(regions, changed))
     return replace(program, steps=[x for step in program.steps for x in replacements.get(step, [step])]).pruned()
 
@@ -142,34 +142,21 @@ def _as_vector(channels: int, array: jax.Array) -> jax.Array:
     return jnp.broadcast_to(array.reshape(-1), (channels,)).astype(jnp.float32)
 
 
-class _Trials:
-    """Plans regions with and without their prologues, each distinct one once."""
+def _gain(trials: KernelTrials, target: Target, image: Value, regions: Sequence[Step], changed: Sequence[Step]) -> bool:
+    """Returns whether the changed regions take less time than the others with the pass that writes their image."""
 
-    def __init__(self, target: Target, partition: Partition) -> None:
-        self._target, self._partition, self._known = target, partition, dict[Hashable, Kernel | None]()
+    def kernel_of(region: Step) -> Kernel | None:
+        decision = trials.decision(region, target)
+        return decision.call.params["call"].kernel if decision and decision.call else None
 
-    def gain(self, image: Value, regions: Sequence[Step], changed: Sequence[Step]) -> bool:
-        """Returns whether the changed regions take less time than the others with the pass that writes their image."""
-        longer = 0.0
-        for old, new in zip(map(self._kernel, regions), map(self._kernel, changed)):
-            if not (old and new) or (old.tuned and not new.tuned) or old.fused.steps != new.fused.steps:
-                return False
-            # A tuning entry keeps the form that it was timed in.
-            longer += 0 if new.tuned else estimate.cycles(new) - estimate.cycles(old)
-        assert self._target.gpu
-        return _gains(longer, cost.copying(2 * image.aval.size, self._target.gpu))
-
-    def _kernel(self, region: Step) -> Kernel | None:
-        """Returns the one kernel that the region runs on, or None if XLA has its product."""
-        program = region.params["program"].undifferentiable()
-        if (key := program.signature()) not in self._known:
-            try:
-                with scopes.as_traced(program.avals()):
-                    _, (decision,) = self._partition(program, self._target, ())
-                self._known[key] = decision.call.params["call"].kernel if decision.call else None
-            except dispatch.Unsupported:  # Lowering raises it again if the region is the user's, with a traceback.
-                self._known[key] = None
-        return self._known[key]
+    longer = 0.0
+    for old, new in zip(map(kernel_of, regions), map(kernel_of, changed)):
+        if not (old and new) or (old.tuned and not new.tuned) or old.fused.steps != new.fused.steps:
+            return False
+        # A tuning entry keeps the form that it was timed in.
+        longer += 0 if new.tuned else estimate.cycles(new) - estimate.cycles(old)
+    assert target.gpu
+    return _gains(longer, cost.copying(2 * image.aval.size, target.gpu))
 
 
 def _gains(longer: float, passing: float) -> bool:

@@ -17,12 +17,15 @@ from jax.sharding import AxisType
 
 from jax_cutlass.fusion import alternatives, launches, scope, stages, sums
 from jax_cutlass.fusion.chaining.loops import ChainingRewriter
+from jax_cutlass.fusion.experts.gathers import with_gathers_in_regions
+from jax_cutlass.fusion.experts.sums import with_ragged_sums
 from jax_cutlass.fusion.idioms.rewrites import with_final_regions
 from jax_cutlass.fusion.partition import partition
 from jax_cutlass.fusion.prologues import with_prologues
 from jax_cutlass.fusion.rewriter import BODIES, Rewriter
 from jax_cutlass.fusion.softmax_calls import with_open_calls
 from jax_cutlass.fusion.stacks.lean import with_lean_stacks
+from jax_cutlass.fusion.symmetry.rewrite import with_symmetric_products
 from jax_cutlass.ir.program import DOTS, IDENTITIES, Program, Step, Value, has_effects, holds, inline
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.primitives.product import product_p
@@ -49,7 +52,8 @@ def regrouped(closed: Any, target: Callable[[], Target]) -> Any:
         program, _ = with_open_calls(program)
         # Merging undoes the copies that a derivative made in order to compute an epilogue again.
         program = with_final_regions(with_chains(program.substituted(_dissolved).merged(_context_if_pure)), target)
-        program = with_prologues(program, target, partition)
+        program = with_gathers_in_regions(with_ragged_sums(program, target), target)
+        program = with_symmetric_products(with_prologues(program, target, partition), target, partition)
         program = replace(program, steps=[_finished(step, distinct) for step in program.steps])
         return launches.with_shared_launches(sums.with_alternatives(program, grouper), grouper)
 

@@ -3,7 +3,7 @@
 Those are the true derivatives, so a pattern's replacement keeps them. A call that is not replaced gets its own back.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from jax import lax
@@ -13,12 +13,16 @@ from jax_cutlass.ir.program import Program, Step
 from jax_cutlass.runtime import jax_internals
 
 
-def with_open_calls(program: Program) -> tuple[Program, dict[Step, Step]]:
-    """Returns the program with the steps of each such call in its place, and the calls by their last steps."""
+def _is_softmax(step: Step) -> bool:
+    return jax_internals.is_softmax(step.name, step.params)
+
+
+def with_open_calls(program: Program, opens: Callable[[Step], bool] = _is_softmax) -> tuple[Program, dict[Step, Step]]:
+    """Returns the program with each call that it `opens` replaced by its steps, and the calls by their last steps."""
     steps, calls = list[Step](), dict[Step, Step]()
     for step in program.steps:
         is_fused = scope.choice_of(step.origin) and len(step.outputs) == 1
-        if not (step.origin and is_fused and jax_internals.is_softmax(step.name, step.params)):
+        if not (step.origin and is_fused and opens(step)):
             steps.append(step)
             continue
         body, names = Program((), [step], step.outputs).undifferentiable(), step.origin.source_info.name_stack

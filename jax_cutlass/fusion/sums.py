@@ -1,13 +1,13 @@
 """Lets one kernel compute a sum of products that have a region each, where that is estimated to be faster."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jax_cutlass.backends import cost
 from jax_cutlass.epilogue import operations
 from jax_cutlass.fusion import alternatives
-from jax_cutlass.fusion.alternatives import call_of, inlined, is_light
+from jax_cutlass.fusion.alternatives import call_of, inlined, is_light, region_of
 from jax_cutlass.fusion.waiting import Waiting
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value, enclose
@@ -101,7 +101,7 @@ class _Merger:
             if merged := rewrite.merged(together, long, short, is_rounded, self.makers):
                 offered = {step.inputs[index] for step in current for index in step.params["reuse"]}
                 programs = [*kept, enclose(merged.steps, merged.outputs)]
-                self.changed.update({x: _region(program, offered, x) for x, program in zip(regions, programs)})
+                self.changed.update({x: region_of(program, offered, x) for x, program in zip(regions, programs)})
                 self.uses.subtract(value for step in current for value in step.inputs)
                 self.uses.update(value for program in programs for value in program.inputs)
                 regions.insert(0, regions[0 if long.step in moved[0].steps else 1])
@@ -161,12 +161,6 @@ def _can_merge(regions: Sequence[Step]) -> bool:
     is_plain = all(is_light(step) or step.name in operations.REDUCTIONS for step in steps)
     has_mesh = any(not aval.sharding.mesh.empty for program in programs for aval in program.avals())
     return is_plain and not has_mesh and len({step.origin and step.origin.ctx for step in regions}) == 1
-
-
-def _region(program: Program, offered: Collection[Value], like: Step) -> Step:
-    """Returns a region that runs the program, and may overwrite those of its inputs that are `offered`."""
-    reuse = tuple(index for index, value in enumerate(program.inputs) if value in offered)
-    return Step(region_p, {"program": program, "reuse": reuse}, program.inputs, program.outputs, like.origin)
 
 
 def _gains(merged: Sequence[Decision], apart: Sequence[Decision]) -> bool:

@@ -12,7 +12,8 @@ from jax_cutlass.lowering import accuracy
 from jax_cutlass.plan import Gpu, Problem, tuning_file
 from jax_cutlass.primitives.product import Product
 
-_EPILOGUE_WORDS = re.compile(r" (segment|in|ops|out)=\S+")
+_EPILOGUE_WORDS = re.compile(r" (segment|gathered|in|ops|out)=\S+")
+_GATHERED = re.compile(r" gathered=\S+")
 _OPERAND_WORDS = re.compile(r" (weights|blocks|left)=")
 _EXTENTS = re.compile(
     r"(?P<name>(?!gated)\w+ )?(?P<gated>gated )?(?P<multiplier>\S+) m=(?P<m>\d+) n=(?P<n>\d+) (?P<terms>k=.*?)"
@@ -47,7 +48,8 @@ def warn(spec: Product, kernel: kernels.Kernel) -> None:
     """Warns of each entry for the untuned kernel's product that is in TF32, or that an earlier release made."""
     is_raised = accuracy.is_raised(spec, kernel.problem.math)
     along_rows = kernel.graph.segment or any(output.reduction in STATES for output in kernel.graph.outputs)
-    if _IS_TRIAL.get() or kernel.tuned or spec.config or not (is_raised or spec.loose or along_rows):
+    is_replanned = is_raised or spec.loose or along_rows or spec.dequantized or kernel.problem.demands.gathered
+    if _IS_TRIAL.get() or kernel.tuned or spec.config or not is_replanned:
         return
     dtype, product = kernel.problem.math.dtype, _product(kernel.key)
     in_tf32 = is_raised and kernel.key.replace(f" {dtype} ", f" {dtype}/tf32 ", 1)
@@ -58,6 +60,10 @@ def warn(spec: Product, kernel: kernels.Kernel) -> None:
             is_earlier = spec.loose and entry.fusion != tuning_file.FUSION
             if key == in_tf32:
                 tuning_file.warn_skipped(file, key, "it needs full precision")
+            elif key == _GATHERED.sub("", kernel.key) and entry.fusion != tuning_file.FUSION:
+                tuning_file.warn_skipped(file, key, "the product's kernel now gathers its rows")
+            elif spec.dequantized and entry.fusion != tuning_file.FUSION and _is_dequantized(kernel.key, key):
+                tuning_file.warn_skipped(file, key, "the weight is now dequantized before the product")
             elif is_earlier and _product(key) == product:
                 tuning_file.warn_skipped(file, key, "fuse now gives the product another epilogue")
             elif along_rows and entry.fusion != tuning_file.FUSION and _product(key) == product:

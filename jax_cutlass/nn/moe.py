@@ -13,8 +13,7 @@ from jax_cutlass.api.mlp import hidden_function, mlp
 from jax_cutlass.api.ragged import ragged_dot
 from jax_cutlass.nn import routing
 from jax_cutlass.primitives.region import region
-from jax_cutlass.variants.ragged import groups
-from jax_cutlass.variants.ragged.permute import permute
+from jax_cutlass.variants.gathered.primitives import combine, gather, inverse_of, sorted_by_expert
 
 KERNEL_INIT = jax.nn.initializers.lecun_normal(batch_axis=0)
 MATRIX_INIT = jax.nn.initializers.lecun_normal()
@@ -142,33 +141,22 @@ def _routed(
 ) -> jax.Array:
     """Sends each token through its chosen `experts`, and sums their outputs with the weights in `shares`.
 
-    Each token gets a row for each of its experts, and the rows are sorted by expert for the ragged GEMMs. If `weights`
-    hold only some of the experts, `first` is the index of the first of those.
+    Each token gets a row for each of its experts, and the rows are sorted by expert for the ragged GEMMs. `weights` are
+    the three matrices and any biases of the first two. If they hold only some of the experts, `first` is the index of
+    the first of those.
     """
-    order = jnp.argsort(experts.ravel(), stable=True)
-    inverse = jnp.zeros_like(order).at[order].set(jnp.arange(order.size, dtype=order.dtype), unique_indices=True)
-    sizes = groups.one_hot(experts.ravel(), layer.num_experts).sum(0, jnp.int32)
-    rows = jnp.broadcast_to(x[..., None, :], (*experts.shape, x.shape[-1])).reshape(order.size, x.shape[-1])
-    rows, shares = (permute(each, order, inverse) for each in (rows, shares.ravel()))
-    rows = _through_experts(layer, rows, shares[:, None], sizes, weights, first)
-    return permute(rows, inverse, order).reshape(*experts.shape, rows.shape[-1]).sum(-2)
-
-
-def _through_experts(
-    layer: Any, rows: jax.Array, shares: jax.Array, sizes: jax.Array, weights: Sequence[jax.Array], first: Any
-) -> jax.Array:
-    """Applies each expert's gated MLP to its group of the sorted rows, as two ragged GEMMs.
-
-    `weights` are the three matrices and any biases of the first two.
-    The routing weights in `shares` scale the hidden values, so that no derivative needs the second GEMM's result.
-    """
-    (gate, up, down, *biases), gated = weights, _gated(layer)
+    (gate, up, down, *biases), gated, count = weights, _gated(layer), experts.shape[-1]
+    order, sizes = sorted_by_expert(experts, layer.num_experts)
+    inverse = inverse_of(order)
+    routes = order // count, inverse.reshape(-1, count)
+    shares = gather(shares.reshape(-1, 1), order, inverse[:, None])
     options = {"precision": layer.precision, "config": layer.config, "implementation": layer.implementation}
     options["group_offset"] = first
 
-    def both() -> jax.Array:
+    def both(tokens: jax.Array) -> jax.Array:
+        # The shares scale the hidden values, so that no derivative needs the second GEMM's result.
         own: dict[str, Any] = {"bias": tuple(biases) or None, "epilogue": lambda g, u: gated(g, u) * shares}
-        hidden = ragged_dot(rows, (gate, up), sizes, **own, **options)
-        return ragged_dot(hidden, down, sizes, **options)
+        hidden = ragged_dot(gather(tokens, *routes), (gate, up), sizes, **own, **options)
+        return combine(ragged_dot(hidden, down, sizes, **options), *routes)
 
-    return region(both, [])
+    return region(both, [x.reshape(-1, x.shape[-1])]).reshape(x.shape)

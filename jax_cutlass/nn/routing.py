@@ -11,6 +11,8 @@ from jax import lax
 
 from jax_cutlass.api import arguments
 from jax_cutlass.api.gemm import gemm
+from jax_cutlass.plan import ceil_div
+from jax_cutlass.primitives.product import Product, product
 from jax_cutlass.variants.ragged import groups
 
 Scoring = Literal["softmax", "sigmoid"]
@@ -56,7 +58,7 @@ def check(layer: Any) -> None:
         raise ValueError(f"routed_scale={layer.routed_scale!r} is not allowed: use a positive number")
     if not _is_count(count, 1, experts) or experts % count:
         raise ValueError(f"num_groups={count!r} is not allowed: use an int that divides num_experts={experts}")
-    fewest = -(-layer.top_k * count // experts)
+    fewest = ceil_div(layer.top_k * count, experts)
     if (kept is not None or count > 1) and not _is_count(kept, fewest, count):
         raise ValueError(
             f"top_groups={kept!r} is not allowed: use an int from {fewest}, which hold top_k={layer.top_k} experts, "
@@ -96,8 +98,15 @@ def _logits(layer: Any, tokens: jax.Array, router: jax.Array, bias: jax.Array | 
     with jax.numpy_dtype_promotion("standard"):
         wide = jnp.result_type(tokens, router, jnp.float32)
     tokens, router = groups.unsharded(tokens, -1), groups.unsharded(groups.unsharded(router, 0), 1)
-    options = {"precision": layer.precision, "implementation": layer.implementation}
+    options: dict[str, Any] = {"precision": layer.precision, "implementation": layer.implementation}
     options["bias"] = None if bias is None else groups.unsharded(bias, 0).astype(wide)
+    if tokens.dtype == router.dtype == jnp.bfloat16 and layer.precision is None:
+        # The sums are the same with no wide copy of the tokens. The logits' cotangent is rounded, as every other is.
+        labels, narrow = tuple(range(tokens.ndim + 1)), tokens.dtype
+        out = (*labels[:-2], labels[-1])
+        spec = Product(labels[:-1], labels[-2:], out, wide, None, layer.implementation, narrow_dtype=narrow)
+        logits = product(tokens, jnp.asarray(router), spec)
+        return logits if bias is None else logits + lax.broadcast_to_rank(options["bias"], logits.ndim)
     return gemm(tokens.astype(wide), router.astype(wide), **options)
 
 

@@ -1,5 +1,6 @@
 """Reduces a product to what the choice of a config depends on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, Self
 
@@ -73,6 +74,8 @@ class OwnPolicies(NamedTuple):
     work: str  # What a refusal calls the variant's products.
     folder: str  # This has a header for each family, by that name, which defines the template `OwnPolicies`.
     families: tuple[str, ...]
+    # This returns why the policies do not suit a config of those families, in words that follow the config's name.
+    refusal: Callable[[Config], str | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,7 @@ class Demands:
     group_mode: GroupMode | None = None  # The tile scheduler reads its work tiles from a list.
     policies: OwnPolicies | None = None
     im2col: Im2col | None = None  # The loader of A reads an image in im2col order.
+    gathered: str | None = None  # Threads gather the rows of A if this is "m", and those of B if it is "n".
     prologue: int = 0  # The main loop computes each element of A in registers, by about so many instructions.
     dequant: Dequant | None = None  # The main loop dequantizes B in registers.
     block_scales: BlockScales | None = None  # The main loop applies scale factors as it promotes its sums.

@@ -61,4 +61,6 @@ def allocate(config: Config, math: Math, demands: Demands, architecture: Archite
     """Returns what the config takes of the GPU, or else a refusal that is worded to follow the config's name."""
     if (own := demands.policies) and config.family not in own.families:
         return f"does not run {own.work}: use one of the {' or '.join(own.families)} family"
+    if own and own.refusal and (reason := own.refusal(config)):
+        return reason
     return family_of(config).allocate(config, math, demands, architecture)

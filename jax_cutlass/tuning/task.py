@@ -100,7 +100,8 @@ class Task:
         others = [inputs.moderate(each.shape, each.dtype, seed) for seed, each in enumerate(self.arguments[count:], 3)]
         for index, factors in self._scale_factors.items():
             others[index - count] = inputs.table(self.arguments[index], factors.name == "scales", seed=index)
-        others = self._with_sizes(others, "awkward")
+        arrays = self._with_sizes(operands + others, "awkward")
+        operands, others = arrays[:count], arrays[count:]
         yield operands + others
         others = list(map(inputs.unsigned, others))
         yield operands + others
@@ -126,7 +127,7 @@ class Task:
         return [(x, jnp.where(slack > gap(x, jnp.zeros_like(x)), jnp.inf, slack)) for x, slack in zip(results, slacks)]
 
     def _with_sizes(self, arrays: list[jax.Array], pattern: inputs.Pattern) -> list[jax.Array]:
-        """Gives any group sizes among the arrays that pattern. An awkward one starts with a row in no group."""
+        """Suits the arrays to the variant. Group sizes get the pattern, and awkward ones start with a row in none."""
 
         def draw(rows: int, groups: int) -> tuple[jax.Array, int]:
             return inputs.group_sizes(rows, groups, pattern), int(pattern == "awkward")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from groups import CONFIGS, SUM_CONFIGS, SUMMED, group_ids, random_sizes, rows_by_groups, sums_by_groups
+from groups import CONFIGS, HAZARDS, SUM_CONFIGS, SUMMED, group_ids, random_sizes, rows_by_groups, sums_by_groups
 from support import BF16, F16, F32, assert_same, integers, random_config, wide
 
 import jax_cutlass as jc
@@ -15,16 +15,6 @@ from jax_cutlass.runtime import ffi
 
 ragged_dot = functools.partial(jc.ragged_dot, implementation="cutlass")
 ragged_sum = functools.partial(jc.ragged_dot_general, ragged_dot_dimension_numbers=SUMMED, implementation="cutlass")
-HAZARDS = [
-    [0, 5, 0, 11, 0, 0],
-    [0] * 6,
-    [300, 0, 1, 127, 129, 64],
-    [400, 1, 400, 7, 400, 9],  # more than there are
-    [2**31 - 1] * 6,
-    [-5, 70, -(2**31), 2**31 - 1, -1, 3],
-    [0, 0, 0, 0, 0, 700],
-    [699, 0, 0, 0, 0, 1],
-]
 
 
 def size_patterns(rng):

@@ -110,7 +110,11 @@ def bounds(
         each * (1 + narrow_boxes * rates.narrow_box)
         for each in _requests(shape.columns, shape.cluster_columns, problem.n, rates)
     )
-    fetched = from_a / shape.cluster_columns + from_b / shape.cluster_rows
+    # No multicast serves rows that threads gather.
+    sharers_a, sharers_b = (
+        1 if demands.gathered == x else y for x, y in (("m", shape.cluster_columns), ("n", shape.cluster_rows))
+    )
+    fetched = from_a / sharers_a + from_b / sharers_b
     # A ping-pong kernel's epilogue shares TMA with the next tile's loads.
     boxes = area / demands.halves / staging.box_n * len(demands.loads + demands.stores)
     issued = (fetched + boxes / steps * pingpong * (waves > 1) * rates.box_request) * rates.issue

@@ -26,7 +26,10 @@ def operands(kernel: Kernel) -> Binding:
         of_b = _named("b", [_encoded_map(kernel, b, columns) for b in bs], entry)
         factors = _named("factors", [_factor_map(kernel, dequant, x, columns) for x in kernel.factor_parts], entry)
     else:
-        of_b = _named("b", [_operand_map(kernel, b, "n", columns, sharers=shape.cluster_rows) for b in bs], entry)
+        if additions.tma_b:
+            of_b = Binding("b", {"const char* b": additions.tma_b})
+        else:
+            of_b = _named("b", [_operand_map(kernel, b, "n", columns, sharers=shape.cluster_rows) for b in bs], entry)
         factors = additions.scales or scale_factors.addressed(kernel.factor_parts, alignment=4)
     declaration = "const char* a" if isinstance(of_a, Pointer) else "TensorMap a"
     parameters = {declaration: of_a, **of_b.parameters, **factors.parameters}

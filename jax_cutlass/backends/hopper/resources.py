@@ -20,15 +20,17 @@ _BARRIER_BYTES = 1024
 _BYTES_IN_FLIGHT = 72 * 1024
 
 
-def registers(config: Config, shape: Geometry, plain: bool, gathers: bool) -> tuple[int, int]:
+def registers(config: Config, shape: Geometry, plain: bool, demands: Demands) -> tuple[int, int]:
     """Returns the registers of a consumer thread and of a producer thread.
 
     Only the simplest producer can do with 24.
     """
+    if demands.im2col and demands.im2col.packed:
+        return (144, 80) if shape.groups == 3 else (216, 72)
+    if demands.gathered and (shape.groups == 3 or demands.group_mode == "m_grouped"):
+        return (152, 56) if shape.groups == 3 else (224, 56)
     if shape.groups == 3:
-        return (144, 80) if gathers else (160, 32)
-    if gathers:
-        return 216, 72
+        return 160, 32
     simple = config.cluster_k == config.split_k == 1 and plain and not config.stream_k
     return (240, 24) if shape.accumulators == 192 and simple else (232, 40)
 

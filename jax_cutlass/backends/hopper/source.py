@@ -13,15 +13,14 @@ def instance(kernel: Kernel) -> Instance:
     config, shape, staging = kernel.config, kernel.resources.shape, kernel.resources.staging
     assert staging
     math = kernel.problem.math
-    gathers = bool((im2col := kernel.problem.demands.im2col) and im2col.packed)
-    plain = not (kernel.layout.batched or kernel.members or im2col)
+    plain = not (kernel.layout.batched or kernel.members or kernel.problem.demands.im2col)
     width = (math.promotes and promoted_piece(shape)) or config.tile_n  # This is the width of one wgmma.
     constants = {
         "Warps": shape.warps,
         "SlicedK": config.crews,
         "Resident": kernel.resources.resident,
         "PieceN": width,
-        **dict(zip(("Registers", "ProducerRegisters"), registers(config, shape, plain, gathers))),
+        **dict(zip(("Registers", "ProducerRegisters"), registers(config, shape, plain, kernel.problem.demands))),
         "PingPong": config.schedule == "pingpong",
         "SwapAB": config.schedule == "swapped",
         "Warpwise": shape.warpwise,

@@ -4,15 +4,17 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from jax_cutlass.fusion.idioms.steps import is_typed_whole
 from jax_cutlass.ir.program import Step, Value
 from jax_cutlass.lowering.dispatch import sizes_of
 from jax_cutlass.lowering.target import find_gpu
-from jax_cutlass.plan.arch import ARCHITECTURES
+from jax_cutlass.plan.arch import ARCHITECTURES, HOPPER
 from jax_cutlass.plan.layout import TMA_ALIGNMENT
 from jax_cutlass.plan.quantization import BLOCK_UNIT
 from jax_cutlass.primitives.product import Product
 from jax_cutlass.primitives.variant import DENSE
 from jax_cutlass.runtime import environment
+from jax_cutlass.variants.quantized import wide_rows
 from jax_cutlass.variants.quantized.rewrite import why_decoding_loses
 
 _FEW_ROWS = 64  # A transposed copy of so many rows costs little beside the weight.
@@ -46,6 +48,17 @@ def may_gain(product: Step, side: int, order: Sequence[int], bits: int, is_pair:
     gpu = find_gpu()  # Lowering asks again, for the GPU that the program is placed on.
     known = gpu if gpu and gpu.capability in ARCHITECTURES else None
     return is_lesser and not why_decoding_loses(product, count(own), known)
+
+
+def may_gain_in_pieces(product: Step, other: Value) -> bool:
+    """Returns whether the operand beside a weight is a few rows of float32, which Hopper multiplies in pieces."""
+    spec, sizes, gpu = product.params["spec"], sizes_of(product), find_gpu()
+    if other.aval.dtype.name != "float32" or spec.variant != DENSE or not is_typed_whole(product):
+        return False
+    *sides, terms, batch = spec.extents(sizes)
+    rows, columns = sides if other is product.inputs[0] else sides[::-1]
+    is_hopper = gpu is not None and gpu.capability == HOPPER
+    return is_hopper and batch == 1 and wide_rows.may_gain(rows, columns * terms, by_hand=True)
 
 
 def is_strided(maker: Step | None, values: Value) -> bool:

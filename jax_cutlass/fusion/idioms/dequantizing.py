@@ -16,7 +16,7 @@ from jax import lax
 
 from jax_cutlass.epilogue.operations import NARROW_FLOATS
 from jax_cutlass.fusion.idioms.blocked import Blocked, is_exact
-from jax_cutlass.fusion.idioms.decodable import is_strided, may_gain
+from jax_cutlass.fusion.idioms.decodable import is_strided, may_gain, may_gain_in_pieces
 from jax_cutlass.fusion.idioms.steps import emitted, is_fused, is_typed_whole
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value
@@ -169,6 +169,7 @@ def _is_wanted(
     maker = makers.get(other)
     source = maker.inputs[0] if maker and maker.name == _CAST else other
     is_narrow = other in forms or any(value.aval.dtype.name in NARROW_FLOATS for value in (other, source))
+    is_narrow = is_narrow or may_gain_in_pieces(product, other)
     has_blocks = math.prod(form.block) >= BLOCK_UNIT or not form.encoding.by_hand
     return is_narrow and has_blocks and (len(form.arrays) > 1 or _is_scaled(product, consumers))
 

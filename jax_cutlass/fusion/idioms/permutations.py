@@ -7,7 +7,7 @@ once. So if the indices equal `order // copies` or `order % rows`, each row of t
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,10 @@ import numpy as np
 from jax import lax
 
 from jax_cutlass.fusion.idioms.orders import from_order
-from jax_cutlass.fusion.idioms.steps import emitted, is_local
+from jax_cutlass.fusion.idioms.steps import emitted, is_typed_whole, target_of
 from jax_cutlass.ir.program import Program, Step, Value
 from jax_cutlass.lowering.target import Target
+from jax_cutlass.variants.gathered.primitives import inverse_of, totals
 
 MIN_ROW_BYTES, MIN_BYTES = 64, 2**20  # With less, inverting the order takes about as long as the scatter.
 
@@ -32,9 +33,8 @@ class _Spread(NamedTuple):
 
 def with_gathers(program: Program, target: Callable[[], Target]) -> Program:
     """Returns the program with a gather and a sum in place of each such scatter of rows."""
-    scatters = list(filter(_adds_rows, program.steps))
     # XLA divides a scatter between devices otherwise than a gather.
-    if not scatters or target().partitioned:
+    if not (scatters := [step for step in program.steps if _adds_rows(step) and target_of(step, target())]):
         return program
     makers, positions = program.makers(), {step: index for index, step in enumerate(program.steps)}
     spreads = {step.outputs[0]: _spread_of(step, makers, positions) for step in scatters}
@@ -49,17 +49,14 @@ def with_gathers(program: Program, target: Callable[[], Target]) -> Program:
 
 
 def _gathered(copies: int, adjacent: bool, start: jax.Array, order: jax.Array, rows: jax.Array) -> jax.Array:
-    exact: dict[str, Any] = {"mode": "promise_in_bounds", "unique_indices": True, "wrap_negative_indices": False}
-    places, wide = lax.iota(jnp.int32, len(order)), max(rows.dtype, np.dtype("float32"), key=lambda x: x.itemsize)
-    inverse = jnp.zeros_like(places).at[order.astype(jnp.int32)].set(places, **exact)
-    inverse = inverse.reshape(-1, copies) if adjacent else inverse.reshape(copies, -1).T
-    terms = rows.at[inverse].get(**exact)
-    return (start.astype(wide) + terms.sum(1, wide)).astype(rows.dtype)
+    inverse = inverse_of(order)
+    total = totals(rows, inverse.reshape(-1, copies) if adjacent else inverse.reshape(copies, -1).T)
+    return (start.astype(total.dtype) + total).astype(rows.dtype)
 
 
 def _adds_rows(step: Step) -> bool:
     """Returns whether the step adds many whole rows of floats to the rows that a vector of indices names."""
-    if step.name != "scatter-add" or not is_local(step) or step.outputs[0].aval.weak_type:
+    if step.name != "scatter-add" or not is_typed_whole(step) or step.outputs[0].aval.weak_type:
         return False
     start, indices, rows = (value.aval for value in step.inputs)
     if rows.ndim < 2 or rows.shape[0] < 2 or start.shape[1:] != rows.shape[1:] or indices.shape != (rows.shape[0], 1):

@@ -10,6 +10,7 @@ from jax_cutlass.fusion import scope, stages
 from jax_cutlass.ir import views
 from jax_cutlass.ir.program import DERIVATIVE_CALLS, Order, Program, Step, Value, emit
 from jax_cutlass.lowering.dispatch import may_have_kernel
+from jax_cutlass.lowering.target import Target
 from jax_cutlass.primitives.product import product_p
 
 CONSTRAINT = "sharding_constraint"
@@ -45,6 +46,18 @@ def is_local(step: Step) -> bool:
     """Returns whether the step belongs to a fused function, and its arrays have static shapes, elements and no mesh."""
     avals = [value.aval for value in (*step.inputs, *step.outputs)]
     return is_fused(step) and is_typed_whole(step) and all(x.size and x.sharding.mesh.empty for x in avals)
+
+
+def target_of(step: Step, target: Target) -> Target | None:
+    """Returns the target of the one device that runs all of a step of a fused function, or None if none does.
+
+    That is so in a program for one device, and inside a `shard_map` over all the axes of its mesh.
+    """
+    if not (is_fused(step) and is_typed_whole(step)):
+        return None
+    meshes = [mesh for value in (*step.inputs, *step.outputs) if not (mesh := value.aval.sharding.mesh).empty]
+    is_manual = bool(meshes) and all(mesh.are_all_axes_manual for mesh in meshes)
+    return replace(target, shards=1) if is_manual or not target.partitioned else None
 
 
 def keeps_order(step: Step) -> bool:

@@ -8,13 +8,12 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_cutlass.epilogue.operations import NARROW_FLOATS
-from jax_cutlass.ir.program import Program, Step, Value, cast, conversion, emit, has_effects
+from jax_cutlass.ir.program import Program, Step, Value, cast, emit, has_effects
 from jax_cutlass.lowering import dispatch
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan import Gpu, Labels, Problem
@@ -22,15 +21,15 @@ from jax_cutlass.plan.maths import FLOAT8
 from jax_cutlass.plan.operand import LEFT, RIGHT
 from jax_cutlass.plan.quantization import BLOCK_UNIT, MICROSCALED, ScaleFactors
 from jax_cutlass.primitives import gain, precisions
-from jax_cutlass.primitives.product import Product, Quantizer, product, rewrite_products, vary_alike, with_spec
+from jax_cutlass.primitives.product import Product, Quantizer, rewrite_products, with_spec
 from jax_cutlass.primitives.variant import DENSE
 from jax_cutlass.runtime import environment
 from jax_cutlass.variants.conv.variant import Conv
-from jax_cutlass.variants.quantized.dequantize import dequantize_p, repeat_blocks
-from jax_cutlass.variants.quantized.matching import Blocks, Match, trail
+from jax_cutlass.variants.quantized import many_rows, wide_rows
+from jax_cutlass.variants.quantized.dequantize import dequantize_p
+from jax_cutlass.variants.quantized.matching import Match, trail
+from jax_cutlass.variants.quantized.plans import Plan, emit_plan, factors_in_loop, roles
 from jax_cutlass.variants.quantized.variant import Quantized
-from jax_cutlass.variants.ragged import groups
-from jax_cutlass.variants.ragged.group_broadcast import group_broadcast_p
 from jax_cutlass.variants.ragged.variant import Ragged
 
 _MAX_INT8_TERMS = 2**17 - 1  # A sum of this many cannot overflow int32.
@@ -108,22 +107,8 @@ def _merged(program: Program) -> Program:
     return program.merged(lambda step: not has_effects(step))
 
 
-class _Plan(NamedTuple):
-    """A product of values. Its left operand is a match too, unless it is a plain value."""
-
-    spec: Product
-    left: Match | Value
-    right: Match
-
-
-def _in_loop(spec: Product, match: Match, side: int) -> tuple[ScaleFactors, ...]:
-    """Returns what the main loop must apply to an operand: zero points, and scales that vary with the terms."""
-    summed, given = {*spec.lhs} - {*spec.out}, match.scale_factors(side)
-    return tuple(x for x in given if x.name == "zero_points" or not summed.isdisjoint(dict(x.blocks)))
-
-
 def _sums_tensor_scales(spec: Product, match: Match) -> bool:
-    return any(factors.name == "factor" for factors in _in_loop(spec, match, RIGHT))
+    return any(factors.name == "factor" for factors in factors_in_loop(spec, match, RIGHT))
 
 
 def _rewrite(
@@ -143,29 +128,37 @@ def _rewrite(
     dtype, passed = step.outputs[0].aval.dtype, {x.outputs[0].aval.dtype.name for found in trails for x in found}
     is_strict = by_hand and step in wide and (dtype.itemsize > 2 or (dtype == jnp.float16 and "bfloat16" in passed))
     if isinstance(spec.variant, Conv) or (isinstance(spec.variant, Ragged) and spec.variant.summed):
-        plan: _Plan | str = "kernels for convolutions and for ragged sums take no quantized operand"
+        plan: Plan | str = "kernels for convolutions and for ragged sums take no quantized operand"
     elif not trails[1]:
         plan = "a ragged product's kernel takes quantized rows only with quantized weights"
     elif right is None:
         plan = "its axes are merged before the product"
     elif _sums_tensor_scales(spec, right):
         plan = "its tensor_scale differs along a summed axis"
+    elif (
+        not trails[0]
+        and _is_wide(spec, inputs[0], makers)
+        and (pieces := wide_rows.plan(spec, right, trails[1], target))
+    ):
+        return wide_rows.emit_pieces(step, pieces, inputs[0], steps)
     else:
         is_pair = left and not _sums_tensor_scales(spec, left)
         plan = _of_both(spec, left, right, target) if left and is_pair else "no kernel reads it beside the right one"
-        if is_strict and isinstance(plan, _Plan) and not getattr(plan.spec.variant, "left", None):
+        if is_strict and isinstance(plan, Plan) and not getattr(plan.spec.variant, "left", None):
             plan = _ROUNDS_OTHERWISE
         if isinstance(plan, str):
             why_left, plan = plan, _of_weights(spec, inputs[0], right, makers)
-            if is_strict and right.encoding.by_hand and isinstance(plan, _Plan) and not _rounds_alike(plan, trails[1]):
+            if is_strict and right.encoding.by_hand and isinstance(plan, Plan) and not _rounds_alike(plan, trails[1]):
                 plan = _ROUNDS_OTHERWISE
-            if right.encoding.by_hand and spec.implementation == "auto" and isinstance(plan, _Plan):
+            if right.encoding.by_hand and spec.implementation == "auto" and isinstance(plan, Plan):
                 plan = why_decoding_loses(step, right.arrays["values"].aval.size, target.gpu) or plan
-            if trails[0] and isinstance(plan, _Plan):
+            if trails[0] and isinstance(plan, Plan):
                 remark = f"the left operand is dequantized, since {why_left}"
                 plan = plan._replace(spec=replace(plan.spec, dequantized=(remark,)))
-    if isinstance(plan, _Plan):
-        return _emit(step, plan._replace(spec=replace(plan.spec, by_hand=by_hand)), inputs[2:], steps)
+    if isinstance(plan, Plan) and not by_hand and many_rows.gains_by_copy(step, plan, target):
+        plan = plan._replace(prepare=many_rows.dequantized_once)
+    if isinstance(plan, Plan):
+        return emit_plan(step, plan._replace(spec=replace(plan.spec, by_hand=by_hand)), inputs[2:], steps)
     if spec.implementation == "cutlass" and not (spec.derived or by_hand):
         raise dispatch.Unsupported(
             f'implementation="cutlass" needs a kernel for {dispatch.describe(step)} that reads a quantized operand, '
@@ -188,36 +181,30 @@ def why_decoding_loses(step: Step, weights: int, gpu: Gpu | None) -> str | None:
     return "with so many rows, decoding it in the kernel would take longer"
 
 
-def _rounds_alike(plan: _Plan, steps: Sequence[Step]) -> bool:
+def _rounds_alike(plan: Plan, steps: Sequence[Step]) -> bool:
     """Returns whether the kernel rounds the weights if a cast in their trail does, and only if the code does."""
     assert isinstance(plan.left, Value)
-    dtypes, in_loop = [step.outputs[0].aval.dtype for step in steps], _in_loop(plan.spec, plan.right, RIGHT)
+    dtypes, in_loop = [step.outputs[0].aval.dtype for step in steps], factors_in_loop(plan.spec, plan.right, RIGHT)
     casts = {after for after, before in itertools.pairwise(dtypes) if after not in (before, jnp.float32)}
     if casts:
         return casts == {plan.left.aval.dtype} and len(in_loop) == len(plan.right.scale_factors(RIGHT))
     return dtypes[-1] == plan.left.aval.dtype or all(factors.small for factors in in_loop)
 
 
-def _roles(spec: Product, sizes: Mapping[int, int]) -> tuple[Labels, Labels]:
-    """Returns the labels of the terms and of the columns, in the order in which a kernel merges them."""
-    terms, columns = ([x for x in own if x not in other] for own, other in ((spec.lhs, spec.out), (spec.out, spec.lhs)))
-    return tuple(x for x in terms if sizes[x] != 1), tuple(x for x in columns if sizes[x] != 1)
-
-
-def _of_both(spec: Product, left: Match, right: Match, target: Target) -> _Plan | str:
+def _of_both(spec: Product, left: Match, right: Match, target: Target) -> Plan | str:
     """Plans the product of two quantized operands on the tensor cores for 4 or 8 bits, or else returns why not."""
     assert target.gpu
     spec = replace(spec, lhs=left.labels, rhs=right.labels, dtype=jnp.dtype(jnp.float32), narrow_dtype=None)
-    dtypes, sizes, (terms, columns) = {left.dtype, right.dtype}, left.sizes, _roles(spec, left.sizes)
-    in_loop = _in_loop(spec, left, LEFT) + _in_loop(spec, right, RIGHT)
+    dtypes, sizes, (terms, columns) = {left.dtype, right.dtype}, left.sizes, roles(spec, left.sizes)
+    in_loop = factors_in_loop(spec, left, LEFT) + factors_in_loop(spec, right, RIGHT)
     if target.gpu.architecture.microscales and spec.variant == DENSE and _is_microscaled((left, right), in_loop, terms):
-        return _Plan(replace(spec, variant=Quantized(right.dtype, in_loop, left.dtype)), left, right)
+        return Plan(replace(spec, variant=Quantized(right.dtype, in_loop, left.dtype)), left, right)
     if dtypes == {"int8"}:
         if in_loop:
             return "kernels for two int8 operands take neither zero points nor blocks of terms"
         if math.prod(sizes[label] for label in terms) > _MAX_INT8_TERMS:
             return f"a sum of more than {_MAX_INT8_TERMS} terms could overflow int32"
-        return _Plan(replace(spec, dtype=jnp.dtype(jnp.int32)), left, right)
+        return Plan(replace(spec, dtype=jnp.dtype(jnp.int32)), left, right)
     if not dtypes <= {*FLOAT8}:
         return f"no tensor core multiplies {left.dtype} by {right.dtype}"
     if "fp8" not in target.gpu.architecture.units:
@@ -225,7 +212,7 @@ def _of_both(spec: Product, left: Match, right: Match, target: Target) -> _Plan 
     variant = Quantized(None, in_loop)
     if variant.form(left.dtype, terms, columns, sizes) is None:
         return "kernels for two 8-bit floats take blocks of a multiple of 128 terms"
-    return _Plan(replace(spec, variant=variant.over(spec.variant)) if in_loop else spec, left, right)
+    return Plan(replace(spec, variant=variant.over(spec.variant)) if in_loop else spec, left, right)
 
 
 def _is_microscaled(matches: Sequence[Match], in_loop: Sequence[ScaleFactors], terms: Labels) -> bool:
@@ -236,72 +223,35 @@ def _is_microscaled(matches: Sequence[Match], in_loop: Sequence[ScaleFactors], t
     return len(found | {MICROSCALED.get(each.dtype) for each in matches}) == 1
 
 
-def _of_weights(spec: Product, left: Value, right: Match, makers: Mapping[Value, Step]) -> _Plan | str:
+def _source(value: Value, makers: Mapping[Value, Step]) -> Value:
+    maker = makers.get(value)
+    return maker.inputs[0] if maker and maker.name == "convert_element_type" else value
+
+
+def _is_wide(spec: Product, left: Value, makers: Mapping[Value, Step]) -> bool:
+    """Returns whether the activations need float32. The default precision lets weights be rounded as those were."""
+    was_narrow = _source(left, makers).aval.dtype == jnp.bfloat16 and not precisions.is_full(spec.precision)
+    return left.aval.dtype == jnp.float32 and not was_narrow
+
+
+def _of_weights(spec: Product, left: Value, right: Match, makers: Mapping[Value, Step]) -> Plan | str:
     """Plans a product whose right operand is dequantized in registers, or else returns why not."""
-    maker, dtype = makers.get(left), left.aval.dtype.name
-    source = maker.inputs[0] if maker and maker.name == "convert_element_type" else left
-    # The default precision lets the weights be rounded as the activations were.
-    if dtype == "float32" and source.aval.dtype == jnp.bfloat16 and not precisions.is_full(spec.precision):
+    source, dtype = _source(left, makers), left.aval.dtype.name
+    if dtype == "float32" and not _is_wide(spec, left, makers):
         left, dtype, spec = source, "bfloat16", replace(spec, widened=())
     if dtype not in NARROW_FLOATS:
         reason = f"the other operand is {dtype}, and weights are decoded only beside bfloat16 or float16"
+        reason += ", or a few rows of float32" if dtype == "float32" else ""
         widened = source.aval.dtype == jnp.float16
         return reason + " (float16 was promoted with the weight's dtype: pass q.astype(jnp.float16))" * widened
-    variant = Quantized(right.dtype, _in_loop(spec, right, RIGHT))
+    variant = Quantized(right.dtype, factors_in_loop(spec, right, RIGHT))
     unbounded = "factor" in right.arrays and not right.encoding.moderate
     if dtype == "float16" and unbounded and any(factors.name == "scales" for factors in variant.scale_factors):
         return "its values times its scales could overflow float16 without its tensor_scale"
     only_shifts = [(x.name, x.small or x.dtype == dtype) for x in variant.scale_factors] == [("zero_points", False)]
     if dtype == "float16" and right.encoding.by_hand and only_shifts:
         return "its values less its zero points could overflow float16 without its scales"
-    if variant.form(dtype, *_roles(spec, right.sizes), right.sizes) is None:
+    if variant.form(dtype, *roles(spec, right.sizes), right.sizes) is None:
         return f"its blocks span a multiple of {BLOCK_UNIT} neither of the terms nor of the columns"
     spec = replace(spec, rhs=right.labels, dtype=jnp.dtype(jnp.float32), variant=variant.over(spec.variant))
-    return _Plan(spec, left, right)
-
-
-def _emit(step: Step, plan: _Plan, sizes: Sequence[Value], steps: list[Step]) -> Step:
-    """Appends the planned product, and the scale factors that all its terms share. Returns the step that rounds."""
-    result = step.outputs[0]
-    sharding = result.aval.sharding if any(result.aval.sharding.spec) else plan.spec.sharding
-    spec, operands = replace(plan.spec, sharding=sharding), (plan.left, plan.right)
-    read = [x for each in operands for x in (each.arrays.values() if isinstance(each, Match) else [each])]
-    inputs = list(dict.fromkeys([*read, *sizes]))
-    matches = {side: each for side, each in enumerate(operands) if isinstance(each, Match)}
-    owners = {factors: match for side, match in matches.items() for factors in match.scale_factors(side)}
-
-    def scaled_sums(*arrays: jax.Array) -> list[jax.Array]:
-        given = dict(zip(inputs, vary_alike(*arrays)))
-        lhs, rhs = (x.values(given[x.arrays["values"]]) if isinstance(x, Match) else given[x] for x in operands)
-        factors = {x: match.reshaped(x, given[match.arrays[x.name]]) for x, match in owners.items()}
-        in_loop = [factors.pop(x) for x in owners if x in spec.variant.operands]
-        own_sizes = [given[value] for value in sizes]
-        sums = product(lhs, rhs, spec, *own_sizes, *in_loop).astype(jnp.float32)
-        for scales, array in factors.items():
-            sums *= _like_sums(array.astype(jnp.float32), scales.blocks, sums, spec, *own_sizes)
-        return [sums]
-
-    (sums,) = emit(scaled_sums, inputs, step, steps)
-    return conversion(sums, result)
-
-
-def _like_sums(scales: jax.Array, blocks: Blocks, sums: jax.Array, spec: Product, *sizes: jax.Array) -> jax.Array:
-    """Returns the scales in a form that broadcasts to the sums. Ragged rows in no group get 0, whatever they hold."""
-    labels, ragged = [label for label, _ in blocks], spec.variant if isinstance(spec.variant, Ragged) else None
-    extents = dict(zip(spec.out, sums.shape)) | ({ragged.group: ragged.groups} if ragged else {})
-    if any(block > 1 for _, block in blocks):
-        for axis in range(scales.ndim):
-            scales = groups.unsharded(scales, axis)
-        scales = repeat_blocks(scales, [block for _, block in blocks], [extents[label] for label in labels])
-    if ragged and ragged.group in labels:
-        leading = ragged.sizes[:-1]
-        wanted = (*leading, ragged.group, *(x for x in labels if x not in (*leading, ragged.group)))
-        scales = jnp.broadcast_to(groups.aligned(scales, labels, wanted), [extents[label] for label in wanted])
-        options = {"rows": extents[ragged.axis], "divided": None, "implementation": spec.implementation}
-        scales = group_broadcast_p.bind(scales, *sizes, **options)
-        labels = [ragged.axis if label == ragged.group else label for label in wanted]
-    elif ragged and ragged.axis in labels:
-        grouped = groups.of_rows(sizes[0], ragged.groups, extents[ragged.axis]) < ragged.groups
-        mask = groups.aligned(grouped, (*ragged.sizes[:-1], ragged.axis), spec.out)
-        scales, labels = jnp.where(mask, groups.aligned(scales, labels, spec.out), 0), list(spec.out)
-    return groups.aligned(scales, labels, spec.out)
+    return Plan(spec, left, right)

@@ -94,14 +94,16 @@ class Ragged(Variant):
             problem = replace(problem, alignment_a=problem.math.item_size, alignment_b=problem.math.item_size)
         sizes = layout.place(Array(tuple(x for x in self.sizes if x not in layout.groups["k"]), 4))
         # The list of work tiles is followed by the count of those that have been claimed.
-        return replace(kernel, problem=problem, others=(sizes,), list_bytes=kernel.split.items * ITEM.itemsize + 4)
+        return replace(
+            kernel, problem=problem, others=(*kernel.others, sizes), list_bytes=kernel.split.items * ITEM.itemsize + 4
+        )
 
     def key_words(self, draft: Draft) -> Iterable[str]:
         name = "ragged_sum" if self.summed else "ragged"
         return key.product_words(draft.posed, name, f"{key.extents(draft.posed)} groups={draft.posed.groups}")
 
     def additions(self, kernel: Kernel) -> Additions:
-        problem, (sizes,), runs = kernel.problem, kernel.others, kernel.layout.extent(SIZES)
+        problem, sizes, runs = kernel.problem, kernel.others[-1], kernel.layout.extent(SIZES)
         items, by_windows = launch.workspace(kernel), self.summed and backend_of(kernel.config).uses_tma
         step = window_width(problem) if by_windows else problem.math.tile_k
         groups = pack(GROUPS, strides=list(map(sizes.stride, OUTER[1:])), lead=runs - problem.groups, step=step)

@@ -107,12 +107,13 @@ class Summed(Variant):
         return Additions("_summed", {"LaterSummands": count}, Binding(arguments, parameters))
 
     def key_words(self, draft: Draft) -> Iterable[str]:
-        return key.product_words(draft.posed, "summed", self._extents(draft))
+        return key.product_words(draft.posed, "summed", self.extents_of(draft))
 
     def describe_extents(self, kernel: Kernel) -> str:
-        return f"{self._extents(kernel)} batch={kernel.problem.batch}"
+        return f"{self.extents_of(kernel)} batch={kernel.problem.batch}"
 
-    def _extents(self, draft: Draft) -> str:
+    def extents_of(self, draft: Draft) -> str:
+        """Returns the extents as keys and `explain` show them."""
         return f"m={draft.posed.m} n={draft.posed.n} k={'+'.join(map(str, self._terms(draft.layout)))}"
 
     def details(self, kernel: Kernel) -> Iterator[str]:

@@ -56,7 +56,7 @@ struct SummedLoaderA : TiledLoaderA<C> {
 template <class C>
 struct SummedLoaderB : TiledLoaderB<C> {
   using Base = TiledLoaderB<C>;
-  static_assert(C::kPartsB == 1 && C::kItemBytes == 2 && !C::kHasTileList);
+  static_assert(C::kPartsB == 1 && C::kItemBytes == 2 && !C::kKGrouped && !C::kGrouped);
 
   static JC_INLINE void fetch(const Block<C>& block, const typename Base::Source& first,
                               const typename Base::Scales& scales, const Tile& tile, int k, Destination into) {

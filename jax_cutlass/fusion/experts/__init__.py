@@ -1,0 +1,1 @@
+"""Moves work into the regions of ragged products, where their kernels can do it."""

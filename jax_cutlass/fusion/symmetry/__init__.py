@@ -1,0 +1,1 @@
+"""Finds the products whose sums are symmetric, and has their kernels compute one triangle."""

@@ -1,0 +1,49 @@
+"""Dequantizes a weight once for a call with many rows, where a kernel would decode it again for each tile of those."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+from jax import lax
+
+from jax_cutlass.backends import cost
+from jax_cutlass.ir.program import Step
+from jax_cutlass.lowering import dispatch
+from jax_cutlass.lowering.target import Target
+from jax_cutlass.plan.maths import MATHS
+from jax_cutlass.plan.quantization import BITS
+from jax_cutlass.primitives import versus_xla
+from jax_cutlass.primitives.product import Product
+from jax_cutlass.variants.quantized.plans import Plan
+from jax_cutlass.variants.quantized.variant import Quantized
+
+# Decoding values of so many bits in the kernel adds this share of the multiplications' least time.
+_DECODING = {4: 0.2, 8: 0.35}
+_REMARK = "the weight is dequantized once, since with so many rows that is faster than decoding it in the kernel"
+
+
+def gains_by_copy(step: Step, plan: Plan, target: Target) -> bool:
+    """Returns whether the planned product is to read a dequantized copy of its weight."""
+    spec, variant = step.params["spec"], plan.spec.variant
+    if spec.implementation != "auto" or not target.allows_rewrites or dispatch.mesh_of(step, target):
+        return False
+    if not isinstance(variant, Quantized) or not variant.weights:
+        return False
+    assert target.gpu
+    bits, weights = BITS[variant.weights], plan.right.arrays["values"].aval.size
+    multiplying = spec.variant.multiplications(spec, dispatch.sizes_of(step))
+    multiplying /= versus_xla.peak_rate(MATHS["bfloat16"], target.gpu)
+    return bool(_DECODING[bits] * multiplying > cost.copying(weights * (2 + bits / 8) / 2, target.gpu))
+
+
+def dequantized_once(operands: Sequence[jax.Array], spec: Product) -> tuple[Sequence[jax.Array], Product]:
+    """Returns the operands with the numbers that the kernel would decode, and the spec of their plain product.
+
+    The copy is made to wait for the left operand. XLA could otherwise keep it for a gradient, or move it out of a loop,
+    and hold all of a model's weights at once.
+    """
+    assert isinstance(spec.variant, Quantized)
+    operands, small = list(operands), -1 if spec.variant.scale_factors else 1
+    _, operands[small] = lax.optimization_barrier((operands[0], operands[small]))
+    operands, spec = spec.variant.dequantized(operands, spec)  # type: ignore[assignment]
+    return operands, replace(spec, dequantized=(*spec.dequantized, _REMARK))

@@ -1,0 +1,1 @@
+"""Runs products whose sums are symmetric, of which a kernel computes one triangle."""
