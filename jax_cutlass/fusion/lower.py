@@ -27,11 +27,13 @@ from jax_cutlass.ir import scopes
 from jax_cutlass.ir.program import Program, Step, equations
 from jax_cutlass.lowering.cpu import reference_on_cpu
 from jax_cutlass.lowering.dispatch import Unsupported
+from jax_cutlass.lowering.meshes import separable
 from jax_cutlass.lowering.meshes.sharding import kernel_p
 from jax_cutlass.lowering.target import Destination, Target, distinct_gpus, find_target, named_places
 from jax_cutlass.plan.arch import Gpu
 from jax_cutlass.primitives.product import product_p
 from jax_cutlass.primitives.references import reference
+from jax_cutlass.primitives.separable import separable_p
 from jax_cutlass.runtime import compiler, jax_internals
 from jax_cutlass.variants.grouped import call as grouped_call
 from jax_cutlass.variants.grouped.primitive import grouped_p
@@ -179,6 +181,10 @@ def _lower_chain(cuda: bool, context: mlir.LoweringRuleContext, *operands: Any, 
         return mlir.lower_fun(functools.partial(chains.run, **step.params, is_steady=is_steady))(context, *operands)
 
 
+def _lower_separable(cuda: bool, context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    return separable.lower(_target(context, cuda, _CURRENT.get()), context, *operands, **params)
+
+
 jax_internals.intercept_lowering(_lower_program)
 for _primitive in PRIMITIVES:
     mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, False))
@@ -188,3 +194,5 @@ for _primitive in ATTENTION:
     mlir.register_lowering(_primitive, functools.partial(_lower_attention, _primitive, True), platform="cuda")
 mlir.register_lowering(chains.chain_p, functools.partial(_lower_chain, False))
 mlir.register_lowering(chains.chain_p, functools.partial(_lower_chain, True), platform="cuda")
+mlir.register_lowering(separable_p, functools.partial(_lower_separable, False))
+mlir.register_lowering(separable_p, functools.partial(_lower_separable, True), platform="cuda")

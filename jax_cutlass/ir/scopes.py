@@ -5,7 +5,7 @@ and lowering run when those blocks have ended, and perhaps inside others.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -24,6 +24,20 @@ def keeping_dtypes(avals: Iterable[Any]) -> contextlib.AbstractContextManager[An
     if jax.enable_x64.value or not any(map(is_wide, avals)):
         return contextlib.nullcontext()
     return jax.enable_x64(True)
+
+
+def in_current_scope(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that calls this one with the options that are in force now, whenever it is called."""
+    options: Any = jax.enable_x64, jax.default_matmul_precision, jax.numpy_dtype_promotion, jax.numpy_rank_promotion
+    values = [option.value for option in options]
+
+    def scoped(*args: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for option, value in zip(options, values):
+                stack.enter_context(option(value))
+            return function(*args)
+
+    return scoped
 
 
 @contextlib.contextmanager

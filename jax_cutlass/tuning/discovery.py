@@ -13,7 +13,7 @@ from jax_cutlass.backends import kernels
 from jax_cutlass.fusion.decisions import Located
 from jax_cutlass.fusion.functions import Function
 from jax_cutlass.lowering import kernel_call
-from jax_cutlass.lowering.meshes import partitioner
+from jax_cutlass.lowering.meshes import partitioner, separable
 from jax_cutlass.lowering.meshes.shards import axes_of
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan.arch import Gpu
@@ -33,7 +33,9 @@ def tasks(function: Function, gpu: Gpu) -> list[Tunable]:
     calls = [step.params["call"] for step in steps if step.params["mesh"] is None]
     if len(calls) < len(steps):  # Some products are sharded, and only lowering tells their shards' shapes.
         with kernel_call.watching() as seen:
-            partitioner.lower_shards(_lowered(function).compiler_ir())
+            lowered = _lowered(function)  # This keeps the partitioner's calls alive.
+            partitioner.lower_shards(lowered.compiler_ir())
+            separable.lower_shards(lowered.compiler_ir())
         calls += seen
     distinct = {call.kernel.key: call for call in calls if call.spec.config is None}
     return [*map(task_of, distinct.values()), *map(AttentionTask, _passes(function, decisions, gpu))]
