@@ -248,7 +248,7 @@ def _gathered_operands(kernel, buffers, arguments):
     """As `_operands`, where threads copy the rows of one operand in whole chunks of 16 bytes."""
     problem, summed = kernel.problem, kernel.layout.group_mode == "k_grouped"
     indices = buffers[next(arguments).buffer]
-    pitch, count = (np.frombuffer(next(arguments), np.int32).item() for _ in range(2))
+    pitch, count = (unit * np.frombuffer(next(arguments), np.int32).item() for unit in (16, 1))
 
     def read(free, k_major):
         if free != problem.demands.gathered:
@@ -256,7 +256,7 @@ def _gathered_operands(kernel, buffers, arguments):
             view = _unwindowed(view) if summed else view
         else:
             pointer, width = next(arguments), getattr(problem, free if summed else "k")
-            assert pitch % 16 == 0 and pointer.size == count * pitch and k_major != summed
+            assert pointer.size == count * pitch and k_major != summed
             tokens = _strided(buffers[pointer.buffer], 0, (count, width), (pitch, 2))
             view = tokens[indices.clip(0, count - 1)][None, None, None]
         return (view if k_major == (free == "m") else view.mT).astype(np.float32)

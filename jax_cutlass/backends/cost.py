@@ -61,6 +61,8 @@ _TABLE_LOAD = 8
 # After a sum of so few steps, an epilogue with a norm's column sums takes most of the time. It then takes so many times
 # longer in threads that have more accumulators than these, and in blocks that wait for a cluster.
 _SHORT_SUM, _CROWDED, _FEW_ACCUMULATORS = 4, 1.15, 64
+# Where a cluster has more than so many ragged rows, the fit misses this much of what the groups' last tiles waste.
+_TALL, _TALL_WASTE = 128, 1.05
 
 
 def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rates: Rates = RATES) -> float:
@@ -87,7 +89,8 @@ def cycles(problem: Problem, config: Config, gpu: Gpu, resources: Resources, rat
             total += rates.finish + partials * rates.partial_byte + split.span_parts / split.span_tiles * rates.slot
         return total
 
-    return copies + sum(share * launches(each) for share, each in problem.stand_ins)
+    is_tall = problem.demands.group_mode == "m_grouped" and resources.shape.cluster_tile[0] > _TALL
+    return copies + (_TALL_WASTE if is_tall else 1) * sum(share * launches(each) for share, each in problem.stand_ins)
 
 
 def copying(size: float, gpu: Gpu, rates: Rates = RATES) -> float:

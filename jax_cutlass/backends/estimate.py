@@ -13,6 +13,8 @@ from jax_cutlass.epilogue.operations import COMPLEX
 _DIRECT_LOAD_BYTES, _STRIDED_BYTES = 10, 48
 # If every other line of an operand starts halfway through a sector of 32 bytes, a box of it takes five and not four.
 _STRADDLING = 1.25
+# Where both operands do, a kernel takes so many times as long without a cluster, and with one.
+_BOTH_STRADDLING = {False: 2.0, True: 1.5}
 # A maximum of pairs, as for `argmax`, takes a dozen more comparisons and selections than the cost model counts, which
 # issue at half rate. These are a multiprocessor's cycles for each element. Little of that hides behind a main loop.
 _PAIR_CYCLES = 0.2
@@ -33,7 +35,10 @@ def cycles(kernel: Kernel) -> float:
     passes += [0 for port in _maxima_of_pairs(kernel) if _parts(kernel, port) >= _MANY_PARTS]
     wasted = sum(_wasted_bytes(kernel, port) for port in kernel.ports or kernel.finish_ports)
     own = cost.cycles(kernel.problem, kernel.config, kernel.gpu, kernel.resources)
-    if any(each.shape[-1] * each.item_size % 32 == 16 for each in kernel.operands if len(each.shape) > 1):
+    straddling = [len(each.shape) > 1 and each.shape[-1] * each.item_size % 32 == 16 for each in kernel.operands]
+    if all(straddling) and kernel.config.family == "hopper" and not kernel.problem.demands.im2col:
+        own *= _BOTH_STRADDLING[kernel.resources.shape.cluster > 1]
+    elif any(straddling):
         own *= _STRADDLING
     own = backend_of(kernel.config).with_waits(kernel, own) + _TOTAL_CYCLES * _narrow_totals(kernel)
     pairs = _pairs_compared(kernel)

@@ -22,6 +22,8 @@ def band(problem: Problem, config: Config, gpu: Gpu) -> int:
     A square wave reads the least, unless a narrower band can keep its rows of A in L2. Where a wave holds whole rows of
     tiles anyway, the band can suit a group of multiprocessors.
     """
+    if problem.raster_swizzle:
+        return problem.raster_swizzle
     problem = problem.typical
     shape, (rows, columns) = geometry(config), problem.tile_grid(config)
     height, width = shape.cluster_tile

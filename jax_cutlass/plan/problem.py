@@ -139,6 +139,7 @@ class Demands:
         is_listed = self.group_mode or (self.im2col and self.im2col.phased)
         listed = 32 if self.group_mode == "grouped" else 12 if is_listed else 0
         listed += 16 * bool(self.im2col and self.im2col.packed)  # A producer that gathers takes these.
+        listed += 8 * bool(self.gathered)
         values = (vectors + moving + computing + 10 * self.interleaved) * self.width + 16 * (self.width - 1)
         return values + listed + self.segment_registers(shape)
 
@@ -188,6 +189,11 @@ class Problem:
     def as_dense(self, **changes: Any) -> "Problem":
         """Returns a problem without groups or a list of tiles that is like this one, but for the changes."""
         return Problem.like(self, groups=1, demands=replace(self.demands, group_mode=None), **changes)
+
+    @property
+    def raster_swizzle(self) -> int | None:
+        """The width of a band of tiles, if the tile scheduler has one that is best whatever the extents are."""
+        return None
 
     def fewest_rows(self, gpu: Gpu) -> int:
         """Returns the least height of a tile that the heuristic should choose, whatever the cost model says."""

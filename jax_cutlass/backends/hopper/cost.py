@@ -12,6 +12,7 @@ from jax_cutlass.plan.order import distinct_lines
 
 # Each instruction of a prologue takes so many cycles for one row of a stage, and so many where one warpgroup runs it.
 _PROLOGUE, _LONE_PROLOGUE = 0.55, 0.8
+_GATHERED_LINE = 0.7  # Each line of a stage that threads gather by an index adds so many cycles to a step's MMAs.
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,9 @@ def bounds(
     energy += shared_reads * rates.power_shared_read
     power = block_steps * (energy + (fetched + boxes / steps) * rates.power_request + distinct * rates.power_line)
     power *= rates.power_pingpong if pingpong else 1
+    if demands.gathered:
+        copying = 1 + _GATHERED_LINE * (shape.rows if demands.gathered == "m" else shape.columns) * 32 / area
+        path, power = path * copying, power * copying
     start = rates.launch + rates.swapped_launch * swapped
     start += (rates.cluster_launch + rates.block_launch * shape.cluster) * (shape.cluster > 1)
     return start, blend(rates.bound_blend, path, power) * (1 if problem.math.item_size == 2 else rates.other_dtypes)

@@ -27,7 +27,7 @@ def registers(config: Config, shape: Geometry, plain: bool, demands: Demands) ->
     """
     if demands.im2col and demands.im2col.packed:
         return (144, 80) if shape.groups == 3 else (216, 72)
-    if demands.gathered and (shape.groups == 3 or demands.group_mode == "m_grouped"):
+    if demands.gathered:
         return (152, 56) if shape.groups == 3 else (224, 56)
     if shape.groups == 3:
         return 160, 32

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching
 
@@ -17,6 +18,7 @@ from jax_cutlass.primitives import rules
 from jax_cutlass.primitives.product import vary_alike
 from jax_cutlass.variants.ragged import groups
 
+BY_ROWS = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(0,), start_index_map=(0,))
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 

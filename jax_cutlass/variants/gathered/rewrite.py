@@ -7,11 +7,12 @@ from jax_cutlass.epilogue.operations import NARROW_FLOATS
 from jax_cutlass.ir.program import Program, Step, Value
 from jax_cutlass.lowering import dispatch
 from jax_cutlass.lowering.target import Target
-from jax_cutlass.plan.limits import MAX_EXTENT
 from jax_cutlass.primitives.product import Product, product_p, rewrite_products
 from jax_cutlass.variants.gathered.primitives import gather_p
 from jax_cutlass.variants.gathered.variant import Gathered, refusal_of_b
 from jax_cutlass.variants.ragged import kinds
+
+MAX_ITEMS = 2**31 - 1  # A kernel counts the tokens' chunks of 16 bytes in 32 bits, with any padding.
 
 
 def with_gathered_operands(program: Program, target: Target) -> Program:
@@ -23,7 +24,7 @@ def with_gathered_operands(program: Program, target: Target) -> Program:
 
 def _without(program: Program, gather: Step, target: Target) -> Program:
     (tokens, indices, *_), (rows,) = gather.inputs, gather.outputs
-    if not (is_read_by_kernels(program, rows, target) and 1 < tokens.aval.shape[0] <= MAX_EXTENT):
+    if not (is_read_by_kernels(program, rows, target) and tokens.aval.shape[0] > 1 and tokens.aval.size <= MAX_ITEMS):
         return program
 
     def gathering(step: Step, spec: Product, _: list[Step]) -> Step:

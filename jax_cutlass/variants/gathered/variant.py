@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_cutlass.backends.instance import Binding
+from jax_cutlass.backends.instance import Binding, braced
 from jax_cutlass.backends.kernel import Draft, FusedProduct, Kernel
 from jax_cutlass.backends.variant import Additions
 from jax_cutlass.ir.program import Value
@@ -93,16 +93,17 @@ class Gathered(Ragged):
         parameters: dict[str, Argument] = {
             **ragged.pointers.parameters,
             "const int* indices": Pointer(len(kernel.operand_placements) - 2, kernel.others[0].size_bytes, 4),
-            "unsigned pitch": struct.pack("<I", tokens.pitch(tokens.roles[0])),
+            "unsigned pitch": struct.pack("<I", tokens.pitch(tokens.roles[0]) // TMA_ALIGNMENT),
             "int tokens": struct.pack("<i", tokens.shape[0]),
         }
-        rows = f"GatheredRows{{{'a' if is_a else 'b'}, indices, pitch, tokens}}.address()"
+        maps = [f"&b{part}" for part in range(len(kernel.operand_parts) - 1)] if is_a else ["&a"]
+        operands = braced([braced(["a" if is_a else "b", "indices", "pitch", "tokens"]), braced(maps)])
         address: dict[str, Any] = {"tma_a" if is_a else "tma_b": Pointer(self.side, tokens.size_bytes, TMA_ALIGNMENT)}
         return replace(
             ragged,
             suffix=f"_gathered{ragged.suffix}",
             constants={**ragged.constants, "GathersA": is_a},
-            pointers=Binding(f"list, {rows}", parameters),
+            pointers=Binding(f"list, GatheredOperands{operands}.address()", parameters),
             **address,
         )
 

@@ -3,141 +3,148 @@
 #pragma once
 
 #include "backends/hopper/policies.cuh"
+#include "variants/gathered/cuda/lines.cuh"
 
 namespace jc::hopper {
 
-// The array that the rows come from. The kernel's entry makes this from its parameters, as a temporary that lives until
-// the kernel ends.
-struct GatheredRows {
-  const char* data;
-  const int* indices;  // one for each place along the ragged axis
-  unsigned pitch;      // in bytes. Rows are padded with zeros to a multiple of 16.
-  int count;
+// Both operands. The kernel's entry makes this from its parameters, as a temporary that lives until the kernel ends.
+struct GatheredOperands {
+  GatheredRows rows;
+  const TensorMap* maps[2];  // of A, or of each part of B
 
   JC_INLINE const void* address() const { return this; }
 };
 
-// Copies lines of 128 bytes into a stage, swizzled as TMA would leave them. Eight threads share a line, so the
-// warpgroup takes 16 lines at a time. An M-grouped product has a line for each row of its tile. A K-grouped one has a
-// line for each term, in each box of 64 rows or columns.
 template <class C>
-struct RowCopier {
-  static_assert(C::kItemBytes == 2);
-  static constexpr int kExtent = C::kGathersA ? C::kTileM : C::kTileN;
-  static constexpr int kPasses = (C::kMGrouped ? C::kTileM : C::kTileK) / 16, kBoxes = C::kMGrouped ? 1 : kExtent / 64;
+JC_INLINE const GatheredOperands& operands_of(const Block<C>& block) {
+  return *static_cast<const GatheredOperands*>(block.parameter);
+}
 
-  int rows[kPasses];  // the index of this thread's line in each pass
-  unsigned lines;     // has a bit for each pass whose line is not zeros
-
-  static JC_INLINE const GatheredRows& source(const Block<C>& block) {
-    return *static_cast<const GatheredRows*>(block.parameter);
-  }
-
-  // Loads the indices for the lines from `low` to `high`, where line 0 is at place `first`. The others get zeros.
-  // Nothing waits for these loads until the next copy().
-  JC_INLINE void request(const Block<C>& block, int first, int low, int high) {
-    const int line = threadIdx.x / 8;
-    const int* indices = source(block).indices + first + line;
-    lines = 0;
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const bool inside = line + pass * 16 >= low && line + pass * 16 < high;
-      rows[pass] = inside ? indices[pass * 16] : 0;
-      lines |= inside << pass;
-    }
-  }
-
-  // Copies each line from item `first` of its row on. The rows have `width` items. Each thread arrives on the barrier
-  // when its copies have landed.
-  JC_INLINE void copy(const Block<C>& block, int first, int width, char* stage, FullBarrier& full) const {
-    const GatheredRows& from = source(block);
-    const unsigned line = threadIdx.x / 8, chunk = threadIdx.x % 8;
-    const int item = first + chunk * 8;
-    char* to = stage + line * 128 + (chunk ^ line % 8) * 16;
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const unsigned row = least(most(rows[pass], 0), from.count - 1);  // XLA's gather clamps its indices too
-      const char* start = from.data + item * 2ll + uint64_t(row) * from.pitch;
-#pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        const bool inside = lines >> pass & 1 && box * 64 < width - item;
-        copy_async<16>(to + (box * 64 + pass * 16) * 128, start + box * 128, inside ? 16 : 0);
-      }
-    }
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(cute::cast_smem_ptr_to_uint(&full))
-                 : "memory");
-  }
-};
-
-// Only the loader of A runs in all the producer's threads, so it copies the gathered operand even if that is B.
+// Only the loader of A runs in all the producer's threads, so it loads both operands.
 template <class C>
 struct GatheringLoader {
-  using Tiled = TiledLoaderA<C>;
-  using Layout = typename Tiled::Layout;
+  static_assert(C::kItemBytes == 2);
+  using Layout = typename TiledLoaderA<C>::Layout;
   using Source = Either<C::kGathersA, const char*, TensorMap>;
   static constexpr int kCopyingThreads = 128;
 
-  RowCopier<C> copier;
-
   static JC_INLINE void prefetch(const Source& a) {
-    if constexpr (!C::kGathersA) Tiled::prefetch(a);
+    if constexpr (!C::kGathersA) prefetch_map(a);
   }
   static JC_INLINE int bytes(const Extents&) { return C::kGathersA ? 0 : Layout::kBytes; }
 
-  JC_INLINE void start(const Block<C>& block, const Source&, const Tile& tile) {
-    if constexpr (C::kMGrouped) copier.request(block, tile.row, 0, tile.m - tile.row);
-  }
-
-  JC_INLINE void fetch(const Block<C>& block, const Source& a, const Tile& tile, int k, Destination into) const {
-    if constexpr (C::kMGrouped) {
-      copier.copy(block, k, block.extents.k, into.to, into.full);
-    } else if constexpr (C::kGathersA) {
-      copier.copy(block, tile.row, block.extents.m, into.to, into.full);
-    } else {
-      if (threadIdx.x == 0) Tiled{}.fetch(block, a, tile, k, into);
-      copier.copy(block, tile.column, block.extents.n, into.to + Layout::kBytes, into.full);
-    }
+  // Under any other condition than an election, ptxas puts a loop over the lanes around each of TMA's instructions.
+  static JC_INLINE void fetch_other(const Block<C>& block, const Tile& tile, int k, Destination into) {
+    if (threadIdx.x >= 32 || !cute::elect_one_sync()) return;
+    const auto& maps = operands_of(block).maps;
+    const Destination b{into.to + Layout::kBytes, into.full, block.same_columns()};
+    if constexpr (!C::kGathersA)
+      TiledLoaderA<C>{}.fetch(block, *maps[0], tile, k, into);
+    else if constexpr (C::kPartsB == 1)
+      TiledLoaderB<C>::fetch(block, {maps[0]}, {}, tile, k, b);
+    else
+      TiledLoaderB<C>::fetch(block, maps, {}, tile, k, b);
   }
 
   // A thread must not exit while its copies are in flight.
   static JC_INLINE void finish() { commit_copies(), await_copies<0>(); }
 };
 
-// Stands for the loader of a B that GatheringLoader copies.
+// In an M-grouped product, a stage has a line for each row of the tile.
 template <class C>
-struct GatheredLoaderB : TiledLoaderB<C> {
-  using Source = const char*;
-  using Scales = typename TiledLoaderB<C>::Scales;
-  struct Layout : TiledLoaderB<C>::Layout {
-    static constexpr int kFetchedBytes = 0;
-  };
-  static_assert(C::kPartsB == 1 && C::kTileN % 64 == 0);
+struct RowGatherer : GatheringLoader<C> {
+  Lines<C::kTileM> lines;
+  int rows;  // how many the group has from this thread's first line on
 
-  static JC_INLINE void prefetch(const Source&, const Scales&) {}
-  static JC_INLINE void fetch(const Block<C>&, const Source&, const Scales&, const Tile&, int, Destination) {}
+  JC_INLINE void start(const Block<C>& block, const char*, const Tile& tile) {
+    const GatheredRows& from = operands_of(block).rows;
+    rows = tile.m - tile.row - lines.line(0);
+#pragma unroll
+    for (int pass = 0; pass < lines.kPasses; ++pass)
+      lines.rows[pass] = from.chunk_of(pass * 16 < rows ? (from.indices + tile.row)[lines.line(pass)] : 0);
+  }
+
+  JC_INLINE void fetch(const Block<C>& block, const char* a, const Tile& tile, int k, Destination into) const {
+    this->fetch_other(block, tile, k, into);
+    const int item = k + lines.chunk() * 8, present = item < block.extents.k ? rows : 0;
+    lines.template copy<1>(into.to, a + 2ll * item, [&](int pass, int) { return pass * 16 < present; });
+    arrive_after_copies(into.full);
+  }
 };
 
-// Requests the indices of each step's terms during the step before. They go to the lines of the stage where TMA puts
-// the other operand's terms, which k_window.cuh decides.
+// In a K-grouped product, it has a line for each term in each box of 64 rows or columns. GatheredK sets their rows.
+template <class C>
+struct TermGatherer : GatheringLoader<C> {
+  using Base = GatheringLoader<C>;
+  static constexpr unsigned kNone = ~0u;  // stands for the row of a line that has no term
+  Lines<C::kTileK> lines;
+  const char* first;  // this thread's chunk in the array's first row
+  int items;          // how many a row has from there on
+
+  JC_INLINE void start(const Block<C>& block, const typename Base::Source&, const Tile& tile) {
+    const int item = (C::kGathersA ? tile.row : tile.column) + lines.chunk() * 8;
+    first = operands_of(block).rows.data + 2ll * item;
+    items = (C::kGathersA ? block.extents.m : block.extents.n) - item;
+  }
+
+  JC_INLINE void fetch(const Block<C>& block, const auto&, const Tile& tile, int k, Destination into) const {
+    Base::fetch_other(block, tile, k, into);
+    const auto exists = [&](int pass, int box) { return lines.rows[pass] != kNone && box * 64 < items; };
+    constexpr int kBoxes = (C::kGathersA ? C::kTileM : C::kTileN) / 64;
+    lines.template copy<kBoxes>(into.to + (C::kGathersA ? 0 : Base::Layout::kBytes), first, exists);
+    arrive_after_copies(into.full);
+  }
+};
+
+// Stands for the loader of B, and tells how many of its bytes come by TMA.
+template <class C>
+struct IdleLoaderB : TiledLoaderB<C> {
+  using Base = TiledLoaderB<C>;
+  using Source = Either<C::kGathersA, typename Base::Source, const char*>;
+  struct Layout : Base::Layout {
+    static constexpr int kFetchedBytes = C::kGathersA ? Base::Layout::kBytes : 0;
+  };
+  static_assert(C::kGathersA || (C::kPartsB == 1 && C::kTileN % 64 == 0));
+
+  static JC_INLINE void prefetch(const Source& b, const auto& scales) {
+    if constexpr (C::kGathersA) Base::prefetch(b, scales);
+  }
+  static JC_INLINE void fetch(const Block<C>&, const Source&, const auto&, const Tile&, int, Destination) {}
+};
+
+// Gives the loader the rows of each step's terms, for the lines of the stage where TMA puts the other operand's, which
+// k_window.cuh decides. The indices of a step are loaded while the one before it runs.
 template <class C>
 struct GatheredK : GroupedK<C> {
+  using Own = Lines<C::kTileK>;
   const Block<C>* block;
-  int next;  // the first term that has not been requested
+  int indices[Own::kPasses];  // of the next step
+  int low, high;              // the lines that have terms in that step
+  int next;                   // the first term that has not been requested
 
   JC_INLINE void start(const Block<C>& own, const WorkTile& work, Tile& tile, auto& loader) {
     GroupedK<C>::start(own, work, tile, loader);
     block = &own, next = work.first;
+    request();
     advance(tile, loader);
   }
 
-  JC_INLINE void advance(Tile&, auto& loader) {
+  JC_INLINE bool has_term(int pass) const { return Own::line(pass) >= low && Own::line(pass) < high; }
+
+  JC_INLINE void request() {
     const int width = KWindow::width(block->extents.k, C::kTileK);
     const KWindow window = KWindow::over(next, this->last, block->extents.k, C::kTileK);
-    loader.copier.request(*block, window.start + window.k, -window.k, width - window.k);
-    next += least(width, this->last - next);
-    // A producer that has fallen behind could not catch up if each step waited for L2.
-    if (int(threadIdx.x) < this->last - next)
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(RowCopier<C>::source(*block).indices + next + threadIdx.x));
+    const int* const all = operands_of(*block).rows.indices + (window.start + window.k);
+    low = -window.k, high = width - window.k, next += least(width, this->last - next);
+#pragma unroll
+    for (int pass = 0; pass < Own::kPasses; ++pass) indices[pass] = has_term(pass) ? all[Own::line(pass)] : 0;
+  }
+
+  JC_INLINE void advance(Tile&, auto& loader) {
+#pragma unroll
+    for (int pass = 0; pass < Own::kPasses; ++pass)
+      loader.lines.rows[pass] = has_term(pass) ? operands_of(*block).rows.chunk_of(indices[pass]) : loader.kNone;
+    request();
   }
 };
 
@@ -162,8 +169,8 @@ template <class C>
 struct OwnPolicies : Policies<C> {
   using Scheduler = GatheringScheduler<C>;
   using KIterator = Either<C::kKGrouped, GatheredK<C>, LinearK<C>>;
-  using LoaderA = GatheringLoader<C>;
-  using LoaderB = Either<C::kGathersA, TiledLoaderB<C>, GatheredLoaderB<C>>;
+  using LoaderA = Either<C::kKGrouped, TermGatherer<C>, RowGatherer<C>>;
+  using LoaderB = IdleLoaderB<C>;
 };
 
 }  // namespace jc::hopper
