@@ -42,11 +42,11 @@ class Cell(NamedTuple):
     contenders: Sequence[str]
 
     def operands(self, x: jax.Array, w: jax.Array) -> tuple[jc.QuantizedArray, jax.Array]:
-        """Returns the quantized weight, and the product in float32. Only scales of 8 bits are prepared."""
+        """Returns the quantized weight, and the product in float32."""
         form = FORMATS[self.name]
         q = jc.quantize(w, form.dtype, block=form.block)
         exact = jnp.matmul(x.astype(F32), q.astype(F32).dequantize(), precision="highest")
-        return jc.prepare(q) if q.scales.dtype.itemsize == 1 else q, exact
+        return q, exact
 
     def draw(self) -> tuple[jax.Array, jax.Array]:
         m, k, n = self.shape

@@ -7,6 +7,7 @@ from jax_cutlass.fusion.absorbing import is_square
 from jax_cutlass.fusion.surroundings import Surroundings
 from jax_cutlass.ir.program import Step, Value
 from jax_cutlass.lowering.dispatch import sides_of
+from jax_cutlass.variants.ragged.variant import Ragged
 
 
 def sums_rows(around: Surroundings, reduction: Step, product: Step, results: Collection[Value]) -> bool:
@@ -23,6 +24,19 @@ def sums_rows(around: Surroundings, reduction: Step, product: Step, results: Col
     is_a_side = math.prod(shape[axis] for axis in axes) in sides_of(product)
     over_rows = axes >= {*range(len(shape) - 1)} or (is_a_side and axes == {*range(len(axes))})
     return over_rows and all(each is step or each not in around.elementwise for each in around.consumers[value])
+
+
+def sums_for_router(around: Surroundings, reduction: Step, product: Step) -> bool:
+    """Returns whether the reduction is a dot along each row of a ragged product, as the gradient of its weight is.
+
+    XLA would read the product for it, and the activation's inputs once more.
+    """
+    spec = product.params["spec"]
+    is_of_rows = isinstance(spec.variant, Ragged) and not spec.variant.summed and spec.out[:1] == (spec.variant.axis,)
+    is_alone = reduction.inputs[0].aval.ndim == 2 and tuple(reduction.params["axes"]) == (1,)
+    terms = around.makers[reduction.inputs[0]]
+    is_dot = reduction.name == "reduce_sum" and terms.name == "mul" and around.uses(terms.outputs[0]) == 1
+    return is_of_rows and is_alone and is_dot
 
 
 def sums_squares(around: Surroundings, reduction: Step, results: Collection[Value]) -> bool:

@@ -18,7 +18,7 @@ from jax_cutlass.epilogue.extract import Epilogue
 from jax_cutlass.fusion import definitions, scope, stages
 from jax_cutlass.fusion.absorbing import upstream
 from jax_cutlass.fusion.dots import with_products
-from jax_cutlass.fusion.reductions import sums_rows, sums_squares
+from jax_cutlass.fusion.reductions import sums_for_router, sums_rows, sums_squares
 from jax_cutlass.fusion.segments import choosing
 from jax_cutlass.fusion.segments.trials import Trials
 from jax_cutlass.fusion.siblings import held_siblings, shares
@@ -113,9 +113,9 @@ class _Chooser(Surroundings):
         self, stage: Stage, values: Sequence[Value], steps: Sequence[Step], reductions: Sequence[Step]
     ) -> tuple[list[Value], set[Step]]:
         """Returns the results of a kernel that writes these values and their worthwhile reductions, and its steps."""
-        chosen = [
-            x for x in reductions if sums_rows(self, x, stage.products[0], values) or sums_squares(self, x, values)
-        ]
+        product = stage.products[0]
+        chosen = [x for x in reductions if sums_rows(self, x, product, values) or sums_squares(self, x, values)]
+        chosen += [x for x in reductions if x not in chosen and sums_for_router(self, x, product)]
         values = [*values, *(step.outputs[0] for step in chosen)]
         # A call gives all of its results at once.
         return list(dict.fromkeys(x for value in values for x in self.makers[value].outputs)), {*steps, *chosen}
@@ -191,7 +191,7 @@ class _Chooser(Surroundings):
             def takes(step: Step) -> bool:
                 is_wanted = step in inside or any(value in repeatable for value in step.outputs)
                 is_free = self.is_free(step) or self.masks_operand(step, stage.products[0].outputs[0])
-                return self.written.isdisjoint(step.outputs) and (is_wanted or is_free)
+                return self.written.isdisjoint(step.outputs) and (is_wanted or is_free or self._is_scaling(step, stage))
 
             return upstream(results, self.makers, takes).union(stage.products)
 
@@ -206,6 +206,10 @@ class _Chooser(Surroundings):
         ordered = sorted(steps, key=self.positions.__getitem__)
         described = {step: self._described(step, stage, inside, results) for step in stage.products}
         return _closed([described.get(step, step) for step in ordered], results)
+
+    def _is_scaling(self, step: Step, stage: Stage) -> bool:
+        """Returns False, since a derivative saves the same with or without such a step in its region."""
+        return False
 
     def _described(self, product: Step, stage: Stage, inside: Collection[Step], results: Sequence[Value]) -> Step:
         """Returns the product as it is, since what surrounds a provisional region is still to change."""
@@ -237,6 +241,10 @@ class _FinalChooser(_Chooser):
             return self._to_waist(stage, epilogue.products, steps, reductions)
         results = [step.outputs[0] for step in reductions]
         return [self._region(stage, inside, results), *self._after(stage, results, ())]
+
+    def _is_scaling(self, step: Step, stage: Stage) -> bool:
+        """Returns whether the step scales an array for the stage's epilogue, which can read that array instead."""
+        return self.scales_stored(step) and self.consumers[step.outputs[0]][0] not in stage.products
 
     def _is_transient(self, value: Value, product: Value) -> bool:
         return is_transient(self, value, self.makers[product])

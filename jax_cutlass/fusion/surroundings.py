@@ -84,6 +84,13 @@ class Surroundings:
         """Returns whether the value is another with axes of extent 1 added or dropped, and so needs no memory."""
         return self.makers[value].name in ("reshape", "squeeze", "broadcast_in_dim")
 
+    def scales_stored(self, step: Step) -> bool:
+        """Returns whether the step multiplies an array in memory by a scalar for one reader, as in `c * x + a @ b`."""
+        if step.name != "mul" or step not in self.elementwise or self.uses(step.outputs[0]) > 1:
+            return False
+        arrays = [value for value in step.inputs if self.source(value).aval.size != 1]
+        return len(arrays) == 1 and (arrays[0] not in self.makers or self.is_stored(arrays[0]))
+
     def masks_operand(self, step: Step, product: Value) -> bool:
         """Returns whether the step is `x > 0` for some product's operand, which a kernel can read in its place."""
         if not is_positive_mask(step) or step not in self.elementwise:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 from jax_cutlass.fusion.alternatives import inlined, with_steps
 from jax_cutlass.fusion.idioms.orders import from_order
@@ -23,12 +24,11 @@ from jax_cutlass.ir.program import Program, Step, Value, holds
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.primitives.product import product_p
 from jax_cutlass.primitives.region import region_p
-from jax_cutlass.variants.gathered.primitives import gather_p
+from jax_cutlass.variants.gathered.primitives import BY_ROWS, gather_p
 from jax_cutlass.variants.gathered.rewrite import is_read_by_kernels
 from jax_cutlass.variants.ragged import groups
 from jax_cutlass.variants.ragged.variant import Ragged
 
-_BY_ROWS = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(0,), start_index_map=(0,))
 _CLAMPING = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.PROMISE_IN_BOUNDS
 
 
@@ -81,7 +81,7 @@ def _ragged_operands(region: Step) -> list[Value]:
 def _is_gathering_call(step: Step) -> bool:
     """Returns whether the step is a function with a custom derivative that gathers, as MaxText's sort of rows is."""
     is_custom = step.name in ("custom_vjp_call", "custom_jvp_call") and not (step.origin and step.origin.effects)
-    return is_custom and holds(jax.extend.core.jaxprs_in_params(step.params), ["gather"])
+    return is_custom and holds(core.jaxprs_in_params(step.params), ["gather"])
 
 
 def _trail(around: Surroundings, rows: Value) -> list[Step]:
@@ -92,6 +92,8 @@ def _trail(around: Surroundings, rows: Value) -> list[Step]:
         if steps and around.uses(value) > 1:
             break
         steps.insert(0, step)
+        if step.primitive is gather_p:
+            return steps
         if step.name == "gather":
             return steps if _takes_rows(around, step) else []
         if step.name not in ("convert_element_type", "copy"):
@@ -103,7 +105,7 @@ def _trail(around: Surroundings, rows: Value) -> list[Step]:
 def _takes_rows(around: Surroundings, gather: Step) -> bool:
     """Returns whether the gather takes whole rows of a matrix, and needs no value for an index that is out of range."""
     (tokens, indices), params = gather.inputs, gather.params
-    if params["dimension_numbers"] != _BY_ROWS or params["slice_sizes"] != (1, *tokens.aval.shape[1:]):
+    if params["dimension_numbers"] != BY_ROWS or params["slice_sizes"] != (1, *tokens.aval.shape[1:]):
         return False
     if params["mode"] in _CLAMPING:
         return True

@@ -20,10 +20,11 @@ from jax_cutlass.variants.quantized.rewrite import why_decoding_loses
 _FEW_ROWS = 64  # A transposed copy of so many rows costs little beside the weight.
 
 
-def may_gain(product: Step, side: int, order: Sequence[int], bits: int, is_pair: bool) -> bool:
+def may_gain(product: Step, side: int, order: Sequence[int], bits: int, is_pair: bool, block: Sequence[int]) -> bool:
     """Returns whether the operand on this side is like a weight, which a kernel reads in place.
 
-    Its values have so many bits, and its axes lie in this order. In a pair, the other operand is quantized too.
+    Its values have so many bits, and its axes lie in this order. In a pair, the other operand is quantized too. Along
+    each of the operand's axes, `block` has the extent of the values that share a scale.
     """
     spec: Product = product.params["spec"]
     sizes = sizes_of(product)
@@ -47,7 +48,9 @@ def may_gain(product: Step, side: int, order: Sequence[int], bits: int, is_pair:
     is_lesser = count(other) <= count(own) and (other[-1] not in rows or count(rows) <= _FEW_ROWS)
     gpu = find_gpu()  # Lowering asks again, for the GPU that the program is placed on.
     known = gpu if gpu and gpu.capability in ARCHITECTURES else None
-    return is_lesser and not why_decoding_loses(product, count(own), known)
+    has_blocks = any(size < sizes[label] for label, size in zip(labels[side], block) if label in terms)
+    is_alike = has_blocks and known is not None and known.capability == HOPPER
+    return is_lesser and (is_alike or not why_decoding_loses(product, count(own), known))
 
 
 def may_gain_in_pieces(product: Step, other: Value) -> bool:

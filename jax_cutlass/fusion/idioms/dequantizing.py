@@ -109,7 +109,9 @@ def _needs_copy(reader: Step, value: Value, forms: Mapping[Value, _Form], ends: 
         return reader.name != "gather" and not any(ends.get(result) is ends[value] for result in reader.outputs)
     form, side = forms[value], int(reader.inputs[1] is value)
     order = np.argsort(_transposition(form) or range(value.aval.ndim)).tolist()
-    return not may_gain(reader, side, order, BITS[form.arrays["values"].dtype.name], reader.inputs[1 - side] in ends)
+    return not may_gain(
+        reader, side, order, BITS[form.arrays["values"].dtype.name], reader.inputs[1 - side] in ends, form.block
+    )
 
 
 def _replaced(program: Program, chosen: Mapping[Value, _Form]) -> Program:

@@ -23,7 +23,7 @@ from jax_cutlass.variants.gathered.primitives import inverse_of, totals
 MIN_ROW_BYTES, MIN_BYTES = 64, 2**20  # With less, inverting the order takes about as long as the scatter.
 
 
-class _Spread(NamedTuple):
+class Spread(NamedTuple):
     """Indices that are `order // copies` if the copies are `adjacent`, and otherwise `order % rows`."""
 
     order: Value
@@ -34,10 +34,10 @@ class _Spread(NamedTuple):
 def with_gathers(program: Program, target: Callable[[], Target]) -> Program:
     """Returns the program with a gather and a sum in place of each such scatter of rows."""
     # XLA divides a scatter between devices otherwise than a gather.
-    if not (scatters := [step for step in program.steps if _adds_rows(step) and target_of(step, target())]):
+    if not (scatters := [step for step in program.steps if adds_rows(step) and target_of(step, target())]):
         return program
     makers, positions = program.makers(), {step: index for index, step in enumerate(program.steps)}
-    spreads = {step.outputs[0]: _spread_of(step, makers, positions) for step in scatters}
+    spreads = {step.outputs[0]: spread_of(step, makers, positions) for step in scatters}
 
     def gathered(step: Step, steps: list[Step]) -> list[Value] | None:
         if not (step.outputs and (spread := spreads.get(step.outputs[0]))):
@@ -49,12 +49,16 @@ def with_gathers(program: Program, target: Callable[[], Target]) -> Program:
 
 
 def _gathered(copies: int, adjacent: bool, start: jax.Array, order: jax.Array, rows: jax.Array) -> jax.Array:
-    inverse = inverse_of(order)
-    total = totals(rows, inverse.reshape(-1, copies) if adjacent else inverse.reshape(copies, -1).T)
+    total = totals(rows, places_of(inverse_of(order), copies, adjacent))
     return (start.astype(total.dtype) + total).astype(rows.dtype)
 
 
-def _adds_rows(step: Step) -> bool:
+def places_of(inverse: jax.Array, copies: int, adjacent: bool) -> jax.Array:
+    """Returns the places among the sorted rows of each token's copies, given the inverse of a spread's order."""
+    return inverse.reshape(-1, copies) if adjacent else inverse.reshape(copies, -1).T
+
+
+def adds_rows(step: Step) -> bool:
     """Returns whether the step adds many whole rows of floats to the rows that a vector of indices names."""
     if step.name != "scatter-add" or not is_typed_whole(step) or step.outputs[0].aval.weak_type:
         return False
@@ -68,7 +72,7 @@ def _adds_rows(step: Step) -> bool:
     return bool(step.params["dimension_numbers"] == by_rows and is_float and is_large)
 
 
-def _spread_of(scatter: Step, makers: Mapping[Value, Step], positions: Mapping[Step, int]) -> _Spread | None:
+def spread_of(scatter: Step, makers: Mapping[Value, Step], positions: Mapping[Step, int]) -> Spread | None:
     """Returns how the scatter's indices follow from a permutation, or None if they are not known to."""
     indices, rows = scatter.inputs[1], scatter.inputs[0].aval.shape[0]
     found = from_order(indices, makers, positions)
@@ -77,5 +81,5 @@ def _spread_of(scatter: Step, makers: Mapping[Value, Step], positions: Mapping[S
     order, table = found
     for adjacent, wanted in ((True, np.arange(count) // (count // rows)), (False, np.arange(count) % rows)):
         if np.array_equal(table, wanted):
-            return _Spread(order, count // rows, adjacent)
+            return Spread(order, count // rows, adjacent)
     return None

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 from jax_cutlass.fusion.patterns.attention.rewrite import with_attention
+from jax_cutlass.fusion.patterns.combines import with_combines
 from jax_cutlass.fusion.patterns.loss.rewrite import with_losses
 from jax_cutlass.ir.program import Program
 
 # Each returns an equivalent program, whose derivatives are equivalent too, in a time that is linear in its length.
-PATTERNS: tuple[Callable[[Program], Program], ...] = (with_attention, with_losses)
+PATTERNS: tuple[Callable[[Program], Program], ...] = (with_attention, with_losses, with_combines)
 
 
 def with_patterns(program: Program) -> Program:

@@ -13,13 +13,13 @@ from jax_cutlass.lowering import dispatch
 from jax_cutlass.lowering.dispatch import Decision
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan import Labels
-from jax_cutlass.primitives.gain import LEAST_GAIN
 from jax_cutlass.primitives.product import Product, product_p, with_spec
 from jax_cutlass.primitives.region import region_p
 from jax_cutlass.variants.quantized.dequantize import dequantize_p
 from jax_cutlass.variants.symmetric.variant import MAX_SIDE, Symmetric, refusal
 
 MIN_SIDE = 256  # A smaller result has too few tiles for any to be saved.
+_LEAST_GAIN = 1.15  # With a smaller one by the estimate, a last wave of a few tiles has made the triangle slower.
 
 
 def with_symmetric_products(program: Program, target: Callable[[], Target], partition: Partition) -> Program:
@@ -93,4 +93,4 @@ def _is_better(symmetric: Decision | None, dense: Decision | None) -> bool:
 
 
 def _gains(symmetric: float, dense: float) -> bool:
-    return symmetric * LEAST_GAIN <= dense
+    return symmetric * _LEAST_GAIN <= dense

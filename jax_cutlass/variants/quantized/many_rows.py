@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass.backends import cost
@@ -44,6 +45,11 @@ def dequantized_once(operands: Sequence[jax.Array], spec: Product) -> tuple[Sequ
     """
     assert isinstance(spec.variant, Quantized)
     operands, small = list(operands), -1 if spec.variant.scale_factors else 1
+    for index, factors in enumerate(
+        spec.variant.operands, 2
+    ):  # XLA would convert a scale again for each of its values.
+        if factors.name == "scales" and operands[index].dtype.itemsize == 1:
+            operands[index] = lax.optimization_barrier(operands[index].astype(jnp.bfloat16))
     _, operands[small] = lax.optimization_barrier((operands[0], operands[small]))
     operands, spec = spec.variant.dequantized(operands, spec)  # type: ignore[assignment]
     return operands, replace(spec, dequantized=(*spec.dequantized, _REMARK))

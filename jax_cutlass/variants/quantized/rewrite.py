@@ -150,12 +150,14 @@ def _rewrite(
             why_left, plan = plan, _of_weights(spec, inputs[0], right, makers)
             if is_strict and right.encoding.by_hand and isinstance(plan, Plan) and not _rounds_alike(plan, trails[1]):
                 plan = _ROUNDS_OTHERWISE
-            if right.encoding.by_hand and spec.implementation == "auto" and isinstance(plan, Plan):
+            # XLA writes out a weight with scales for its blocks, so that is treated as a `QuantizedArray` is.
+            is_alike = target.allows_rewrites and any(x.name == "scales" for x in factors_in_loop(spec, right, RIGHT))
+            if right.encoding.by_hand and spec.implementation == "auto" and isinstance(plan, Plan) and not is_alike:
                 plan = why_decoding_loses(step, right.arrays["values"].aval.size, target.gpu) or plan
             if trails[0] and isinstance(plan, Plan):
                 remark = f"the left operand is dequantized, since {why_left}"
                 plan = plan._replace(spec=replace(plan.spec, dequantized=(remark,)))
-    if isinstance(plan, Plan) and not by_hand and many_rows.gains_by_copy(step, plan, target):
+    if isinstance(plan, Plan) and many_rows.gains_by_copy(step, plan, target):
         plan = plan._replace(prepare=many_rows.dequantized_once)
     if isinstance(plan, Plan):
         return emit_plan(step, plan._replace(spec=replace(plan.spec, by_hand=by_hand)), inputs[2:], steps)

@@ -38,6 +38,8 @@ def refusal(config: Config) -> str | None:
 class Triangular(Problem):
     """A problem whose tiles cover the lower triangle, as cuda/triangle.cuh arranges them."""
 
+    raster_swizzle = 4  # The 16 multiprocessors that merge their requests then have a square of tiles.
+
     def tiles(self, config: Config) -> int:
         least, side = sorted(geometry(config).cluster_tile)
         count = ceil_div(self.n, side)
