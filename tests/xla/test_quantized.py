@@ -1,5 +1,7 @@
 """XLA makes no copy of a weight that a kernel decodes, however the code has written it."""
 
+import re
+
 import deviceless
 import jax
 import jax.numpy as jnp
@@ -45,3 +47,22 @@ def test_many_rows_make_only_the_copy_that_the_code_makes(case, sm90):
     function, *weights = case
     plain, fused = (deviceless.compiled(f, spec(4096, K), *weights) for f in (function, jc.fuse(function)))
     assert deviceless.temporary_bytes(fused) <= deviceless.temporary_bytes(plain)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("how", ["gradient", "loop"])
+def test_many_rows_hold_one_dequantized_weight_at_a_time(how):
+    def layers(x, weights):
+        for w in weights:
+            x = jc.gemm(x, w)
+        return x
+
+    functions = {
+        "gradient": lambda x, weights: jax.vjp(lambda x: layers(x, weights), x)[1](layers(x, weights)),
+        "loop": lambda x, weights: jax.lax.fori_loop(0, 3, lambda _, x: layers(x, weights), x),
+    }
+    program = deviceless.compiled(functions[how], spec(K, K), [quantized((128, 1), K, K)] * 6)
+    assert deviceless.kernels(program) and "int4" not in str(deviceless.kernels(program))
+    assert deviceless.temporary_bytes(program) < 4.1 * 2 * K * K
+    # The words that XLA writes are read as they are.
+    assert not re.search(rf"bf16\[{K},{K}(|,2)\]\S* fusion\(.*u32|bf16\[{K},{K // 2},2\]\S* fusion", program.as_text())

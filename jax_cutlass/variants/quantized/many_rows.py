@@ -45,11 +45,23 @@ def dequantized_once(operands: Sequence[jax.Array], spec: Product) -> tuple[Sequ
     """
     assert isinstance(spec.variant, Quantized)
     operands, small = list(operands), -1 if spec.variant.scale_factors else 1
-    for index, factors in enumerate(
-        spec.variant.operands, 2
-    ):  # XLA would convert a scale again for each of its values.
+    for index, factors in enumerate(spec.variant.operands, 2):
+        # XLA would convert a scale again for each of its values.
         if factors.name == "scales" and operands[index].dtype.itemsize == 1:
             operands[index] = lax.optimization_barrier(operands[index].astype(jnp.bfloat16))
     _, operands[small] = lax.optimization_barrier((operands[0], operands[small]))
-    operands, spec = spec.variant.dequantized(operands, spec)  # type: ignore[assignment]
-    return operands, replace(spec, dequantized=(*spec.dequantized, _REMARK))
+    (left, weight, *others), spec = spec.variant.dequantized(operands, spec)
+    return [left, _stored_in_words(weight), *others], replace(spec, dequantized=(*spec.dequantized, _REMARK))
+
+
+def _stored_in_words(weight: jax.Array) -> jax.Array:
+    """Returns the weight, which XLA then writes two items at a time.
+
+    Each of its threads writes four items of whatever size, and those of 16 bits reach three quarters of the memory's
+    rate. Before jax 0.11.2, it would take another pass to read the words as items again.
+    """
+    if weight.dtype.itemsize != 2 or weight.shape[-1] % 2 or jax.__version_info__ < (0, 11, 2):
+        return weight
+    pairs = lax.bitcast_convert_type(weight, jnp.uint16).astype(jnp.uint32).reshape(*weight.shape[:-1], -1, 2)
+    words = lax.optimization_barrier(pairs[..., 0] | pairs[..., 1] << 16)
+    return lax.bitcast_convert_type(words, weight.dtype).reshape(weight.shape)
