@@ -9,6 +9,8 @@ PROGRAM_SHAPES = 5  # programs in a row that have one structure
 ATTENTION_SHAPES = 6  # attentions in a row that share their kernels
 _KINDS, _DIRECT_KINDS = 450, 40  # Of each so many kinds, the last so many are for the direct family.
 _PROLOGUE_KINDS = 15  # So many before those have a prologue.
+_FUSED_KINDS = 35  # So many before those take turns at these operations.
+_FUSED = ("gathered", "symmetric", "gathered_sum", "symmetric", "gathered", "ragged_summed", "gathered_sum")
 _SHARES = {
     "gemm": 14,
     "einsum": 3,
@@ -51,6 +53,8 @@ def numbered(seed: int, number: int) -> Case:
         return Case("joint" if kind % 5 == 0 else "narrow_groups", seed, kind, shape)
     if kind % _KINDS >= _KINDS - _DIRECT_KINDS - _PROLOGUE_KINDS:
         return Case("prologue", seed, kind, shape)
+    if kind % _KINDS >= _KINDS - _DIRECT_KINDS - _PROLOGUE_KINDS - _FUSED_KINDS:
+        return Case(_FUSED[kind % len(_FUSED)], seed, kind, shape)
     return Case(_OPERATIONS[kind % len(_OPERATIONS)], seed, kind, shape)
 
 
@@ -87,6 +91,10 @@ TINY_PRODUCTS = {
     "promoted": _tiny("quantized", "hopper_cooperative_128x64_c1x1_s2_m8", 130, 160, 416, format="fp8 blocks"),
     "ragged-rows": _tiny("ragged_dot", "hopper_pingpong_64x64_c2x1_s2_m8", 200, 72, 136),
     "ragged-sums": _tiny("ragged_sum", "hopper_cooperative_64x64_c1x1_s2_m8", 72, 40, 330),
+    "ragged-summed": _tiny("ragged_summed", "hopper_cooperative_64x128_c1x1_s2_m8", 200, 136, 72),
+    "gathered-rows": _tiny("gathered", "hopper_pingpong_128x64_c1x1_s2_m8", 400, 72, 200, epilogue="vectors"),
+    "gathered-sums": _tiny("gathered_sum", "hopper_cooperative_128x64_c2x1_s2_m8", 264, 72, 330, order=-1),
+    "symmetric": _tiny("symmetric", "hopper_cooperative_128x128_c1x1_s2_m8", 0, 264, 200, epilogue="residual"),
     "grouped": _tiny("grouped_gemm", "hopper_cooperative_64x64_c1x1_s2_m8", 70, 72, 136),
     "im2col": _tiny("conv", "hopper_cooperative_64x64_c1x1_s3_m8", 200, 72, 648),
     "im2col-dgrad": _tiny("conv_dgrad", "hopper_pingpong_64x64_c1x1_s2_m8", 100, 72, 576, stride=2),

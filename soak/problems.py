@@ -13,8 +13,10 @@ from jax_cutlass.backends.kernels import Kernel, emit
 from jax_cutlass.lowering.kernel_call import watching
 from jax_cutlass.runtime.recipe import Recipe
 from jax_cutlass.variants.conv.implicit_gemm import implicit_gemm_of
+from jax_cutlass.variants.summed.ragged import SummedRagged
 from jax_cutlass.variants.summed.variant import Summed
-from soak import bounds, convolutions, dense, narrow_groups, prologues, quantized, ragged
+from jax_cutlass.variants.symmetric.variant import Symmetric
+from soak import bounds, convolutions, dense, experts, narrow_groups, prologues, quantized, ragged, symmetric
 from soak.cases import Case
 from soak.draws import Draw, Problem
 
@@ -34,6 +36,10 @@ _MAKERS: dict[str, Callable[[Draw], Problem]] = {
     "narrow_groups": narrow_groups.convolution,
     "joint": narrow_groups.joint,
     "prologue": prologues.pointwise,
+    "gathered": experts.gathered,
+    "gathered_sum": experts.gathered_sum,
+    "ragged_summed": experts.summed,
+    "symmetric": symmetric.gram,
 }
 
 
@@ -62,6 +68,9 @@ def _traits(kernel: Kernel) -> set[str]:
         "segments": kernel.graph.segment,
         "states": "StateField" in emit(kernel).text,
         "summed": isinstance(kernel.fused.variant, Summed),
+        "ragged summed": isinstance(kernel.fused.variant, SummedRagged),
+        "gathered rows": demands.gathered,
+        "symmetric": isinstance(kernel.fused.variant, Symmetric),
         "prologue": demands.prologue,
         "waves": split.items > kernel.resources.wave(kernel.gpu),
     }

@@ -1,21 +1,15 @@
 """Draws pointwise convolutions whose kernels apply a scale, a shift and a lower bound to their image."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_cutlass as jc
-from jax_cutlass.backends import heuristic
-from jax_cutlass.plan import Gpu
-from jax_cutlass.plan import Problem as Posed
-from jax_cutlass.plan.resources import allocate
 from soak.any_gain import any_prologue
 from soak.bounds import wide
+from soak.configured import configured
 from soak.draws import HALVES, Draw, Problem
 
 _LEAST = -3  # This is under every shift, so a missing term always shows.
@@ -48,21 +42,5 @@ def pointwise(draw: Draw) -> Problem:
         lambda *arrays, config, implementation: jc.fuse(product, implementation=implementation)(*arrays),
         [x, scale, shift, other],
         reference,
-        lowering=lambda: _configured(draw),
+        lowering=lambda: configured(draw, lambda problem: problem.demands.prologue, any_prologue()),
     )
-
-
-@contextlib.contextmanager
-def _configured(draw: Draw) -> Iterator[None]:
-    """Within this, a product with a prologue has the first of the drawn configs that can run it."""
-    choose = heuristic.choose
-
-    def drawn(problem: Posed, gpu: Gpu) -> jc.Config:
-        for config in filter(None, draw.configs if problem.demands.prologue else ()):
-            if not isinstance(allocate(config, problem.math, problem.demands, gpu.architecture), str):
-                draw.chosen["config"] = config
-                return config
-        return choose(problem, gpu)
-
-    with any_prologue(), mock.patch.object(heuristic, "choose", drawn):
-        yield

@@ -14,7 +14,7 @@ from soak.draws import FLOATS, HALVES, INTEGERS, Draw, Problem
 from soak.epilogues import FUNCTIONS, Epilogue
 
 _BY_TRANSPOSED = lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
-_SUMMED = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+SUMMED = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
 
 
 def group_count(draw: Draw) -> int:
@@ -39,7 +39,7 @@ def by_rows(sizes: np.ndarray, x: np.ndarray, w: np.ndarray) -> np.ndarray:
     return y
 
 
-def _by_terms(sizes: np.ndarray, x: np.ndarray, dy: np.ndarray) -> np.ndarray:
+def by_terms(sizes: np.ndarray, x: np.ndarray, dy: np.ndarray) -> np.ndarray:
     return np.stack([x[rows].T @ dy[rows] for rows in _groups(sizes)])
 
 
@@ -83,9 +83,9 @@ def ragged_sum(draw: Draw) -> Problem:
     epilogue = Epilogue(draw, (None, None, *FUNCTIONS), (groups, m, n), 2 * k**0.5)
 
     def function(x: Any, dy: Any, sizes: Any, *arrays: Any, **kernel: Any) -> Any:
-        return jc.ragged_dot_general(x, dy, sizes, _SUMMED, **epilogue.keywords(arrays), **draw.options, **kernel)
+        return jc.ragged_dot_general(x, dy, sizes, SUMMED, **epilogue.keywords(arrays), **draw.options, **kernel)
 
-    reference = epilogue.reference(lambda: [draw.product(functools.partial(_by_terms, sizes), x, dy, k)])
+    reference = epilogue.reference(lambda: [draw.product(functools.partial(by_terms, sizes), x, dy, k)])
     return Problem(function, [x, dy, sizes, *epilogue.arrays], reference)
 
 
@@ -99,7 +99,7 @@ def ragged_gradients(draw: Draw) -> Problem:
         return jax.vjp(lambda x, w: jc.ragged_dot(x, w, sizes, draw.precision, **kernel), x, w)[1](dy)
 
     def reference() -> list[tuple[Bounded, Any]]:
-        products = (by_rows, dy, w.mT, n), (_by_terms, x, dy, m)
+        products = (by_rows, dy, w.mT, n), (by_terms, x, dy, m)
         return [(draw.product(functools.partial(f, sizes), a, b, k), jnp.dtype(draw.dtype)) for f, a, b, k in products]
 
     return Problem(function, [x, w, dy, sizes], reference, kernels=2)

@@ -16,7 +16,7 @@ from soak.workers import ANSWER, Outcome
 # Each operation has its last among these problems.
 SAMPLE = {
     case.operation: replace(case, small=True)
-    for case in (cases.numbered(0, x) for x in (*range(300), *range(2040, 2100)))
+    for case in (cases.numbered(0, x) for x in (*range(300), *range(1800, 1835), *range(2040, 2100)))
 }
 
 
@@ -70,6 +70,7 @@ def test_the_sanitizers_get_every_family_and_can_tell_their_kernels_apart(emulat
     both = ["split_k", "stream_k", "decoding", "promoted", "ragged rows", "ragged sums", "grouped", "gather"]
     both += ["segments", "states"]
     hopper = ["cooperative", "pingpong", "swapped", "multicast", "cluster_k", "crews", "im2col", "summed", "prologue"]
+    hopper += ["ragged summed", "gathered rows", "symmetric"]
     families = {"hopper": both + hopper, "warp": [*both, "multistage", "gemv"], "collective": ["sm80", "sm90"]}
     families["direct"] = ["sliding fprop", "sliding wgrad", "sliding joint", "mma fprop", "mma wgrad"]
     assert traits == {f"{family} {part}" for family, parts in families.items() for part in parts}
