@@ -8,6 +8,7 @@ from support import BF16, F16, F32, assert_same, integers, normal, plan_of, spec
 
 import jax_cutlass as jc
 from jax_cutlass.variants.quantized import many_rows, wide_rows
+from jax_cutlass.variants.quantized.dequantize import as_floats
 
 rng = np.random.default_rng(0)
 FORMATS = {
@@ -108,3 +109,18 @@ def test_only_many_rows_get_that_copy(monkeypatch):
     assert once(4096) and not once(512)
     monkeypatch.setenv("JAX_CUTLASS_BATCH_INVARIANT", "1")
     assert not once(4096)
+
+
+def test_code_by_hand_with_blocks_gets_that_copy_too(sm90):
+    def by_hand(x, w, scales):
+        return x @ (w.astype(BF16).reshape(-1, 128, 4096) * scales[:, None]).reshape(w.shape)
+
+    plan = lambda rows: str(
+        plan_of(jc.fuse(by_hand), spec(rows, 4096), spec(4096, 4096, dtype=jnp.int4), spec(32, 4096))
+    )
+    assert "dequantized once" in plan(4096) and "decodes int4" in plan(512)
+
+
+def test_each_float4_is_converted_exactly(on_kernels):
+    values = np.arange(16, dtype=np.uint8).view(jnp.float4_e2m1fn)
+    assert np.asarray(jax.jit(as_floats, static_argnums=1)(values, F32)).tobytes() == values.astype(F32).tobytes()
