@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import BF16, F16, F32, assert_same, integers, normal, plan_of, spec, with_kernels
+from support import BF16, F16, F32, assert_same, integers, lower_for_cuda, normal, plan_of, spec, with_kernels
 
 import jax_cutlass as jc
 from jax_cutlass.variants.quantized import many_rows, wide_rows
@@ -124,3 +124,20 @@ def test_code_by_hand_with_blocks_gets_that_copy_too(sm90):
 def test_each_float4_is_converted_exactly(on_kernels):
     values = np.arange(16, dtype=np.uint8).view(jnp.float4_e2m1fn)
     assert np.asarray(jax.jit(as_floats, static_argnums=1)(values, F32)).tobytes() == values.astype(F32).tobytes()
+
+
+def test_no_copy_takes_over_a_gibibyte():
+    weight = lambda n: jax.eval_shape(lambda w: jc.quantize(w, jnp.int4, block=(128, 1)), spec(8192, n))
+    once = lambda n: "dequantized once" in str(plan_of(jc.gemm, spec(4096, 8192), weight(n))[0])
+    assert once(2**16) and not once(2**17)
+
+
+def test_a_stated_precision_keeps_the_rounding_of_a_float16_weight(at_any_size, emulated):
+    x, q = normal(rng, 4, 512, dtype=F32), quantized("int4", 512, 64).astype(F16)
+    assert error(jax.jit(lambda x, q: jc.gemm(x, q, precision="highest"))(x, q), x, q.dequantize()) < 4e-7
+
+
+def test_float32_rows_on_a_mesh_that_the_weight_does_not_know(at_any_size):
+    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:1])
+    x = jax.device_put(normal(rng, 4, 512, dtype=F32), jax.NamedSharding(mesh, jax.P("data")))
+    assert "jax_cutlass_launch" in lower_for_cuda(jc.gemm, x, quantized("int4", 512, 64)).as_text()

@@ -20,6 +20,7 @@ from jax_cutlass.variants.quantized.variant import Quantized
 
 # Decoding values of so many bits in the kernel adds this share of the multiplications' least time.
 _DECODING = {4: 0.2, 8: 0.35}
+MAX_COPY_BYTES = 2**30  # A model that was quantized in order to fit must not need much more.
 _REMARK = "the weight is dequantized once, since with so many rows that is faster than decoding it in the kernel"
 
 
@@ -32,6 +33,8 @@ def gains_by_copy(step: Step, plan: Plan, target: Target) -> bool:
         return False
     assert target.gpu
     bits, weights = BITS[variant.weights], plan.right.arrays["values"].aval.size
+    if 2 * weights > MAX_COPY_BYTES and not plan.right.encoding.by_hand:  # Code by hand asks for that copy.
+        return False
     multiplying = spec.variant.multiplications(spec, dispatch.sizes_of(step))
     multiplying /= versus_xla.peak_rate(MATHS["bfloat16"], target.gpu)
     return bool(_DECODING[bits] * multiplying > cost.copying(weights * (2 + bits / 8) / 2, target.gpu))

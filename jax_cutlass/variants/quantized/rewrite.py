@@ -138,7 +138,7 @@ def _rewrite(
     elif (
         not trails[0]
         and _is_wide(spec, inputs[0], makers)
-        and (pieces := wide_rows.plan(spec, right, trails[1], target))
+        and (pieces := wide_rows.plan(spec, inputs[0], right, trails[1], target))
     ):
         return wide_rows.emit_pieces(step, pieces, inputs[0], steps)
     else:

@@ -51,14 +51,14 @@ def may_gain(rows: int, weights: int, by_hand: bool) -> bool:
     return rows <= MAX_ROWS and weights >= (MIN_WEIGHTS_BY_HAND if by_hand else MIN_WEIGHTS)
 
 
-def plan(spec: Product, right: Match, trail: Sequence[Step], target: Target) -> Pieces | None:
+def plan(spec: Product, left: Value, right: Match, trail: Sequence[Step], target: Target) -> Pieces | None:
     """Returns the product of pieces for float32 rows, or None if that would be less exact or no faster."""
     sizes, factors = dict(right.sizes), right.scale_factors(RIGHT)
     rows, (terms, _) = tuple(x for x in spec.lhs if x not in spec.rhs), roles(spec, sizes)
     height, _, _, batch = spec.extents(sizes)
     is_demanded = spec.implementation == "cutlass" and not right.encoding.by_hand and height <= MAX_ROWS
     is_wanted = is_demanded or may_gain(height, right.arrays["values"].aval.size, right.encoding.by_hand)
-    has_mesh = any(not value.aval.sharding.mesh.empty for value in trail[0].outputs) or spec.sharding
+    has_mesh = any(not value.aval.sharding.mesh.empty for value in (left, *trail[0].outputs)) or spec.sharding
     if spec.variant != DENSE or not target.allows_rewrites or has_mesh or spec.config:
         return None
     if batch > 1 or not terms or not is_wanted or spec.dtype != jnp.float32:
@@ -66,9 +66,10 @@ def plan(spec: Product, right: Match, trail: Sequence[Step], target: Target) -> 
     assert target.gpu
     dtypes = {step.outputs[0].aval.dtype.name for step in trail} - {"float32"}
     is_rounded = dtypes == {"bfloat16"}
-    if right.encoding.by_hand and dtypes and (not is_rounded or "factor" in right.arrays):
-        return None  # The code's own casts must round.
-    if not is_rounded and any(x.name == "zero_points" and not x.small for x in factors):
+    is_literal = right.encoding.by_hand or spec.precision is not None  # Then each cast of the weight must round.
+    if is_literal and dtypes and (not is_rounded or "factor" in right.arrays):
+        return None
+    if (right.encoding.by_hand or not is_rounded) and any(x.name == "zero_points" and not x.small for x in factors):
         return None
 
     is_full, last = accuracy.math_of("float32", spec, sizes, target.gpu.architecture).unit != "tf32", terms[-1]
