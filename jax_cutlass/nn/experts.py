@@ -1,6 +1,6 @@
 """Sends tokens through their experts, on one device or on one device's shards."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,6 @@ import jax.numpy as jnp
 
 from jax_cutlass.api.mlp import mlp
 from jax_cutlass.api.ragged import ragged_dot
-from jax_cutlass.epilogue import operations
-from jax_cutlass.ir.program import IDENTITIES, Program, Step, trace
 from jax_cutlass.primitives.region import region
 from jax_cutlass.variants.gathered.primitives import combine, gather, inverse_of, sorted_by_expert
 
@@ -38,6 +36,8 @@ class Experts:
         order, sizes = sorted_by_expert(experts, self.count)
         inverse = inverse_of(order)
         routes = order // count, inverse.reshape(-1, count)
+        if first is not None:  # The rows of other experts have sums of 0, of which an activation may make a NaN.
+            shares = jnp.where((first <= experts) & (experts < first + len(gate)), shares, 0)
         shares = gather(shares.reshape(-1, 1), order, inverse[:, None])
         options = {"precision": self.precision, "config": self.config, "implementation": self.implementation}
         options["group_offset"] = first
@@ -54,33 +54,3 @@ class Experts:
         """Applies the expert that every token uses."""
         options = {"precision": self.precision, "implementation": self.implementation}
         return mlp(x, (gate, up), down, activation=self.gated, **options)
-
-    def can_divide_rows(self, width: int) -> bool:
-        """Returns whether devices may each have some of the rows, which the activation must then keep apart."""
-        return all(_is_elementwise(step) or _keeps_rows(step) for step in self._activation(width).steps)
-
-    def can_divide_width(self, width: int) -> bool:
-        """Returns whether devices may each have some of the hidden values, which it must then treat alike."""
-        own = self._activation(width)
-        if not all(map(_is_elementwise, own.steps)) or any(x.aval.ndim for x in own.inputs[:-2]):
-            return False
-        return _outline(own) == _outline(self._activation(2 * width))
-
-    def _activation(self, width: int) -> Program:
-        hidden = jax.core.ShapedArray((2, width), jnp.float32)
-        return trace(lambda gate, up: [self.gated(gate, up)], [hidden, hidden])[0].undifferentiable()
-
-
-def _is_elementwise(step: Step) -> bool:
-    is_scalar = not any(each.aval.ndim for each in step.inputs) and step.name != "iota"
-    return is_scalar or step.name in IDENTITIES or operations.refusal(step) is None
-
-
-def _keeps_rows(step: Step) -> bool:
-    return step.name == "broadcast_in_dim" or (step.name.startswith("reduce_") and step.params.get("axes") == (1,))
-
-
-def _outline(program: Program) -> list[Hashable]:
-    """Returns the steps' names and constants, which tell whether an activation computes with its width."""
-    constants = (each.key() for step in program.steps for each in step.inputs if each.constant is not None)
-    return [*(step.name for step in program.steps), *constants]

@@ -5,6 +5,7 @@ partial results.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass.ir import scopes
+from jax_cutlass.nn import activations
 from jax_cutlass.nn.experts import Experts
 from jax_cutlass.primitives.separable import Separable
 from jax_cutlass.runtime import jax_internals
@@ -22,21 +24,20 @@ _HELD, _HIDDEN = 1, 2  # These label the experts and their hidden width under Au
 
 def routed(experts: Experts, *arrays: jax.Array) -> jax.Array:
     """Returns `experts.routed(*arrays)`, on whatever mesh the arrays have."""
-    width = arrays[3].shape[2]
-    if _is_sharded(arrays):
-        return _on_explicit_axes(experts, *arrays) if experts.can_divide_rows(width) else _whole(experts.routed, arrays)
-    is_divided = _has_auto_axes(arrays) and experts.can_divide_rows(width)
-    return _on_auto_axes(experts, *arrays) if is_divided else experts.routed(*arrays)
+    is_explicit = _is_sharded(arrays)
+    if (is_explicit or _has_auto_axes(arrays)) and activations.can_divide_rows(experts.gated, arrays[3].shape[2]):
+        return _on_explicit_axes(experts, *arrays) if is_explicit else _on_auto_axes(experts, *arrays)
+    return _whole(experts.routed, arrays) if is_explicit else experts.routed(*arrays)
 
 
 def shared(experts: Experts, *arrays: jax.Array) -> jax.Array:
     """Returns `experts.shared(*arrays)`, likewise."""
     if not _is_sharded(arrays):
         return experts.shared(*arrays)
-    if not experts.can_divide_rows(arrays[1].shape[1]):
+    if not activations.can_divide_rows(experts.gated, arrays[1].shape[1]):
         return _whole(experts.shared, arrays)
     x, gate, *_ = arrays = tuple(map(jnp.asarray, arrays))
-    hidden = _mesh_axes(gate, 1, x) if experts.can_divide_width(gate.shape[1]) else ()
+    hidden = _mesh_axes(gate, 1, x) if activations.can_divide_width(experts.gated, gate.shape[1]) else ()
     specs = _token_spec(x), *[PartitionSpec(None, hidden)] * 2, PartitionSpec(hidden, None)
     return _mapped(lambda *own: lax.psum(experts.shared(*own), hidden), arrays, specs)
 
@@ -80,7 +81,8 @@ def _whole(function: Callable[..., jax.Array], arrays: Sequence[jax.Array]) -> j
 def _on_explicit_axes(experts: Experts, *arrays: jax.Array) -> jax.Array:
     # Quantized experts are dequantized first, since a shard need not hold whole blocks.
     x, _, _, gate, *_ = arrays = tuple(map(jnp.asarray, arrays))
-    held, hidden = _mesh_axes(gate, 0, x), _mesh_axes(gate, 2, x) if experts.can_divide_width(gate.shape[2]) else ()
+    held = _mesh_axes(gate, 0, x)
+    hidden = _mesh_axes(gate, 2, x) if activations.can_divide_width(experts.gated, gate.shape[2]) else ()
     weights = *[PartitionSpec(held, None, hidden)] * 2, PartitionSpec(held, hidden, None)
 
     def run(*own: jax.Array) -> jax.Array:
@@ -92,8 +94,11 @@ def _on_explicit_axes(experts: Experts, *arrays: jax.Array) -> jax.Array:
 
 def _on_auto_axes(experts: Experts, *arrays: jax.Array) -> jax.Array:
     x, _, _, gate, *_ = arrays
+    is_alike = activations.can_divide_width(experts.gated, gate.shape[2])
+    # The shards are traced later, when what the activation closes over may have changed.
+    experts = replace(experts, gated=activations.frozen(experts.gated, 1 if is_alike else gate.shape[2], x.dtype))
     (leaves, tree), tokens = jax.tree.flatten(arrays), (*range(_HIDDEN + 1, _HIDDEN + x.ndim), None)
-    hidden = _HIDDEN if len(leaves) == len(arrays) and experts.can_divide_width(gate.shape[2]) else None
+    hidden = _HIDDEN if len(leaves) == len(arrays) and is_alike else None
     held = _HELD if all(len(each) in (1, experts.count) for each in leaves[3:] if each.ndim) else None
     whole = *[(held, None, hidden)] * 2, (held, hidden, None), *[(held, hidden)] * 2
     # A quantized weight keeps its hidden width whole. Its scales may be shared by all experts.

@@ -90,6 +90,7 @@ ACTIVATIONS = {  # Each has the rows and the hidden width that a device may get.
     "by the width": (lambda g, u: g * u / g.shape[-1] ** 0.5, (32, 48)),
     "by a vector": (lambda g, u: g * u * np.linspace(0, 1, 48, dtype=F32), (32, 48)),
     "by row": (lambda g, u: jax.nn.softmax(g) * u, (32, 48)),
+    "by the rows": (lambda g, u: g * u * 100 / len(g), (128, 48)),
     "by all": (lambda g, u: g / jnp.abs(g).max() * u, (128, 48)),
 }
 
@@ -140,3 +141,32 @@ def test_the_tools_find_the_products(launched):
 def test_an_exported_layer_needs_no_partitioner():
     args = placed(P("data"))
     assert_close(jax.export.export(jax.jit(applied()))(*args).call(*args), on_cpu(applied(), PARAMS, X), 1e-4)
+
+
+def test_an_activation_keeps_what_it_closed_over_when_the_layer_was_called(launched):
+    def layers(params, x):
+        for limit in (0.1, 7.0):
+            x += applied(activation=lambda g, u: jnp.minimum(g, limit) * u)(params, x)  # noqa: B023
+        return x
+
+    assert_close(jax.jit(layers)(*placed(P("data"))), on_cpu(layers, PARAMS, X), 1e-4)
+
+
+@pytest.mark.thorough
+def test_a_shard_has_the_kernels_of_one_device_and_tokens_may_come_from_the_host(launched):
+    step, (params, _) = gradients(applied()), placed(P("data"))
+    with jax.set_mesh(mesh_of(AxisType.Auto)):
+        sharded = lambda params, x: step(params, jax.lax.with_sharding_constraint(x, P("data")))
+        found = {task.key for task in discovery.tasks(Function(sharded, (params, X)), shards.H100)}
+        assert "partitioned_function" in jax.jit(applied()).lower(params, X).as_text()
+    wanted = {task.key for task in discovery.tasks(Function(step, (PARAMS, X[:2])), shards.H100)}
+    assert {key for key in wanted if key.startswith("ragged")} <= found
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_the_rows_of_another_devices_experts_spread_no_nan(kind, launched):
+    layer = applied(activation=lambda g, u: g / jnp.sqrt((g * g).sum(-1, keepdims=True)) * u)
+    with jax.set_mesh(mesh_of(kind)):
+        found = jax.jit(gradients(layer))(*placed(P("data"), ("model", None, None), kind=kind))
+    assert_close(found, on_cpu(gradients(layer), PARAMS, X), 1e-4)

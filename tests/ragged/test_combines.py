@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import BF16, F32, assert_close, normal, on_cpu, plan_of, spec, with_kernels
+from support import BF16, F32, assert_close, assert_same, normal, on_cpu, plan_of, spec, with_kernels
 
 import jax_cutlass as jc
 from jax_cutlass.fusion.idioms import permutations
+from jax_cutlass.variants.gathered.primitives import totals
 from soak.any_gain import any_group
 
 TOKENS, WIDTH, HIDDEN, EXPERTS, COPIES = 48, 64, 40, 4, 2
@@ -107,3 +108,25 @@ def test_a_large_layer_gathers_wherever_it_reads_tokens_or_their_cotangents(name
     operations = ragged_kernels(functools.partial(step, layer), *types)
     assert all(each.path == "cutlass" for each in operations)
     assert sorted("gathered as they are loaded" in str(each) for each in operations) == [False] * 2 + [True] * 5
+
+
+@pytest.mark.thorough
+def test_a_nan_in_a_row_of_no_group_reaches_no_gradient(at_any_size, emulated):
+    def layer(hidden, shares, down, experts):
+        sizes = jnp.bincount(experts.ravel(), length=EXPERTS)
+        return ENDS["a sum"](lax.ragged_dot(hidden, down, sizes), experts.ravel().argsort(), shares)
+
+    _, shares, _, _, down, experts = arguments()
+    hidden, experts[::3] = normal(np.random.default_rng(1), TOKENS * COPIES, HIDDEN), EXPERTS
+    hidden[(experts < EXPERTS).sum() :] = np.nan
+    found = jax.jit(functools.partial(step, jc.fuse(layer)))(hidden, shares, down, experts)
+    wanted = on_cpu(
+        functools.partial(step, layer), np.nan_to_num(hidden.astype(F32)).astype(BF16), shares, down, experts
+    )
+    assert_close(found, wanted, 0.03)
+
+
+def test_a_sum_of_many_rows_is_one_gather():
+    rows, places = np.float32(np.arange(4096)[:, None] % 7), np.random.default_rng(0).permutation(4096).reshape(2, -1)
+    assert str(jax.make_jaxpr(totals)(rows, places)).count("gather[") == 1
+    assert_same(totals(jnp.asarray(rows), places), rows[places].sum(1))

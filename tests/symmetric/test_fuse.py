@@ -34,6 +34,8 @@ FORMS = {
     "with a diagonal": (lambda x, y, v: squared(jax.nn.relu(gram(x) - 3 * EYE())), 2),
     "scaled on both sides": (lambda x, y, v: squared(gram(x) * v * v[:, None]), 2),
     "a sum with its transpose": (lambda x, y, v: squared(x + x.T), 1),
+    "a mask of that": (lambda x, y, v: squared(((x + x.T) * (v * v[:, None]) > 9).astype(F32)), 1),
+    "a mask that roundings could tip": (lambda x, y, v: squared(((x + x.T) * v * v[:, None] > 9).astype(F32)), 0),
     "two matrices": (lambda x, y, v: x @ y.T, 0),
     "a plain square": (lambda x, y, v: squared(x), 0),
     "with weighted rows": (lambda x, y, v: (x * v[:, None]) @ x.T, 0),

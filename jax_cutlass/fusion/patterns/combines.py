@@ -22,6 +22,7 @@ from jax_cutlass.ir import views
 from jax_cutlass.ir.program import Program, Step, Value
 from jax_cutlass.runtime import environment
 from jax_cutlass.variants.gathered.primitives import BY_ROWS, combine, gather, inverse_of
+from jax_cutlass.variants.ragged import groups
 
 _PLAIN = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
 _CAST = "convert_element_type"
@@ -55,12 +56,12 @@ def with_combines(program: Program) -> Program:
         if not (step.outputs and (own := found.get(step.outputs[0]))):
             return None
         (rows, *others), result, extras = own.product.inputs, step.outputs[0], [own.start or own.weights, *own.scales]
-        inputs = [renamed.get(value, value) for value in (rows, own.order, *extras) if value]
+        inputs = [renamed.get(value, value) for value in (rows, others[1], own.order, *extras) if value]
         scaled, *routes = emitted(functools.partial(_weighted, own), inputs, step, steps)
         sums = Value(own.product.outputs[0].aval)
         steps.append(replace(own.product, inputs=[scaled, *(renamed.get(x, x) for x in others)], outputs=[sums]))
         finish = functools.partial(_combined, result.aval)
-        (renamed[result],) = emitted(finish, [sums, *routes, *inputs[2:3] * (own.start is not None)], step, steps)
+        (renamed[result],) = emitted(finish, [sums, *routes, *inputs[3:4] * (own.start is not None)], step, steps)
         return [renamed[result]]
 
     return program.substituted(replaced).pruned() if found else program
@@ -99,7 +100,8 @@ class _Reader:
             readers = self._consumers[value]
             if self._readers[value] != 1 or not readers or readers[0].name not in (_CAST, "reshape"):
                 return False
-            value = readers[0].outputs[0]
+            if not _is_float(value := readers[0].outputs[0]):
+                return False
         return True
 
     def _private(self, value: Value) -> Step | None:
@@ -172,14 +174,17 @@ def _dot_factors(dot: Step) -> tuple[Value, Value] | None:
 
 
 def _weighted(
-    own: _Combine, rows: jax.Array, order: jax.Array, extra: jax.Array, *scales: jax.Array
+    own: _Combine, rows: jax.Array, sizes: jax.Array, order: jax.Array, extra: jax.Array, *scales: jax.Array
 ) -> list[jax.Array]:
     """Returns the product's weighted rows, each one's token, and each token's places."""
     order, inverse = order.astype(jnp.int32), inverse_of(order)
     if own.weights:
         order, inverse = inverse, order
         scales = (*scales, gather(extra.reshape(-1, 1), order, inverse[:, None]))
-    weighted = rows.astype(jnp.float32) * functools.reduce(jnp.multiply, (x.astype(jnp.float32) for x in scales))
+    # A row in no group may hold a NaN, which must not reach the gradient of its weights.
+    is_grouped = lax.broadcasted_iota(jnp.int32, (len(rows), 1), 0) < groups.bounds(sizes, len(sizes), len(rows))[-1]
+    factors = (jnp.where(is_grouped, each.astype(jnp.float32), 0) for each in scales)
+    weighted = rows.astype(jnp.float32) * functools.reduce(jnp.multiply, factors)
     indices = order // own.copies if own.adjacent else order % (len(order) // own.copies)
     return [weighted.astype(rows.dtype), indices, permutations.places_of(inverse, own.copies, own.adjacent)]
 

@@ -72,7 +72,8 @@ def lower(
 ) -> Any:
     """Lowers to a call that the partitioner hands back, or where there can be none, to the work on whole arrays."""
     avals: Sequence[Any] = context.avals_in
-    module, mesh = context.module_context, target.mesh or avals[0].sharding.mesh
+    module, meshes = context.module_context, (each.sharding.mesh for each in avals)
+    mesh = next((each for each in meshes if not each.empty), target.mesh or AbstractMesh((), ()))
     platforms = context.platforms or module.platforms
     is_divided = target.partitioned and mesh.are_all_axes_auto and {*platforms} <= {"cuda", "cpu"}
     if not is_divided or target.exporting or jax_internals.why_no_partitioner():
@@ -98,7 +99,9 @@ def _meaning(jaxpr: core.ClosedJaxpr) -> Iterator[bytes]:
             with scopes.as_traced(equation.params["program"].avals()):
                 inner = jax.make_jaxpr(equation.params["program"])(*(x.aval for x in equation.invars))
             yield from _meaning(inner)
-    yield from (np.asarray(each).tobytes() for each in constants)
+    for each in constants:
+        is_key = isinstance(each, jax.Array) and jax.dtypes.issubdtype(each.dtype, jax.dtypes.prng_key)
+        yield np.asarray(jax.random.key_data(each) if is_key else each).tobytes()
 
 
 def _sharding_rule(work: Separable, jaxpr: core.ClosedJaxpr) -> Any:

@@ -20,6 +20,7 @@ from jax_cutlass.variants.ragged import groups
 
 BY_ROWS = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(0,), start_index_map=(0,))
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_MAX_TERMS = 16  # XLA adds a gather for each term faster than it reduces one, but each takes time to compile.
 
 
 def gather(tokens: jax.Array, indices: jax.Array, places: jax.Array) -> jax.Array:
@@ -48,6 +49,8 @@ def totals(rows: jax.Array, places: jax.Array) -> jax.Array:
     """Returns the sum of the rows at each token's places, in float32 or wider."""
     with jax.numpy_dtype_promotion("standard"):
         wide = jnp.promote_types(rows.dtype, jnp.float32)
+    if places.shape[1] > _MAX_TERMS:
+        return rows.at[places].get(unique_indices=True, **IN_BOUNDS).sum(1, wide)
     terms = (rows.at[each].get(unique_indices=True, **IN_BOUNDS).astype(wide) for each in places.T)
     return functools.reduce(jnp.add, terms)
 

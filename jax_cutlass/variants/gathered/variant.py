@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -126,8 +126,7 @@ class Gathered(Ragged):
         return arrays, self._ungathered(spec)
 
     def _ungathered(self, spec: Product) -> Product:
-        ragged = Ragged(**{field.name: getattr(self, field.name) for field in fields(Ragged)})
-        return replace(spec, lhs=self._plain(spec.lhs), rhs=self._plain(spec.rhs), variant=ragged)
+        return replace(spec, lhs=self._plain(spec.lhs), rhs=self._plain(spec.rhs), variant=self.ragged_part())
 
     def for_tuning(self, arrays: list[jax.Array], sizes: Mapping[int, int], draw: DrawSizes) -> list[jax.Array]:
         """Spreads the indices over the tokens in a random order."""

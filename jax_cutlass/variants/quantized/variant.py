@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -200,7 +200,7 @@ class QuantizedRagged(Quantized, Ragged):
     folds = Ragged.folds
 
     def plain(self) -> Variant:
-        return Ragged(**{field.name: getattr(self, field.name) for field in fields(Ragged)})
+        return self.ragged_part()
 
 
 def _stored(array: jax.Array, form: scale_factors.StoredFactors, sizes: Mapping[int, int]) -> jax.Array:

@@ -1,7 +1,7 @@
 """Defines the ragged variant, whose rows (M-grouped) or terms (K-grouped) fall into groups of run-time sizes."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
@@ -59,6 +59,10 @@ class Ragged(Variant):
     groups: int
 
     commutes = False
+
+    def ragged_part(self) -> "Ragged":
+        """Returns the plain ragged variant, without what a subclass adds."""
+        return Ragged(**{field.name: getattr(self, field.name) for field in fields(Ragged)})
 
     # Planning, the source and the launch.
 

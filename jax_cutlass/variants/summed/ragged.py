@@ -1,7 +1,7 @@
 """Sums two ragged products of the same rows in one kernel, as the input gradient of gated experts needs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -77,7 +77,7 @@ class SummedRagged(Ragged):
 
     def _apart(self, operands: Sequence[jax.Array], spec: Product) -> Iterator[tuple[list[jax.Array], Product]]:
         """Yields the operands and the spec of each product."""
-        spec = replace(spec, variant=Ragged(**{field.name: getattr(self, field.name) for field in fields(Ragged)}))
+        spec = replace(spec, variant=self.ragged_part())
         ((lhs, rhs),) = self.second.later
         yield list(operands[:3]), spec
         yield [*operands[3:], operands[2]], replace(spec, lhs=lhs, rhs=rhs)
