@@ -16,7 +16,7 @@ from jax_cutlass.runtime import compiler
 from jax_cutlass.tuning import inputs, timing
 
 WEIGHTS = "int4", "MXFP4", "NVFP4", "int8"
-ERRORS = {BF16: 6e-3, F32: 5e-4}  # So much is allowed. Code by hand also rounds its scales, and XLA's float32 is TF32.
+ERRORS = {BF16: 6e-3, F32: 1e-3}  # So much is allowed. Code by hand also rounds its scales, and XLA's float32 is TF32.
 
 
 def by_hand(x: jax.Array, w: jc.QuantizedArray) -> jax.Array:

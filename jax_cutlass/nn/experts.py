@@ -38,7 +38,7 @@ class Experts:
         routes = order // count, inverse.reshape(-1, count)
         if first is not None:  # The rows of other experts have sums of 0, of which an activation may make a NaN.
             shares = jnp.where((first <= experts) & (experts < first + len(gate)), shares, 0)
-        shares = gather(shares.reshape(-1, 1), order, inverse[:, None])
+        shares = gather(shares.ravel()[:, None], order, inverse[:, None])
         options = {"precision": self.precision, "config": self.config, "implementation": self.implementation}
         options["group_offset"] = first
 

@@ -36,7 +36,7 @@ LOSSES = {
         lambda x, w, s: (x.astype(BF16) * s) @ (w.astype(BF16) * s) + 1,
         *(spec(8192, 4096, dtype=E4M3), spec(4096, 4096, dtype=E4M3), spec()),
     ),
-    "float32 by a quantized weight": (lambda x, w: nn.relu(x @ w), spec(8, 8192, dtype=F32), INT4),
+    "float32 by a quantized weight": (lambda x, w: nn.relu(x @ w), spec(72, 8192, dtype=F32), INT4),
     "a tiny product in a loop": (lambda x: lax.fori_loop(0, 2000, lambda _, h: jnp.tanh(h @ x), x), spec(64, 64)),
     "an argmax of very short sums": (
         lambda x, w: jnp.einsum("abk,kno->anbo", x, w.astype(BF16)).argmax(3),
@@ -113,7 +113,7 @@ def test_each_weight_of_a_gate_pays_for_its_cast():
 
 
 def test_an_operation_leaves_only_clear_losses_to_xla():
-    assert plan_of(jc.gemm, spec(8, 8192, dtype=F32), INT4)[0].path == "xla"
+    assert plan_of(jc.gemm, spec(8, 8192, dtype=F32), INT4)[0].path == "cutlass"
     assert plan_of(jc.gemm, spec(2**22, 3, dtype=F32), spec(3, 3, dtype=F32))[0].path == "xla"
     assert plan_of(jc.gemm, spec(64, 64), spec(64, 64))[0].path == "cutlass"
 

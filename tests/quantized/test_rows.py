@@ -8,7 +8,6 @@ from support import BF16, F16, F32, assert_same, integers, lower_for_cuda, norma
 
 import jax_cutlass as jc
 from jax_cutlass.variants.quantized import many_rows, wide_rows
-from jax_cutlass.variants.quantized.dequantize import as_floats
 
 rng = np.random.default_rng(0)
 FORMATS = {
@@ -121,9 +120,20 @@ def test_code_by_hand_with_blocks_gets_that_copy_too(sm90):
     assert "dequantized once" in plan(4096) and "decodes int4" in plan(512)
 
 
-def test_each_float4_is_converted_exactly(on_kernels):
-    values = np.arange(16, dtype=np.uint8).view(jnp.float4_e2m1fn)
-    assert np.asarray(jax.jit(as_floats, static_argnums=1)(values, F32)).tobytes() == values.astype(F32).tobytes()
+@pytest.mark.parametrize("form", ["stored", "transposed", "odd", "stacked"])
+@pytest.mark.parametrize("dtype", [jnp.float4_e2m1fn, jnp.int4])
+def test_each_value_of_four_bits_is_dequantized_exactly(dtype, form, at_any_size, on_kernels):
+    shape = {"stored": (256, 192), "transposed": (192, 256), "odd": (256, 67), "stacked": (3, 256, 192)}[form]
+    values, block = rng.integers(0, 16, shape, np.uint8).view(dtype), (32, 1)[:: -1 if form == "transposed" else 1]
+    block = (1,) * (len(shape) - 2) + block
+    scales = 2.0 ** rng.integers(-1, 1, np.floor_divide(shape, block))
+    q, x = jc.QuantizedArray(values, scales.astype(BF16), block=block), integers(rng, 72, 256)
+    read = {"transposed": lambda w: w.T, "stacked": lambda w: w[1]}.get(form, lambda w: w)
+    found, (kernel,) = with_kernels(
+        lambda x, q: jc.gemm(x, read(q), preferred_element_type=F32, activation="relu"), x, q
+    )
+    assert not kernel.problem.demands.dequant
+    assert_same(found, np.maximum(np.float64(x) @ read(values.astype(F32) * np.kron(scales, np.ones(block))), 0))
 
 
 def test_no_copy_takes_over_a_gibibyte():

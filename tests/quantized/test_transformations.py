@@ -73,7 +73,7 @@ def test_prepared_weights_of_odd_width_and_those_of_a_stack_are_not_copied(emula
 
 
 def test_what_is_not_read_in_place_is_refused_with_a_remedy(emulated):
-    x, q = integers(rng, 8, 64, dtype=F16), exact_array(rng, (64, 32), E4M3, (-1, 1))
+    x, q = integers(rng, 72, 64, dtype=F16), exact_array(rng, (64, 32), E4M3, (-1, 1))
     with pytest.raises(NotImplementedError, match=r"pass q.astype\(jnp.float16\)"):
         jax.jit(gemm)(x, q)
     with pytest.raises(TypeError, match=r"plain array of float8_e4m3fn.*block=\(-1, -1\)"):
@@ -115,7 +115,7 @@ def test_a_weight_on_the_left_and_a_sum_over_two_axes(on_kernels):
     ],
 )
 def test_what_no_kernel_reads_is_dequantized_and_explain_says_so(left, right, reason, emulated):
-    x, q = integers(rng, 8, 64, dtype=left or BF16), exact_array(rng, (64, 32), *right)
+    x, q = integers(rng, 72, 64, dtype=left or BF16), exact_array(rng, (64, 32), *right)
     assert reason in plan_of(jc.gemm, x, q)[0].copies[0]
     assert_same(jax.jit(jc.gemm)(x, q), meaning(x) @ meaning(q))
     with pytest.raises(NotImplementedError, match=reason):

@@ -44,11 +44,6 @@ def repeat_blocks(factors: jax.Array, block: Sequence[int], shape: Sequence[int]
 
 def as_floats(array: jax.Array, dtype: Any) -> jax.Array:
     """Converts to floats. On a GPU, XLA gets that wrong for some int4 arrays if it fuses a transpose (jax 0.11.2)."""
-    if array.dtype == jnp.float4_e2m1fn:  # XLA's own conversion is too long to keep up with the memory.
-        bits = lax.bitcast_convert_type(array, jnp.uint4).astype(jnp.uint32)
-        size, half = bits & 7, np.float32(0.5).view(np.uint32)
-        bits = jnp.where(size < 2, size * half, (size << 22) + half) | (bits & 8) << 28
-        return lax.bitcast_convert_type(bits, jnp.float32).astype(dtype)
     if array.dtype != jnp.int4:
         return array.astype(dtype)
     unsigned = array.astype(jnp.uint4).astype(dtype)
