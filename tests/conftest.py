@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import tempfile
+import zlib
 from importlib import metadata
 
 gc.set_threshold(100_000)  # Tracing makes many objects, and collecting them as often as Python does is slow.
@@ -54,6 +55,10 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("frameworks") and not config.getoption("--frameworks"):
             item.add_marker(pytest.mark.skip(reason="runs only with --frameworks"))
     gpu = attached_gpu()
+    for item in items:
+        is_sampled = item.get_closest_marker("sampled") and not item.get_closest_marker("gpu")
+        if is_sampled and zlib.crc32(item.name.encode()) % 3 and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="is not in the sample, and runs only with --slow"))
     if gpu is None or gpu.capability != 90:
         for item in items:
             if item.get_closest_marker("gpu"):

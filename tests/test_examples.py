@@ -66,7 +66,7 @@ def test_gpt2_with_random_weights(run, tmp_path, monkeypatch):
     "name, prompt, tokens, wanted",
     [
         ("gpt2.py", "Monday, Tuesday, Wednesday,", 3, "Wednesday, Thursday, Friday"),
-        ("generate.py", "What is the capital of France?", 12, "Paris"),
+        pytest.param("generate.py", "What is the capital of France?", 12, "Paris", marks=pytest.mark.slow),
     ],
 )
 def test_a_published_model_writes_english(name, prompt, tokens, wanted):

@@ -168,6 +168,7 @@ def test_many_sequences_of_very_few_keys_stay_with_xla():
 
 @pytest.mark.parametrize("capability", [x if x in (80, 90) else thorough(x) for x in ARCHITECTURES])
 @pytest.mark.parametrize(("queries", "width"), [(4, 128), thorough(1, 64), thorough(1, 192), thorough(1, 256)])
+@pytest.mark.sampled
 def test_it_compiles_for_each_gpu_without_spills(capability, queries, width):
     step = lambda *x: jc.dot_product_attention(*x[:3], key_value_seq_lengths=x[3])
     shapes = *cache(2, 2048, queries, width=width), spec(2, dtype=jnp.int32)

@@ -25,6 +25,7 @@ CAUSAL = cases.TINY_ATTENTION["attention-causal"]
     "number",
     [pytest.param(x + kind % 3, marks=[pytest.mark.thorough] if kind >= 3 else []) for kind, x in enumerate(KINDS)],
 )
+@pytest.mark.sampled
 def test_an_attention_passes_and_fails_with_a_misplaced_element(number, emulated):
     trial = AttentionTrial(cases.attention(0, number))
     results = trial.run()
@@ -36,6 +37,7 @@ def test_an_attention_passes_and_fails_with_a_misplaced_element(number, emulated
 
 
 @pytest.mark.parametrize("number", [144, *(pytest.param(x, marks=pytest.mark.thorough) for x in range(151, 216, 7))])
+@pytest.mark.sampled
 def test_a_step_of_decoding_passes_and_fails_if_it_is_off_by_two_percent(number, emulated):
     trial = AttentionTrial(cases.attention(0, number))
     (result,) = trial.run()

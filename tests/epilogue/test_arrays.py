@@ -50,6 +50,7 @@ def roomy_config(rng, width=32):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sampled
 def test_closed_over_arrays_of_every_shape_and_dtype(seed):
     rng = np.random.default_rng(seed)
     unit = [16, 1][seed % 3 == 0]

@@ -99,6 +99,7 @@ def test_bias_and_each_named_activation(name):
 
 @pytest.mark.parametrize("split", [None, "halves", "interleaved"])
 @pytest.mark.parametrize("transform", [gradients, tangents, second_order, per_example])
+@pytest.mark.sampled
 def test_a_gated_layer(split, transform):
     def ours(x, w_in, w_out, bias_in, bias_out):
         options = {"bias_in": bias_in, "bias_out": bias_out, "split": split}

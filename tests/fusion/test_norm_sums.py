@@ -147,6 +147,7 @@ HAZARDS = {
 
 @pytest.mark.parametrize("norm", [thorough(flax_rms), flax_layer, equinox_layer, thorough(flax_two_passes)])
 @pytest.mark.parametrize("name", [*list(HAZARDS)[:1], *map(thorough, list(HAZARDS)[1:])])
+@pytest.mark.sampled
 def test_hard_inputs_are_as_accurate_as_in_jax(name, norm, emulated, any_size):
     assert len(row_sums(calls_within_bound(gradient(norm), jc.fuse(gradient(norm)), *HAZARDS[name]()))) == 1
 

@@ -67,6 +67,7 @@ def sampled(cases):
 
 @pytest.mark.parametrize("capability, dtype, precision, instruction", sampled(INSTRUCTIONS))
 @pytest.mark.thorough
+@pytest.mark.sampled
 def test_the_warp_family_on_each_architecture(capability, dtype, precision, instruction, x64):
     arch, x = f"sm{capability}", spec(2048, 2048, dtype=dtype)
     listed = [each for each in jc.configs(arch, dtype, precision=precision) if each.schedule == "multistage"]
@@ -88,6 +89,7 @@ def test_the_warp_family_on_each_architecture(capability, dtype, precision, inst
     "capability, rows, k, n",
     sampled([(1, 4096, 4096), (1, 768, 50257), (4, 768, 50257), (4, 1001, 1001), (16, 768, 50257), (64, 65536, 64)]),
 )
+@pytest.mark.sampled
 def test_few_rows_on_each_architecture(capability, rows, k, n):
     layer = functools.partial(jc.gemm, activation="silu", implementation="cutlass")
     ((_, binary),) = compiled_kernels(layer, spec(rows, k), spec(k, n), arch=f"sm{capability}")
@@ -201,6 +203,7 @@ _QUICK_ROW_WORK = ("normed_halves", "sm90"), ("rope_by_strides", "sm80"), ("batc
         for arch in ("sm90", "sm80")
     ],
 )
+@pytest.mark.sampled
 def test_work_along_rows(work, arch):
     function = jc.fuse(lambda x, w, *others: ROW_WORK[work](heads(x @ w, 128), *others), implementation="cutlass")
     tables = [spec(2048, 64, dtype=F32)] * 2

@@ -204,6 +204,7 @@ FORMATS = [(jnp.int4, (32, 1)), (jnp.int8, (-1, 1)), (E2M1, (16, 1)), (E4M3, (12
         for form in (FORMATS if name == "linen" else (FORMATS[0], FORMATS[1 + index % 3]))
     ],
 )
+@pytest.mark.sampled
 def test_a_scanned_model_runs_on_its_stored_values(name, dtype, block, emulated):
     x = normal(rng, 2, 8, 64)
     model, apply, count = MODELS[name](x)

@@ -21,7 +21,7 @@ FORMATS = {
 @pytest.fixture
 def at_any_size(monkeypatch, sm90):
     monkeypatch.setattr(wide_rows, "MIN_WEIGHTS", 0)
-    monkeypatch.setattr(wide_rows, "MIN_WEIGHTS_BY_HAND", 0)
+    monkeypatch.setattr(wide_rows, "MIN_WEIGHTS_BY_HAND", {4: 0, 8: 0})
     monkeypatch.setattr(many_rows, "_DECODING", {4: 1e9, 8: 1e9})
 
 

@@ -53,7 +53,7 @@ def may_gain(product: Step, side: int, order: Sequence[int], bits: int, is_pair:
     return is_lesser and (is_alike or not why_decoding_loses(product, count(own), known))
 
 
-def may_gain_in_pieces(product: Step, other: Value) -> bool:
+def may_gain_in_pieces(product: Step, other: Value, bits: int) -> bool:
     """Returns whether the operand beside a weight is a few rows of float32, which Hopper multiplies in pieces."""
     spec, sizes, gpu = product.params["spec"], sizes_of(product), find_gpu()
     if other.aval.dtype.name != "float32" or spec.variant != DENSE or not is_typed_whole(product):
@@ -61,7 +61,7 @@ def may_gain_in_pieces(product: Step, other: Value) -> bool:
     *sides, terms, batch = spec.extents(sizes)
     rows, columns = sides if other is product.inputs[0] else sides[::-1]
     is_hopper = gpu is not None and gpu.capability == HOPPER
-    return is_hopper and batch == 1 and wide_rows.may_gain(rows, columns * terms, by_hand=True)
+    return is_hopper and batch == 1 and wide_rows.may_gain(rows, columns * terms, bits, by_hand=True)
 
 
 def is_strided(maker: Step | None, values: Value) -> bool:

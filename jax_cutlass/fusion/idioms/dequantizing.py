@@ -171,7 +171,7 @@ def _is_wanted(
     maker = makers.get(other)
     source = maker.inputs[0] if maker and maker.name == _CAST else other
     is_narrow = other in forms or any(value.aval.dtype.name in NARROW_FLOATS for value in (other, source))
-    is_narrow = is_narrow or may_gain_in_pieces(product, other)
+    is_narrow = is_narrow or may_gain_in_pieces(product, other, BITS[form.arrays["values"].dtype.name])
     has_blocks = math.prod(form.block) >= BLOCK_UNIT or not form.encoding.by_hand
     return is_narrow and has_blocks and (len(form.arrays) > 1 or _is_scaled(product, consumers))
 

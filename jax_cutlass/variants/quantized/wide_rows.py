@@ -20,7 +20,7 @@ from jax_cutlass.lowering import accuracy
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan import Labels
 from jax_cutlass.plan.operand import RIGHT
-from jax_cutlass.plan.quantization import BLOCK_UNIT
+from jax_cutlass.plan.quantization import BITS, BLOCK_UNIT
 from jax_cutlass.primitives.product import Product, product_p
 from jax_cutlass.primitives.variant import DENSE
 from jax_cutlass.variants.quantized.matching import Match
@@ -30,8 +30,8 @@ from jax_cutlass.variants.ragged.groups import aligned
 
 MAX_ROWS = 64
 # With fewer weights, the launches that cut the rows and add the sums take longer than a dequantized copy. XLA needs no
-# such copy for the simplest code that dequantizes by hand.
-MIN_WEIGHTS, MIN_WEIGHTS_BY_HAND = 2**20, 2**24
+# such copy for the simplest code that dequantizes by hand, and reads values of 8 bits nearly as fast as a kernel.
+MIN_WEIGHTS, MIN_WEIGHTS_BY_HAND = 2**20, {4: 2**24, 8: 2**26}
 _EXACT_TERMS = 256  # Tensor cores cut off their sums, which shows in float32 over more terms than these.
 _BFLOAT16_BITS = 0xFFFF0000
 
@@ -46,9 +46,9 @@ class Pieces(NamedTuple):
     right: Match
 
 
-def may_gain(rows: int, weights: int, by_hand: bool) -> bool:
+def may_gain(rows: int, weights: int, bits: int, by_hand: bool) -> bool:
     """Returns whether so many rows and weights could be faster in pieces, in a product that need not have a kernel."""
-    return rows <= MAX_ROWS and weights >= (MIN_WEIGHTS_BY_HAND if by_hand else MIN_WEIGHTS)
+    return rows <= MAX_ROWS and weights >= (MIN_WEIGHTS_BY_HAND[bits] if by_hand else MIN_WEIGHTS)
 
 
 def plan(spec: Product, left: Value, right: Match, trail: Sequence[Step], target: Target) -> Pieces | None:
@@ -57,7 +57,8 @@ def plan(spec: Product, left: Value, right: Match, trail: Sequence[Step], target
     rows, (terms, _) = tuple(x for x in spec.lhs if x not in spec.rhs), roles(spec, sizes)
     height, _, _, batch = spec.extents(sizes)
     is_demanded = spec.implementation == "cutlass" and not right.encoding.by_hand and height <= MAX_ROWS
-    is_wanted = is_demanded or may_gain(height, right.arrays["values"].aval.size, right.encoding.by_hand)
+    values = right.arrays["values"].aval
+    is_wanted = is_demanded or may_gain(height, values.size, BITS[values.dtype.name], right.encoding.by_hand)
     has_mesh = any(not value.aval.sharding.mesh.empty for value in (left, *trail[0].outputs)) or spec.sharding
     if spec.variant != DENSE or not target.allows_rewrites or has_mesh or spec.config:
         return None
