@@ -77,6 +77,7 @@ class Tied(nnx.Module):
         return self.second(nnx.gelu(self.first(x))) * self.frozen
 
 
+@pytest.mark.thorough
 def test_nnx_state_is_compared_and_left_as_it_was(emulated, quick):
     @nnx.jit(donate_argnums=(0, 1))
     def step(model, optimizer, x):

@@ -58,6 +58,7 @@ def test_linen_layers(name, on_kernels):
 
 
 @pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.thorough
 def test_linen_mlp_loads_a_stock_checkpoint(gated, on_kernels):
     names = [f"Dense_{index}" for index in range(2 + gated)]
     ours = jc.linen.MLP(40, gated=gated, names=names, dtype=BF16, bias_init=BIAS, implementation="cutlass")
@@ -98,6 +99,7 @@ def test_nnx_layers(name, on_kernels):
     assert "fused: add quick_logistic" in str(plan_of(nnx_apply(ours), state, X)[0])
 
 
+@pytest.mark.thorough
 def test_nnx_mlp(on_kernels):
     options = {"dtype": BF16, "use_bias": False, "output_options": {"use_bias": True, "bias_init": BIAS}}
     ours = jc.nnx.MLP(16, 40, gated=True, activation="silu", implementation="cutlass", rngs=nnx.Rngs(0), **options)
@@ -128,11 +130,13 @@ def test_bad_arguments():
 
 
 @pytest.mark.parametrize("module", [jc.nnx, jc.linen])
+@pytest.mark.thorough
 def test_docstrings(module):
     result = doctest.testmod(module, extraglobs={"jnp": jnp})
     assert result.attempted >= len(module.__all__) and not result.failed
 
 
+@pytest.mark.thorough
 def test_flax_is_optional():
     code = """if True:
         import sys; sys.modules["flax"] = None

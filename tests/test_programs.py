@@ -54,6 +54,7 @@ def checked(on_kernels, monkeypatch):
 
 
 @pytest.mark.parametrize("part", range(4))
+@pytest.mark.thorough
 def test_a_sample_of_programs_keeps_to_the_bound(part, checked):
     programs = [x for x in FIRST[part::4] if "many tiles" not in x.features]
     assert sum(map(checked, programs)) > 0

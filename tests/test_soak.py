@@ -62,6 +62,7 @@ def test_only_a_refused_config_is_drawn_again(emulated):
     assert trial.draw.chosen["config"].schedule == "pingpong"
 
 
+@pytest.mark.thorough
 def test_the_sanitizers_get_every_family_and_can_tell_their_kernels_apart(emulated, sm90):
     names, traits = set(), set()
     for case in cases.TINY_PRODUCTS.values():
@@ -120,6 +121,7 @@ WORKER = f"""if True:
 """
 
 
+@pytest.mark.thorough
 def test_a_crash_a_hang_and_a_wrong_result_hide_no_other_problem(tmp_path, capsys, monkeypatch):
     def soak(flags, code=WORKER):
         status = command.main(["--workers=1", f"--logs={tmp_path}", *flags.split()], [sys.executable, "-c", code])

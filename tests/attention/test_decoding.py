@@ -41,6 +41,7 @@ def up_to(attention, query, key, value, ends):
 
 
 @pytest.mark.parametrize(("queries", "heads"), [(1, 8), (1, 2), (3, 8), thorough(4, 14), thorough(16, 4)])
+@pytest.mark.thorough
 def test_any_few_rows(passes, splits, queries, heads):
     assert_decodes(passes, up_to, *inputs(rng, 2, queries, 613, heads), jnp.int32([613, 131]))
 
@@ -65,6 +66,7 @@ def test_a_cap_slopes_a_window_and_sinks(passes, splits):
     )
 
 
+@pytest.mark.thorough
 def test_arrays_as_bias_and_mask_a_wholly_masked_row_and_the_residual(passes, splits):
     mask = (rng.random((2, 1, 2, 300)) < 0.7) & (np.arange(300) < 90)
     mask[1, 0, 1] = False
@@ -79,6 +81,7 @@ def test_arrays_as_bias_and_mask_a_wholly_masked_row_and_the_residual(passes, sp
 
 
 @pytest.mark.parametrize("junk", [np.nan, np.inf, 3e38])
+@pytest.mark.thorough
 def test_the_places_past_the_lengths_may_hold_anything(passes, splits, junk):
     (query, key, value), lengths = inputs(rng, 3, 1, 200), np.int32([200, 37, 0])
     is_used = (np.arange(200) < lengths[:, None])[..., None, None]

@@ -60,6 +60,7 @@ def test_a_small_attention_the_cpu_and_the_switch_get_the_reference(monkeypatch)
 
 @pytest.mark.parametrize("implementation", ["auto", "xla"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.thorough
 def test_the_reference_is_right(implementation, dtype):
     ours = functools.partial(attention, implementation=implementation)
     tolerance = 1e-5 if dtype == "float32" else TOLERANCE
@@ -197,6 +198,7 @@ def test_bad_input(changes, error, message):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.thorough
 def test_jax_s_strict_options_and_x64_change_nothing(emulated, dtype):
     arrays, slopes = inputs(rng, queries=9, dtype=jnp.dtype(dtype)), jnp.arange(4, dtype=F32)
     options = {"query_seq_lengths": np.int32([9, 4]), "key_value_seq_lengths": np.int32([7, 9]), "sinks": slopes}

@@ -47,12 +47,14 @@ def test_no_batch_an_array_as_scale_a_window_and_the_residual(passes):
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 77, 90), (4, 1, 90), thorough((77, 90)), thorough((2, 1, 77, 90))], ids=str)
+@pytest.mark.thorough
 def test_a_learned_bias_and_a_mask_broadcast_over_any_axes(passes, shape):
     mask = rng.random(shape) < 0.7
     as_jax(lambda attention, *x: attention(*x, mask), *inputs(rng, keys=90), normal(rng, *shape, dtype=F32))
     assert passes == BOTH
 
 
+@pytest.mark.thorough
 def test_a_wholly_masked_row_gives_the_mean_of_the_values(passes):
     query, key, value = inputs(rng, 1, 300)
     mask = np.tri(300, dtype=bool) & (np.arange(300) % 150 != 7)[:, None]
@@ -76,6 +78,7 @@ def _padded(attention, query, key, value):
     return attention(query, key, value, local_window_size=(100, 0), return_residual=True, **lengths)
 
 
+@pytest.mark.thorough
 def test_lengths_are_as_in_jax_even_in_rows_that_they_mask_wholly(passes):
     arrays = inputs(rng, 3, 197)
     (out, residual), gradients = jax.jit(with_gradients(functools.partial(_padded, on_kernels)))(*arrays)
@@ -130,6 +133,7 @@ def test_a_soft_cap_and_sinks(passes):
     assert passes == BOTH
 
 
+@pytest.mark.thorough
 def test_learned_slopes_in_packed_documents(passes):
     documents = jnp.asarray(np.sort(rng.integers(0, 4, (2, 300))), jnp.int32)
 
@@ -188,6 +192,7 @@ def test_over_two_billion_query_elements_are_right_to_the_last_row():
 
 
 @pytest.mark.parametrize("mean", [1, 10])
+@pytest.mark.thorough
 def test_keys_and_values_with_a_common_part_lose_no_accuracy(passes, mean):
     """Each row's cotangents of the scores must sum to zero, or their sum times the keys' mean spoils the query's."""
     query, key, value = inputs(rng, 1, 512, heads=2, key_heads=1)

@@ -52,6 +52,7 @@ def test_the_kinds_have_every_mask_and_score_function_and_both_interfaces():
         assert {each[name] for each in drawn if name in each} == {*options}
 
 
+@pytest.mark.thorough
 def test_the_sanitizers_get_every_kernel_and_can_tell_the_cases_apart(emulated):
     ran = {}
     for name, case in cases.TINY_ATTENTION.items():

@@ -23,6 +23,7 @@ LAYER = ["product", "attention", "product", "product", "product"]
 @pytest.mark.parametrize(
     "rows, options", [(1, {}), (2, {"stacked": True, "int4": True})], ids=["plain", "stacked int4"]
 )
+@pytest.mark.thorough
 def test_a_llama(chains, rows, options):
     model = decoding.llama(GatedBlock(384, 256, 4, 2, head=64, norm_heads=True), Size(2, rows, 512, 128), **options)
     with jax.default_device(jax.devices("cpu")[0]):

@@ -49,6 +49,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("rows", [1, 6])
+@pytest.mark.thorough
 def test_the_work_between_two_products(chains, rows):
     """Each value is returned too, by the epilogue or by a stage's blocks."""
 
@@ -115,6 +116,7 @@ def test_xlas_own_steps_and_effects_cut_a_program_into_chains(chains):
     assert_close(found, on_cpu(function, *map(wide, arrays)), 2**-6)
 
 
+@pytest.mark.thorough
 def test_gradients_and_a_mapped_function(chains):
     loss = lambda x, first, second: jnp.sin(nn.gelu(x @ first) @ second).astype(F32).sum()
     arrays = normal(rng, 4, 64), normal(rng, 64, 128, scale=1 / 8), normal(rng, 128, 64, scale=1 / 12)

@@ -39,6 +39,7 @@ def updates(function, *arrays):
     return sum("an update in place" in each.epilogue for each in operations)
 
 
+@pytest.mark.thorough
 def test_writes_with_places_in_and_out_of_range(chains):
     def function(x, w, caches, at):
         written = []
@@ -100,6 +101,7 @@ def layers_are_exchanged(x, w, cache, at):
     "function",
     [old_is_read_later, two_futures, every_version, new_is_read_later, the_weight_is_written, layers_are_exchanged],
 )
+@pytest.mark.thorough
 def test_versions_that_share_an_array(chains, function):
     arrays = integers(rng, ROWS, WIDTH), permutation(), integers(rng, ROWS, PLACES, WIDTH), np.int32(1)
     assert_as_jax(function, *arrays)

@@ -50,6 +50,7 @@ FORMATS = [
 
 
 @pytest.mark.parametrize("rows, dtype", [(1, BF16), (9, F16)])
+@pytest.mark.thorough
 def test_quantized_formats(chains, rows, dtype):
     with jax.default_device(jax.devices("cpu")[0]):
         weights = [make().astype(dtype) for make in FORMATS]

@@ -29,6 +29,7 @@ def config_for(arch, name):
 
 @ARCHES
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.thorough
 def test_block_scaled_operands_reach_the_kernel_as_they_are(arch, name, emulated, monkeypatch):
     monkeypatch.setenv("JAX_CUTLASS_ARCH", arch)
     function = functools.partial(jc.gemm, config=config_for(arch, name), preferred_element_type=F32)

@@ -96,12 +96,14 @@ def any_runs(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.thorough] * (i > 2)) for i, x in enumerate(CASES)])
+@pytest.mark.thorough
 def test_each_kind_in_each_direction(name, on_kernels):
     for direction in DIRECTIONS:
         check(CASES[name], direction, operands(np.random.default_rng(0), CASES[name], direction))
 
 
 @pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.thorough] * (x > 1)) for x in range(6)])
+@pytest.mark.thorough
 def test_random_geometries_and_configs(seed, on_kernels, any_runs):
     rng, offered = np.random.default_rng(seed), configs_of("sliding")
     for _ in range(3 if on_kernels else 1):

@@ -106,6 +106,7 @@ def test_a_plain_product_that_beats_cudnn_is_taken(problem, options):
         (("wgrad", (64, 97, 96, 12), 12, 1, 3), {"dtype": F32}),
     ],
 )
+@pytest.mark.thorough
 def test_xla_gets_a_declined_convolution_as_it_was_written(problem, options, sm90):
     function, *args = written(*problem, **options)
     operation = planned(*problem, **options)
@@ -116,6 +117,7 @@ def test_xla_gets_a_declined_convolution_as_it_was_written(problem, options, sm9
     assert convolutions[0] == convolutions[1] and len(convolutions[0]) == 1
 
 
+@pytest.mark.thorough
 def test_a_declined_convolution_is_right_beside_one_that_is_rewritten(emulated):
     def layers(x, first, second):
         conv = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))

@@ -63,6 +63,7 @@ def test_one_kernel_gives_all_gradients(shape, taps, padding, dtype, by_hand, si
     )  # The image and its gradient are unpadded.
 
 
+@pytest.mark.thorough
 def test_a_comparison_of_the_sums_is_not_repeated(any_size):
     operations = check(loss_of((3, 0), jax.nn.relu), "inside", (2, 40, 8), 4, (3, 0), F32)
     assert len(operations) == 3 and not any(map(is_joint, operations))
@@ -94,6 +95,7 @@ def test_padding_is_folded_inside_shard_map():
 
 
 @pytest.mark.parametrize("side", SIDES)
+@pytest.mark.thorough
 def test_flaxs_causal_padding_is_folded_under_vmap(side, any_size):
     rng, layer = np.random.default_rng(0), nn.Conv(8, (4,), padding="CAUSAL", feature_group_count=8)
     arrays = [normal(rng, *shape, dtype=F32) for shape in ((3, 40, 8), (4, 1, 8), (8,))]

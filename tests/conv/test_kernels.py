@@ -38,6 +38,7 @@ def config_for(rng, case, direction, schedules, dtype=BF16, **options):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.thorough
 def test_random_geometries(seed, on_kernels):
     rng = np.random.default_rng(seed)
     for _ in range(3 if on_kernels else 2):
@@ -48,6 +49,7 @@ def test_random_geometries(seed, on_kernels):
 
 @pytest.mark.parametrize("schedule", ["cooperative", "pingpong", "swapped", "multistage"])
 @pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.thorough
 def test_random_configs(direction, schedule, on_kernels):
     rng = np.random.default_rng([len(schedule), DIRECTIONS.index(direction)])
     for _ in range(8 if on_kernels else 1):
@@ -102,6 +104,7 @@ def test_hazards(name, on_kernels):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.thorough
 def test_both_references(seed):
     rng = np.random.default_rng([seed, 1])
     for case in [random_case(rng), *list(HAZARDS.values())[seed::4]]:

@@ -63,6 +63,7 @@ def test_closed_over_arrays_of_every_shape_and_dtype(seed):
 
 
 @pytest.mark.parametrize("seed", range(32))
+@pytest.mark.thorough
 def test_reductions(seed):
     rng = np.random.default_rng(seed)
     m, n, k = (int(rng.integers(2, limit)) for limit in (600, 600, 100))
@@ -145,6 +146,7 @@ def test_blocks_that_take_many_tiles(on_kernels, config, long):
 
 
 @pytest.mark.parametrize("seed", range(36))
+@pytest.mark.thorough
 def test_gated_products(on_kernels, seed):
     rng = np.random.default_rng(seed)
     split, trans_b = [None, "halves", "interleaved"][seed % 3], bool(seed // 3 % 2)
@@ -194,6 +196,7 @@ def test_random_bits_come_from_xla():
     assert "fused: mul select_n" in operation.details
 
 
+@pytest.mark.thorough
 def test_more_than_one_kernel_holds():
     rng = np.random.default_rng(0)
     a, b, matrices = integers(rng, 72, 8), integers(rng, 8, 80), [integers(rng, 72, 80) for _ in range(30)]

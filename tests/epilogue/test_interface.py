@@ -122,6 +122,7 @@ def test_a_gated_product_is_one_call_on_the_weights_as_they_lie(sm90, split, tra
 
 @pytest.mark.parametrize("split, kernels", [("plain", 6), (None, 8), ("halves", 6), ("interleaved", 6)])
 @pytest.mark.parametrize("activation", ["gelu", "relu"])
+@pytest.mark.thorough
 def test_xla_makes_no_pass_over_the_hidden_layer_of_mlp(sm90, split, kernels, activation):
     def step(x, w_in, w_out, bias):
         layer = functools.partial(jc.mlp, activation=activation, split=None if split == "plain" else split)

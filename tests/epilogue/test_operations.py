@@ -91,6 +91,7 @@ def in_fours(table):
 
 
 @in_fours(UNARY)
+@pytest.mark.thorough
 def test_functions_of_one_value(names):
     x = samples(np.random.default_rng(0), 64, 64)
     function = lambda x: [UNARY[name](x) for name in names]
@@ -223,6 +224,7 @@ def evaluate(steps, values, disturb=lambda name, result, first: result):
 
 
 @pytest.mark.parametrize("seed", range(32))
+@pytest.mark.thorough
 def test_random_expressions(seed):
     rng = np.random.default_rng(seed)
     a, b = samples(rng, 72, 1, dtype=BF16), np.clip(samples(rng, 1, 80, dtype=BF16), -2, 2).astype(BF16)

@@ -46,6 +46,7 @@ def of_heads(pattern, width):
 
 
 @pytest.mark.parametrize(("pattern", "width"), some([(x, width) for width in (64, 128) for x in PATTERNS], 11))
+@pytest.mark.thorough
 def test_each_pattern(pattern, width):
     check(of_heads(pattern, width), *arguments(203, 5, width, batch=(2,)))
 

@@ -161,6 +161,7 @@ def test_arrays_are_read_where_they_lie_and_masks_are_computed(any_size, name):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in QUICK else thorough) for name in FORMS])
+@pytest.mark.thorough
 def test_each_form_is_as_accurate_as_jax(any_size, name):
     function, key_heads, *_ = FORMS[name]
     check(function, *qkv(rng, key_heads))

@@ -102,6 +102,7 @@ def test_more_layers_than_the_places_dtype_counts_and_a_mesh_of_one(emulated, sm
     assert found[:, 0, 3, 0, 0].tolist() == [*range(130)]
 
 
+@pytest.mark.thorough
 def test_flaxs_own_cache(launches):
     attention = nnx.MultiHeadAttention(2, 128, dtype=BF16, decode=True, rngs=nnx.Rngs(0))
     attention.init_cache((2, KEYS, 128), BF16)

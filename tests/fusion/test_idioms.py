@@ -254,6 +254,7 @@ def test_the_gradients_of_a_float32_head_run_on_kernels(side, on_kernels):
     assert_right(SIDES[side](loss, 2), jax.value_and_grad(loss, range(2)), *args, tolerance=4e-3)
 
 
+@pytest.mark.thorough
 def test_a_dot_that_sums_over_nothing_is_a_multiplication(sm90):
     def layer(x, scale, w):
         return nn.relu(jnp.einsum("btd,d->btd", x, scale) @ w)

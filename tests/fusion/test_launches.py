@@ -66,6 +66,7 @@ def in_a_loop(weights, x):
 
 @pytest.mark.parametrize("inside", [True, thorough(False)])
 @pytest.mark.parametrize("function", [loss, thorough(in_a_loop)])
+@pytest.mark.thorough
 def test_the_weights_gradients_share_a_launch_too(function, inside, on_kernels, always_shared):
     rng = np.random.default_rng(0)
     args = [normal(rng, 64, 2, 16, scale=0.125) for _ in range(3)], normal(rng, 2, 24, 64)

@@ -141,6 +141,7 @@ def test_a_bare_variable_is_updated():
     assert total[...] == 8
 
 
+@pytest.mark.thorough
 def test_linen_apply(on_kernels):
     class Model(linen.Module):
         @linen.compact
@@ -156,6 +157,7 @@ def test_linen_apply(on_kernels):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.thorough
 def test_equinox(on_kernels):
     model = eqx.nn.MLP(16, 16, 64, 2, activation=jax.nn.gelu, dtype=BF16, key=jax.random.key(0))
     step = eqx.filter_value_and_grad(lambda model, x: loss(jax.vmap(model), x))
@@ -208,6 +210,7 @@ def test_an_update_to_a_closed_over_object_is_never_lost_in_silence(change, also
         jc.fuse(lambda _: change(norm))(norm if also_an_argument else None)
 
 
+@pytest.mark.thorough
 def test_an_update_leaks_no_tracer():
     plain, fused = (nnx.BatchNorm(16, rngs=nnx.Rngs(0)) for _ in range(2))
     plain(X)

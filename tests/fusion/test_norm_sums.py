@@ -117,6 +117,7 @@ def gradient(norm):
 
 @pytest.mark.parametrize("inside", [True, thorough(False)])
 @pytest.mark.parametrize("name", [*list(NORMS)[:3], *map(thorough, list(NORMS)[3:])])
+@pytest.mark.thorough
 def test_the_kernel_before_a_norm_takes_its_sums(name, inside, on_kernels, any_size):
     norm, *counts = NORMS[name]
     fused = jax.grad(jc.fuse(loss_of(norm)), (0, 1, 2)) if inside else jc.fuse(gradient(norm))

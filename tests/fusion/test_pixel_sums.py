@@ -100,6 +100,7 @@ NORMS = {
 
 @pytest.mark.parametrize("inside", [True, thorough(False)])
 @pytest.mark.parametrize("name", [*list(NORMS)[:2], *map(thorough, list(NORMS)[2:])])
+@pytest.mark.thorough
 def test_the_convolutions_around_a_norm_take_its_sums(name, inside, on_kernels):
     assert checked(loss_of(*NORMS[name]), *drawn(), inside=inside) == [2, 2]
 
@@ -197,6 +198,7 @@ def equinox_batch(x, scale, bias):
 
 
 @pytest.mark.parametrize("norm", [equinox_group, thorough(equinox_batch)])
+@pytest.mark.thorough
 def test_equinox_has_its_channels_first(norm, on_kernels):
     (first, shift, *others), x = drawn()
     args = (first, shift[:, None, None], *others), x.transpose(0, 3, 1, 2)
@@ -234,11 +236,13 @@ NEAR_MISSES = {
 
 
 @pytest.mark.parametrize("name", [*list(NEAR_MISSES)[:1], *map(thorough, list(NEAR_MISSES)[1:])])
+@pytest.mark.thorough
 def test_near_misses_are_as_in_jax(name, on_kernels):
     loss, counts = NEAR_MISSES[name]
     assert checked(loss, *drawn()) == counts
 
 
+@pytest.mark.thorough
 def test_the_kernels_that_write_the_parts_of_a_concatenation_take_its_sums(on_kernels):
     def joined(x, w):
         return jnp.concatenate([conv(x, w[..., :24]), conv(nn.tanh(x), w[..., 24:56]), x[..., :8]], 3)

@@ -48,6 +48,7 @@ def assert_as_accurate(results, function, *args):
 
 
 @pytest.mark.parametrize("pattern", ALL)
+@pytest.mark.thorough
 def test_forward_and_backward(pattern, on_kernels):
     function, args = projection(pattern, 32), arguments()
     results, (kernel,) = with_kernels(jc.fuse(function), *args)
@@ -61,6 +62,7 @@ def test_forward_and_backward(pattern, on_kernels):
         assert_as_accurate(results, with_backward(function), cotangent, *args)
 
 
+@pytest.mark.thorough
 def test_a_backward_product_applies_the_inverse_rotation(on_kernels):
     def loss(x, w, _, cos, sin, keys):
         scores = jnp.einsum("bshd,tdh->bst", rope_by_split(heads(x @ w, 32), cos, sin), keys.transpose(0, 2, 1))

@@ -262,6 +262,7 @@ def test_with_jit_disabled_a_fused_function_sees_values():
 
 
 @pytest.mark.parametrize("name", ROOTS)
+@pytest.mark.thorough
 def test_no_tracer_leaks(name, emulated):
     loss = lambda a, b: ROOTS[name](a, b).sum()
     with jax.checking_leaks():
@@ -284,6 +285,7 @@ SMOOTH = {
 
 
 @pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.thorough
 def test_jet(name):
     series = lambda function: jax.jit(lambda a: jet.jet(function, (a,), ([W, X],)))(X)
     assert_close(series(SMOOTH[name]), series(lambda a: jnp.tanh(a @ W) * jnp.sqrt(SCALES)), 1e-5)

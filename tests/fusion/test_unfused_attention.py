@@ -122,6 +122,7 @@ def test_a_near_miss_stays_with_xla(any_size, name):
     assert reason is None or reason in notes(jc.fuse(function), *args)
 
 
+@pytest.mark.thorough
 def test_it_is_replaced_only_for_a_gain_on_hopper(monkeypatch):
     fused = jc.fuse(masked(lambda: jnp.tri(1024, dtype=bool)))
     assert not calls(fused, *LARGE)
@@ -149,6 +150,7 @@ def note_on_mesh(kinds, function, shape, sharding):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.thorough
 def test_the_gain_is_estimated_for_one_shard(sm90, kind):
     note, heads = functools.partial(note_on_mesh, (kind,) * 2, attention), jax.P("x", None, "y")
     assert calls(jc.fuse(attention), *[spec(8, 512, 2, 64)] * 3)
@@ -181,6 +183,7 @@ def looped(q, k, v):
 
 
 @pytest.mark.parametrize("function", [attention, looped])
+@pytest.mark.thorough
 def test_outside_grad_the_program_stays_and_explain_says_so(sm90, function):
     step = jc.fuse(jax.grad(lambda *args: function(*args).astype(F32).sum(), (0, 1, 2)))
     assert "was not fused" not in notes(step, *LARGE)

@@ -106,6 +106,7 @@ def test_few_rows_on_each_architecture(capability, rows, k, n):
         ("uint8", "swapped_128x16_c1x1_split4", "m64n16k32.s32.u8.u8"),
     ],
 )
+@pytest.mark.thorough
 def test_hoppers_other_dtypes(dtype, config, instruction):
     layer = functools.partial(jc.gemm, config=f"hopper_{config}_m8")
     ((source, binary),) = compiled_kernels(layer, *[spec(512, 512, dtype=dtype)] * 2)
@@ -116,6 +117,7 @@ def test_hoppers_other_dtypes(dtype, config, instruction):
 @pytest.mark.parametrize(
     "arch, x", [("sm90", (128, 56, 56, 128)), ("sm90", (8, 224, 224, 3)), ("sm80", (8, 9, 9, 9, 32))]
 )
+@pytest.mark.thorough
 def test_the_kernels_of_a_strided_convolution(arch, x):
     def step(x, w):
         y, pull_back = jax.vjp(functools.partial(jc.conv, strides=2, activation="relu", implementation="cutlass"), x, w)
@@ -152,6 +154,7 @@ def test_scales_and_extents_share_a_kernel():
 
 
 @pytest.mark.parametrize("config", [None, "hopper_pingpong_128x128_c1x1_m8"])
+@pytest.mark.thorough
 def test_matrices_that_threads_move_themselves(config):
     ((source, binary),) = compiled_kernels(
         functools.partial(jc.gemm, config=config), spec(512, 512), *[spec(512, 501)] * 2
@@ -162,6 +165,7 @@ def test_matrices_that_threads_move_themselves(config):
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("rows, width", [(8192, 768), (4096, 4096), (300, 1024)])
+@pytest.mark.thorough
 def test_the_kernels_of_a_training_layer(rows, width, gated):
     def step(x, w_in, w_out, bias):
         w_in, options = ((w_in, -w_in), {"activation": "silu"}) if gated else (w_in, {"bias_in": bias})
@@ -173,6 +177,7 @@ def test_the_kernels_of_a_training_layer(rows, width, gated):
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm90", "sm120"])
+@pytest.mark.thorough
 def test_the_kernels_of_a_mixture_of_experts_and_of_a_grouped_product(arch):
     def step(x, w, bias, sizes):
         layer = lambda x, w: jc.ragged_dot(x, w, sizes, bias=bias, split="halves", epilogue=lambda g, u: g * u)

@@ -155,6 +155,7 @@ def test_a_proxy_fence_lies_between_the_writes_of_threads_and_asynchronous_reads
         assert places(PROXY_FENCE, code[places(write, code[:reader])[-1] : reader])
 
 
+@pytest.mark.thorough
 def test_attentions_kernels_wait_for_their_predecessors_and_for_their_shared_loads():
     """Each call starts with the kernel that clears its counters, which alone may start its successor early."""
     found = {name: code for _, binary in compiled_passes() for name, code in instructions(binary).items()}
@@ -170,6 +171,7 @@ def test_attentions_kernels_wait_for_their_predecessors_and_for_their_shared_loa
 
 
 @pytest.mark.parametrize("int4", [False, True])
+@pytest.mark.thorough
 def test_a_chains_kernels_load_only_weights_before_their_wait(int4):
     model = decoding.llama(GatedBlock(4096, 8192, 8, 2), Size(1, 2, 1024, 40000), int4=int4)
     ((_, binary),) = compiled_kernels(jc.fuse(model.generate), *jax.eval_shape(model.start))

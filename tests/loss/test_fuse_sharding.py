@@ -52,6 +52,7 @@ def check(function, plain, *args, is_fused=True):
         pytest.param(AxisType.Explicit, by_gather, BOTH, None, marks=thorough),
     ],
 )
+@pytest.mark.thorough
 def test_each_shard_runs_the_kernels(launched, kind, form, tokens, words):
     def losses(x, w, labels, constrain=lambda logits: logits):
         return form(constrain(x @ w)[:, :-1].reshape(128, -1), labels[:, 1:].reshape(-1))

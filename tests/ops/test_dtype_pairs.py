@@ -84,6 +84,7 @@ def lowered(operation, pairs):
     return sorted(line.rpartition(" : ")[2] for line in lines)
 
 
+@pytest.mark.thorough
 def test_xla_is_given_what_jax_gives_it_for_every_pair(x64):
     pairs = [(left, right) for left, right in PAIRS if left != right]
     ours, plain = OPERATIONS["dot_general"]

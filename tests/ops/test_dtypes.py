@@ -68,6 +68,7 @@ def test_the_precision_decides_forward_and_backward(precision, default, wanted):
         assert len(operations) == 3 and all(wanted in str(operation) for operation in operations)
 
 
+@pytest.mark.thorough
 def test_a_default_flax_model_runs_on_kernels_with_its_gradients():
     rngs = nnx.Rngs(0)
     graph, state = nnx.split(nnx.Sequential(jc.nnx.Linear(256, 512, rngs=rngs), jc.nnx.MLP(512, 1024, rngs=rngs)))
@@ -95,6 +96,7 @@ def test_conjugation_happens_in_the_kernel(sm90):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+@pytest.mark.thorough
 def test_scales_biases_and_gradients(dtype, on_kernels, x64):
     rng = np.random.default_rng(0)
     args = [numbers(rng, dtype, *shape) for shape in ((40, 72), (56, 40), (72, 56), (56,), ())]
@@ -133,6 +135,7 @@ UNARY = [
 ]
 
 
+@pytest.mark.thorough
 def test_float64_functions_keep_all_their_bits(on_kernels, x64):
     functions = [getattr(jnp, name) for name in UNARY] + [jax.nn.gelu, jax.nn.silu, jax.nn.softplus, lax.erf, lax.erfc]
     functions += [lambda x, f=f: f(abs(x) + 0.1) for f in (jnp.log, jnp.log1p, jnp.sqrt, lax.rsqrt, lambda x: x**1.7)]
@@ -187,6 +190,7 @@ def test_batch_invariance_folds_one_row_as_it_does_several(monkeypatch, emulated
             assert (kernel.problem.k, kernel.problem.k_repeats, kernel.layout.swapped) == (heads * 72, 1, False)
 
 
+@pytest.mark.thorough
 def test_a_stock_flax_model_runs_on_kernels_under_fuse():
     rngs = nnx.Rngs(0)
     layers = nnx.Linear(1024, 4096, rngs=rngs), jax.nn.gelu, nnx.Linear(4096, 1024, rngs=rngs)

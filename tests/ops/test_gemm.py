@@ -23,6 +23,7 @@ def random_shapes(rng):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.thorough
 def test_random_shapes_and_their_gradients_match_matmul(seed, emulated):
     rng = np.random.default_rng(seed)
     a, b = (integers(rng, *shape) for shape in random_shapes(rng))

@@ -188,6 +188,7 @@ def test_inside_shard_map(launched):
 
 
 @pytest.mark.parametrize("name, count", [("MLP", 2), ("MoE", 2)])
+@pytest.mark.thorough
 def test_layers_take_quantized_weights(name, count, on_kernels):
     x, options = normal(rng, 24, 64), {"dtype": BF16, "implementation": "cutlass"}
     options |= {"gated": True} if name == "MLP" else {"num_experts": 4}
@@ -201,6 +202,7 @@ def test_layers_take_quantized_weights(name, count, on_kernels):
     jax.tree.map(np.testing.assert_array_equal, restored, quantized)
 
 
+@pytest.mark.thorough
 def test_fuse_finds_the_weights_of_stock_layers(emulated):
     layer, x = (
         linen.Sequential([linen.Dense(64, dtype=BF16), nnx.gelu, linen.Dense(32, dtype=BF16)]),
@@ -211,6 +213,7 @@ def test_fuse_finds_the_weights_of_stock_layers(emulated):
     assert [kernel.problem.demands.dequant.values for kernel in emulated] == ["float4_e2m1fn"] * 2
 
 
+@pytest.mark.thorough
 def test_fp8_training_has_all_its_products_in_fp8(on_kernels):
     x, options = normal(rng, 2, 48, 64), {"gated": True, "dtype": BF16, "implementation": "cutlass"}
     exact, rounded = (jc.nnx.MLP(64, 96, rngs=nnx.Rngs(0), fp8=fp8, **options) for fp8 in (False, True))

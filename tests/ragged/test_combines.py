@@ -81,6 +81,7 @@ def checked(end):
 @pytest.mark.parametrize(
     "name", [*list(ENDS)[:2], *(pytest.param(x, marks=pytest.mark.thorough) for x in list(ENDS)[2:])]
 )
+@pytest.mark.thorough
 def test_the_routers_gradient_comes_from_an_epilogue(name, at_any_size, on_kernels):
     assert checked(ENDS[name])
 

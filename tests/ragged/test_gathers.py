@@ -39,6 +39,7 @@ def gathered(kernels):
 
 
 @pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.thorough
 def test_one_compiled_function_gathers_for_any_sizes(config, on_kernels):
     """The rows are those of A in a forward product and in one ragged sum, and those of B in the other."""
 
@@ -188,6 +189,7 @@ def test_kernels_that_cannot_gather_get_the_rows_from_xla(arch, config):
     assert operation.path == "cutlass" and "gathered" not in str(operation)
 
 
+@pytest.mark.thorough
 def test_the_tuners_kernels_agree_with_its_reference(on_kernels):
     def function(x, v, w, y, indices):
         rows = x[indices]

@@ -37,6 +37,7 @@ def initialised(layer):
 
 
 @pytest.mark.parametrize("top_k, normalize, dtype", [(2, True, BF16), (1, False, F32), (6, True, BF16)])
+@pytest.mark.thorough
 def test_results_and_gradients(top_k, normalize, dtype, on_kernels):
     layer = jc.linen.MoE(96, 6, top_k, normalize=normalize, dtype=dtype, precision="highest", implementation="cutlass")
     params = initialised(layer)
@@ -68,6 +69,7 @@ def test_a_layer_under_vmap_and_jvp():
     assert_close(*results, 1e-4)
 
 
+@pytest.mark.thorough
 def test_a_layer_takes_a_symbolic_batch_and_promotes_no_rank():
     layer = jc.linen.MoE(32, 4)
     apply = functools.partial(layer.apply, {"params": initialised(layer)}, return_balance_loss=True)

@@ -133,6 +133,7 @@ def test_the_least_recently_used_entries_go_and_other_files_stay(tmp_path):
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["a", "c", "d", "notes"]
 
 
+@pytest.mark.thorough
 def test_a_hit_does_not_load_the_compiler(source):
     assert compiles(source)
     if "site-packages" not in str(toolchain.load_nvrtc()[1]):

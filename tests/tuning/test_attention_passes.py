@@ -92,6 +92,7 @@ def test_stored_keys_keep_their_words():
     assert "sinks" in words and words[-1] == "gradients=bfloat16[hgq],float32[hg]" and "tanh" in words[-4]
 
 
+@pytest.mark.thorough
 def test_the_winners_are_stored_lowered_and_explained(bench, columns):
     step, arrays = jax.jit(trained(causal)), inputs(np.random.default_rng(0))
     step(*arrays)
@@ -122,6 +123,7 @@ def test_xla_may_win_unless_its_scores_are_too_many(bench, emulated, monkeypatch
 @pytest.mark.parametrize(
     ("function", "count", "args"), [(packed, 6, PACKED), pytest.param(in_16_bits, 3, ARGS, marks=pytest.mark.thorough)]
 )
+@pytest.mark.thorough
 def test_right_kernels_pass_and_a_small_fault_is_rejected(function, count, args, bench, emulated, monkeypatch):
     launch = PlannedPass.launch
 
@@ -219,6 +221,7 @@ def test_a_program_compiles_its_passes_together(monkeypatch):
 WIDE = "--batch 2 --queries 300 --heads 4 --key-heads 2 --width 128 --causal yes"
 
 
+@pytest.mark.thorough
 def test_autotune_on_both_passes(anywhere):
     arrays = inputs(np.random.default_rng(0), queries=300 if anywhere else 20, width=128)
     step = trained(functools.partial(causal, implementation="cutlass"))

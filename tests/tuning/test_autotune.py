@@ -69,6 +69,7 @@ def test_xla_can_win(bench, emulated):
     assert tune(jc.gemm, A, B)[0].path == plan_of(jc.gemm, A, B)[0].path == "xla"
 
 
+@pytest.mark.thorough
 def test_the_order_of_tiles_is_tuned_too(bench, emulated):
     a, b = spec(700, 16), spec(16, 700)
     winner = replace(shortlist(jc.gemm, a, b)[0], raster="m", band=1)
@@ -164,6 +165,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.thorough
 def test_no_right_kernel_is_refused(bench, emulated, name, file):
     found = tune(*FUNCTIONS[name])
     assert found and all(each.status == "tuned" and not each.rejected for each in found)
@@ -171,6 +173,7 @@ def test_no_right_kernel_is_refused(bench, emulated, name, file):
     assert all("tuned, as" in str(operation) for operation in plan_of(*FUNCTIONS[name]))
 
 
+@pytest.mark.thorough
 def test_it_finds_each_problem_once_and_leaves_explicit_configs(bench, emulated):
     def function(a, b, count):
         inner = jax.lax.scan(lambda _, x: (0, jc.gemm(x, b)), 0, jnp.stack([a] * count))[1]
@@ -179,6 +182,7 @@ def test_it_finds_each_problem_once_and_leaves_explicit_configs(bench, emulated)
     assert [each.problem.split()[2] for each in tune(function, A, B, 3)] == ["m=96"]
 
 
+@pytest.mark.thorough
 def test_an_interruption_keeps_what_was_found(bench, emulated, monkeypatch, file):
     microseconds, finals = timing.Rig.microseconds, []
 
@@ -196,6 +200,7 @@ def test_an_interruption_keeps_what_was_found(bench, emulated, monkeypatch, file
     assert [each.status for each in tune(two_products, A, B, retune=True)] == ["tuned", "tuned"]
 
 
+@pytest.mark.thorough
 def test_the_budget_ends_the_search(bench, emulated, monkeypatch):
     assert [each.status for each in tune(two_products, A, B, budget=0)] == ["skipped"] * 2
     microseconds, monotonic = timing.Rig.microseconds, time.monotonic
@@ -208,6 +213,7 @@ def test_the_budget_ends_the_search(bench, emulated, monkeypatch):
     assert [each.status for each in tune(two_products, A, B, budget=999)] == ["partial", "skipped"]
 
 
+@pytest.mark.thorough
 def test_another_file_is_written_and_used(bench, emulated, file):
     bench[None], other = 50.0, file.parent / "team" / "ours.json"
     assert jc.autotune(jc.gemm, A, B, file=str(other), progress=False).file == other
@@ -215,6 +221,7 @@ def test_another_file_is_written_and_used(bench, emulated, file):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.thorough
 def test_shards_are_tuned_at_their_own_shapes(bench, monkeypatch, kind):
     shards.install(monkeypatch, target.find_gpu())
     configs, launch = [], Call.launch

@@ -79,6 +79,7 @@ def test_without_a_gpu(monkeypatch):
     assert "--arch is needed" in run("list", 2).stderr
 
 
+@pytest.mark.thorough
 def test_the_cache_is_filled_for_another_machine_shown_and_cleared(cache, file):
     file.write_text("")
     assert [row["stored"] for row in rows(f"cache fill --arch sm89 {SMALL} --layout nn,nt")] == [True, True]
@@ -112,6 +113,7 @@ SWEEPS = [
 
 
 @pytest.mark.parametrize("sweep, verify", [*((each, "host") for each in SWEEPS), (SWEEPS[0], "baseline")])
+@pytest.mark.thorough
 def test_profile_passes_right_kernels(bench, emulated, sweep, verify, request):
     if "f64" in sweep:
         request.getfixturevalue("x64")
@@ -158,6 +160,7 @@ def test_a_problem_that_is_too_large_is_a_row(bench, emulated, monkeypatch, comm
     assert fits["microseconds"] and huge[field] == value and "too large for the GPU" in huge["note"]
 
 
+@pytest.mark.thorough
 def test_plot(bench, emulated, monkeypatch, tmp_path):
     monkeypatch.setattr(plot, "CUBE", 16)
     monkeypatch.setattr(plot, "COPIED_ITEMS", 16)
@@ -165,6 +168,7 @@ def test_plot(bench, emulated, monkeypatch, tmp_path):
     assert all(text in (tmp_path / "chart.svg").read_text() for text in ("Roofline", "2.00×", "24"))
 
 
+@pytest.mark.thorough
 def test_nvfp4_is_plotted_under_the_roof_of_bfloat16(bench, emulated, monkeypatch, tmp_path):
     monkeypatch.setattr(plot, "CUBE", 16)
     monkeypatch.setattr(plot, "COPIED_ITEMS", 16)

@@ -76,6 +76,7 @@ def test_a_search_in_which_all_failed_is_made_again(scripted, only, monkeypatch)
     assert tune(jc.gemm, A, B, collective=True).config == config
 
 
+@pytest.mark.thorough
 def test_the_shortlist_has_the_newest_interface_that_takes_the_problem(scripted, monkeypatch):
     monkeypatch.setattr(catalog, "_COUNT", 2)
     for capability, interface in ((100, "sm100"), (120, "sm80")):
@@ -87,6 +88,7 @@ def test_the_shortlist_has_the_newest_interface_that_takes_the_problem(scripted,
 
 
 @pytest.mark.parametrize("wrong", [False, True])
+@pytest.mark.thorough
 def test_a_block_scaled_kernel_is_verified_before_it_is_chosen(wrong, scripted, only, monkeypatch):
     monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm100")
     monkeypatch.setattr(target, "attached_gpu", lambda: Gpu(100, 148, "Test GPU"))

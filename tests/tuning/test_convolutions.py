@@ -21,6 +21,7 @@ def step(x, w, bias):
     return pull_back(y)
 
 
+@pytest.mark.thorough
 def test_autotune_finds_checks_and_stores_each_direction(anywhere):
     outcomes = jc.autotune(step, *ARGS, progress=False).operations
     geometry = "bfloat16 images=2 channels=16 features=24 input=9x8 filter=3x3 output=5x8 stride=2x1 padding=1x1"
@@ -29,6 +30,7 @@ def test_autotune_finds_checks_and_stores_each_direction(anywhere):
     assert all("tuned" in str(each) for each in plan_of(step, *ARGS))
 
 
+@pytest.mark.thorough
 def test_depthwise_convolutions_are_tuned_and_profiled_on_direct_kernels(anywhere, monkeypatch):
     monkeypatch.setattr(task, "_OWN_CONFIGS", 2)
     configs, launch = [], Call.launch
@@ -41,6 +43,7 @@ def test_depthwise_convolutions_are_tuned_and_profiled_on_direct_kernels(anywher
     assert row["verdict"] == "passed" and configs[-1].family == "direct"
 
 
+@pytest.mark.thorough
 def test_products_with_a_prologue_are_tuned_and_then_kept_beside_a_shortcut_of_their_shape(anywhere):
     def loss(weights, x, mean, scale):
         images = jax.nn.hard_swish((x - mean) * scale), x
@@ -84,6 +87,7 @@ def test_a_file_mixes_operations_and_reads_back(bench, emulated, tmp_path):
     assert command(f"profile --problems {tmp_path}/b.csv --csv").stdout == first and first.count("passed") == 2
 
 
+@pytest.mark.thorough
 def test_list_and_emit():
     names = [row["name"] for row in json.loads(command("list --arch sm90 --op conv_wgrad --json").stdout)]
     assert names == [*map(str, jc.configs("sm90", operation="conv_wgrad"))]

@@ -18,6 +18,7 @@ def step(x, w, bias, sizes):
     return pull_back(y), jc.grouped_gemm([(x, w[0]), (y[:9], w[1].T)])
 
 
+@pytest.mark.thorough
 def test_autotune_finds_checks_and_stores_each(anywhere):
     outcomes = jc.autotune(step, *ARGS, progress=False).operations
     assert sorted(each.problem.split(" layout")[0] for each in outcomes) == [
@@ -48,6 +49,7 @@ def test_a_grouped_product_that_xla_wins_runs_there(bench, emulated):
 
 
 @pytest.mark.parametrize("verify", ["baseline", "host"])
+@pytest.mark.thorough
 def test_profile(verify, anywhere):
     layouts = "--layout tt --sizes skewed" if verify == "host" else ""
     line = f"profile --op ragged,ragged_sum,grouped --groups 5 -m 200 -n 72 -k 136 {layouts} --verify {verify} --json"
@@ -55,6 +57,7 @@ def test_profile(verify, anywhere):
     assert [(row["op"], row["verdict"]) for row in rows] == [(x, "passed") for x in ("ragged", "ragged_sum", "grouped")]
 
 
+@pytest.mark.thorough
 def test_a_file_mixes_operations_and_reads_back(bench, emulated, tmp_path):
     (tmp_path / "a.csv").write_text("m;n;k;Op;Groups\n40;24;72;;\n40;24;72;Ragged sum;3\n40;24;72;;4\n")
     first = command(f"profile --problems {tmp_path}/a.csv --csv").stdout

@@ -16,6 +16,7 @@ def shaped(dtype, block, *shape):
     return jax.eval_shape(lambda x: jc.quantize(x, dtype, block=block), spec(*shape))
 
 
+@pytest.mark.thorough
 def test_autotune_finds_checks_and_stores_each(anywhere):
     def step(x, grouped, blocks, a, b):
         return jc.gemm(x, grouped), jc.gemm(x, blocks, trans_b=True), jc.gemm(a, b)

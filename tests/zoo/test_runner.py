@@ -32,6 +32,7 @@ def reference(training):
     return checking.Reference(jax.jit(training.step("xla")), start)
 
 
+@pytest.mark.thorough
 def test_a_step_trains_the_weights_and_updates_the_buffers(training):
     step, (first, batch) = jax.jit(training.step("inside")), jax.jit(training.start)(jax.random.key(0))
     second, before = step(first, batch)
