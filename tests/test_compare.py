@@ -32,6 +32,7 @@ def quick(monkeypatch):
     monkeypatch.setattr(profiles, "kernel_seconds", lambda run, repeats: {})
 
 
+@pytest.mark.thorough
 def test_it_measures_the_difference_from_plain_jax_and_leaves_the_caches_right(emulated):
     fused = jax.jit(on_kernel(layer))
     comparison = jc.compare(fused, X, w=W)
@@ -47,6 +48,7 @@ def test_a_plain_function_is_compared_with_its_fused_form(emulated, quick, monke
     assert comparison.wrapped and emulated and 0 < comparison.difference < 0.01
 
 
+@pytest.mark.thorough
 def test_the_plain_side_has_no_kernels_of_operations_or_layers(emulated, quick, monkeypatch):
     counts, compile = [], Loop.compile
     monkeypatch.setattr(Loop, "compile", lambda *args: (compile(*args), counts.append(len(emulated)))[0])
@@ -55,6 +57,7 @@ def test_the_plain_side_has_no_kernels_of_operations_or_layers(emulated, quick, 
     assert counts[0] == 0 < counts[1] and not comparison.wrapped and [*comparison.differences] == ["result"]
 
 
+@pytest.mark.thorough
 def test_a_step_that_donates_and_has_fuse_inside(emulated, quick):
     def step(state, x):
         gradient = jax.grad(on_kernel(lambda w: layer(x, w).astype(F32).mean()))(state["w"])
@@ -90,6 +93,7 @@ def test_nnx_state_is_compared_and_left_as_it_was(emulated, quick):
     assert 0 < comparison.differences["args[0]['first']['kernel'].value"] < 0.01
 
 
+@pytest.mark.thorough
 def test_the_updates_of_a_fused_nnx_step_are_kept_under_the_jit_of_compare(quick):
     def step(model):
         model.first.bias[...] += 1

@@ -181,6 +181,7 @@ def test_equal_operations_are_grouped_and_the_largest_group_is_first():
     assert explanation.operations[0].source.startswith("test_explain.py:")
 
 
+@pytest.mark.thorough
 def test_a_large_function_takes_one_screen_and_the_rest_stays_reachable():
     def model(x, weights):
         return [jc.gemm(x, w) for w in weights]

@@ -47,6 +47,7 @@ LINEN = {
 
 
 @pytest.mark.parametrize("name", LINEN)
+@pytest.mark.thorough
 def test_linen_layers(name, on_kernels):
     ours, stock = LINEN[name](jc.linen, activation="silu", implementation="cutlass"), LINEN[name](linen)
     variables = stock.init(jax.random.key(0), X)
@@ -89,6 +90,7 @@ def nnx_apply(module, after=lambda y: y):
 
 
 @pytest.mark.parametrize("name", NNX)
+@pytest.mark.thorough
 def test_nnx_layers(name, on_kernels):
     ours = NNX[name](jc.nnx, activation=nnx.silu, implementation="cutlass", rngs=nnx.Rngs(0))
     stock = NNX[name](nnx, rngs=nnx.Rngs(0))

@@ -68,6 +68,7 @@ def test_the_programs_that_found_a_fault_keep_to_the_bound(fault, checked, on_ke
     assert sum(map(checked, programs)) > 0
 
 
+@pytest.mark.thorough
 def test_the_programs_reach_long_sums_shared_launches_and_the_sums_of_a_norm(checked, sm90):
     with kernel_call.watching() as calls:
         checked(generate(0, MERGING))

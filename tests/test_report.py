@@ -32,10 +32,12 @@ def report(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.thorough
 def test_the_readme_sums_up_the_performance_page_as_it_is(report):
     assert report() == [(ROOT / page).read_text() for page in PAGES]
 
 
+@pytest.mark.thorough
 def test_a_benchmark_s_output_reaches_the_page_the_summary_and_the_chart(report, tmp_path):
     readme, page = report(models=f"print({MODELS!r})")
     assert f"<!-- models -->\n{MODELS}\n\n<!-- end -->" in page and "| 2 | XLA | 2.00× | 0.50× | 8.00× |" in readme

@@ -92,6 +92,7 @@ def test_the_places_past_the_lengths_may_hold_anything(passes, splits, junk):
     assert passes == ["decoding"]
 
 
+@pytest.mark.thorough
 def test_huge_values_reach_no_row_that_masks_them(passes, splits):
     """The second step of keys has places for the second query only, and the third query has none."""
     query, key, value = inputs(rng, 1, 3, 300)
@@ -102,6 +103,7 @@ def test_huge_values_reach_no_row_that_masks_them(passes, splits):
     assert passes == ["decoding"]
 
 
+@pytest.mark.thorough
 def test_mapped_queries_share_a_cache(passes):
     def model(attention, queries, key, value, sinks, ends):
         one = lambda query, end: attention(query, key, value, mask_mod=lambda b, h, q, k: k < end + h, sinks=sinks)
@@ -118,6 +120,7 @@ def test_mapped_queries_share_a_cache(passes):
     assert only.inputs[1].shape == arrays[1].shape
 
 
+@pytest.mark.thorough
 def test_a_nan_reaches_only_the_rows_that_see_it(passes, splits):
     query, key, value = inputs(rng, 2, 1, 300)
     query[0, 0, 1, 5], key[1, 250, 0, 0], value[0, 17, 1, 3] = np.nan, np.nan, np.nan

@@ -67,6 +67,7 @@ def test_the_reference_is_right(implementation, dtype):
     assert_agrees(causal, *inputs(rng, queries=9, dtype=jnp.dtype(dtype)), ours=ours, exact=by_jax, tolerance=tolerance)
 
 
+@pytest.mark.thorough
 def test_a_table_that_the_score_indexes_gets_its_gradient():
     def model(attention, query, key, value, table):
         return attention(query, key, value, score_mod=lambda s, b, h, q, k: s * table[h, (s > 0).astype(int)])
@@ -77,6 +78,7 @@ def test_a_table_that_the_score_indexes_gets_its_gradient():
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 5), (2, 0, 5), (2, 3, 0)], ids=str)
+@pytest.mark.thorough
 def test_empty_arrays(shape):
     batch, queries, keys = shape
     query, key = normal(rng, batch, queries, 2, 8), normal(rng, batch, keys, 1, 8)
@@ -213,6 +215,7 @@ def test_jax_s_strict_options_and_x64_change_nothing(emulated, dtype):
         assert_same(result, wanted)
 
 
+@pytest.mark.thorough
 def test_export_with_a_symbolic_length_holds_the_reference():
     shape = spec(*jax.export.symbolic_shape("2, length, 2, 8"))
     exported = jax.export.export(jax.jit(with_gradients(functools.partial(causal, attention))))(shape, shape, shape)

@@ -15,6 +15,7 @@ thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 197), (197, 77), thorough(77, 197), thorough(4097, 4097)])
+@pytest.mark.thorough
 def test_any_lengths(passes, queries, keys):
     arrays = inputs(rng, 1, queries, keys, heads=2, key_heads=1)
     as_jax(lambda attention, *x: attention(*x, is_causal=queries > 1), *arrays)
@@ -28,16 +29,19 @@ def test_a_single_key_gives_its_value(passes):
 
 
 @pytest.mark.parametrize("width", [40, *map(thorough, (72, 80, 96, 192, 256))])
+@pytest.mark.thorough
 def test_any_width(passes, width):
     as_jax(causal, *inputs(rng, width=width))
     assert passes == BOTH
 
 
+@pytest.mark.thorough
 def test_float16_and_values_of_another_width(passes):
     assert_agrees(causal, *inputs(rng, width=192, value_width=128, dtype=F16), tolerance=0.002)
     assert passes == BOTH
 
 
+@pytest.mark.thorough
 def test_no_batch_an_array_as_scale_a_window_and_the_residual(passes):
     def model(attention, query, key, value, scale):
         return attention(query, key, value, scale=scale, local_window_size=(20, 3), return_residual=True)
@@ -103,6 +107,7 @@ def test_a_bias_and_a_scale_in_float64_stay_on_kernels(passes, x64):
 
 
 @pytest.mark.parametrize("unused", [np.nan, 1e30])
+@pytest.mark.thorough
 def test_unused_places_of_a_cache_change_nothing(passes, unused):
     query, key, value = inputs(rng, queries=3, keys=197)
     lengths = np.int32([130, 9])
@@ -125,6 +130,7 @@ def test_large_numbers_behind_a_causal_mask_change_nothing(passes):
     assert passes == ["forward"]
 
 
+@pytest.mark.thorough
 def test_a_soft_cap_and_sinks(passes):
     def model(attention, query, key, value, sinks):
         return attention(query, key, value, score_mod=lambda s, *_: 2 * jnp.tanh(s / 2), sinks=sinks, is_causal=True)

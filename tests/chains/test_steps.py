@@ -64,6 +64,7 @@ def test_the_work_between_two_products(chains, rows):
 
 
 @pytest.mark.parametrize("function", [jnp.argmax, jnp.argmin])
+@pytest.mark.thorough
 def test_the_place_of_an_extreme_is_jaxs_among_ties_and_nans(chains, function):
     x, first, head, bias = (
         integers(rng, 5, 64),

@@ -55,6 +55,7 @@ def test_writes_with_places_in_and_out_of_range(chains):
     assert len(chains) == 1 and updates(function, x, w, caches, at) == len(WRITES)
 
 
+@pytest.mark.thorough
 def test_scatters_that_apply_a_function_or_have_a_place_for_each_element(chains):
     def function(x, w, first, second, at):
         y, numbers = x @ w @ w, lax.ScatterDimensionNumbers((), (0,), (0,), (1,), (0,))

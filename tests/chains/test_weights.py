@@ -63,6 +63,7 @@ def test_quantized_formats(chains, rows, dtype):
     assert chains == [["product"] * len(inputs)]
 
 
+@pytest.mark.thorough
 def test_a_nan_stays_in_its_row_and_its_column(chains):
     x, first, second = normal(rng, 3, 72), normal(rng, 72, 72), normal(rng, 72, 72)
     x[1, 71], second[70, 5] = np.nan, np.nan

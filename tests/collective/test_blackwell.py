@@ -42,6 +42,7 @@ def test_block_scaled_operands_reach_the_kernel_as_they_are(arch, name, emulated
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.thorough
 def test_without_a_config_the_warp_family_decodes_the_weight(name, emulated, monkeypatch):
     monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm120")
     (a, b), (_, c) = operands(name, 20, 96, 48), operands(name, 20, 96, 48)
@@ -54,6 +55,7 @@ def test_without_a_config_the_warp_family_decodes_the_weight(name, emulated, mon
     assert "the left operand is dequantized" in explained and "collective=True" in explained
 
 
+@pytest.mark.thorough
 def test_a_negative_nvfp4_scale_gives_nan_and_no_wrong_sign(emulated, monkeypatch):
     monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm100")
     a, b = operands("NVFP4", 4, 64, 8)

@@ -70,6 +70,7 @@ def test_gradients_run_on_the_same_config(interface, on_kernels):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_alpha_beta_a_bias_and_an_activation_fuse(config, dtype, activation, on_kernels):
     def layer(a, b, c, bias, rows, alpha, beta, **options):
         terms = {"alpha": alpha, "beta": beta, "bias": bias, "activation": activation}

@@ -113,6 +113,7 @@ def test_random_geometries_and_configs(seed, on_kernels, any_runs):
 
 
 @pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.thorough] * (x > 0)) for x in range(4)])
+@pytest.mark.thorough
 def test_random_geometries_on_the_tensor_cores(seed, on_kernels, any_runs):
     rng, offered = np.random.default_rng([seed, 1]), configs_of("mma")
     for _ in range(3 if on_kernels else 1):
@@ -124,6 +125,7 @@ def test_random_geometries_on_the_tensor_cores(seed, on_kernels, any_runs):
 
 @pytest.mark.parametrize("schedule", ["sliding", "mma"])
 @pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.thorough
 def test_the_epilogue_reads_and_writes_arrays_of_any_shape_and_dtype(direction, schedule, on_kernels):
     rng, case = np.random.default_rng(0), Case((11, 5, 6, 24), (3, 3, 8, 24), (1, 2), groups=3)
     arrays, shape = operands(rng, case, direction), case.shapes(direction)[2]
@@ -178,6 +180,7 @@ def test_an_infinity_reaches_only_the_taps_and_the_groups_that_meet_it(on_kernel
     assert np.argwhere(~np.isfinite(F32(found))).tolist() == [[0, 2, 0, 0], [0, 2, 0, 1], [2, 0, 1, 4], [2, 0, 1, 5]]
 
 
+@pytest.mark.thorough
 def test_a_model_with_channels_first_trains_under_vmap(on_kernels):
     rng = np.random.default_rng(0)
     x, w, bias = integers(rng, 3, 2, 12, 9, 8), integers(rng, 3, 12, 1, 3, 3), integers(rng, 12, 1, 1)

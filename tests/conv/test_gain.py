@@ -91,6 +91,7 @@ def test_a_kernel_that_gains_is_taken(problem, options):
         (("fprop", (24, 64, 64, 512), 16, 7), {}),  # 2.35
     ],
 )
+@pytest.mark.thorough
 def test_a_plain_product_that_beats_cudnn_is_taken(problem, options):
     operation = planned(*problem, **options)
     assert operation.path == "cutlass" and " @ " in operation.description
@@ -154,6 +155,7 @@ def test_a_demanded_kernel_keeps_the_plain_product_that_would_be_declined():
         ((128, 14, 14, 512), 3, 16, "mma"),
     ],
 )
+@pytest.mark.thorough
 def test_narrow_groups_get_a_direct_kernel(direction, x, taps, width, schedule):
     assert planned(direction, x, x[-1], taps, groups=x[-1] // width).config.schedule == schedule
 

@@ -55,6 +55,7 @@ def is_joint(operation):
         pytest.param((2, 80, 6), 2, (-2, -1), F32, False, marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.thorough
 def test_one_kernel_gives_all_gradients(shape, taps, padding, dtype, by_hand, side, any_size):
     (operation,) = check(loss_of(padding, by_hand=by_hand), side, shape, taps, padding, dtype)
     assert is_joint(operation) and not operation.copies and not operation.unfused

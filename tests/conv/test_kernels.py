@@ -95,6 +95,7 @@ HAZARDS = {
 
 
 @pytest.mark.parametrize("name", HAZARDS)
+@pytest.mark.thorough
 def test_hazards(name, on_kernels):
     rng = np.random.default_rng(0)
     for direction in DIRECTIONS:
@@ -168,6 +169,7 @@ def test_full_precision_keeps_every_bit_of_the_operands(direction, on_kernels):
 
 @pytest.mark.parametrize("channels, stride, groups", [(64, 1, 1), (3, 2, 1), (24, 2, 2)])
 @pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.thorough
 def test_every_term_of_the_epilogue(direction, channels, stride, groups, on_kernels):
     rng = np.random.default_rng(0)
     case = Case((3, 11, 10, channels * groups), (3, 3, channels, 40 * groups), stride, groups=groups)
@@ -197,6 +199,7 @@ def test_every_term_of_the_epilogue(direction, channels, stride, groups, on_kern
         ("conv_dgrad", Case((2, 11, 7, 2), (2, 3, 2, 64), (3, 2), dilation=(1, 2))),
     ],
 )
+@pytest.mark.thorough
 def test_few_features_are_summed_tap_by_tap(direction, case, on_kernels, monkeypatch):
     monkeypatch.setattr(to_gemm, "_LEAST_LINES", 1)
     arrays = operands(np.random.default_rng(0), case, direction)

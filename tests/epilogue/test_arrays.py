@@ -51,6 +51,7 @@ def roomy_config(rng, width=32):
 
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_closed_over_arrays_of_every_shape_and_dtype(seed):
     rng = np.random.default_rng(seed)
     unit = [16, 1][seed % 3 == 0]
@@ -80,6 +81,7 @@ def test_reductions(seed):
 
 
 @pytest.mark.parametrize("m, n", [(1, 72), (72, 1), (1, 1), (200, 136)])
+@pytest.mark.thorough
 def test_counts_tests_and_means(m, n):
     rng = np.random.default_rng(0)
 
@@ -104,6 +106,7 @@ def test_a_nan_reaches_its_own_row_and_reductions_and_relu_keeps_it():
         assert_same(result, each)
 
 
+@pytest.mark.thorough
 def test_reductions_give_the_same_bits_each_time(on_kernels):
     rng = np.random.default_rng(0)
     size = 3000 if on_kernels else 200
@@ -122,6 +125,7 @@ def test_results_of_several_dtypes(n):
     check(epilogue, integers(rng, 200, 8), integers(rng, 8, n))
 
 
+@pytest.mark.thorough
 def test_transposed_inputs_and_results_and_masks_from_iota():
     rng = np.random.default_rng(0)
     a, b, r = integers(rng, 200, 72), integers(rng, 72, 136), integers(rng, 136, 200)
@@ -185,6 +189,7 @@ def test_what_cannot_fuse_runs_after_the_kernel(epilogue, name):
     assert operation.unfused[0].startswith(name)
 
 
+@pytest.mark.thorough
 def test_random_bits_come_from_xla():
     rng = np.random.default_rng(0)
 

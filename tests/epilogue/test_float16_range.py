@@ -40,6 +40,7 @@ def gradients(function):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.thorough
 def test_sums_and_cotangents_beyond_either_end_of_the_range(name, on_kernels):
     """The sums are near 1e8 and then near 1e-8, and their cotangents are their reciprocals."""
     ours, formula = OPERATIONS[name]

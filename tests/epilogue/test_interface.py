@@ -173,6 +173,7 @@ def test_other_closed_over_values_compile_nothing(emulated):
     assert len(emulated) == 1
 
 
+@pytest.mark.thorough
 def test_other_constants_share_the_kernel():
     def source(value):
         epilogue = lambda acc: acc * value + np.full(1024, value)
@@ -198,6 +199,7 @@ def test_effects_happen_once_and_in_order(emulated):
 
 
 @pytest.mark.parametrize("mapping", ["vmap", "shard_map"])
+@pytest.mark.thorough
 def test_named_axes(emulated, mapping):
     rng = np.random.default_rng(0)
     a, b, bias = integers(rng, 4, 72, 8), integers(rng, 8, 80), integers(rng, 80)
@@ -242,6 +244,7 @@ def test_control_flow_leaves_the_work_before_it_fused_under_grad():
     assert "logistic" in str(operations[0]) and "cond, since it is control flow" in str(operations[0])
 
 
+@pytest.mark.thorough
 def test_closed_over_integers_share_a_kernel():
     def source(n):
         epilogue = lambda y: y.astype(jnp.int32) // np.array(n, np.int32)

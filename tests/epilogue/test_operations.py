@@ -103,6 +103,7 @@ def test_functions_of_one_value(names):
 
 
 @in_fours(BINARY)
+@pytest.mark.thorough
 def test_functions_of_two_values(names):
     x, y = samples(np.random.default_rng(0), 2, 128, 64)
     function = lambda x, y: [BINARY[name](x, y) for name in names]
@@ -112,6 +113,7 @@ def test_functions_of_two_values(names):
 
 @in_fours(CANCELLING)
 @pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.thorough
 def test_activations(names, dtype):
     x = samples(np.random.default_rng(0), 64, 64)
     function = lambda x: [CANCELLING[name](x) for name in names]
@@ -121,6 +123,7 @@ def test_activations(names, dtype):
 
 
 @in_fours({name: function for name, function in CANCELLING.items() if name != "lgamma"})
+@pytest.mark.thorough
 def test_the_derivatives_of_activations(names):
     """With their custom rules: ReLU's is 0 at 0, where that of its formula is 0.5."""
     x = samples(np.random.default_rng(0), 64, 64)
@@ -186,6 +189,7 @@ def test_casts_there_and_back(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "uint32"])
+@pytest.mark.thorough
 def test_integers_wrap_and_divide_as_in_xla(dtype):
     limits = np.iinfo(dtype)
     edges = np.array([limits.min, limits.max, 0, 1, -1, 2, 7, -7, 8, 31, 32, 33]).astype(dtype)
@@ -199,6 +203,7 @@ def test_integers_wrap_and_divide_as_in_xla(dtype):
         np.testing.assert_array_equal(result, exact, strict=True)
 
 
+@pytest.mark.thorough
 def test_sixteen_bit_arithmetic_rounds_at_each_step():
     x, y = samples(np.random.default_rng(0), 2, 48, 64, dtype=BF16)
     with np.errstate(all="ignore"):

@@ -81,6 +81,7 @@ CONFIGS = [
 
 
 @pytest.mark.parametrize(("pattern", "width", "config"), some(CONFIGS, 4))
+@pytest.mark.thorough
 def test_configs_and_partial_tiles(pattern, width, config):
     check(of_heads(pattern, width), *arguments(333, 7, width, terms=520), config=config)
 

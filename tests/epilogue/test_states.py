@@ -44,6 +44,7 @@ def run(epilogue, a, b, *others, **options):
         pytest.param((0, 1), "warp_multistage_64x128_w32x64_split2_m8", marks=thorough),
     ],
 )
+@pytest.mark.thorough
 def test_any_axes_and_partial_tiles(axes, config):
     def epilogue(acc):
         x = acc / 32 - 40  # The offset would show in a state that took in the zeros beyond an edge.
@@ -65,6 +66,7 @@ def test_logsumexp_of_huge_masked_and_missing_values():
 
 
 @pytest.mark.parametrize("offsets", [np.full(2000, 100.3), np.eye(1, 2000)[0] * 1e4], ids=["mean", "column"])
+@pytest.mark.thorough
 def test_variance_is_as_accurate_as_in_two_passes(offsets):
     a, b, offsets = integers(rng, 256, 64), integers(rng, 64, 2000), offsets.astype(np.float32)
 
@@ -108,6 +110,7 @@ def test_derivatives():
 
 
 @pytest.mark.parametrize("kind", ["gated", "ragged", "conv"])
+@pytest.mark.thorough
 def test_other_kinds_of_product(kind):
     def states(x):
         axes = (0, 1, 2) if kind == "conv" else -1

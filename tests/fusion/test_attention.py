@@ -168,6 +168,7 @@ def test_each_form_is_as_accurate_as_jax(any_size, name):
 
 
 @pytest.mark.parametrize("name", ["linen", pytest.param("divided last", marks=thorough)])
+@pytest.mark.thorough
 def test_a_recognised_attention_runs_on_kernels(on_kernels, sm90, name):
     function, key_heads, *_ = FORMS[name]
     args = qkv(rng, key_heads)
@@ -177,6 +178,7 @@ def test_a_recognised_attention_runs_on_kernels(on_kernels, sm90, name):
 
 
 @pytest.mark.parametrize("has_sinks", [False, True])
+@pytest.mark.thorough
 def test_float32_scores_keep_their_accuracy_where_the_keys_have_a_large_mean(on_kernels, any_size, has_sinks):
     def attention(q, k, v, sinks=None):
         scores = jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=F32) / 8
@@ -191,6 +193,7 @@ def test_float32_scores_keep_their_accuracy_where_the_keys_have_a_large_mean(on_
     assert call.params["work"].spec.is_precise
 
 
+@pytest.mark.thorough
 def test_a_learned_bias_and_slopes_get_their_gradients(any_size):
     def function(q, k, v, bias, slopes):
         distances = jnp.abs(jnp.arange(T)[:, None] - jnp.arange(S))
@@ -203,6 +206,7 @@ def test_a_learned_bias_and_slopes_get_their_gradients(any_size):
 
 
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(F32, marks=thorough)])
+@pytest.mark.thorough
 def test_a_mask_keeps_the_keys_that_tie_with_its_threshold(on_kernels, any_size, dtype):
     rows, columns = (normal(rng, T, dtype=dtype) for _ in range(2))
 
@@ -280,6 +284,7 @@ def test_the_keys_may_be_the_pixels_of_an_image(any_size):
     check(function, *(normal(rng, 2, 3, 4, D) for _ in range(3)))
 
 
+@pytest.mark.thorough
 def test_it_is_found_inside_loops_checkpoints_and_calls(any_size):
     def function(q, k, v):
         mask = causal()

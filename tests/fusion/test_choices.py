@@ -65,6 +65,7 @@ def test_work_that_xla_fuses_for_free_stays_there(any_gain):
     assert kernels(jc.fuse(layer), X, W) == [(1, ["add"]), (1, ["add"])]
 
 
+@pytest.mark.thorough
 def test_a_transposed_operand_is_read_where_it_lies(sm90):
     text = lower_for_cuda(jc.fuse(lambda x, w: nn.relu(x @ w.T).transpose(0, 2, 1)), X, W).as_text()
     assert "jax_cutlass_launch" in text and "transpose" not in text

@@ -48,6 +48,7 @@ def launches(on_kernels, monkeypatch, sm90):
 
 
 @pytest.mark.parametrize("step", [by_jax, by_hand])
+@pytest.mark.thorough
 def test_steps_in_a_loop(launches, step):
     def generate(query, key, value, *caches):
         def one(caches, place):
@@ -63,6 +64,7 @@ def test_steps_in_a_loop(launches, step):
 
 
 @pytest.mark.parametrize("options", [{}, {"reverse": True}, {"unroll": 2}], ids=str)
+@pytest.mark.thorough
 def test_layers_under_scan_in_a_loop_of_steps(launches, options):
     arrays = normal(rng, 2, 1, 8, 64), normal(rng, 3, 64), *(normal(rng, 3, 2, KEYS, 2, 64) for _ in range(2))
     generate = functools.partial(stacks.decoded, **options)
@@ -73,6 +75,7 @@ def test_layers_under_scan_in_a_loop_of_steps(launches, options):
     assert launches
 
 
+@pytest.mark.thorough
 def test_a_layer_that_is_also_read_before_its_update(launches):
     def layers(query, key, value, *caches):
         def layer(total, cache):

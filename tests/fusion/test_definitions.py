@@ -68,6 +68,7 @@ def test_a_value_equals_itself_wherever_it_is_read(identity, on_kernels):
 
 @pytest.mark.parametrize("side", [0, 1], ids=["fuse_of_grad", "grad_of_fuse"])
 @pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.thorough
 def test_the_gradient_of_a_maximum_finds_it(dtype, side, on_kernels):
     def loss(w, u, x):
         h = nn.gelu(x @ w)
@@ -101,6 +102,7 @@ def test_a_value_that_is_stored_in_two_dtypes_is_one_value(on_kernels):
     np.testing.assert_array_equal(wide(h), wide_h)
 
 
+@pytest.mark.thorough
 def test_a_guard_sees_the_value_that_it_guards(on_kernels):
     def layers(w, u, x):
         z, y, t, s = (x @ (w + index / 64) for index in range(4))

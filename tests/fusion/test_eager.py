@@ -60,6 +60,7 @@ def test_a_fused_function_compiles_once(name, emulated):
 
 
 @pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.thorough
 def test_a_gradient_compiles_once(inside, emulated):
     loss, x = lambda x: jitted(x).astype(F32).sum(), jnp.asarray(X)
     gradient = jax.grad(forced(loss)) if inside else forced(jax.grad(loss))
@@ -69,6 +70,7 @@ def test_a_gradient_compiles_once(inside, emulated):
     assert emulated
 
 
+@pytest.mark.thorough
 def test_a_rewritten_body_lives_no_longer_than_its_function():
     function = jax.jit(lambda x: jnp.tanh(x @ x))
     jc.fuse(function)(X)
@@ -233,6 +235,7 @@ def test_a_number_survives_the_deletion_of_every_array(transform, alpha):
     assert warm(x, x, alpha=alpha)[0, 0] == 2 * alpha
 
 
+@pytest.mark.thorough
 def test_a_warm_call_keeps_no_function_of_the_user_s():
     x, activation = jnp.ones((2, 2)), lambda acc: acc + 1
     assert warm(x, x, activation=activation)[0, 0] == 3

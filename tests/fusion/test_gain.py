@@ -124,6 +124,7 @@ def test_tokens_of_many_images_are_one_product():
 
 
 @pytest.mark.parametrize("order", [0, 1])
+@pytest.mark.thorough
 def test_a_merged_layout_is_right_in_each_orientation(order, on_kernels):
     rng = np.random.default_rng(0)
     q, k = integers(rng, 2, 96, 3, 2, 16), integers(rng, 2, 160, 3, 16)

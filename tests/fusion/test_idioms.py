@@ -122,6 +122,7 @@ RESHAPES = {
 
 
 @pytest.mark.parametrize("name", RESHAPES)
+@pytest.mark.thorough
 def test_work_after_a_reshape_is_fused(name, on_kernels):
     shapes, multiply, finish = RESHAPES[name]
     args, layer = [integers(rng, *shape, dtype=F32) for shape in shapes], lambda x, w, t: finish(multiply(x, w), t)
@@ -149,6 +150,7 @@ def test_the_derivative_and_the_bias_gradient_fuse_across_reshapes(side):
     assert len(results_of(forward)) == 2 and "reduce_sum" in fused_in(backward)
 
 
+@pytest.mark.thorough
 def test_two_results_that_are_concatenated_are_written_in_place(on_kernels):
     features = lambda x, w: jnp.concatenate([jnp.sin(x @ w), jnp.cos(x @ w)], -1)
     args = normal(rng, 40, 64), normal(rng, 64, 64, scale=1 / 16)
@@ -158,6 +160,7 @@ def test_two_results_that_are_concatenated_are_written_in_place(on_kernels):
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("reduce", [jnp.min, jnp.argmin, jnp.argmax])
+@pytest.mark.thorough
 def test_a_product_that_is_only_reduced_is_never_written(reduce, axis, on_kernels):
     nearest = lambda x, centres, norms: reduce(x @ centres.T - norms, axis)
     x, centres, norms = (np.array(integers(rng, *shape, dtype=F32)) for shape in [(200, 16), (300, 16), (200, 300)])
@@ -173,6 +176,7 @@ def test_a_product_that_is_only_reduced_is_never_written(reduce, axis, on_kernel
 
 
 @pytest.mark.parametrize("dtype", [BF16, jnp.float16])
+@pytest.mark.thorough
 def test_argmax_sees_the_ties_of_rounded_values(dtype, on_kernels):
     x, w = np.ones((40, 16), dtype), np.zeros((16, 200), dtype)
     w[0], w[1, 70] = 4096, 1  # Column 70 leads by less than half a unit in the last place.
@@ -201,6 +205,7 @@ def test_argmax_keeps_an_index_of_64_bits(on_kernels):
 @pytest.mark.parametrize("dtype", [BF16, F32])
 @pytest.mark.parametrize("reduce", [jnp.argmin, jnp.argmax])
 @pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.thorough
 def test_a_product_that_is_left_to_xla_gets_its_argmax_back(reduce, dtype, rows):
     best = lambda x, w: reduce(-(x @ w), 1)
     x, w = (np.array(integers(rng, *shape, dtype=dtype)) for shape in [(rows, 16), (16, 24)])
@@ -281,6 +286,7 @@ def marks():
 
 
 @pytest.mark.parametrize("side", SIDES)
+@pytest.mark.thorough
 def test_constraints_change_no_epilogue(side, monkeypatch):
     monkeypatch.setattr(
         "jax_cutlass.fusion.sums._gains", lambda merged, apart: False
@@ -314,6 +320,7 @@ def in_auto_axes(x, w, sharding):
 
 
 @pytest.mark.parametrize("side", SIDES)
+@pytest.mark.thorough
 def test_auto_axes_around_a_product_changes_no_epilogue(side, launched):
     def plan(side, dot):
         operations = plan_of(SIDES[side](sharded_loss(dot), 4), *args)
@@ -343,6 +350,7 @@ def test_metadata_that_is_set_inside_auto_axes_is_kept():
 
 
 @pytest.mark.parametrize("finish", [nn.relu, lambda p: nn.relu(p).T, lambda p: nn.relu(p).max(1)])
+@pytest.mark.thorough
 def test_a_constraint_inside_an_epilogue_still_divides_the_product(finish, launched):
     layer = lambda x, w: finish(marks()[1](x @ w))
     replicated = marks()[1].keywords["shardings"].update(spec=P())
@@ -354,6 +362,7 @@ def test_a_constraint_inside_an_epilogue_still_divides_the_product(finish, launc
 
 
 @pytest.mark.parametrize("axes", [{"data"}, pytest.param({"data", "model"}, marks=pytest.mark.thorough)], ids=len)
+@pytest.mark.thorough
 def test_idioms_inside_a_shard_map_keep_track_of_what_varies(axes, launched):
     def layer(x, w, bias):
         return (x @ w).reshape(-1, 2, 16) + bias + 1, (x @ w[:, :16]).argmax(1)
@@ -444,6 +453,7 @@ def test_a_large_gate_from_one_weight_is_right(form, poisoned):
     assert_right(step, jax.value_and_grad(loss, range(4)), *args)
 
 
+@pytest.mark.thorough
 def test_layers_share_the_tracing_of_equal_steps_and_of_no_others(emulated, monkeypatch):
     def layers(powers, x, w):
         for power in powers:
@@ -483,6 +493,7 @@ def test_an_algorithm_rounds_the_float32_cotangent_of_its_product(side, emulated
     assert [kernel.problem.math.name for kernel in emulated] == ["bfloat16"] * 3
 
 
+@pytest.mark.thorough
 def test_masks_that_are_joined_after_broadcasts_keep_their_values(emulated):
     def function(x, w, square, rows):
         shape = 2, 3, 16, 16  # The mask is square, so that only its values show a wrong order of axes.

@@ -45,6 +45,7 @@ SHARED = {
 
 
 @pytest.mark.parametrize("name", SHARED)
+@pytest.mark.thorough
 def test_each_form_is_exact(name, on_kernels, always_shared):
     rng, rows = np.random.default_rng(0), 1300 if on_kernels and name != "squared norms" else 20
     args = integers(rng, 2, rows, 72), *(integers(rng, 72, n) for n in (136, 200, 72))
@@ -109,6 +110,7 @@ def weight_gradients(x, *cotangents):
     return [x.T @ each for each in cotangents]
 
 
+@pytest.mark.thorough
 def test_large_operands_that_xla_could_write_in_turn_stay_apart(always_shared):
     masked = lambda x, *ws: [x @ (w * (w > 0)) for w in ws]
     weights = [spec(128, 64)] * 3
@@ -144,6 +146,7 @@ def test_products_stay_apart_elsewhere(cause, monkeypatch):
     )
 
 
+@pytest.mark.thorough
 def test_it_runs_without_a_gpu(always_shared):
     rng = np.random.default_rng(0)
     args = integers(rng, 2, 20, 72), *(integers(rng, 72, 40) for _ in range(3))

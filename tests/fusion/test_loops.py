@@ -40,6 +40,7 @@ def test_the_backward_loop_waits_for_the_gradient_of_the_head(head, side, emulat
     assert_right(SIDES[side](loss, 2), jax.value_and_grad(loss, (0, 1)), *args)
 
 
+@pytest.mark.thorough
 def test_a_loop_does_not_wait_for_a_product_that_frees_less_than_it_takes(emulated, sm90):
     step = SIDES["inside"](stack_with_a_head(HEADS["rows"]), 2)
     assert not barriers_of_several(step, spec(256, 64), spec(2, 64, 64), spec(16, dtype="int32"))

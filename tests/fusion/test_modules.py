@@ -70,6 +70,7 @@ def test_three_steps_drop_no_update(name, emulated):
 @pytest.mark.parametrize(
     "inner", [step, nnx.jit(step), functools.partial(nnx.jit(step, static_argnames="loss"), loss=loss)]
 )
+@pytest.mark.thorough
 def test_jax_jit_never_stops_a_step_from_training_in_silence(inner):
     model = Stateful(nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
@@ -79,6 +80,7 @@ def test_jax_jit_never_stops_a_step_from_training_in_silence(inner):
 
 
 @pytest.mark.parametrize("inner", [lambda f: f, nnx.jit], ids=["plain", "nnx.jit"])
+@pytest.mark.thorough
 def test_jax_jit_is_allowed_where_no_update_is_lost(inner):
     def returning(model, optimizer):
         step(model, optimizer, X)
@@ -166,6 +168,7 @@ def test_equinox(on_kernels):
     assert [(each.path, each.copies, each.unfused) for each in operations] == [("cutlass", (), ())] * 3
 
 
+@pytest.mark.thorough
 def test_a_module_from_outside_the_trace_is_only_read():
     layer, counter = nnx.Linear(16, 16, rngs=nnx.Rngs(0)), nnx.Variable(0)
     wanted = layer(X)

@@ -149,6 +149,7 @@ HAZARDS = {
 @pytest.mark.parametrize("norm", [thorough(flax_rms), flax_layer, equinox_layer, thorough(flax_two_passes)])
 @pytest.mark.parametrize("name", [*list(HAZARDS)[:1], *map(thorough, list(HAZARDS)[1:])])
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_hard_inputs_are_as_accurate_as_in_jax(name, norm, emulated, any_size):
     assert len(row_sums(calls_within_bound(gradient(norm), jc.fuse(gradient(norm)), *HAZARDS[name]()))) == 1
 
@@ -188,6 +189,7 @@ def with_statistics(function):
 
 
 @pytest.mark.parametrize("norm", [flax_layer, thorough(equinox_layer)])
+@pytest.mark.thorough
 def test_a_nan_stays_in_its_row(norm, emulated, any_size):
     params, x, residual = drawn()
     residual[1, 3, 5] = np.nan

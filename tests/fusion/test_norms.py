@@ -40,6 +40,7 @@ def test_the_factors_of_a_derivative_are_not_read_in_place_of_one_array():
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.thorough
 def test_the_gradients_are_right(name, on_kernels):
     args = [normal(rng, 64, 64, dtype=F32, scale=1 / 8) for _ in range(3)], normal(rng, 256, 64, dtype=F32)
     with jax.default_matmul_precision("highest"):

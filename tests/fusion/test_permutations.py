@@ -82,6 +82,7 @@ def test_that_holds_outside_grad_and_in_16_bits():
 
 
 @pytest.mark.parametrize("name", SCATTERS)
+@pytest.mark.thorough
 def test_other_indices_keep_their_scatter(name):
     assert scatters_of_rows(SCATTERS[name]) == 1
 
@@ -111,6 +112,7 @@ def test_a_weak_result_stays_weak():
     assert fused.weak_type and plain.weak_type and (fused == 5).all()
 
 
+@pytest.mark.thorough
 def test_a_table_of_symbolic_length_is_left_alone():
     def function(x, experts, table):
         return jnp.sum(x[jnp.take(jnp.arange(table.shape[0]) // COPIES, experts.argsort(), mode="clip")] @ x.T)

@@ -107,11 +107,13 @@ def test_the_convolutions_around_a_norm_take_its_sums(name, inside, on_kernels):
 
 @pytest.mark.parametrize("options", [{"mean": 100, "taps": 1}, thorough({"mean": 100}), thorough({"dtype": F16})])
 @pytest.mark.parametrize("name", [*map(thorough, list(NORMS)[:2]), list(NORMS)[2]])
+@pytest.mark.thorough
 def test_hard_inputs_are_as_accurate_as_in_jax(name, options, on_kernels):
     assert checked(loss_of(*NORMS[name]), *drawn(**options)) == [2, 2]
 
 
 @pytest.mark.parametrize("name", [*list(NORMS)[:1], *map(thorough, list(NORMS)[1:3])])
+@pytest.mark.thorough
 def test_zeros_a_large_channel_and_squares_beyond_float16_are_as_in_jax(name, on_kernels):
     (first, shift, *others), x = drawn(taps=1, dtype=F16)
     group = CHANNELS // GROUPS
@@ -276,6 +278,7 @@ def test_a_nan_stays_in_its_image(on_kernels):
         thorough((2, 2), (1, 1), "SAME"),
     ],
 )
+@pytest.mark.thorough
 def test_a_max_pool_keeps_the_taps_that_jax_selects(window, strides, padding, on_kernels):
     def function(x, weights):
         pooled, pull = jax.vjp(lambda x: linen.max_pool(x, window, strides, padding), x)

@@ -74,6 +74,7 @@ def test_a_backward_product_applies_the_inverse_rotation(on_kernels):
     assert_as_accurate(results, jax.grad(loss, (0, 1)), *args)
 
 
+@pytest.mark.thorough
 def test_a_value_on_the_way_has_one_definition(on_kernels):
     def function(x, w, others):
         h = jnp.tanh(heads(x @ w, 32))
@@ -86,6 +87,7 @@ def test_a_value_on_the_way_has_one_definition(on_kernels):
     assert found.all()
 
 
+@pytest.mark.thorough
 def test_states_leave_the_product_unwritten(on_kernels):
     def function(x, w):
         z = x @ w
@@ -98,6 +100,7 @@ def test_states_leave_the_product_unwritten(on_kernels):
 
 
 @pytest.mark.parametrize("axis", [0, 2], ids=["batch", "heads"])
+@pytest.mark.thorough
 def test_a_short_reduction_keeps_no_state(axis, emulated):
     def function(x, w):
         z = heads(x @ w, 32).astype(F32)
@@ -165,6 +168,7 @@ STRATEGIES = {
         (AxisType.Explicit, "rows", projection("by_maximum", 32), 4),
     ],
 )
+@pytest.mark.thorough
 def test_shards_give_the_same_with_no_more_communication(kind, strategy, function, count, launched):
     mesh, args = shards.mesh_of(kind), [x.astype(F32) for x in arguments(count=count, batch=4)]
     placed = [jax.device_put(x, NamedSharding(mesh, y)) for x, y in zip(args, (*STRATEGIES[strategy], P(), P(), P()))]

@@ -98,6 +98,7 @@ def test_a_missing_kernel_in_a_custom_function_is_not_taken_for_an_error_of_its_
 
 
 @pytest.mark.parametrize("fast", [reverse, forward], ids=["vjp", "jvp"])
+@pytest.mark.thorough
 def test_a_caught_error_leaks_no_tracer(fast):
     with jax.checking_leaks():
         assert_trains_alike(falling_back(fast))

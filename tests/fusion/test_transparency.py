@@ -74,6 +74,7 @@ def launches(sm90, monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.thorough
 def test_each_kernel_has_the_scope_and_the_metadata_of_its_product(name, launches):
     model, count = MODELS[name]
     for context in (lambda i: jax.named_scope(f"layer{i}"), lambda i: set_xla_metadata(group=f"layer{i}")):
@@ -223,6 +224,7 @@ def test_checks_of_the_user_leave_an_epilogue_in_its_kernel():
 
 @pytest.mark.parametrize("name", ROOTS)
 @pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.thorough
 def test_debug_nans_names_the_step_that_made_a_nan(name, transform, emulated):
     function = transform(ROOTS[name])
     with jax.debug_nans(True):
@@ -291,12 +293,14 @@ def test_jet(name):
     assert_close(series(SMOOTH[name]), series(lambda a: jnp.tanh(a @ W) * jnp.sqrt(SCALES)), 1e-5)
 
 
+@pytest.mark.thorough
 def test_the_series_of_a_fused_function_run_on_kernels():
     operations = plan_of(lambda a: jet.jet(forced(lambda a: jnp.tanh(a @ W)), (a,), ([a],)), X)
     assert operations and {each.path for each in operations} == {"cutlass"}
 
 
 @pytest.mark.parametrize("is_enabled", [True, False])
+@pytest.mark.thorough
 def test_the_garbage_collector_is_left_as_the_user_set_it(is_enabled, request):
     request.addfinalizer(gc.enable)
     (gc.enable if is_enabled else gc.disable)()

@@ -135,6 +135,7 @@ def test_it_is_replaced_only_for_a_gain_on_hopper(monkeypatch):
 
 
 @pytest.mark.parametrize("key_heads", [32, 4])
+@pytest.mark.thorough
 def test_decoding_stays_with_xla_at_any_batch(sm90, key_heads):
     args = spec(256, 1, 32, 128), *[spec(256, 4096, key_heads, 128)] * 2
     assert "no gain" in notes(jc.fuse(jax.nn.dot_product_attention), *args)
@@ -159,6 +160,7 @@ def test_the_gain_is_estimated_for_one_shard(sm90, kind):
     assert ("no gain" if kind == AxisType.Auto else "was recognised") in note((1, 8192, 1, 64), jax.P())
 
 
+@pytest.mark.thorough
 def test_attention_that_every_device_would_repeat_stays_with_xla(sm90):
     auto, explicit, shape = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2, (16, 4096, H, 64)
 
@@ -191,6 +193,7 @@ def test_outside_grad_the_program_stays_and_explain_says_so(sm90, function):
     assert "would run without writing its scores with fuse inside grad" in notes(step, *LARGE)
 
 
+@pytest.mark.thorough
 def test_a_router_is_no_attention(any_size):
     def mixture(x, w, experts):
         return jnp.einsum("te,ted->td", jax.nn.softmax(x @ w), experts)

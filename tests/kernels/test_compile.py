@@ -37,6 +37,7 @@ def test_each_tile_of_the_heuristic(schedule, tile_m, tile_n):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.thorough
 def test_random_configs_with_c(seed):
     rng = np.random.default_rng(seed)
     options = {"config": random_config(rng), "preferred_element_type": [None, F32][seed % 2], "beta": 2.0}
@@ -129,6 +130,7 @@ def test_the_kernels_of_a_strided_convolution(arch, x):
         assert_sound(binary)
 
 
+@pytest.mark.thorough
 def test_hoppers_instructions():
     config = "hopper_cooperative_128x256_c2x1_k2_m8"
     ((source, _),) = compiled_kernels(functools.partial(jc.gemm, config=config), *[spec(512, 512, dtype=F16)] * 2)
@@ -209,6 +211,7 @@ _QUICK_ROW_WORK = ("normed_halves", "sm90"), ("rope_by_strides", "sm80"), ("batc
     ],
 )
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_work_along_rows(work, arch):
     function = jc.fuse(lambda x, w, *others: ROW_WORK[work](heads(x @ w, 128), *others), implementation="cutlass")
     tables = [spec(2048, 64, dtype=F32)] * 2

@@ -109,6 +109,7 @@ def test_only_a_kernels_own_successor_may_start_early(case, capability):
         assert places(WAIT, code)[0] < places(TRIGGER, code)[0]
 
 
+@pytest.mark.thorough
 def test_stream_k_starts_no_successor_where_no_reduction_follows():
     """One cubin serves shapes with and without partial sums, so its trigger depends on its arguments."""
     whole = planned(STREAM_K, spec(128 * Gpu.typical(90).multiprocessors, 8192), spec(8192, 128))
@@ -128,6 +129,7 @@ def loaded_registers(instruction):
 
 
 @pytest.mark.parametrize("case", HOPPER)
+@pytest.mark.thorough
 def test_shared_loads_are_complete_before_tma_may_overwrite_their_source(case):
     assert_loads_precede_handovers(max(launches(case), key=lambda each: len(places("UTMALDG", each))))
 

@@ -236,6 +236,7 @@ def cases(quick, thorough):
 
 
 @pytest.mark.parametrize("name", cases(QUICK, THOROUGH))
+@pytest.mark.thorough
 def test_a_form_is_recognised_and_gives_what_jax_gives(name):
     form = (QUICK | THOROUGH)[name]
     assert "was recognised" in assert_as_jax(lambda x, w, labels: form(x @ w, labels), *problem())
@@ -281,6 +282,7 @@ FINITE = {
 
 
 @pytest.mark.parametrize("name", cases([*FINITE][:1], [*FINITE][1:]))
+@pytest.mark.thorough
 def test_debug_nans_raises_only_for_a_nan_in_the_loss(name):
     (form, ignores), (x, w, labels) = FINITE[name], problem()
     labels = np.where((labels == -100) & ignores, labels, labels % V)

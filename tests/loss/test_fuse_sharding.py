@@ -70,6 +70,7 @@ def test_each_shard_runs_the_kernels(launched, kind, form, tokens, words):
 
 
 @pytest.mark.parametrize("form", [by_gather, pytest.param(by_one_hot, marks=thorough)])
+@pytest.mark.thorough
 def test_it_is_found_inside_shard_map(launched, form):
     def losses(x, w, labels):
         return form(x @ w + w[0], labels)

@@ -60,6 +60,7 @@ def test_einsum(subscripts, epilogue, emulated):
 
 
 @pytest.mark.parametrize("subscripts", WITHOUT_COPIES)
+@pytest.mark.thorough
 def test_moves_of_axes_cost_no_copy(subscripts, sm90):
     product = functools.partial(jc.einsum, subscripts, implementation="cutlass")
     step = lambda a, b, g: jax.vjp(product, a, b)[1](g)

@@ -107,6 +107,7 @@ def test_two_int4_operands_into_a_wider_result():
     np.testing.assert_array_equal(jc.gemm(a, a), np.full((3, 3), 192, np.int32), strict=True)
 
 
+@pytest.mark.thorough
 def test_a_convolution_of_8_bit_floats_into_float32_has_gradients():
     a = operand(jnp.dtype(jnp.float8_e4m3fn), 0)
     ours, plain = (functools.partial(each, preferred_element_type=F32) for each in OPERATIONS["conv"])

@@ -24,6 +24,7 @@ def numbers(rng, dtype, *shape):
 
 
 @pytest.mark.parametrize("capability", ARCHITECTURES)
+@pytest.mark.thorough
 def test_every_dtype_has_a_kernel_on_every_architecture(capability, x64):
     for dtype in DTYPES:
         x = spec(500, 500, dtype=dtype)
@@ -85,6 +86,7 @@ def test_a_copy_for_the_tensor_cores_is_reported():
     assert not plan_of(jc.gemm, *[spec(4096, 4096, dtype=F32)] * 2)[0].copies
 
 
+@pytest.mark.thorough
 def test_conjugation_happens_in_the_kernel(sm90):
     x = spec(256, 256, dtype="complex64")
     for product in (

@@ -61,6 +61,7 @@ def test_more_batch_axes_than_a_tensor_map_has(emulated):
 @pytest.mark.parametrize("shape", [(), (24,), (20, 1), (20, 24), (3, 1, 1), (3, 1, 24), (3, 20, 24)])
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("implementation", ["cutlass", "xla"])
+@pytest.mark.thorough
 def test_alpha_beta_and_a_broadcast_c(shape, traced, implementation, emulated):
     rng = np.random.default_rng(0)
     a, b, c = integers(rng, 3, 20, 9), integers(rng, 9, 24), integers(rng, *shape, dtype=F32)
@@ -73,6 +74,7 @@ def test_alpha_beta_and_a_broadcast_c(shape, traced, implementation, emulated):
 
 @pytest.mark.parametrize("beta", [0, 0.0, np.float32(0), jnp.zeros])
 @pytest.mark.parametrize("implementation", ["cutlass", "xla"])
+@pytest.mark.thorough
 def test_nan_in_c_is_ignored_where_beta_is_zero(beta, implementation, emulated):
     a, c = jnp.ones((8, 8), BF16), jnp.full((8, 8), jnp.nan, BF16)
     product = functools.partial(jc.gemm, beta=beta(()) if callable(beta) else beta, implementation=implementation)

@@ -151,6 +151,7 @@ def chain(count, step):
     ],
     ids=["operations", "casts", "results"],
 )
+@pytest.mark.thorough
 def test_a_long_epilogue_is_cut_in_few_attempts(epilogue):
     with mock.patch.object(partition, "Builder", wraps=partition.Builder) as attempts:
         (operation,) = plan_of(functools.partial(jc.gemm, epilogue=epilogue), SMALL, SMALL)

@@ -131,6 +131,7 @@ def test_an_x64_scope_inside_a_fused_function(name):
         np.testing.assert_allclose(result, wanted, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.thorough
 def test_an_x64_scope_around_an_operation_keeps_its_kernel(sm90):
     """The bias and the sum's odd extent bring in the steps that prepare a kernel's arrays and finish its results."""
 

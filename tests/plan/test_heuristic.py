@@ -15,6 +15,7 @@ from jax_cutlass.variants.ragged.problems import MGrouped
 H100 = Gpu(90, 132)
 
 
+@pytest.mark.thorough
 def test_every_problem_gets_a_config_that_fits():
     rng = np.random.default_rng(0)
     for _ in range(300):
@@ -83,6 +84,7 @@ def test_a_ragged_tile_has_room_for_a_crowded_group(rows, groups, least):
     assert geometry(choose(problem, H100)).rows >= least
 
 
+@pytest.mark.thorough
 def test_the_choice_for_a_large_problem_is_the_first_of_the_whole_ranking():
     rng = np.random.default_rng(0)
     for _ in range(40):

@@ -37,6 +37,7 @@ def planned(function, *arguments):
 
 @pytest.mark.parametrize("inside", [True, thorough(False)])
 @pytest.mark.parametrize("activation", [nn.relu, *map(thorough, (nn.silu, nn.relu6, lambda y: y))])
+@pytest.mark.thorough
 def test_both_products_of_the_image_compute_it(activation, inside, at_any_size, monkeypatch, on_kernels):
     monkeypatch.setattr(frames, "_MIN_ELEMENTS", 0)
     loss, fuse = loss_of(activation), functools.partial(jc.fuse, implementation="cutlass")

@@ -26,6 +26,7 @@ FORMATS = [
 
 
 @pytest.mark.parametrize("dtype, block, scales, bound", FORMATS)
+@pytest.mark.thorough
 def test_quantize(dtype, block, scales, bound):
     x = normal(np.random.default_rng(0), 200, 144, dtype=F32, scale=1e-3)
     q = jc.quantize(x, dtype, block=block)

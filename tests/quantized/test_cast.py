@@ -69,6 +69,7 @@ def test_floats(dtype):
 
 
 @pytest.mark.parametrize("source, dtype", [(np.int32, F32), (np.uint32, BF16), (np.int16, E4M3), (np.int32, jnp.int8)])
+@pytest.mark.thorough
 def test_integers_are_rounded_once(source, dtype):
     rng, limits = np.random.default_rng(0), np.iinfo(source)
     x = np.array(
@@ -83,6 +84,7 @@ def test_float64_is_rounded_once(x64):
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, F16, BF16, jnp.int8])
+@pytest.mark.thorough
 def test_a_kernel_gives_the_same_bits(dtype, on_kernels):
     x, ones = floats().reshape(128, 64), np.ones((128, 16), BF16)
     for modes in (MODES[:5], MODES[5:]):

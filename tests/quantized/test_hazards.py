@@ -24,6 +24,7 @@ from jax_cutlass.plan.arch import Gpu
         (2**15 + 512, "uint8", 255, False),
     ],
 )
+@pytest.mark.thorough
 def test_a_long_sum_of_the_largest_bytes_does_not_overflow(terms, dtype, value, ragged, emulated):
     def operand(*shape):
         return jc.QuantizedArray(np.full(shape, value, dtype), 2.0**-7, block=(-1,) * len(shape))

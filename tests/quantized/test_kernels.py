@@ -88,6 +88,7 @@ def large(where, request):
 
 @pytest.mark.parametrize("form", ["portable", "prepared", "transposed"])
 @pytest.mark.parametrize("name, schedule, where", [*cases(3)])
+@pytest.mark.thorough
 def test_products(name, schedule, form, large):
     rng = np.random.default_rng([CASES.index((name, schedule)), len(form), form == "prepared"])
     batch = [(), (), (2,)][rng.integers(3)]
@@ -98,6 +99,7 @@ def test_products(name, schedule, form, large):
 
 
 @pytest.mark.parametrize("name, schedule, where", [*cases(3)])
+@pytest.mark.thorough
 def test_gated_products(name, schedule, large):
     index = CASES.index((name, schedule))
     rng, split = np.random.default_rng(index), [None, "halves", "interleaved"][index // 2 % 3]
@@ -116,6 +118,7 @@ def test_gated_products(name, schedule, large):
 
 
 @pytest.mark.parametrize("name, schedule, where", [*cases(5)])
+@pytest.mark.thorough
 def test_ragged_products(name, schedule, large):
     """The rows in no group have scales that are NaN."""
     rng = np.random.default_rng(CASES.index((name, schedule)))

@@ -349,6 +349,7 @@ def stacked_weights(module, axis, length, dtype, block):
     ],
 )
 @pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.thorough
 def test_a_long_or_late_stack_can_be_divided_or_is_left(width, axis, length, dtype, block, bias):
     for module in transformer(width, bias):
         layers, outcomes = stacked_weights(module, axis, length, dtype, block)
@@ -365,6 +366,7 @@ def test_the_usual_stacks_are_taken_whole(width, length):
 
 @pytest.mark.parametrize("axis, is_taken", [(1, True), (-1, False)])
 @pytest.mark.parametrize("dtype, block", [(E4M3, (32, 1)), (jnp.int8, (-1, 1))])
+@pytest.mark.thorough
 def test_a_prepared_stack_of_transposed_weights_runs(axis, is_taken, dtype, block):
     build = lambda key: eqx.nn.Linear(32, 32, key=key)
     shapes = jax.eval_shape(jax.vmap(build, out_axes=axis), jax.random.split(jax.random.key(0), 48))
@@ -381,6 +383,7 @@ def test_a_block_along_the_last_axis_leaves_a_stack_that_may_lie_there():
     assert found == {"first/kernel": (1, 1, 32), "last/kernel": None}
 
 
+@pytest.mark.thorough
 def test_stock_linen_layers_take_prepared_weights():
     def model(features):
         boxed = linen.with_partitioning(linen.initializers.lecun_normal(), (None, None))

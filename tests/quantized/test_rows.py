@@ -94,6 +94,7 @@ def test_more_rows_of_float32_and_batch_invariance_get_the_dequantized_weight(mo
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.thorough
 def test_a_weight_that_is_dequantized_once_gives_the_kernels_own_result(name, at_any_size, on_kernels):
     x, q = integers(rng, 72, 256), jc.prepare(quantized(name, 256, 256, dtype=BF16))
     layer = lambda implementation: lambda x, q: jc.gemm(x, q, activation="relu", implementation=implementation)

@@ -33,6 +33,7 @@ def test_each_loop(on_kernels, loop, format):
     )
 
 
+@pytest.mark.thorough
 def test_a_stack_that_is_a_constant_or_is_made_in_the_program(on_kernels):
     x, stack = arguments()
     wanted = one_by_one(x, stack)
@@ -43,6 +44,7 @@ def test_a_stack_that_is_a_constant_or_is_made_in_the_program(on_kernels):
 
 
 @pytest.mark.parametrize("width", [6, 7])
+@pytest.mark.thorough
 def test_other_uses_of_four_bit_arrays_keep_their_values(on_kernels, width):
     if on_kernels and width % 2:
         pytest.skip("XLA's GPU compiler cannot scan over layers that end inside a byte")

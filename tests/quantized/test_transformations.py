@@ -33,6 +33,7 @@ def assert_decodes(function, *args, count, copies=0):
 
 
 @pytest.mark.parametrize("dtype, block", [(jnp.uint4, (32, 1)), (jnp.int8, (-1, 1))])
+@pytest.mark.thorough
 def test_gradients_reach_the_activations_through_frozen_weights(dtype, block, on_kernels):
     x = normal(rng, 40, 128)
     weights = jc.prepare([jc.quantize(normal(rng, 128, 128, scale=0.1), dtype, block=block) for _ in range(3)])
@@ -57,6 +58,7 @@ def test_a_float32_result_leaves_the_weights_quantized_in_the_gradient(dtype, pr
 
 
 @pytest.mark.parametrize("dtype, decodes", [(E4M3, False), (jnp.uint8, False), (E2M1, True)])
+@pytest.mark.thorough
 def test_a_tensor_scale_does_not_let_float16_overflow(dtype, decodes, emulated):
     x, w = normal(rng, 8, 64, dtype=F16), normal(rng, 64, 32, dtype=F16, scale=0.02)
     q = jc.prepare(jc.quantize(w, dtype, block=(32, 1), scale_dtype=E4M3))
@@ -173,6 +175,7 @@ def test_shard_map_may_not_divide_an_axis_whose_last_block_is_short(rows, block)
     "dtype, block, scales",
     [(jnp.uint4, (32, 1), ("model", None)), (E4M3, (128, 128), (None, None)), (E2M1, (16, 1), ("model", None))],
 )
+@pytest.mark.thorough
 def test_quantize_under_explicit_axes(dtype, block, scales):
     w, mesh = normal(rng, 384, 128), mesh_of(AxisType.Explicit)
     q = jc.quantize(jax.device_put(w, NamedSharding(mesh, P("model", None))), dtype, block=block)
@@ -226,6 +229,7 @@ def test_fp8_training_has_all_its_products_in_fp8(on_kernels):
         assert_close(found, wanted, 0.01)
 
 
+@pytest.mark.thorough
 def test_fp8_layers_round_where_there_is_no_kernel_too():
     x = normal(rng, 8, 64, dtype=F32)
     variables = linen.Dense(16).init(jax.random.key(0), x)

@@ -53,6 +53,7 @@ def shapes_of(launched):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_each_device_routes_its_own_tokens(tokens, weights, down, launched):
     found = jax.jit(gradients(applied()))(*placed(tokens, weights))
     assert down in shapes_of(launched) and {each[0] for each in shapes_of(launched)} == {down[0]}
@@ -130,6 +131,7 @@ def test_quantized_experts_stay_quantized(block, launched):
     assert_close(found, on_cpu(function, params, X), 0.03)
 
 
+@pytest.mark.thorough
 def test_the_tools_find_the_products(launched):
     args = placed(P("data"), ("model", None, None))
     tasks = discovery.tasks(Function(applied(), args), shards.H100)

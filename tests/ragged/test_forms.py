@@ -104,6 +104,7 @@ def test_scores_that_underflow_still_give_shares_that_sum_to_one():
     assert_close(layer.apply({"params": params}, X), np.ones_like(X), 1e-6)
 
 
+@pytest.mark.thorough
 def test_the_nans_in_an_unused_experts_biases_reach_no_token():
     layer = jc.linen.MoE(96, 8, 3, use_bias=True)
     params = layer.init(jax.random.key(0), X)["params"]
@@ -112,6 +113,7 @@ def test_the_nans_in_an_unused_experts_biases_reach_no_token():
     assert np.isfinite(apply(params)).all()
 
 
+@pytest.mark.thorough
 def test_a_selection_bias_of_another_shape_is_refused():
     layer, params = built("DeepSeek-V3")
     with pytest.raises(ValueError, match=r"selection_bias has shape \(4,\), and must have num_experts=8 items"):

@@ -107,6 +107,7 @@ LEFT_TO_XLA = {
 
 
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.thorough
 def test_indices_that_repeat_or_are_out_of_range(name, on_kernels):
     assert checked(FORMS[name], WILD)
 

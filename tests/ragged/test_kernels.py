@@ -30,6 +30,7 @@ def with_nan(array, sizes):
 
 
 @pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.thorough
 def test_one_compiled_function_takes_any_sizes_of_rows(config, on_kernels):
     rng = np.random.default_rng(0)
     x, w = integers(rng, 700, 136), integers(rng, 6, 136, 328)
@@ -200,6 +201,7 @@ def test_grouped_products(config, layout, on_kernels):
         assert_same(result, wide(a) @ wide(b))
 
 
+@pytest.mark.thorough
 def test_more_products_than_one_launch_holds_of_several_dtypes(on_kernels):
     rng, dtypes = np.random.default_rng(0), [BF16] * 66 + [F32, jnp.int8, F32, jnp.complex64]
     shapes = 8 * rng.integers(1, 9, (len(dtypes), 3))

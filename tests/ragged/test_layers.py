@@ -47,6 +47,7 @@ def test_results_and_gradients(top_k, normalize, dtype, on_kernels):
     assert_close(found, wanted, 0.02 if dtype == BF16 else 1e-4)
 
 
+@pytest.mark.thorough
 def test_no_token_is_dropped_when_all_choose_one_expert_and_nnx_agrees():
     layer = jc.nnx.MoE(64, 32, 4, 1, rngs=nnx.Rngs(0))
     layer.router[...] = jnp.zeros((64, 4)).at[:, 2].set(1)
@@ -78,6 +79,7 @@ def test_a_layer_takes_a_symbolic_batch_and_promotes_no_rank():
     assert_close(exported.call(X), apply(X), 0.01)
 
 
+@pytest.mark.thorough
 def test_a_training_step_fuses_and_copies_nothing():
     layer = jc.linen.MoE(96, 6, dtype=BF16)
     step = with_gradients(lambda p, x: layer.apply({"params": p}, x, return_balance_loss=True))

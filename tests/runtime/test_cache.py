@@ -98,6 +98,7 @@ def test_eight_processes_leave_one_valid_entry(source, folder):
     assert not compiles(source)
 
 
+@pytest.mark.thorough
 def test_a_killed_process_leaves_nothing_in_the_way(source, folder):
     killed = start_python(BUILD, source.folder, "die")
     killed.communicate()

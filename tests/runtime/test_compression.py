@@ -50,6 +50,7 @@ def test_threads_unpack_at_once():
     assert len(device.log("skip")) == 64
 
 
+@pytest.mark.thorough
 def test_a_thousand_calls_take_under_twenty_megabytes(sm90):
     def layers(x):
         for _ in range(10):

@@ -74,6 +74,7 @@ def newton_schulz(x, coefficients=(3.4445, -4.775, 2.0315)):
     return lax.fori_loop(0, 3, step, x / jnp.linalg.norm(x))
 
 
+@pytest.mark.thorough
 def test_a_newton_schulz_iteration(at_any_size, on_kernels):
     x = normal(np.random.default_rng(0), 2, 264, 520, dtype=F32)
     found, kernels = with_kernels(jc.fuse(jax.vmap(newton_schulz)), x)

@@ -152,6 +152,7 @@ def test_an_attention_that_fuse_recognises_is_tuned(bench, emulated, monkeypatch
     assert all("tuned, as" in str(x) for x in plan_of(step, *args))
 
 
+@pytest.mark.thorough
 def test_timed_operands_mask_no_more_than_the_indices_do():
     (found,) = discovery.tasks(Function(packed, PACKED), GPU)
     work = found._work
@@ -188,6 +189,7 @@ def test_batch_invariance_leaves_no_choice(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
+@pytest.mark.thorough
 def test_shards_are_found_and_use_their_entries(kind, file, monkeypatch):
     shards.install(monkeypatch, GPU)
     seen = []
@@ -233,6 +235,7 @@ def test_autotune_on_both_passes(anywhere):
     assert_close(jax.jit(step)(*arrays)[1], on_cpu(exact, *arrays)[1], TOLERANCE)
 
 
+@pytest.mark.thorough
 def test_profile(anywhere):
     line = f"profile --op attention,attention_backward {WIDE} --config all --verify host --rounds 1 --json"
     rows = json.loads(command(line if anywhere else f"{line} --queries 20").stdout)

@@ -40,6 +40,7 @@ def two_products(a, b):
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
+@pytest.mark.thorough
 def test_a_later_call_uses_the_result(bench, emulated, wrap, capsys):
     rng, product = np.random.default_rng(0), wrap(jc.gemm)
     a, b = integers(rng, *A.shape), integers(rng, *B.shape)
@@ -88,6 +89,7 @@ def test_the_order_of_tiles_is_tuned_too(bench, emulated):
         (None, "failed to compile: NVRTC refused"),
     ],
 )
+@pytest.mark.thorough
 def test_a_bad_candidate_is_skipped_and_reported(bench, emulated, monkeypatch, fault, cause, activation):
     layer, launch = lambda a, b: jc.gemm(a, b, activation=activation), Call.launch
     bad, _, good = shortlist(layer, A, B)
@@ -125,6 +127,7 @@ def test_a_reference_of_nans_passes_nothing(bench, emulated, monkeypatch, sign):
         assert tune(layer, A, B, spec(dtype=F32))[0].status == "failed"
 
 
+@pytest.mark.thorough
 def test_the_gradients_of_a_step_that_updates_its_arguments_are_found(bench):
     def step(model, optimizer, x):
         optimizer.update(model, nnx.grad(lambda model: model(x).var())(model))

@@ -40,11 +40,13 @@ def test_list():
 
 
 @pytest.mark.parametrize("code, text", [("cuda", "__launch_bounds__"), ("ptx", "wgmma.mma_async"), ("sass", "HGMMA")])
+@pytest.mark.thorough
 def test_emit(code, text):
     printed = run(f"emit {NAME} --arch sm90 --format {code}").stdout
     assert text in printed and "// registers: 168" in printed and re.search(r"// shared bytes: \d{5,6}\n", printed)
 
 
+@pytest.mark.thorough
 def test_emit_for_a_problem():
     (row,) = rows("emit --arch sm80 -m 1 --dtype f64 --format sass")
     assert row["config"].startswith("warp_multistage") and "DMMA" in row["code"] and 32 < row["registers"] <= 255
@@ -99,6 +101,7 @@ def test_a_pattern_selects_no_collective_config_that_the_operation_refuses(op):
     assert "'cutlass*' matches none" in run(f"cache fill --arch sm90 {SMALL} --op {op} --config cutlass*", 2).stderr
 
 
+@pytest.mark.thorough
 def test_a_cache_that_keeps_nothing_is_a_failure(cache, monkeypatch):
     monkeypatch.setenv("JAX_CUTLASS_CACHE_MB", "0")
     assert "did not keep every kernel" in run(f"cache fill --arch sm89 {SMALL}", 1).stderr
@@ -121,6 +124,7 @@ def test_profile_passes_right_kernels(bench, emulated, sweep, verify, request):
     assert len(found) > 1 and {row["verdict"] for row in found} == {"passed"}
 
 
+@pytest.mark.thorough
 def test_profiles_figures_and_verdicts(bench, emulated, monkeypatch):
     launch = Call.launch
 
@@ -176,6 +180,7 @@ def test_nvfp4_is_plotted_under_the_roof_of_bfloat16(bench, emulated, monkeypatc
     assert "bfloat16: XLA reaches" in (tmp_path / "chart.svg").read_text()
 
 
+@pytest.mark.thorough
 def test_tune_reads_what_profile_prints_and_programs_use_its_file(bench, emulated, tmp_path, file):
     (tmp_path / "shapes.csv").write_text(run(f"profile {SMALL} --layout nn,nt --csv").stdout)
     bench[None] = 50.0

@@ -53,6 +53,7 @@ def test_it_is_searched_when_asked_and_then_runs_by_the_file(scripted, emulated,
     assert emulated[-1].config == config
 
 
+@pytest.mark.thorough
 def test_a_winner_survives_retuning_and_is_skipped_without_nvcc(scripted, only, monkeypatch):
     only(config := jc.Config(collective="sm90"))
     scripted[config] = 50.0
@@ -67,6 +68,7 @@ def test_a_winner_survives_retuning_and_is_skipped_without_nvcc(scripted, only, 
         assert jc.explain(jc.gemm, A, B).operations[0].config.family != "collective"
 
 
+@pytest.mark.thorough
 def test_a_search_in_which_all_failed_is_made_again(scripted, only, monkeypatch):
     only(config := jc.Config(collective="sm90"))
     scripted[config] = 50.0

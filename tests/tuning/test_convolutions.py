@@ -57,6 +57,7 @@ def test_products_with_a_prologue_are_tuned_and_then_kept_beside_a_shortcut_of_t
         assert sum("tuned" in str(x) and "as it is loaded" in str(x) for x in plan_of(gradient, *args)) == 2
 
 
+@pytest.mark.thorough
 def test_a_kernel_that_reverses_the_filter_is_rejected(bench, emulated, monkeypatch):
     launch = Call.launch
     monkeypatch.setattr(Call, "launch", lambda call, arrays: launch(call, [arrays[0], arrays[1][::-1]]))
@@ -68,6 +69,7 @@ def test_a_kernel_that_reverses_the_filter_is_rejected(bench, emulated, monkeypa
 @pytest.mark.parametrize(
     "options", ["--baseline cudnn --stride 2", "--verify host --padding 2x0 --dilation 2 --beta 2"]
 )
+@pytest.mark.thorough
 def test_profile(options, anywhere):
     rows = json.loads(command(f"profile --op conv,conv_dgrad,conv_wgrad {SMALL} {options} --json").stdout)
     assert [(row["op"], row["verdict"]) for row in rows] == [

@@ -39,6 +39,7 @@ def test_a_kernel_that_misplaces_a_boundary_is_rejected(bench, emulated, monkeyp
     assert outcome.status == "failed"
 
 
+@pytest.mark.thorough
 def test_a_grouped_product_that_xla_wins_runs_there(bench, emulated):
     bench[None] = 1.0
     function = lambda x, w: jc.grouped_gemm([(x, w), (x[:9], w)])
@@ -65,6 +66,7 @@ def test_a_file_mixes_operations_and_reads_back(bench, emulated, tmp_path):
     assert command(f"profile --problems {tmp_path}/b.csv --csv").stdout == first and first.count("passed") == 3
 
 
+@pytest.mark.thorough
 def test_list_and_emit():
     names = [row["name"] for row in json.loads(command("list --arch sm90 --op ragged_sum --json").stdout)]
     assert names == [*map(str, jc.configs("sm90", operation="ragged_sum"))]

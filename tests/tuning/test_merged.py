@@ -60,6 +60,7 @@ def test_an_earlier_entry_warns_until_the_new_kernel_is_tuned(name, bench, emula
 
 
 @pytest.mark.parametrize("name", ["sum", "launch"])
+@pytest.mark.thorough
 def test_xla_computes_every_product_where_it_was_faster(name, bench, emulated):
     bench[None], function, rng = 1.0, FORMS[name][0], np.random.default_rng(0)
     arrays = [rng.integers(-1, 2, each.shape).astype(each.dtype) for each in ARGS]

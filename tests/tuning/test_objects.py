@@ -60,6 +60,7 @@ def assert_untouched(before, *objects):
 
 
 @pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.thorough
 def test_an_object_that_is_closed_over_stays_whole(tool, pretend_gpu):
     model, table = nnx.Sequential(nnx.Linear(8, 8, rngs=nnx.Rngs(0))), Table()
     optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)

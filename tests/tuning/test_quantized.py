@@ -44,6 +44,7 @@ def test_a_kernel_that_takes_the_wrong_scales_is_rejected(bench, emulated, monke
 @pytest.mark.parametrize(
     "options", ["--weights int4 --block 32", "--weights e4m3 --dtype e4m3 --verify host", "--dtype e5m2"]
 )
+@pytest.mark.thorough
 def test_profile(options, anywhere):
     (row,) = json.loads(command(f"profile -m 24 -n 64 -k 256 --rounds 1 --json {options}").stdout)
     assert row["verdict"] == "passed"

@@ -57,6 +57,7 @@ def test_the_check_names_one_small_gradient_that_is_off(training, reference, fac
     assert reference.judge(jax.jit(step)).wrong == ("layers_3/bias",)
 
 
+@pytest.mark.thorough
 def test_only_the_fused_sides_use_the_library(training):
     assert not jc.explain(training.step("xla"), *training.arguments, arch="sm90").operations
     assert all(jc.explain(training.step(side), *training.arguments, arch="sm90").operations for side in FUSED_SIDES)
