@@ -6,21 +6,20 @@ As for products, the call names its work by a digest, so JAX's persistent cache 
 import functools
 import hashlib
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax.core import ShapedArray
 from jax.extend import core
-from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from jax_cutlass.attention.passes import HEADS, Pass
 from jax_cutlass.attention.placing import Division, OnDevice
 from jax_cutlass.ir import scopes
-from jax_cutlass.lowering.meshes.partitioner import custom_call, package_digest
+from jax_cutlass.lowering.meshes.partitioner import custom_call, package_digest, rule_along_labels
 from jax_cutlass.lowering.meshes.shards import axes_of
 from jax_cutlass.plan.layout import Labels
 from jax_cutlass.runtime import environment, jax_internals, toolchain
@@ -77,22 +76,12 @@ def _digest(call: _Call, route: str) -> str:
 
 def _sharding_rule(work: Pass, inputs: Sequence[Any]) -> Any:
     """Tells Shardy that shardings propagate along the batch and the heads, and that all other axes are whole."""
-    factors: dict[Hashable, int] = {}  # Each factor maps to its extent.
 
-    def mapping(labels: Labels, aval: Any) -> Any:
-        own = [*(x if x in HEADS else object() for x in labels), *(object() for _ in aval.shape[len(labels) :])]
-        factors.update(zip(own, aval.shape))
-        return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([[*factors].index(x)]) for x in own])
+    def labelled(labels: Labels, aval: Any) -> tuple[list[int | None], Any]:
+        return [*(x if x in HEADS else None for x in labels), *[None] * (aval.ndim - len(labels))], aval
 
-    operands = list(map(mapping, work.input_labels, inputs))
-    results = list(map(mapping, work.result_labels, work.result_types(*inputs)))
-    return sdy.OpShardingRuleAttr.get(
-        factor_sizes=list(factors.values()),
-        operand_mappings=operands,
-        result_mappings=results,
-        need_replication_factors=[index for index, factor in enumerate(factors) if factor not in HEADS],
-        is_custom=True,
-    )
+    results = map(labelled, work.result_labels, work.result_types(*inputs))
+    return rule_along_labels(map(labelled, work.input_labels, inputs), results)
 
 
 def shards_in(program: Any) -> Iterator[tuple[Pass, list[Any]]]:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_cutlass.attention.passes import HEADS, Pass
-from jax_cutlass.lowering.meshes.shards import Axes, axes_of
+from jax_cutlass.lowering.meshes.shards import Axes, axes_of, first_free
 from jax_cutlass.plan.layout import Labels
 
 OnDevice = Callable[..., list[jax.Array]]  # This runs a pass on one device's arrays.
@@ -27,12 +27,12 @@ class Division:
     @classmethod
     def of(cls, work: Pass, mesh: AbstractMesh, query: Any, wishes: Iterable[Axes]) -> "Division":
         """Gives each label the first mesh axes that are wished for it, are free, and divide it evenly."""
-        extents, chosen = dict(zip(work.spec.query, query.shape)), dict[int, tuple[Any, ...]]()
-        for label, names in (each for wish in wishes for each in wish.items() if each[0] in HEADS):
-            free = tuple(name for name in names if not any(name in taken for taken in chosen.values()))
-            if free and extents[label] % math.prod(mesh.shape[name] for name in free) == 0:
-                chosen.setdefault(label, free)
-        return cls(work, mesh, chosen)
+        extents = dict(zip(work.spec.query, query.shape))
+
+        def divides(label: int, names: Iterable[Any]) -> bool:
+            return label in HEADS and extents[label] % math.prod(mesh.shape[name] for name in names) == 0
+
+        return cls(work, mesh, first_free(wishes, divides))
 
     @classmethod
     def by_types(cls, work: Pass, mesh: AbstractMesh, arrays: Sequence[Any]) -> "Division":

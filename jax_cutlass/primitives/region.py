@@ -69,11 +69,6 @@ def _abstract_eval(*avals: Any, program: Program, reuse: tuple[int, ...]) -> lis
     return [value.aval for value in program.outputs]
 
 
-def _substituted(values: Sequence[Any], positions: Sequence[int], replacements: Sequence[Any]) -> list[Any]:
-    chosen = dict(zip(positions, replacements, strict=True))
-    return [chosen.get(index, value) for index, value in enumerate(values)]
-
-
 class _Derivative(NamedTuple):
     """A traced derivative of a region. It takes the `captured` arrays first, and gives the tangents in `reached`."""
 
@@ -90,7 +85,7 @@ def _linearized(
     moved: list[int] = []
 
     def varied_outputs(fixed: Sequence[Any], *varied: Any) -> list[Any]:
-        outputs, reached = program(*_substituted(fixed, moving, varied)), set[int]()
+        outputs, reached = program(*rules.substituted(fixed, moving, varied)), set[int]()
         watch(outputs, reached)
         moved[:] = (index for index in sorted(reached) if jnp.issubdtype(outputs[index].dtype, jnp.inexact))
         return outputs
@@ -125,7 +120,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, r
         results = both(*args)
         changes = results[count:]
     zeros = [ad.Zero(value.aval.to_tangent_aval()) for value in program.outputs]
-    return results[:count], _substituted(zeros, moved, changes)
+    return results[:count], rules.substituted(zeros, moved, changes)
 
 
 @shared_by_equal_programs
@@ -137,9 +132,9 @@ def _transposed(
     touched: set[int] = set()  # These are positions among the linear inputs.
 
     def transposed(*given: Any) -> Any:
-        known = _substituted(avals, fixed, given[: len(fixed)])
+        known = rules.substituted(avals, fixed, given[: len(fixed)])
         pull_back = jax.linear_transpose(
-            lambda *varied: program(*_substituted(known, linear, watch(varied, touched))),
+            lambda *varied: program(*rules.substituted(known, linear, watch(varied, touched))),
             *(avals[index] for index in linear),
         )
         results = pull_back(list(given[len(fixed) :]))
@@ -168,7 +163,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, program: Program, reuse: t
     backward, captured, touched = _transposed(needed, avals, linear, tuple(map(jax.typeof, given)))
     offered = [backward.inputs[len(captured) + fixed.index(index)] for index in reuse if index in fixed]
     results = call(backward, [*captured, *(args[index] for index in fixed), *given], offered)
-    return _substituted([None] * len(args), touched, results)
+    return rules.substituted([None] * len(args), touched, results)
 
 
 def _batch(args: Sequence[Any], axes: Sequence[int | None], *, program: Program, reuse: tuple[int, ...]) -> Any:

@@ -35,6 +35,12 @@ def leading(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[j
     return [lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes)]
 
 
+def substituted(values: Sequence[Any], positions: Sequence[int], replacements: Sequence[Any]) -> list[Any]:
+    """Returns the values with the replacements at those positions."""
+    chosen = dict(zip(positions, replacements, strict=True))
+    return [chosen.get(index, value) for index, value in enumerate(values)]
+
+
 def eliminates(primitive: core.Primitive, rule: Callable[[Sequence[bool], Any], Any]) -> None:
     """Registers a rule for dead-code elimination, which gets which results are used and the equation.
 

@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, partial_eval
 
 from jax_cutlass.ir import scopes
+from jax_cutlass.primitives import rules
 from jax_cutlass.runtime import jax_internals
 
 Axes = tuple[int | None, ...]
@@ -56,16 +57,12 @@ def whole(*arrays: Any, work: Separable, jaxpr: core.ClosedJaxpr) -> list[jax.Ar
     return core.jaxpr_as_fun(jaxpr)(*arrays)
 
 
-def _with(arrays: Sequence[Any], positions: Sequence[int], others: Sequence[Any]) -> list[Any]:
-    return list((dict(enumerate(arrays)) | dict(zip(positions, others))).values())
-
-
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, work: Separable, jaxpr: core.ClosedJaxpr) -> Any:
     moving, count = [index for index, each in enumerate(tangents) if not isinstance(each, ad.Zero)], len(primals)
 
     def changes(*arrays: jax.Array) -> Sequence[jax.Array]:
         fixed, varied = arrays[:count], tuple(arrays[index] for index in moving)
-        return jax.jvp(lambda *own: work.function(*_with(fixed, moving, own)), varied, arrays[count:])[1]
+        return jax.jvp(lambda *own: work.function(*rules.substituted(fixed, moving, own)), varied, arrays[count:])[1]
 
     linear = Separable(changes, (*work.inputs, *(work.inputs[index] for index in moving)), work.results)
     return separable_p.bind(*primals, work=work, jaxpr=jaxpr), linear(*primals, *(tangents[x] for x in moving))
@@ -80,13 +77,16 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, work: Separable, jaxpr
         extents: Any = {label: size for own, x in zip(labels, arrays) for label, size in zip(own, x.shape) if label}
         shapes = (tuple(map(extents.get, work.inputs[index], avals[index].shape)) for index in linear)
         types = [jax.ShapeDtypeStruct(shape, avals[index].dtype) for index, shape in zip(linear, shapes)]
-        given = _with(avals, known, arrays)
-        function = jax.linear_transpose(lambda *own: list(work.function(*_with(given, linear, own))), *types)
-        return list(function(list(arrays[len(known) :])))
+        given = rules.substituted(avals, known, arrays[: len(known)])
+
+        def of_linear(*own: jax.Array) -> list[jax.Array]:
+            return list(work.function(*rules.substituted(given, linear, own)))
+
+        return list(jax.linear_transpose(of_linear, *types)(list(arrays[len(known) :])))
 
     transposed = Separable(pulled_back, labels, tuple(work.inputs[index] for index in linear))
     results = transposed(*itertools.compress(operands, is_known), *map(ad.instantiate_zeros, cotangents))
-    return _with([None] * len(operands), linear, results)
+    return rules.substituted([None] * len(operands), linear, results)
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, work: Separable, jaxpr: core.ClosedJaxpr) -> Any:

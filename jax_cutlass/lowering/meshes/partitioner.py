@@ -102,6 +102,25 @@ def custom_call(context: mlir.LoweringRuleContext, target: str, operands: Sequen
     return operation.results
 
 
+def rule_along_labels(operands: Iterable[tuple[Any, Any]], results: Iterable[tuple[Any, Any]]) -> Any:
+    """Returns a rule for Shardy, given each array's labels and type. An axis whose label is None stays whole."""
+    factors: dict[Hashable, int] = {}  # Each factor maps to its extent.
+
+    def mapping(labels: Iterable[int | None], aval: Any) -> Any:
+        own = [object() if label is None else label for label in labels]
+        factors.update(zip(own, aval.shape))
+        return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([[*factors].index(x)]) for x in own])
+
+    of_operands, of_results = ([mapping(*each) for each in arrays] for arrays in (operands, results))
+    return sdy.OpShardingRuleAttr.get(
+        factor_sizes=list(factors.values()),
+        operand_mappings=of_operands,
+        result_mappings=of_results,
+        need_replication_factors=[index for index, factor in enumerate(factors) if not isinstance(factor, int)],
+        is_custom=True,
+    )
+
+
 def _sharding_rule(call: Call) -> Any:
     """Tells Shardy which axes are the same, so that shardings propagate as through a dot."""
     factors: dict[Hashable, int] = {}  # Each factor maps to its extent.

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,13 @@ import jax
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_cutlass.ir import scopes
 from jax_cutlass.ir.program import REGION, equations
-from jax_cutlass.lowering.meshes.partitioner import custom_call, package_digest
-from jax_cutlass.lowering.meshes.shards import axes_of
+from jax_cutlass.lowering.meshes.partitioner import custom_call, package_digest, rule_along_labels
+from jax_cutlass.lowering.meshes.shards import axes_of, first_free
 from jax_cutlass.lowering.target import Target
 from jax_cutlass.plan import tuning_file
 from jax_cutlass.primitives.separable import Separable, whole
@@ -44,12 +43,16 @@ class _Call:
         Each label gets the first mesh axes that it has among those `given`, if they are free and divide it evenly.
         """
         work, mesh, labels = self.work, self.mesh, (*self.work.inputs, *self.work.results)
-        extents = {label: extent for own, x in zip(labels, self.inputs) for label, extent in zip(own, x.shape)}
-        chosen: dict[Any, tuple[Any, ...]] = {}
-        for label, names in (each for wish in map(axes_of, labels, given) for each in wish.items()):
-            free = tuple(x for x in names if mesh.shape[x] > 1 and not any(x in taken for taken in chosen.values()))
-            if free and label in extents and extents[label] % math.prod(mesh.shape[x] for x in free) == 0:
-                chosen.setdefault(label, free)
+        extents: dict[Any, int] = {x: size for own, y in zip(labels, self.inputs) for x, size in zip(own, y.shape)}
+
+        def divides(label: int, names: Iterable[Any]) -> bool:
+            return label in extents and extents[label] % math.prod(mesh.shape[name] for name in names) == 0
+
+        wishes = (
+            {label: tuple(name for name in names if mesh.shape[name] > 1) for label, names in wish.items()}
+            for wish in map(axes_of, labels, given)
+        )
+        chosen: Mapping[Any, tuple[Any, ...]] = first_free(wishes, divides)
         specs = [PartitionSpec(*map(chosen.get, own)) for own in labels]
         shapes = (NamedSharding(mesh, spec).shard_shape(x.shape) for spec, x in zip(specs, self.inputs))
         shards = [jax.core.ShapedArray(shape, x.dtype) for shape, x in zip(shapes, self.inputs)]
@@ -85,7 +88,8 @@ def lower(
     for part in _meaning(jaxpr):
         digest.update(part)
     module.add_keepalive(_CALLS.setdefault(digest.hexdigest().encode(), call))
-    return custom_call(context, TARGET, operands, digest.hexdigest(), _sharding_rule(work, jaxpr))
+    rule = rule_along_labels(zip(work.inputs, jaxpr.in_avals), zip(work.results, jaxpr.out_avals))
+    return custom_call(context, TARGET, operands, digest.hexdigest(), rule)
 
 
 def _meaning(jaxpr: core.ClosedJaxpr) -> Iterator[bytes]:
@@ -102,28 +106,6 @@ def _meaning(jaxpr: core.ClosedJaxpr) -> Iterator[bytes]:
     for each in constants:
         is_key = isinstance(each, jax.Array) and jax.dtypes.issubdtype(each.dtype, jax.dtypes.prng_key)
         yield np.asarray(jax.random.key_data(each) if is_key else each).tobytes()
-
-
-def _sharding_rule(work: Separable, jaxpr: core.ClosedJaxpr) -> Any:
-    """Tells Shardy that shardings propagate along the labels, and that all other axes are whole."""
-    factors: dict[Hashable, int] = {}  # Each factor maps to its extent.
-
-    def mapping(labels: Iterable[int | None], aval: Any) -> Any:
-        own = [label or object() for label in labels]
-        factors.update(zip(own, aval.shape))
-        return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([[*factors].index(x)]) for x in own])
-
-    operands, results = (
-        list(map(mapping, work.inputs, jaxpr.in_avals)),
-        list(map(mapping, work.results, jaxpr.out_avals)),
-    )
-    return sdy.OpShardingRuleAttr.get(
-        factor_sizes=list(factors.values()),
-        operand_mappings=operands,
-        result_mappings=results,
-        need_replication_factors=[index for index, factor in enumerate(factors) if not isinstance(factor, int)],
-        is_custom=True,
-    )
 
 
 def lower_shards(program: Any) -> None:

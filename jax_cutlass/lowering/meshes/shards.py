@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,6 +39,16 @@ def axes_of(labels: Iterable[int | None], spec: PartitionSpec) -> Axes:
     return {label: names if isinstance(names, tuple) else (names,) for label, names in pairs}
 
 
+def first_free(wishes: Iterable[Axes], divides: Callable[[int, tuple[Any, ...]], bool]) -> Axes:
+    """Gives each label the first mesh axes that are wished for it, that no other has, and that can divide it."""
+    chosen: dict[int, tuple[Any, ...]] = {}
+    for label, names in (each for wish in wishes for each in wish.items()):
+        free = tuple(name for name in names if not any(name in taken for taken in chosen.values()))
+        if free and divides(label, free):
+            chosen.setdefault(label, free)
+    return chosen
+
+
 @dataclass(frozen=True)
 class Division:
     """Describes how one call is divided between the devices of a mesh, and runs one device's part."""
@@ -69,13 +79,7 @@ class Division:
             extent, rest = divmod(call.shape((label,))[0], math.prod(mesh.shape[x] for x in names))
             return label not in undivided and rest == 0 and call.spec.variant.can_divide(call.kernel, label, extent)
 
-        chosen: dict[int, tuple[Any, ...]] = {}
-        for wanted in (agreed, *results, lhs, rhs):
-            for label, names in wanted.items():
-                free = tuple(name for name in names if not any(name in taken for taken in chosen.values()))
-                if free and divides(label, free):
-                    chosen.setdefault(label, free)
-
+        chosen = first_free((agreed, *results, lhs, rhs), divides)
         summed = {name for label, names in chosen.items() if label not in call.spec.out for name in names}
         scattered: dict[int, tuple[Any, ...]] = {}
         # The product and the epilogue read the same array for an operand that belongs to neither side.
