@@ -37,12 +37,12 @@ def widened(q: jc.QuantizedArray, dtype: Any) -> jax.Array:
 
 
 def copies(shape: Shape) -> int:
-    """Of the weight, which take turns. Together they overflow L2."""
+    """Returns how many copies of the weight a program reads in turn, so that together they overflow L2."""
     return 16 if shape[0] < 1024 else 2
 
 
 def calls(shape: Shape) -> int:
-    """In a program: so many that the gap between two programs does not show."""
+    """Returns how many products a program runs, which is enough to hide the gap between two programs."""
     return 64 if shape[0] < 1024 else 2
 
 

@@ -245,7 +245,7 @@ def _summed_operands(kernel, buffers, arguments, variant, steps):
 
 
 def _gathered_operands(kernel, buffers, arguments):
-    """As `_operands`, where threads copy the rows of one operand in whole chunks of 16 bytes."""
+    """Returns A and B from the launch's arguments, for a kernel that gathers one of them by an index."""
     problem, summed = kernel.problem, kernel.layout.group_mode == "k_grouped"
     indices = buffers[next(arguments).buffer]
     pitch, count = (unit * np.frombuffer(next(arguments), np.int32).item() for unit in (16, 1))
